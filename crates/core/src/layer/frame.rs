@@ -1,0 +1,182 @@
+//! The chain of enclosing work: handlers and retried attempts. Keys flow down it, and word of
+//! writes and retries flows up.
+
+use std::{
+    cell::Cell,
+    collections::HashMap,
+    fmt, iter,
+    sync::{Arc, Mutex},
+};
+
+use super::{lend, lock};
+use crate::{IdempotencyKey, key::digest};
+
+thread_local! {
+    static CURRENT: Cell<Enclosure> = const { Cell::new(Enclosure { frame: None, unborn: false }) };
+}
+
+type Step = [u8; 16];
+
+/// One piece of enclosing work.
+pub struct Frame {
+    parent: Option<Arc<Frame>>,
+    state: Mutex<State>,
+}
+
+struct State {
+    keys: Keys,
+    below: Below,
+}
+
+enum Keys {
+    /// Whatever the parent gives.
+    Inherited,
+    /// Derived from an operation, and the number of times that each step has occurred.
+    Derived { seed: [u8; 32], occurrences: HashMap<Step, u64> },
+    /// Drawn from the parent once, and given out again in each attempt.
+    Remembered(HashMap<Step, Drawn>),
+}
+
+#[derive(Default)]
+struct Drawn {
+    keys: Vec<IdempotencyKey>,
+    used: usize,
+}
+
+/// Counts of the calls made under a frame.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Below {
+    /// Writes that took effect, may have, or are under way.
+    pub writes: usize,
+    /// Those of them that would apply again if the enclosing work were rerun.
+    pub unrepeatable: usize,
+    /// Calls that are retrying, or that failed with their retries spent.
+    pub retrying: usize,
+}
+
+impl Frame {
+    fn new(parent: Option<Arc<Self>>, keys: Keys) -> Arc<Self> {
+        Arc::new(Self { parent, state: Mutex::new(State { keys, below: Below::default() }) })
+    }
+
+    pub(crate) fn plain(parent: Option<Arc<Self>>) -> Arc<Self> {
+        Self::new(parent, Keys::Inherited)
+    }
+
+    pub(crate) fn seeded(parent: Arc<Self>, scope: &[u8], key: &IdempotencyKey) -> Arc<Self> {
+        let seed = digest(&[b"scope", scope, key.as_bytes()]);
+        Self::new(Some(parent), Keys::Derived { seed, occurrences: HashMap::new() })
+    }
+
+    /// The innermost frame. A retry layer's is only made now that something needs it.
+    #[inline]
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        CURRENT.with(|slot| {
+            let Enclosure { mut frame, unborn } = slot.take();
+            if unborn {
+                frame = Some(Self::new(frame, Keys::Remembered(HashMap::new())));
+            }
+            slot.set(Enclosure { frame: frame.clone(), unborn: false });
+            frame
+        })
+    }
+
+    pub(crate) fn below(&self) -> Below {
+        lock(&self.state).below
+    }
+
+    fn draw(&self, step: Step) -> IdempotencyKey {
+        let from_parent =
+            || self.parent.as_ref().map_or_else(IdempotencyKey::random, |parent| parent.draw(step));
+        match &mut lock(&self.state).keys {
+            Keys::Inherited => from_parent(),
+            Keys::Derived { seed, occurrences } => {
+                let occurrence = occurrences.entry(step).or_default();
+                *occurrence += 1;
+                IdempotencyKey::from_parts(&[seed, &step, &occurrence.to_le_bytes()])
+            }
+            Keys::Remembered(steps) => {
+                let drawn = steps.entry(step).or_default();
+                if drawn.used == drawn.keys.len() {
+                    drawn.keys.push(from_parent());
+                }
+                drawn.used += 1;
+                drawn.keys[drawn.used - 1].clone()
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame").finish_non_exhaustive()
+    }
+}
+
+/// The key for the next occurrence of the step that these parts name. It is the same in each
+/// attempt of an enclosing retry and each run of an enclosing operation, and otherwise random.
+#[inline]
+pub fn next_key(step: &[&[u8]]) -> IdempotencyKey {
+    Frame::current().map_or_else(IdempotencyKey::random, |frame| frame.draw(digest(step)))
+}
+
+/// A frame, ready to be put in scope.
+#[derive(Debug, Default)]
+pub struct Enclosure {
+    frame: Option<Arc<Frame>>,
+    /// `frame` is still the parent: most attempts make no calls of their own, and never need one.
+    unborn: bool,
+}
+
+impl Enclosure {
+    pub(crate) fn of(frame: Arc<Frame>) -> Self {
+        Self { frame: Some(frame), unborn: false }
+    }
+
+    /// Puts the frame in scope while `work` runs.
+    #[inline]
+    pub fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        lend(&CURRENT, self, work)
+    }
+
+    fn own(&self) -> Option<&Frame> {
+        self.frame.as_deref().filter(|_| !self.unborn)
+    }
+
+    /// What the calls made inside have done.
+    pub fn below(&self) -> Below {
+        self.own().map(Frame::below).unwrap_or_default()
+    }
+
+    /// Starts another attempt, whose calls get the same keys as the last one's.
+    pub fn rewind(&self) {
+        if let Some(frame) = self.own()
+            && let Keys::Remembered(steps) = &mut lock(&frame.state).keys
+        {
+            steps.values_mut().for_each(|drawn| drawn.used = 0);
+        }
+    }
+}
+
+/// A call's place under the work that encloses it.
+#[derive(Debug)]
+pub struct Child {
+    parent: Option<Arc<Frame>>,
+}
+
+impl Child {
+    /// Joins the work now in scope, and gives the enclosure for this call's own attempts.
+    #[inline]
+    pub fn begin() -> (Self, Enclosure) {
+        let parent = Frame::current();
+        (Self { parent: parent.clone() }, Enclosure { frame: parent, unborn: true })
+    }
+
+    /// Changes the counts of all enclosing work.
+    #[inline]
+    pub fn tell(&self, change: impl Fn(&mut Below)) {
+        for frame in iter::successors(self.parent.as_deref(), |frame| frame.parent.as_deref()) {
+            change(&mut lock(&frame.state).below);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What the outer layers hand to the retry layer.
+//!
+//! An offer stands only during the offering layer's `call`, and the first retry layer that this
+//! `call` reaches takes it. So one dependency's key or budget cannot reach a client nested inside
+//! it, and a layer that defers its inner `call` cuts the offer off instead of misdirecting it.
+
+use std::{cell::Cell, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{RetryBudget, Shared, lend};
+use crate::IdempotencyKey;
+
+thread_local! {
+    static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
+    static KEY: Cell<Option<Keyed>> = const { Cell::new(None) };
+    static BUDGET: Cell<Option<Shared<dyn RetryBudget>>> = const { Cell::new(None) };
+}
+
+/// A deadline layer's word that it is timing the call.
+#[derive(Clone, Copy, Debug)]
+pub struct Watch {
+    /// The present, which saves reading the clock again.
+    pub now: Instant,
+    /// Whether the deadline is the dependency's own, and not a caller's shorter one.
+    pub own_deadline: bool,
+}
+
+/// A key layer's word that the request carries a key.
+#[derive(Clone, Debug)]
+pub struct Keyed {
+    /// The key.
+    pub key: IdempotencyKey,
+    /// How long the dependency remembers it, if it is declared to.
+    pub window: Option<Duration>,
+}
+
+/// Offers `watch` while `call` runs.
+#[inline]
+pub fn offer_watch<R>(watch: Watch, call: impl FnOnce() -> R) -> R {
+    lend(&WATCH, &mut Some(watch), call)
+}
+
+/// Offers `keyed`, and hides any outer offer, while `call` runs.
+#[inline]
+pub fn offer_key<R>(mut keyed: Option<Keyed>, call: impl FnOnce() -> R) -> R {
+    lend(&KEY, &mut keyed, call)
+}
+
+/// Offers `budget` while `call` runs. It is `None` afterwards if a retry layer took it.
+#[inline]
+pub fn offer_budget<R>(
+    budget: &mut Option<Shared<dyn RetryBudget>>,
+    call: impl FnOnce() -> R,
+) -> R {
+    lend(&BUDGET, budget, call)
+}
+
+/// Takes every standing offer.
+#[inline]
+pub fn take() -> (Option<Watch>, Option<Keyed>, Option<Shared<dyn RetryBudget>>) {
+    (WATCH.take(), KEY.take(), BUDGET.take())
+}

@@ -1,0 +1,135 @@
+//! Timers that stay registered between calls.
+//!
+//! tokio takes a runtime-wide lock to register a `Sleep` and again to drop it, which is most of
+//! what a timeout costs. Here a finished timer goes back, still registered, to a thread-local
+//! pool. Its next user leaves it alone if it fires early enough, and re-arms it when it does.
+
+use std::{
+    cell::RefCell,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    runtime::{self, Handle},
+    task::{self, coop},
+    time::{Instant, Sleep, sleep_until},
+};
+
+/// The most idle timers a thread keeps. Each holds its last user's waker until it fires.
+const POOL_SIZE: usize = 4096;
+
+thread_local! {
+    static POOL: RefCell<Pool> = const { RefCell::new(Pool { owner: None, idle: Vec::new() }) };
+}
+
+struct Pool {
+    /// The runtime of the idle timers, and the task that was last seen to be on it.
+    owner: Option<(runtime::Id, Option<task::Id>)>,
+    idle: Vec<Pin<Box<Sleep>>>,
+}
+
+impl Pool {
+    /// The current runtime. Polling another's timer would hang, or panic once it has shut down.
+    #[inline]
+    fn adopt_runtime(&mut self) -> runtime::Id {
+        let task = task::try_id();
+        match self.owner {
+            // Asking for the runtime clones a shared handle, and a task never changes runtime.
+            Some((runtime, seen)) if task.is_some() && seen == task => runtime,
+            owner => {
+                let runtime = Handle::current().id();
+                if owner.is_some_and(|(previous, _)| previous != runtime) {
+                    self.idle.clear();
+                }
+                self.owner = Some((runtime, task));
+                runtime
+            }
+        }
+    }
+}
+
+/// A timer that costs nothing until it is first polled.
+#[derive(Debug, Default)]
+pub struct Timer(Option<(Pin<Box<Sleep>>, runtime::Id)>);
+
+impl Timer {
+    /// Ready once `at` has come. `at` may differ from one poll to the next.
+    #[inline]
+    pub fn poll_until(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        let (sleep, _) = self.0.get_or_insert_with(|| {
+            POOL.with_borrow_mut(|pool| {
+                let runtime = pool.adopt_runtime();
+                (pool.idle.pop().unwrap_or_else(|| Box::pin(sleep_until(at))), runtime)
+            })
+        });
+        if sleep.deadline() > at {
+            sleep.as_mut().reset(at);
+        }
+        loop {
+            // A future that always uses up the task's turn must not starve its own timeout.
+            ready!(pin!(coop::unconstrained(sleep.as_mut())).poll(cx));
+            if sleep.deadline() == at {
+                return Poll::Ready(());
+            }
+            sleep.as_mut().reset(at);
+        }
+    }
+}
+
+impl Drop for Timer {
+    #[inline]
+    fn drop(&mut self) {
+        let Some((sleep, runtime)) = self.0.take() else { return };
+        // A thread that is ending has no pool, and the timer is simply dropped.
+        let _ = POOL.try_with(|pool| {
+            if let Ok(mut pool) = pool.try_borrow_mut()
+                && pool.owner.is_some_and(|(owner, _)| owner == runtime)
+                && pool.idle.len() < POOL_SIZE
+            {
+                pool.idle.push(sleep);
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::poll_fn, time::Duration};
+
+    use super::*;
+
+    async fn time_taken(millis: u64) -> u128 {
+        let (start, mut timer) = (Instant::now(), Timer::default());
+        poll_fn(|cx| timer.poll_until(start + Duration::from_millis(millis), cx)).await;
+        start.elapsed().as_millis()
+    }
+
+    async fn leave_registered(millis: u64) {
+        let at = Instant::now() + Duration::from_millis(millis);
+        let polled = poll_fn(|cx| Poll::Ready(Timer::default().poll_until(at, cx))).await;
+        assert!(polled.is_pending());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reused_timer_fires_neither_early_nor_late() {
+        for (left_at, wanted) in [(10, 500), (500, 10), (70, 70)] {
+            leave_registered(left_at).await;
+            assert_eq!(time_taken(wanted).await, u128::from(wanted));
+        }
+    }
+
+    #[test]
+    fn timers_of_a_dead_runtime_are_not_reused() {
+        for _ in 0..3 {
+            let mut builder = runtime::Builder::new_current_thread();
+            let runtime = builder.enable_time().start_paused(true).build().unwrap();
+            let task = runtime.spawn(async {
+                let taken = time_taken(20).await;
+                leave_registered(5).await;
+                taken
+            });
+            assert_eq!(runtime.block_on(task).unwrap(), 20);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+use std::fmt;
+
+use crate::IdempotencyKey;
+
+/// What became of a call. It is true of every attempt, not only the last.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The dependency said that it is done, perhaps in a replay.
+    Succeeded,
+    /// There is proof that no attempt reached the application.
+    NotSent,
+    /// The dependency refused it, and no earlier attempt may have applied.
+    Failed,
+    /// It may have applied.
+    Unknown {
+        /// The key to reconcile by, if the request had one.
+        key: Option<IdempotencyKey>,
+    },
+}
+
+impl Outcome {
+    /// Whether the call may or may not have taken effect.
+    pub fn is_unknown(&self) -> bool {
+        matches!(self, Self::Unknown { .. })
+    }
+
+    /// The name used in metrics and in the `request-outcome` header.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Succeeded => "succeeded",
+            Self::NotSent => "not-sent",
+            Self::Failed => "failed",
+            Self::Unknown { .. } => "unknown",
+        }
+    }
+}
+
+/// Why a call that did not succeed made no further attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The failure is not transient.
+    NotRetryable,
+    /// Repeating the request could apply it twice.
+    UnsafeToRepeat,
+    /// Every allowed attempt was made.
+    Attempts,
+    /// The deadline passed, or left no room for the wait and another attempt.
+    Deadline,
+    /// The retry budget had no room, or its retries are switched off.
+    Budget,
+    /// The dependency is overloaded or down, so retries would only add to it.
+    Shedding,
+    /// The server, or a retry layer further in, said not to retry.
+    ServerSaidNo,
+    /// The request's body was not kept whole.
+    BodyNotReplayable,
+    /// The circuit breaker is open, so not even the first attempt went.
+    BreakerOpen,
+}
+
+impl Stop {
+    /// The name used in metrics and logs.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NotRetryable => "not-retryable",
+            Self::UnsafeToRepeat => "unsafe-to-repeat",
+            Self::Attempts => "attempts",
+            Self::Deadline => "deadline",
+            Self::Budget => "budget",
+            Self::Shedding => "shedding",
+            Self::ServerSaidNo => "server-said-no",
+            Self::BodyNotReplayable => "body-not-replayable",
+            Self::BreakerOpen => "breaker-open",
+        }
+    }
+}
+
+/// A call's outcome, with how it got there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// What became of the call.
+    pub outcome: Outcome,
+    /// How many times the request was handed to the transport.
+    pub attempts: u32,
+    /// Why no further attempt was made; `None` after a success.
+    pub stop: Option<Stop>,
+}
+
+impl Report {
+    /// A report with these parts.
+    pub const fn new(outcome: Outcome, attempts: u32, stop: Option<Stop>) -> Self {
+        Self { outcome, attempts, stop }
+    }
+
+    /// Whether this call's retries were used up or refused, so that its own callers should not
+    /// add theirs.
+    pub fn retries_spent(&self) -> bool {
+        match self.stop {
+            None | Some(Stop::NotRetryable) => false,
+            Some(Stop::Budget | Stop::Shedding | Stop::ServerSaidNo | Stop::BreakerOpen) => true,
+            Some(_) => self.attempts > 1,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "outcome: {}, attempts: {}", self.outcome.as_str(), self.attempts)?;
+        self.stop.map_or(Ok(()), |stop| write!(f, ", stopped by: {}", stop.as_str()))
+    }
+}
+
+/// A response beside its report, for response types that have no room for one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reported<T> {
+    /// The last real response.
+    pub response: T,
+    /// What became of the call.
+    pub report: Report,
+}
