@@ -1,0 +1,189 @@
+//! The headers that carry keys, deadlines and outcomes between services.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
+use tower_steady_core::{IdempotencyKey, InvalidKey};
+
+/// Request: the operation's key, quoted or bare.
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+/// Request: the milliseconds that this attempt has.
+pub const REQUEST_TIMEOUT_MS: HeaderName = HeaderName::from_static("request-timeout-ms");
+/// Request: how many attempts came before this one.
+pub const RETRY_ATTEMPT: HeaderName = HeaderName::from_static("retry-attempt");
+/// Response: `false` forbids a retry, and `true` invites one.
+pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("should-retry");
+/// Response: `not-sent`, `failed` or `unknown`.
+pub const REQUEST_OUTCOME: HeaderName = HeaderName::from_static("request-outcome");
+/// Response: `true` on a recorded reply.
+pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+/// Response: the name of a [`Problem`](crate::Problem), since gRPC has no body to put it in.
+pub const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-problem");
+
+pub(crate) const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+pub(crate) const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub(crate) const GRPC_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+
+/// Why a header does not hold a key.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum MalformedKey {
+    /// The text is no key.
+    #[error(transparent)]
+    Invalid(#[from] InvalidKey),
+    /// It opens a quote but is not a structured-field string.
+    #[error("a quoted idempotency key must be closed, and may escape only a quote or a backslash")]
+    Quoting,
+    /// The header comes more than once, with different keys.
+    #[error("the request has two different idempotency keys")]
+    Conflicting,
+}
+
+/// Reads the key in the header called `name`. `"abc"` and `abc` are the same key.
+///
+/// ```
+/// # use tower_steady_http::headers::{IDEMPOTENCY_KEY, read_key};
+/// let headers = [(IDEMPOTENCY_KEY, "\"op-1\"".parse()?)].into_iter().collect();
+/// assert_eq!(read_key(&headers, &IDEMPOTENCY_KEY)?, Some("op-1".parse()?));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+///
+/// If the header is present but holds no single valid key.
+pub fn read_key(
+    headers: &HeaderMap,
+    name: &HeaderName,
+) -> Result<Option<IdempotencyKey>, MalformedKey> {
+    headers.get_all(name).iter().try_fold(None, |earlier, value| {
+        let key = parse_key(value.as_bytes().trim_ascii())?;
+        match earlier {
+            Some(earlier) if earlier != key => Err(MalformedKey::Conflicting),
+            _ => Ok(Some(key)),
+        }
+    })
+}
+
+fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
+    if !text.starts_with(b"\"") {
+        return Ok(str::from_utf8(text).map_err(|_| InvalidKey::Character)?.parse()?);
+    }
+    let item: sfv::Item = sfv::Parser::new(text).parse().map_err(|_| MalformedKey::Quoting)?;
+    Ok(item.bare_item.as_string().ok_or(MalformedKey::Quoting)?.as_str().parse()?)
+}
+
+/// Writes a key bare, as most servers expect, unless only quotes would keep it whole.
+pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
+    let bytes = key.as_bytes();
+    let text = if bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
+        let string = sfv::StringRef::from_str(key.as_str()).expect("keys are printable ASCII");
+        sfv::ItemSerializer::new(string).finish().into()
+    } else {
+        Bytes::copy_from_slice(bytes)
+    };
+    HeaderValue::from_maybe_shared(text).expect("keys are printable ASCII")
+}
+
+/// Whether these are the headers of a gRPC request or response.
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    let subtype = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    subtype.is_some_and(|subtype| matches!(subtype.first(), None | Some(b'+' | b';')))
+}
+
+/// Tells every client that we know of not to retry this response.
+pub fn forbid_retry(headers: &mut HeaderMap) {
+    if is_grpc(headers) || headers.contains_key(GRPC_STATUS) {
+        headers.insert(GRPC_PUSHBACK, HeaderValue::from_static("-1"));
+    } else {
+        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        headers.insert(STRIPE_SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
+}
+
+/// A header's text, without the white space around it.
+pub(crate) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {
+    Some(headers.get(name)?.to_str().unwrap_or_default().trim())
+}
+
+/// Whether the header is `true` or `false`, in any case.
+pub(crate) fn flag(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<bool> {
+    text(headers, name)?.to_ascii_lowercase().parse().ok()
+}
+
+const GRPC_UNITS: [(char, u64); 6] = [
+    ('n', 1),
+    ('u', 1_000),
+    ('m', 1_000_000),
+    ('S', 1_000_000_000),
+    ('M', 60_000_000_000),
+    ('H', 3_600_000_000_000),
+];
+
+/// A `grpc-timeout`: the finest unit that fits eight digits, rounded down but never to zero.
+pub(crate) fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
+    let (amount, unit) = GRPC_UNITS
+        .iter()
+        .map(|&(unit, nanos)| (timeout.as_nanos() / u128::from(nanos), unit))
+        .find(|&(amount, _)| amount <= 99_999_999)
+        .unwrap_or((99_999_999, 'H'));
+    HeaderValue::try_from(format!("{}{unit}", amount.max(1))).expect("digits and a letter")
+}
+
+/// Reads a `grpc-timeout`: one to eight digits and a unit.
+pub(crate) fn parse_grpc_timeout(text: &str) -> Option<Duration> {
+    let (digits, nanos) =
+        GRPC_UNITS.iter().find_map(|&(unit, nanos)| Some((text.strip_suffix(unit)?, nanos)))?;
+    let legal = digits.len() <= 8 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    Some(Duration::from_nanos(nanos) * digits.parse().ok().filter(|_| legal)?)
+}
+
+/// Reads a count of `unit`s, which may have a fraction. Too many to represent is the longest
+/// duration; a sign, an exponent or `nan` is no duration.
+pub(crate) fn parse_decimal(text: &str, unit: Duration) -> Option<Duration> {
+    let plain = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+    let amount: f64 = text.parse().ok().filter(|_| plain)?;
+    Some(Duration::try_from_secs_f64(amount * unit.as_secs_f64()).unwrap_or(Duration::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grpc_timeouts_are_written_in_eight_digits_and_never_zero() {
+        for (timeout, written) in [
+            (Duration::ZERO, "1n"),
+            (Duration::from_micros(400), "400000n"),
+            (Duration::from_millis(100), "100000u"),
+            (Duration::from_secs(100_000), "100000S"),
+            (Duration::from_secs(100_000_000), "1666666M"),
+            (Duration::MAX, "99999999H"),
+        ] {
+            assert_eq!(grpc_timeout_value(timeout), written);
+        }
+    }
+
+    #[test]
+    fn grpc_timeouts_are_read_strictly() {
+        assert_eq!(parse_grpc_timeout("99999999H"), Some(Duration::from_secs(99_999_999 * 3600)));
+        assert_eq!(parse_grpc_timeout("0n"), Some(Duration::ZERO));
+        for malformed in ["-1S", "+1S", "1s", "S", "", "100000000S", "1.5S", "1é"] {
+            assert_eq!(parse_grpc_timeout(malformed), None, "{malformed}");
+        }
+    }
+
+    #[test]
+    fn every_key_survives_its_header() {
+        for text in ["op-1", " padded ", "\"quoted\"", "a\\b", "\"", "a, b", " "] {
+            let key = IdempotencyKey::new(text).unwrap();
+            let headers = [(IDEMPOTENCY_KEY, key_value(&key))].into_iter().collect();
+            assert_eq!(read_key(&headers, &IDEMPOTENCY_KEY), Ok(Some(key)), "{text}");
+        }
+    }
+}
