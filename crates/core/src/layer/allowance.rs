@@ -1,40 +1,230 @@
-use std::{collections::VecDeque, sync::Mutex, time::Duration};
+//! A sliding count of calls and retries whose hot path is one uncontended add.
+//!
+//! Calls go to per-thread counters that only ever grow. Ten times a second their sum is noted
+//! with the time, so the calls in the window are today's sum less the oldest note's.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    num::NonZero,
+    sync::{
+        LazyLock, Mutex, MutexGuard,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
 use super::lock;
 
+const WINDOW: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(100);
+const MOST_SLOTS: usize = (WINDOW.as_millis() / TICK.as_millis()) as usize + 2;
+
+/// A power of two, with room for threads whose numbers are not consecutive.
+static SHARDS: LazyLock<usize> = LazyLock::new(|| {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    (2 * cores).next_power_of_two().clamp(8, 64)
+});
+
+thread_local! {
+    static THREAD: usize = {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        NEXT.fetch_add(1, Relaxed)
+    };
+}
+
 /// A ceiling on retries: in any ten seconds, a share of the calls plus a reserve.
-#[derive(Debug)]
+///
+/// Time is kept in steps of 100 ms, rounded against the retry: a call stops counting up to two
+/// steps early, and a retry up to one step late.
 pub struct Allowance {
+    origin: Instant,
+    /// Nanoseconds from `origin` to the deposit that next moves the window on.
+    next_tick: AtomicU64,
+    shards: Box<[Shard]>,
+    window: Box<Mutex<Window>>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Shard(AtomicU64);
+
+struct Window {
     ratio: f64,
     reserve: u32,
-    window: Mutex<[VecDeque<Instant>; 2]>,
+    /// Oldest first.
+    slots: VecDeque<Slot>,
+    /// The sum of the slots' retries.
+    retries: u64,
+}
+
+struct Slot {
+    opened: Instant,
+    calls_before: u64,
+    retries: u64,
+}
+
+/// An [`Allowance`]'s last ten seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Balance {
+    /// Calls made.
+    pub calls: u64,
+    /// Retries sent.
+    pub retries: u64,
+    /// Further retries that there is room for.
+    pub room: u64,
 }
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self { ratio: 0.2, reserve: 10, window: Mutex::default() }
+        Self::new(Self::RATIO, Self::RESERVE)
     }
 }
 
 impl Allowance {
-    /// Counts one call.
+    /// The default share of calls that may be retried.
+    pub const RATIO: f64 = 0.2;
+    /// The default number of retries allowed beyond that share.
+    pub const RESERVE: u32 = 10;
+
+    /// Allows `ratio` retries for each call, and `reserve` more.
+    pub fn new(ratio: f64, reserve: u32) -> Self {
+        let slots = VecDeque::with_capacity(MOST_SLOTS);
+        Self {
+            origin: Instant::now(),
+            next_tick: AtomicU64::new(0),
+            shards: (0..*SHARDS).map(|_| Shard::default()).collect(),
+            window: Box::new(Mutex::new(Window { ratio, reserve, slots, retries: 0 })),
+        }
+    }
+
+    /// Changes the ceiling and keeps the counts.
+    pub fn set(&self, ratio: f64, reserve: u32) {
+        let mut window = lock(&self.window);
+        (window.ratio, window.reserve) = (ratio, reserve);
+    }
+
+    /// Counts one call. `now` may be as old as the call's start: it only paces the window.
+    #[inline]
     pub fn deposit(&self, now: Instant) {
-        lock(&self.window)[0].push_back(now);
+        // One deposit a tick moves the window on. `origin` is ahead of a clock that was paused
+        // before another runtime made this allowance, so the difference is signed.
+        let nanos = match now.checked_duration_since(self.origin) {
+            Some(since) => (1 << 63) + since.as_nanos() as u64,
+            None => (1 << 63) - (self.origin - now).as_nanos() as u64,
+        };
+        if nanos >= self.next_tick.load(Relaxed) {
+            self.tick(nanos, now);
+        }
+        let shard = THREAD.with(|thread| thread & (self.shards.len() - 1));
+        self.shards[shard].0.fetch_add(1, Relaxed);
     }
 
     /// Takes room for one retry, if there is any.
     pub fn try_withdraw(&self, now: Instant) -> bool {
-        let [calls, retries] = &mut *lock(&self.window);
-        for events in [&mut *calls, &mut *retries] {
-            events.retain(|at| now - *at < Duration::from_secs(10));
+        let mut window = self.window_at(now);
+        let granted = window.balance(now, self.deposits()).room > 0;
+        if granted && let Some(slot) = window.slots.back_mut() {
+            slot.retries += 1;
+            window.retries += 1;
         }
-        let room =
-            (retries.len() + 1) as f64 <= calls.len() as f64 * self.ratio + f64::from(self.reserve);
-        if room {
-            retries.push_back(now);
+        granted
+    }
+
+    /// The ten seconds up to `now`.
+    pub fn balance(&self, now: Instant) -> Balance {
+        self.window_at(now).balance(now, self.deposits())
+    }
+
+    /// Every call ever counted.
+    pub fn deposits(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.0.load(Relaxed)).sum()
+    }
+
+    #[cold]
+    fn tick(&self, nanos: u64, now: Instant) {
+        // The clock is read here so that calls longer than the window still count.
+        drop(self.window_at(now.max(Instant::now())));
+        self.next_tick.store(nanos.saturating_add(TICK.as_nanos() as u64), Relaxed);
+    }
+
+    fn window_at(&self, now: Instant) -> MutexGuard<'_, Window> {
+        let mut window = lock(&self.window);
+        while let Some(old) = window.slots.pop_front_if(|slot| now - slot.opened >= WINDOW + TICK) {
+            window.retries -= old.retries;
         }
-        room
+        if window.slots.back().is_none_or(|slot| now - slot.opened >= TICK) {
+            window.slots.push_back(Slot { opened: now, calls_before: self.deposits(), retries: 0 });
+        }
+        window
+    }
+}
+
+impl Window {
+    fn balance(&self, now: Instant, deposits: u64) -> Balance {
+        let oldest = self.slots.iter().find(|slot| now - slot.opened < WINDOW);
+        let calls = oldest.map_or(0, |slot| deposits.saturating_sub(slot.calls_before));
+        // The nudge undoes binary rounding: 100 calls at 0.29 earn 29 retries, not 28.999….
+        let earned = (calls as f64 * self.ratio * (1.0 + 4.0 * f64::EPSILON)) as u64;
+        let ceiling = earned.saturating_add(self.reserve.into());
+        Balance { calls, retries: self.retries, room: ceiling.saturating_sub(self.retries) }
+    }
+}
+
+impl fmt::Debug for Allowance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Window { ratio, reserve, .. } = *lock(&self.window);
+        f.debug_struct("Allowance")
+            .field("ratio", &ratio)
+            .field("reserve", &reserve)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter;
+
+    use tokio::time::advance;
+
+    use super::*;
+
+    fn drain(allowance: &Allowance) -> usize {
+        iter::repeat_with(|| allowance.try_withdraw(Instant::now())).take_while(|ok| *ok).count()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn every_ratio_is_exact() {
+        for percent in 0..=300 {
+            let allowance = Allowance::new(f64::from(percent) / 100.0, 0);
+            (0..100).for_each(|_| allowance.deposit(Instant::now()));
+            assert_eq!(drain(&allowance), percent as usize);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_and_retries_expire_after_ten_seconds() {
+        let allowance = Allowance::default();
+        (0..100).for_each(|_| allowance.deposit(Instant::now()));
+        assert_eq!(drain(&allowance), 30);
+        advance(WINDOW - TICK).await;
+        assert_eq!(drain(&allowance), 0);
+        advance(2 * TICK).await;
+        assert_eq!(drain(&allowance), 10);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_longer_than_the_window_earn_retries_in_bounded_memory() {
+        let (allowance, start) = (Allowance::new(0.5, 0), Instant::now());
+        advance(3 * WINDOW).await;
+        for call in 0..3_000 {
+            allowance.deposit(start + call * TICK / 10);
+            advance(TICK / 10).await;
+            assert!(lock(&allowance.window).slots.len() <= MOST_SLOTS);
+        }
+        assert_eq!(drain(&allowance), 495);
     }
 }

@@ -19,7 +19,7 @@ use std::{
     thread::LocalKey,
 };
 
-pub use allowance::Allowance;
+pub use allowance::{Allowance, Balance};
 pub use budget::{Admission, Ask, Permit, RetryBudget, Signal};
 pub use deadline::{Deadline, later};
 pub use frame::{Below, Child, Enclosure, Frame, next_key};

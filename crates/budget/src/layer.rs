@@ -1,0 +1,104 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower_layer::Layer;
+use tower_service::Service;
+use tower_steady_core::{
+    BoxError, Error,
+    layer::{RetryBudget, Shared, Signal, handoff},
+};
+
+use crate::Budget;
+
+/// Gives a [`Budget`] to the retry layer inside it.
+///
+/// With no retry layer inside, it counts each call itself: a response is healthy, and an error is
+/// a failure.
+#[derive(Clone, Debug, Default)]
+pub struct BudgetLayer {
+    budget: Budget,
+}
+
+impl BudgetLayer {
+    /// Every service that this layer makes shares `budget`.
+    pub fn new(budget: Budget) -> Self {
+        Self { budget }
+    }
+}
+
+impl<S> Layer<S> for BudgetLayer {
+    type Service = BudgetService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        BudgetService { inner, budget: Shared::new(self.budget.0.clone()) }
+    }
+}
+
+/// The service that [`BudgetLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct BudgetService<S> {
+    inner: S,
+    budget: Shared<dyn RetryBudget>,
+}
+
+impl<S> BudgetService<S> {
+    /// The inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
+impl<S, Request> Service<Request> for BudgetService<S>
+where
+    S: Service<Request, Error: Into<BoxError>>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::new)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request) -> Self::Future {
+        let mut offer = Some(self.budget.lend());
+        let future = handoff::offer_budget(&mut offer, || self.inner.call(request));
+        ResponseFuture { future, untaken: offer.map(|budget| (budget, Instant::now())) }
+    }
+}
+
+pin_project! {
+    /// The future of a [`BudgetService`].
+    #[derive(Debug)]
+    pub struct ResponseFuture<F> {
+        #[pin]
+        future: F,
+        // The budget and the call's start, if no retry layer is there to count the call.
+        untaken: Option<(Shared<dyn RetryBudget>, Instant)>,
+    }
+}
+
+impl<F, T, E> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+    E: Into<BoxError>,
+{
+    type Output = Result<T, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let result = ready!(this.future.poll(cx));
+        if let Some((budget, started)) = this.untaken.take() {
+            let signal = if result.is_ok() { Signal::Healthy } else { Signal::Failed };
+            budget.record_call(started, signal);
+        }
+        Poll::Ready(result.map_err(Error::new))
+    }
+}
