@@ -1,0 +1,19 @@
+//! Rehearse the failures that make retries dangerous.
+//!
+//! - A [`Fault`] is one thing that can go wrong with one request. Any iterator of faults is a
+//!   script: an array, `iter::repeat`, or [`seeded`]. Once it ends, requests pass untouched.
+//! - [`Proxy`] plays a script on real sockets, and [`FaultLayer`] on any tower service. Both tell
+//!   what they have [`Seen`].
+//! - [`serve`] puts a tower service on a loopback port.
+
+mod fault;
+mod layer;
+mod proxy;
+mod script;
+mod server;
+
+pub use fault::{Fault, Injected, Reply, seeded};
+pub use layer::{FaultLayer, Faulty};
+pub use proxy::Proxy;
+pub use script::Seen;
+pub use server::{Server, serve};
