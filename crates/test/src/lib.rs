@@ -4,14 +4,17 @@
 //!   script: an array, `iter::repeat`, or [`seeded`]. Once it ends, requests pass untouched.
 //! - [`Proxy`] plays a script on real sockets, and [`FaultLayer`] on any tower service. Both tell
 //!   what they have [`Seen`].
+//! - [`check_idempotency`] tests an endpoint of your own, and names what it gets wrong.
 //! - [`serve`] puts a tower service on a loopback port.
 
+mod check;
 mod fault;
 mod layer;
 mod proxy;
 mod script;
 mod server;
 
+pub use check::{Failures, Point, Probe, check_idempotency};
 pub use fault::{Fault, Injected, Reply, seeded};
 pub use layer::{FaultLayer, Faulty};
 pub use proxy::Proxy;

@@ -218,8 +218,7 @@ impl Hop {
     }
 
     async fn deliver(&self, mut request: Request<BoxBody>) -> Result<Response<BoxBody>, BoxError> {
-        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        *request.uri_mut() = Uri::try_from(format!("http://{}{path}", self.address))?;
+        *request.uri_mut() = uri_at(self.address, request.uri())?;
         let client = if request.version() == Version::HTTP_2 { &self.http2 } else { &self.http1 };
         // Only the text is kept: hyper would pass on a `REFUSED_STREAM` that it found in the
         // chain, though a first copy may have been delivered.
@@ -232,6 +231,11 @@ pub(crate) fn client<B: Body<Data: Send> + Send>(http2: bool) -> Client<HttpConn
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     Client::builder(TokioExecutor::new()).http2_only(http2).build(connector)
+}
+
+pub(crate) fn uri_at(address: SocketAddr, uri: &Uri) -> http::Result<Uri> {
+    let path = uri.path_and_query().map_or("/", |path| path.as_str());
+    Uri::builder().scheme("http").authority(address.to_string()).path_and_query(path).build()
 }
 
 fn boxed(body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> BoxBody {
