@@ -1,22 +1,45 @@
-use std::sync::{Arc, Mutex};
-
-use tokio::time::{Instant, sleep_until};
-use tower_steady_core::{
-    Stop,
-    layer::{Admission, Allowance, Ask, Permit, RetryBudget, Signal, lock},
+#[cfg(not(test))]
+use std::sync::{Mutex, atomic::AtomicBool};
+use std::{
+    fmt, mem,
+    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    task::Waker,
 };
 
-use crate::BudgetBuilder;
+#[cfg(test)]
+use loom::sync::{Mutex, atomic::AtomicBool};
+use tokio::time::Instant;
+use tower_steady_core::{
+    ConfigError,
+    layer::{Admission, Allowance, Ask, RetryBudget, Signal},
+};
 
-/// One dependency's retry budget. Clones are handles to the same budget.
-#[derive(Clone, Debug)]
-pub struct Budget(pub(crate) Arc<Inner>);
+use crate::{BudgetBuilder, Dial, Snapshot, admission, gate::Gate, news};
 
-#[derive(Debug)]
+/// One dependency's retry budget and health. Clones are handles to the same budget.
+///
+/// ```
+/// # use tower_steady_budget::{Budget, BudgetLayer, Health};
+/// let budget = Budget::builder().name("payments").ratio(0.1).build()?;
+/// let layer = BudgetLayer::new(budget.clone());
+///
+/// assert_eq!(budget.snapshot().health, Health::Healthy);
+/// # Ok::<_, tower_steady_core::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct Budget {
+    pub(crate) inner: Arc<Inner>,
+    dial: Dial,
+}
+
 pub(crate) struct Inner {
-    allowance: Allowance,
-    max_in_flight: u32,
-    in_flight: Mutex<u32>,
+    allowance: Arc<Allowance>,
+    /// Whether the gate is closed or has a backlog. While it is not, a success takes no lock.
+    ///
+    /// A success that races with the closing may miss this. It is still deposited, so the gate
+    /// learns of it at its next step, which a waiter's alarm guarantees.
+    watchful: AtomicBool,
+    gate: Mutex<Gate>,
 }
 
 impl Budget {
@@ -26,9 +49,44 @@ impl Budget {
     }
 
     pub(crate) fn new(settings: BudgetBuilder) -> Self {
-        let BudgetBuilder { ratio, reserve, max_in_flight } = settings;
-        let allowance = Allowance::new(ratio, reserve);
-        Self(Arc::new(Inner { allowance, max_in_flight, in_flight: Mutex::new(0) }))
+        let allowance = Arc::new(Allowance::new(settings.ratio, settings.reserve));
+        let gate = Mutex::new(Gate::new(settings, allowance.clone()));
+        let inner = Arc::new(Inner { allowance, watchful: AtomicBool::new(false), gate });
+        let budget = Self { inner, dial: Dial::new() };
+        budget.dial.attach(&budget);
+        budget
+    }
+
+    /// The dependency's health and the budget's figures, as they are now.
+    pub fn snapshot(&self) -> Snapshot {
+        self.inner.with(|gate, now| gate.snapshot(now))
+    }
+
+    /// The dial of this budget alone.
+    pub fn dial(&self) -> &Dial {
+        &self.dial
+    }
+
+    /// Replaces every setting, and keeps the counts, the health and the dials. Waiting retries
+    /// that no longer fit are refused at once.
+    ///
+    /// ```
+    /// # use tower_steady_budget::Budget;
+    /// let budget = Budget::default();
+    /// budget.reconfigure(Budget::builder().ratio(0.5))?;
+    ///
+    /// assert!(budget.reconfigure(Budget::builder().ratio(-1.0)).is_err());
+    /// assert_eq!(budget.snapshot().ratio, 0.5);
+    /// # Ok::<_, tower_steady_core::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of its range. The old settings stay.
+    pub fn reconfigure(&self, settings: BudgetBuilder) -> Result<(), ConfigError> {
+        settings.check()?;
+        self.inner.enforce(|gate| gate.settings = settings);
+        Ok(())
     }
 }
 
@@ -38,41 +96,80 @@ impl Default for Budget {
     }
 }
 
+/// For tower's own `Retry`, whose policies say nothing of health and cannot wait at the gate. They
+/// share the allowance, and are refused whenever the gate is not open.
+impl tower::retry::budget::Budget for Budget {
+    fn deposit(&self) {
+        self.inner.with(|gate, now| gate.call_ended(now, Signal::Neutral));
+    }
+
+    fn withdraw(&self) -> bool {
+        self.inner.with(Gate::withdraw)
+    }
+}
+
+impl Inner {
+    /// Runs one step of the gate. Wakers and log subscribers run after the lock is released.
+    pub(crate) fn with<R>(&self, step: impl FnOnce(&mut Gate, Instant) -> R) -> R {
+        let mut gate = self.gate.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
+        gate.catch_up(now);
+        let result = step(&mut gate, now);
+        let watchful = gate.settle(now);
+        // A store would take the cache line from every thread that is only reading it.
+        if self.watchful.load(Relaxed) != watchful {
+            self.watchful.store(watchful, Relaxed);
+        }
+        let health = gate.monitor.health();
+        let news = gate.announcer.is_news(now, health).then(|| gate.settings.name.clone());
+        let woken = mem::take(&mut gate.waiters.woken);
+        drop(gate);
+
+        woken.into_iter().for_each(Waker::wake);
+        if let Some(name) = news {
+            news::announce(name, health);
+        }
+        result
+    }
+
+    /// Puts the settings and dials in force, after `change`.
+    pub(crate) fn enforce(&self, change: impl FnOnce(&mut Gate)) {
+        self.with(|gate, _| {
+            change(gate);
+            gate.enforce();
+        });
+    }
+}
+
 impl RetryBudget for Inner {
-    fn record_call(&self, started: Instant, _: Signal) {
+    fn admit_call(&self) -> bool {
+        !self.watchful.load(Relaxed) || self.with(Gate::admit_call)
+    }
+
+    fn record_call(&self, started: Instant, signal: Signal) {
+        if signal != Signal::Healthy {
+            return self.with(|gate, now| gate.call_ended(now, signal));
+        }
         self.allowance.deposit(started);
+        if self.watchful.load(Relaxed) {
+            self.with(|_, _| ());
+        }
     }
 
     fn admit(self: Arc<Self>, ask: Ask) -> Admission {
-        Box::pin(async move {
-            let now = Instant::now();
-            if ask.not_before > ask.not_after {
-                return Err(Stop::Deadline);
-            }
-            if !self.allowance.try_withdraw(now) {
-                return Err(Stop::Budget);
-            }
-            if ask.not_before > now {
-                sleep_until(ask.not_before).await;
-            }
-            let mut in_flight = lock(&self.in_flight);
-            if *in_flight == self.max_in_flight {
-                return Err(Stop::Budget);
-            }
-            *in_flight += 1;
-            Ok(Box::new(InFlight(self.clone())) as Box<dyn Permit>)
-        })
+        Box::pin(admission::admit(self, ask))
     }
 }
 
-struct InFlight(Arc<Inner>);
-
-impl Permit for InFlight {
-    fn finish(self: Box<Self>, _: Signal) {}
+impl fmt::Debug for Inner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let settings = self.with(|gate, _| gate.settings.clone());
+        f.debug_struct("Budget").field("settings", &settings).finish_non_exhaustive()
+    }
 }
 
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        *lock(&self.0.in_flight) -= 1;
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
     }
 }

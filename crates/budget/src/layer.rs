@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error,
-    layer::{RetryBudget, Shared, Signal, handoff},
+    BoxError, Error, Stop,
+    layer::{Child, RetryBudget, Shared, Signal, handoff},
 };
 
 use crate::Budget;
@@ -18,6 +18,20 @@ use crate::Budget;
 ///
 /// With no retry layer inside, it counts each call itself: a response is healthy, and an error is
 /// a failure.
+///
+/// ```
+/// # use tower::{BoxError, ServiceBuilder, ServiceExt};
+/// # use tower_steady_budget::{Budget, BudgetLayer};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+/// let budget = Budget::default();
+/// let client = ServiceBuilder::new()
+///     .layer(BudgetLayer::new(budget.clone()))
+///     .service_fn(|n: u32| async move { Ok::<_, BoxError>(n + 1) });
+///
+/// assert_eq!(client.oneshot(1).await?, 2);
+/// assert_eq!(budget.snapshot().calls, 1);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct BudgetLayer {
     budget: Budget,
@@ -34,7 +48,7 @@ impl<S> Layer<S> for BudgetLayer {
     type Service = BudgetService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BudgetService { inner, budget: Shared::new(self.budget.0.clone()) }
+        BudgetService { inner, budget: Shared::new(self.budget.inner.clone()) }
     }
 }
 
@@ -67,8 +81,13 @@ where
 
     #[inline]
     fn call(&mut self, request: Request) -> Self::Future {
+        if !self.budget.admit_call() {
+            // Callers above must not retry what the breaker refused.
+            Child::begin().0.tell(|below| below.retrying += 1);
+            return ResponseFuture { future: None, untaken: None };
+        }
         let mut offer = Some(self.budget.lend());
-        let future = handoff::offer_budget(&mut offer, || self.inner.call(request));
+        let future = Some(handoff::offer_budget(&mut offer, || self.inner.call(request)));
         ResponseFuture { future, untaken: offer.map(|budget| (budget, Instant::now())) }
     }
 }
@@ -77,8 +96,9 @@ pin_project! {
     /// The future of a [`BudgetService`].
     #[derive(Debug)]
     pub struct ResponseFuture<F> {
+        // `None` if the breaker refused the call.
         #[pin]
-        future: F,
+        future: Option<F>,
         // The budget and the call's start, if no retry layer is there to count the call.
         untaken: Option<(Shared<dyn RetryBudget>, Instant)>,
     }
@@ -94,7 +114,10 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let result = ready!(this.future.poll(cx));
+        let Some(future) = this.future.as_pin_mut() else {
+            return Poll::Ready(Err(Error::not_sent(BreakerOpen, Stop::BreakerOpen)));
+        };
+        let result = ready!(future.poll(cx));
         if let Some((budget, started)) = this.untaken.take() {
             let signal = if result.is_ok() { Signal::Healthy } else { Signal::Failed };
             budget.record_call(started, signal);
@@ -102,3 +125,9 @@ where
         Poll::Ready(result.map_err(Error::new))
     }
 }
+
+/// The cause of an [`Error`] when the circuit breaker kept a call from being sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the dependency is down and its circuit breaker is open")]
+#[non_exhaustive]
+pub struct BreakerOpen;

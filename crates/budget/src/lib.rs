@@ -1,11 +1,32 @@
-//! A retry budget for one dependency.
+//! A retry budget for one dependency: retries ride out a restart, and never feed an overload.
 //!
 //! A [`BudgetLayer`] goes outside a retry layer, which then asks its [`Budget`] before each retry.
+//! Two things answer.
+//!
+//! - The *allowance* says how many retries may go: in any ten seconds, 20% of calls plus 10.
+//! - The *gate* says when, from the dependency's [`Health`]. Retries wait out a short outage and
+//!   are then released at the pace of real traffic. They are refused in a long outage or an
+//!   overload.
+//!
+//! First attempts always go, unless the [breaker](BudgetBuilder::breaker) is on. In an incident, a
+//! [`Dial`] turns retries down or off, and a [`Snapshot`] shows what the budget sees.
 
+mod admission;
 mod budget;
 mod builder;
+mod dial;
+mod gate;
+mod health;
 mod layer;
+#[cfg(test)]
+mod model;
+mod news;
+mod pace;
+mod snapshot;
+mod waiters;
 
 pub use budget::Budget;
 pub use builder::BudgetBuilder;
-pub use layer::{BudgetLayer, BudgetService, ResponseFuture};
+pub use dial::Dial;
+pub use layer::{BreakerOpen, BudgetLayer, BudgetService, ResponseFuture};
+pub use snapshot::{Health, Snapshot};

@@ -43,6 +43,11 @@ pub type Admission = Pin<Box<dyn Future<Output = Result<Box<dyn Permit>, Stop>> 
 
 /// Decides whether and when a dependency's retries go.
 pub trait RetryBudget: Debug + Send + Sync + 'static {
+    /// Whether a first attempt may go. Only an open circuit breaker says no.
+    fn admit_call(&self) -> bool {
+        true
+    }
+
     /// Counts a call that began at `started` and whose first attempt has just ended.
     fn record_call(&self, started: Instant, signal: Signal);
 

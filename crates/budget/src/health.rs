@@ -1,0 +1,135 @@
+//! What recent attempts say of the dependency. Pure: the time is an argument.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::Health;
+
+/// Failures in a row that make the dependency down.
+const DOWN_AFTER: u32 = 8;
+/// A run of failures shorter than this may be an overloaded server turning work away in bursts…
+const BRIEF: Duration = Duration::from_millis(250);
+/// …and is taken for that if it ends this soon after the last run did.
+const RECURRING: Duration = Duration::from_secs(1);
+/// With no attempt for this long, nothing is known any more.
+const FORGET_AFTER: Duration = Duration::from_secs(20);
+
+/// Trips at about 15% for a busy client, and on three in a row for a quiet one.
+const THROTTLED: Limit = Limit { share: 0.1, slack: 2.5, attempts: 50.0, half_life: 5.0 };
+/// Trips at about 42% and clears at 37%. Below that, retries are worth their load.
+const FAILING: Limit = Limit { share: 0.36, slack: 6.0, attempts: 100.0, half_life: 20.0 };
+
+/// When a share of bad attempts is too high.
+#[derive(Debug)]
+struct Limit {
+    share: f64,
+    /// Bad attempts beyond the share that are put down to chance. It also keeps a share near the
+    /// limit from flickering, since the alarm only clears once the excess is under one.
+    slack: f64,
+    /// About how many attempts are remembered.
+    attempts: f64,
+    /// In seconds.
+    half_life: f64,
+}
+
+/// Fading counts of attempts, and of the bad ones among them.
+#[derive(Clone, Copy, Debug, Default)]
+struct Share {
+    seen: f64,
+    bad: f64,
+    too_high: bool,
+}
+
+impl Share {
+    fn add(&mut self, limit: &Limit, elapsed: Duration, count: u64, bad: bool) {
+        let kept = (1.0 - limit.attempts.recip()).powf(count as f64);
+        let added = limit.attempts * (1.0 - kept);
+        let kept = kept * (-elapsed.as_secs_f64() / limit.half_life).exp2();
+        self.seen = self.seen * kept + added;
+        self.bad = self.bad * kept + if bad { added } else { 0.0 };
+        let excess = self.bad - limit.share * self.seen;
+        self.too_high = excess > if self.too_high { 1.0 } else { limit.slack };
+    }
+}
+
+/// Failures in a row.
+#[derive(Debug)]
+struct Run {
+    length: u32,
+    began: Instant,
+    failing_before: Share,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Monitor {
+    throttled: Share,
+    failing: Share,
+    run: Option<Run>,
+    last_attempt: Option<Instant>,
+    last_down: Option<Instant>,
+    troubled_since: Option<Instant>,
+}
+
+impl Monitor {
+    pub(crate) fn forget_if_idle(&mut self, now: Instant) {
+        if self.last_attempt.is_some_and(|at| now - at >= FORGET_AFTER) {
+            *self = Self::default();
+        }
+    }
+
+    pub(crate) fn succeeded(&mut self, now: Instant, count: u64) {
+        if let Some(run) = self.run.take().filter(|run| run.length >= DOWN_AFTER) {
+            let recurring = self.last_down.replace(now).is_some_and(|at| now - at < RECURRING);
+            // An outage that is over says nothing of how many attempts will fail from here on.
+            if !recurring || now - run.began >= BRIEF {
+                self.failing = run.failing_before;
+            }
+        }
+        self.add(now, count, false, false);
+    }
+
+    pub(crate) fn failed(&mut self, now: Instant, overloaded: bool) {
+        let first = Run { length: 0, began: now, failing_before: self.failing };
+        let run = self.run.get_or_insert(first);
+        run.length = run.length.saturating_add(1);
+        self.add(now, 1, true, overloaded);
+    }
+
+    fn add(&mut self, now: Instant, count: u64, failed: bool, overloaded: bool) {
+        let elapsed = now - self.last_attempt.replace(now).unwrap_or(now);
+        self.throttled.add(&THROTTLED, elapsed, count, overloaded);
+        self.failing.add(&FAILING, elapsed, count, failed);
+        let troubled = self.health() != Health::Healthy;
+        self.troubled_since = troubled.then(|| self.troubled_since.unwrap_or(now));
+    }
+
+    pub(crate) fn health(&self) -> Health {
+        if self.is_down() && !self.is_throttled() {
+            Health::Down
+        } else if self.is_throttled() || self.failing.too_high {
+            Health::Shedding
+        } else {
+            Health::Healthy
+        }
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.length >= DOWN_AFTER)
+    }
+
+    /// Whether the dependency shows overload outright, by throttling or timing out.
+    pub(crate) fn is_throttled(&self) -> bool {
+        self.throttled.too_high
+    }
+
+    /// How long it has been anything but healthy.
+    pub(crate) fn troubled_for(&self, now: Instant) -> Option<Duration> {
+        self.troubled_since.map(|since| now - since)
+    }
+
+    /// How long every attempt has been failing.
+    pub(crate) fn failing_for(&self, now: Instant) -> Duration {
+        self.run.as_ref().map_or(Duration::ZERO, |run| now - run.began)
+    }
+}

@@ -1,0 +1,68 @@
+//! How fast held retries are let go, from the gate's closing until none are left.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::waiters::Turn;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Traffic that would release the backlog within this time is left to do so alone.
+const DRAIN_WITHIN: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Pace {
+    /// Retries that successes have paid for, and that may go now.
+    credits: u64,
+    reopened: Instant,
+    /// Successful first attempts since then.
+    traffic: u64,
+    /// When one attempt may go unpaid, to see how things stand.
+    pub(crate) probe_at: Instant,
+}
+
+impl Pace {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { credits: 0, reopened: now, traffic: 0, probe_at: now + SHORTEST_PAUSE }
+    }
+
+    /// The gate is still closed, so successes pay for nothing.
+    pub(crate) fn hold(&mut self, now: Instant) {
+        *self = Self { probe_at: self.probe_at, ..Self::new(now) };
+    }
+
+    /// Something else has just tested the dependency. Probes back off as an outage goes on.
+    pub(crate) fn postpone_probe(&mut self, now: Instant, failing_for: Duration) {
+        self.probe_at = now + (failing_for / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+    }
+
+    pub(crate) fn calls_succeeded(&mut self, count: u64) {
+        self.traffic += count;
+        self.credits += count;
+    }
+
+    /// With too little traffic to pace the backlog, each success releases two, so it ramps up.
+    pub(crate) fn retry_succeeded(&mut self, now: Instant, backlog: usize) {
+        let elapsed = (now - self.reopened).as_secs_f64();
+        if self.traffic as f64 * DRAIN_WITHIN.as_secs_f64() <= backlog as f64 * elapsed {
+            self.credits += 2;
+        }
+    }
+
+    pub(crate) fn take_turn(&mut self, now: Instant, may_probe: bool) -> Option<Turn> {
+        if self.credits > 0 {
+            self.credits -= 1;
+            return Some(Turn::Ordinary);
+        }
+        (may_probe && now >= self.probe_at).then_some(Turn::Probe)
+    }
+
+    /// Lets the next waiter have a turn like this one at once.
+    pub(crate) fn pass_on(&mut self, now: Instant, turn: Turn) {
+        match turn {
+            Turn::Ordinary => self.credits += 1,
+            Turn::Probe => self.probe_at = now,
+        }
+    }
+}
