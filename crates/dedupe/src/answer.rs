@@ -1,0 +1,184 @@
+//! What goes into the engine, and what comes out.
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+
+use crate::{Fingerprint, Record, RecordId, StoreError};
+
+/// An operation that is to happen once.
+#[derive(Clone)]
+pub struct Intent {
+    pub(crate) id: RecordId,
+    pub(crate) fingerprint: Fingerprint,
+    pub(crate) retention: Duration,
+    pub(crate) note: Bytes,
+    pub(crate) issued: Option<SystemTime>,
+}
+
+impl Intent {
+    /// The operation `id`, which asks for `fingerprint`. Duplicates are recognised until
+    /// `retention` after it finishes.
+    pub fn new(id: RecordId, fingerprint: Fingerprint, retention: Duration) -> Self {
+        Self { id, fingerprint, retention, note: Bytes::new(), issued: None }
+    }
+
+    /// In leased mode, stores `note` with the claim, before the work starts. It is the record's
+    /// data until the work finishes, for whoever must reconcile it.
+    pub fn note(self, note: impl Into<Bytes>) -> Self {
+        Self { note: note.into(), ..self }
+    }
+
+    /// Says when the operation was first due. Once that is longer ago than the retention, by the
+    /// store's clock, its record may be gone: it is then [`Answer::Expired`], and never run.
+    pub fn issued_at(self, time: SystemTime) -> Self {
+        Self { issued: Some(time), ..self }
+    }
+}
+
+impl fmt::Debug for Intent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Intent").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+/// How a piece of work says that it ended.
+///
+/// | | Transactional | Leased |
+/// |---|---|---|
+/// | `Success` | Committed and recorded | Recorded |
+/// | `Refusal` | Writes undone, unless kept; recorded | Recorded |
+/// | `Deferral` | Rolled back; as `Refusal` if writes are kept | Recorded as refused |
+/// | `NotApplied` | Rolled back | Released |
+/// | `Failure` | Rolled back | Recorded |
+/// | `Unknown` | Rolled back | Abandoned |
+///
+/// Work that never took its transaction has a `Failure` or `Unknown` treated as leased.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It took effect.
+    Success,
+    /// It was refused, and would be again.
+    Refusal,
+    /// It was refused for now, for want of a permission or a quota.
+    Deferral,
+    /// It failed, and certainly had no effect.
+    NotApplied,
+    /// It failed, perhaps after taking effect.
+    Failure,
+    /// It may yet turn out to have taken effect, and must be reconciled.
+    Unknown,
+}
+
+/// What a piece of work returns.
+pub struct Finished<T> {
+    /// How it ended.
+    pub ending: Ending,
+    /// What to record for duplicates.
+    pub data: Bytes,
+    /// What to give its own caller.
+    pub value: T,
+}
+
+impl<T> fmt::Debug for Finished<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Finished").field("ending", &self.ending).finish_non_exhaustive()
+    }
+}
+
+/// What the engine did with an intent.
+#[derive(Debug)]
+pub enum Answer<T> {
+    /// The work ran now.
+    Ran(Ran<T>),
+    /// It had run before: it succeeded, was refused or failed.
+    Replayed(Record),
+    /// It is running elsewhere, and did not finish in the time allowed for waiting.
+    InProgress,
+    /// The key was used for something else.
+    Mismatch,
+    /// It is older than its retention, so it may have run and been forgotten.
+    Expired,
+    /// It crashed, panicked or ran out of time, now or before, and may have taken effect. It
+    /// will not be run again as things stand.
+    Unknown,
+    /// It panicked or ran out of time, and was rolled back. It may be run again.
+    Aborted {
+        /// Whether a call that it made may have taken effect.
+        may_have_applied: bool,
+    },
+    /// The store failed. It may be run again.
+    Unavailable {
+        /// How the store failed.
+        error: StoreError,
+        /// Whether a call that the work made, or a commit that got no reply, may have taken
+        /// effect.
+        may_have_applied: bool,
+    },
+    /// Too many operations are running, so it did not start.
+    Overloaded,
+}
+
+impl<T> Answer<T> {
+    /// The name used in metrics and logs.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Ran(_) => "ran",
+            Self::Replayed(_) => "replayed",
+            Self::InProgress => "in-progress",
+            Self::Mismatch => "mismatch",
+            Self::Expired => "expired",
+            Self::Unknown => "unknown",
+            Self::Aborted { .. } => "aborted",
+            Self::Unavailable { .. } => "unavailable",
+            Self::Overloaded => "overloaded",
+        }
+    }
+}
+
+impl<T> From<StoreError> for Answer<T> {
+    fn from(error: StoreError) -> Self {
+        Self::Unavailable { error, may_have_applied: false }
+    }
+}
+
+/// Work that ran, and what became of it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ran<T> {
+    /// What it returned.
+    pub value: T,
+    /// How it said that it ended.
+    pub ending: Ending,
+    /// Whether it left no record, so that a duplicate would run.
+    pub key_is_free: bool,
+    /// Whether it may have had an effect. If not, it was rolled back or said that it had none,
+    /// and no call that it made may have written.
+    pub may_have_applied: bool,
+    /// Whether a call that it made used up its retries.
+    pub retries_spent: bool,
+}
+
+/// What was found to have become of an operation whose outcome was unknown.
+#[derive(Clone)]
+pub enum Resolution {
+    /// It took effect. Duplicates get this data.
+    Succeeded(Bytes),
+    /// It was refused. Duplicates get this data.
+    Refused(Bytes),
+    /// It had no effect. The next duplicate runs.
+    NotApplied,
+}
+
+impl fmt::Debug for Resolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Succeeded(_) => "Succeeded(..)",
+            Self::Refused(_) => "Refused(..)",
+            Self::NotApplied => "NotApplied",
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! From an intent to either the right to run it or an answer.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout_at;
+
+use super::{
+    Engine,
+    flights::{Flight, Place},
+    leased::Lease,
+    rules::{self, Found},
+    time::{Patience, within},
+};
+use crate::{
+    Answer, Intent, Record, State, StoreError, TransactionalStore,
+    store::{Begun, Fence, Hold},
+};
+
+pub(super) enum Claim<C> {
+    Lease(Lease),
+    Hold(Box<dyn Hold<C>>),
+}
+
+impl<C: Send + 'static> Engine<C> {
+    pub(super) async fn admit<T>(
+        self: &Arc<Self>,
+        intent: &mut Intent,
+    ) -> Result<(Flight, Claim<C>), Answer<T>> {
+        if intent.issued.is_some() {
+            Box::pin(self.check_age(intent)).await?;
+        }
+        let mut patience = Patience::new(self.settings.wait);
+        let flight = loop {
+            let waiter = match self.shared.flights.join(&intent.id, &self.settings) {
+                Place::First(flight) => break flight,
+                Place::Behind(waiter) => waiter,
+                Place::NoRoomToRun => return Err(Answer::Overloaded),
+                Place::NoRoomToWait => return Err(Answer::InProgress),
+            };
+            match Box::pin(timeout_at(patience.until(), waiter.landed())).await {
+                Ok(Some(record)) => return Err(rules::answer_from(&record, intent.fingerprint)),
+                Ok(None) => {}
+                Err(_) => return Err(Answer::InProgress),
+            }
+        };
+        loop {
+            let found = if let Some(store) = &self.transactions {
+                match self.begin(&**store, intent).await? {
+                    Begun::Held(hold) => return Ok((flight, Claim::Hold(hold))),
+                    Begun::Busy => None,
+                    Begun::Found(record) => Some(record),
+                }
+            } else {
+                let lease = self.new_lease(intent, None);
+                match self.claim(&intent.id, &lease.record).await {
+                    // A driver that resends a claim finds the first copy.
+                    Ok(Some(record)) if record.token != lease.record.token => Some(record),
+                    Ok(_) => return Ok((flight, Claim::Lease(lease))),
+                    Err(error) => return Err(self.withdraw(intent, flight, lease, error)),
+                }
+            };
+            if let Some(record) = found {
+                match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
+                    Found::Answer(answer) => {
+                        flight.land(record);
+                        return Err(answer);
+                    }
+                    Found::Wait => {}
+                    Found::TakeOver => {
+                        let fence = Fence { token: record.token, lapsed: true };
+                        let lease = self.new_lease(intent, Some(record));
+                        match self.swap(&intent.id, fence, Some(&lease.record)).await {
+                            Ok(true) => return Ok((flight, Claim::Lease(lease))),
+                            Ok(false) => {}
+                            Err(error) => return Err(self.withdraw(intent, flight, lease, error)),
+                        }
+                    }
+                }
+            }
+            if !patience.pause().await {
+                return Err(Answer::InProgress);
+            }
+        }
+    }
+
+    pub(super) async fn begin(
+        &self,
+        store: &dyn TransactionalStore<Connection = C>,
+        intent: &Intent,
+    ) -> Result<Begun<C>, StoreError> {
+        let timeout = self.settings.store_timeout;
+        let limit = self.settings.work_limit.saturating_add(timeout);
+        within(timeout, store.begin(&intent.id, limit)).await
+    }
+
+    fn new_lease(&self, intent: &Intent, abandoned: Option<Record>) -> Lease {
+        let note = abandoned.as_ref().map_or(&intent.note, |record| &record.data).clone();
+        let record = Record::new(State::Running, intent.fingerprint, note, self.settings.lease);
+        Lease { record, abandoned: abandoned.map(Arc::new) }
+    }
+
+    /// A claim that failed may still have been written, and would then pass for a crash.
+    fn withdraw<T>(
+        self: &Arc<Self>,
+        intent: &Intent,
+        mut flight: Flight,
+        lease: Lease,
+        error: StoreError,
+    ) -> Answer<T> {
+        if error.may_have_written() {
+            flight.give_up_key();
+            self.swap_later(intent, flight, lease.fence(), lease.abandoned.as_deref().cloned());
+        }
+        error.into()
+    }
+
+    /// Refuses an intent whose record may have been swept, and makes sure that the record of any
+    /// other outlasts every duplicate that could pass this check.
+    async fn check_age<T>(&self, intent: &mut Intent) -> Result<(), Answer<T>> {
+        let (settings, Some(issued)) = (&self.settings, intent.issued) else { return Ok(()) };
+        let now = within(settings.store_timeout, self.shared.store.now()).await?;
+        if now.duration_since(issued).is_ok_and(|age| age >= intent.retention) {
+            let record = self.get(&intent.id).await?.ok_or(Answer::Expired)?;
+            return Err(rules::answer_from(&record, intent.fingerprint));
+        }
+        let early = issued.duration_since(now).unwrap_or_default();
+        let longest_admission = [settings.wait, settings.store_timeout.saturating_mul(2)];
+        let spans = [intent.retention, early].into_iter().chain(longest_admission);
+        intent.retention = spans.fold(Duration::ZERO, Duration::saturating_add);
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Work that goes on after its caller has left.
+
+use std::{
+    pin::Pin,
+    sync::Weak,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep},
+};
+use tracing::Instrument;
+
+use super::{Shared, flights::Flight, time::Patience, within};
+use crate::StoreError;
+
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+const SWEEP_BATCH: usize = 500;
+
+/// A future that is polled in place, and moves to a task of its own only if it is dropped early.
+pub(super) struct Shielded<F: Future<Output: Send> + Send + 'static>(
+    pub(super) Option<Pin<Box<F>>>,
+);
+
+impl<F: Future<Output: Send> + Send + 'static> Future for Shielded<F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        // Taken out, so that a future that panics is not resumed.
+        let mut future = self.0.take().expect("polled after it finished");
+        let polled = future.as_mut().poll(cx);
+        self.0 = polled.is_pending().then_some(future);
+        polled
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Drop for Shielded<F> {
+    fn drop(&mut self) {
+        if let Some(future) = self.0.take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(future.in_current_span());
+        }
+    }
+}
+
+/// Repeats a write until the store answers. It keeps `flight`, so such tasks are bounded in
+/// number and a drain waits for them.
+pub(super) fn keep_trying<T, Call>(
+    flight: Flight,
+    for_at_most: Duration,
+    write: impl Fn() -> Call + Send + 'static,
+) where
+    Call: Future<Output = Result<T, StoreError>> + Send,
+{
+    let task = async move {
+        let mut patience = Patience::new(for_at_most);
+        while write().await.is_err() && patience.pause().await {}
+        drop(flight);
+    };
+    tokio::spawn(task.in_current_span());
+}
+
+/// Deletes expired records for as long as the engine lives.
+pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
+    let mut rest = SWEEP_EVERY;
+    loop {
+        sleep(rest).await;
+        let Some(shared) = shared.upgrade() else { return };
+        let start = Instant::now();
+        let more = matches!(within(limit, shared.store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
+        // A backlog gets at most a tenth of the store's time. That is enough to keep up, since
+        // deleting in batches is far cheaper than writing one by one.
+        rest = if more { start.elapsed() * 9 } else { SWEEP_EVERY };
+    }
+}

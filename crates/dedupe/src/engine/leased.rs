@@ -1,0 +1,101 @@
+//! Leased mode: renew while the work runs, then complete behind the fence.
+
+use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
+
+use tokio::time::sleep;
+use tower_steady_core::Context;
+
+use super::{
+    Engine,
+    background::keep_trying,
+    flights::Flight,
+    rules::{self, Fate},
+    time::{from_now, poll_until},
+    work::perform,
+};
+use crate::{Answer, Finished, Intent, Operation, Record, RecordId, store::Fence};
+
+pub(super) struct Lease {
+    pub(super) record: Record,
+    /// The record that this one took over.
+    pub(super) abandoned: Option<Arc<Record>>,
+}
+
+impl Lease {
+    pub(super) fn fence(&self) -> Fence {
+        Fence { token: self.record.token, lapsed: false }
+    }
+
+    /// A rerun puts back what it took over, so that the first owner may still complete it.
+    fn abandon(&self) -> Record {
+        let own = || Record { ttl: Duration::ZERO, ..self.record.clone() };
+        self.abandoned.as_deref().map_or_else(own, Record::clone)
+    }
+}
+
+impl<C: Send + 'static> Engine<C> {
+    pub(super) async fn run_leased<T, F: Future<Output = Finished<T>>>(
+        self: &Arc<Self>,
+        intent: &Intent,
+        mut flight: Flight,
+        lease: Lease,
+        context: &Context,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Answer<T> {
+        let operation = Operation::leased(intent.id.clone(), lease.abandoned.clone());
+        let mut work = pin!(perform(context, || work(operation)));
+        let mut ended = match poll_until(|| from_now(self.settings.lease / 3), work.as_mut()).await
+        {
+            Some(ended) => ended,
+            None => tokio::select! {
+                biased;
+                ended = work => ended,
+                never = Box::pin(self.renew(&intent.id, &lease)) => match never {},
+            },
+        };
+        let fate = rules::leased(ended.exit, lease.abandoned.is_some());
+        let next = match fate {
+            Fate::Record(state) => Some(ended.record(state, intent)),
+            Fate::Abandon => Some(lease.abandon()),
+            Fate::Free => None,
+        };
+        match self.swap(&intent.id, lease.fence(), next.as_ref()).await {
+            Ok(true) => {
+                if let Some(record) = next {
+                    flight.land(record);
+                }
+            }
+            Ok(false) => tracing::warn!(id = ?intent.id, "work finished after it was taken over"),
+            Err(_) => {
+                flight.give_up_key();
+                self.swap_later(intent, flight, lease.fence(), next);
+            }
+        }
+        ended.answer(fate, context)
+    }
+
+    /// Work that loses its lease is left to finish: cancelling it would only be a second crash.
+    async fn renew(&self, id: &RecordId, lease: &Lease) -> Infallible {
+        loop {
+            match self.swap(id, lease.fence(), Some(&lease.record)).await {
+                Ok(true) => sleep(self.settings.lease / 3).await,
+                Ok(false) => pending().await,
+                Err(_) => sleep(self.settings.lease / 10).await,
+            }
+        }
+    }
+
+    pub(super) fn swap_later(
+        self: &Arc<Self>,
+        intent: &Intent,
+        flight: Flight,
+        fence: Fence,
+        next: Option<Record>,
+    ) {
+        let (engine, id) = (self.clone(), intent.id.clone());
+        keep_trying(flight, intent.retention, move || {
+            let (engine, id, next) = (engine.clone(), id.clone(), next.clone());
+            async move { engine.swap(&id, fence, next.as_ref()).await }
+        });
+    }
+}

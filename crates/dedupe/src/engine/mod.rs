@@ -1,0 +1,311 @@
+mod admit;
+mod background;
+mod flights;
+mod leased;
+mod rules;
+mod time;
+mod transactional;
+mod work;
+
+use std::{
+    fmt,
+    sync::{Arc, Once},
+    time::Duration,
+};
+
+pub(crate) use time::within;
+use tower_steady_core::{ConfigError, Context};
+
+use self::{admit::Claim, background::Shielded, flights::Flights};
+use crate::{
+    Answer, Finished, Intent, Listing, Operation, Record, RecordId, Resolution, State, Store,
+    StoreError, TransactionalStore,
+    store::{Fence, Records},
+};
+
+/// Runs each operation once, and answers its duplicates from the record.
+///
+/// The mode is chosen when it is made: [`transactional`](Self::transactional), where `C` is the
+/// database connection, or [`leased`](Dedupe::leased). Clones share their store, their running
+/// operations and their sweeper, but each has its own settings.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_steady_dedupe::*;
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// let dedupe = Dedupe::leased(MemoryStore::new());
+/// let id = RecordId::new("emails", "acme", &"welcome-17".parse().unwrap());
+/// let intent = Intent::new(id, Fingerprint::default(), Duration::from_secs(86_400));
+/// let send = |_| async { Finished { ending: Ending::Success, data: "sent".into(), value: () } };
+///
+/// assert!(matches!(dedupe.run(intent.clone(), send).await, Answer::Ran(_)));
+/// assert!(matches!(dedupe.run(intent, send).await, Answer::Replayed(r) if r.data == "sent"));
+/// # }
+/// ```
+pub struct Dedupe<C = ()>(Arc<Engine<C>>);
+
+struct Engine<C> {
+    shared: Arc<Shared>,
+    /// The same store, in transactional mode.
+    transactions: Option<Arc<dyn TransactionalStore<Connection = C>>>,
+    settings: Settings,
+}
+
+struct Shared {
+    store: Arc<dyn Store>,
+    flights: Arc<Flights>,
+    sweeper: Once,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    work_limit: Duration,
+    wait: Duration,
+    lease: Duration,
+    store_timeout: Duration,
+    max_running: usize,
+    max_waiting: usize,
+    rerun_abandoned: bool,
+}
+
+const DEFAULTS: Settings = Settings {
+    work_limit: Duration::from_secs(60),
+    wait: Duration::from_secs(5),
+    lease: Duration::from_secs(30),
+    store_timeout: Duration::from_secs(5),
+    max_running: 10_000,
+    max_waiting: 4_096,
+    rerun_abandoned: false,
+};
+
+impl Dedupe {
+    /// For effects outside the store. The key is claimed, the claim is renewed while the work
+    /// runs, and the result is recorded after it. A crash between leaves the outcome unknown.
+    pub fn leased(store: impl Store) -> Self {
+        Self::new(Arc::new(store), None)
+    }
+
+    /// How long a claim outlives its owner: 30 s unless set. It is renewed every third of that.
+    ///
+    /// # Errors
+    ///
+    /// If it is under 10 ms.
+    pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(lease >= Duration::from_millis(10), "lease", "must be at least 10 ms")?;
+        Ok(self.with(|settings| settings.lease = lease))
+    }
+
+    /// Runs an abandoned operation again when a duplicate comes, rather than answering
+    /// [`Answer::Unknown`]. The work must be safe to repeat, or look at
+    /// [`Operation::abandoned`] and reconcile first.
+    pub fn rerun_abandoned(self) -> Self {
+        self.with(|settings| settings.rerun_abandoned = true)
+    }
+}
+
+impl<C: Send + 'static> Dedupe<C> {
+    /// For effects in the store's own database, and keyed calls. The record commits with the
+    /// work's writes, so a crash leaves both or neither.
+    pub fn transactional(store: impl TransactionalStore<Connection = C>) -> Self {
+        let store = Arc::new(store);
+        Self::new(store.clone(), Some(store))
+    }
+
+    fn new(
+        store: Arc<dyn Store>,
+        transactions: Option<Arc<dyn TransactionalStore<Connection = C>>>,
+    ) -> Self {
+        let shared = Arc::new(Shared { store, flights: Arc::default(), sweeper: Once::new() });
+        Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
+    }
+
+    fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
+        let Engine { shared, transactions, mut settings } = self.0.share();
+        change(&mut settings);
+        Self(Arc::new(Engine { shared, transactions, settings }))
+    }
+
+    /// How long work, and the calls that it makes, may run before it is cancelled: 60 s unless
+    /// set.
+    ///
+    /// # Errors
+    ///
+    /// If it is zero.
+    pub fn work_limit(self, limit: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(!limit.is_zero(), "work_limit", "must be above zero")?;
+        Ok(self.with(|settings| settings.work_limit = limit))
+    }
+
+    /// How long one call to the store may take: 5 s unless set.
+    ///
+    /// # Errors
+    ///
+    /// If it is zero.
+    pub fn store_timeout(self, timeout: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(!timeout.is_zero(), "store_timeout", "must be above zero")?;
+        Ok(self.with(|settings| settings.store_timeout = timeout))
+    }
+
+    /// How many operations may run at once in this process: 10,000 unless set.
+    ///
+    /// # Errors
+    ///
+    /// If it is zero.
+    pub fn max_running(self, max: usize) -> Result<Self, ConfigError> {
+        ConfigError::check(max > 0, "max_running", "must be at least 1")?;
+        Ok(self.with(|settings| settings.max_running = max))
+    }
+
+    /// How long a duplicate waits for running work: 5 s unless set, and never past its caller's
+    /// deadline.
+    pub fn wait(self, wait: Duration) -> Self {
+        self.with(|settings| settings.wait = wait)
+    }
+
+    /// How many duplicates may wait at once: 4,096 unless set, and a quarter of that for one key.
+    pub fn max_waiting(self, max: usize) -> Self {
+        self.with(|settings| settings.max_waiting = max)
+    }
+
+    /// Runs `work` unless the operation has run before or is running now.
+    ///
+    /// Once polled, it goes on to the end even if it is dropped, under its own time limit and not
+    /// the caller's deadline. Calls that the work makes get keys derived from the operation's.
+    pub async fn run<T, F>(
+        &self,
+        intent: Intent,
+        work: impl FnOnce(Operation<C>) -> F + Send + 'static,
+    ) -> Answer<T>
+    where
+        F: Future<Output = Finished<T>> + Send + 'static,
+        T: Send + 'static,
+    {
+        Shielded(Some(Box::pin(self.0.clone().run(intent, Context::detached, work)))).await
+    }
+
+    /// As [`run`](Self::run), but as part of its caller: the work may borrow, it inherits the
+    /// caller's deadline, and dropping the future is like a crash.
+    pub async fn run_attached<T, F: Future<Output = Finished<T>>>(
+        &self,
+        intent: Intent,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Answer<T> {
+        Box::pin(self.0.clone().run(intent, Context::current, work)).await
+    }
+
+    /// Looks up a record. Work in an open transaction has none yet.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
+        self.0.get(id).await
+    }
+
+    /// Lists a namespace's records, in no particular order.
+    pub fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
+        self.0.shared.store.list(namespace, listing)
+    }
+
+    /// Settles an operation that was abandoned, failed or panicked, and keeps the result for
+    /// `retention`. Returns false, and changes nothing, if its record is in any other state.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn resolve(
+        &self,
+        id: &RecordId,
+        resolution: Resolution,
+        retention: Duration,
+    ) -> Result<bool, StoreError> {
+        let doubtful = |record: &Record| {
+            record.is_abandoned() || matches!(record.state, State::Failed | State::Panicked)
+        };
+        let Some(record) = self.get(id).await?.filter(doubtful) else { return Ok(false) };
+        let settled = |state, data| Some(Record::new(state, record.fingerprint, data, retention));
+        let next = match resolution {
+            Resolution::Succeeded(data) => settled(State::Succeeded, data),
+            Resolution::Refused(data) => settled(State::Refused, data),
+            Resolution::NotApplied => None,
+        };
+        let fence = Fence { token: record.token, lapsed: record.is_abandoned() };
+        self.0.swap(id, fence, next.as_ref()).await
+    }
+
+    /// Waits until no operation is running or has a record still to write. Call it at shutdown,
+    /// once requests have stopped. It waits for a store that is down, so give it a timeout.
+    pub async fn drain(&self) {
+        self.0.shared.flights.drain().await;
+    }
+}
+
+impl<C: Send + 'static> Engine<C> {
+    fn share(&self) -> Self {
+        let Self { shared, transactions, settings } = self;
+        Self { shared: shared.clone(), transactions: transactions.clone(), settings: *settings }
+    }
+
+    /// Every intent passes through here, whether or not its caller is still waiting.
+    async fn run<T, F: Future<Output = Finished<T>>>(
+        self: Arc<Self>,
+        mut intent: Intent,
+        parent: fn() -> Context,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Answer<T> {
+        self.shared.sweeper.call_once(|| {
+            let shared = Arc::downgrade(&self.shared);
+            tokio::spawn(background::sweep(shared, self.settings.store_timeout));
+        });
+        let answer = match self.admit(&mut intent).await {
+            Err(answer) => answer,
+            Ok((flight, Claim::Lease(lease))) => {
+                let context = self.context(parent(), &intent.id);
+                self.run_leased(&intent, flight, lease, &context, work).await
+            }
+            Ok((flight, Claim::Hold(hold))) => {
+                let context = self.context(parent(), &intent.id);
+                Box::pin(self.run_transactional(&intent, flight, hold, &context, work)).await
+            }
+        };
+        tracing::debug!(id = ?intent.id, result = answer.as_str(), "operation answered");
+        answer
+    }
+
+    fn context(&self, parent: Context, id: &RecordId) -> Context {
+        parent.with_timeout(self.settings.work_limit).with_keys(id.digest(), &id.key())
+    }
+
+    async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
+        within(self.settings.store_timeout, self.shared.store.get(id)).await
+    }
+
+    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+        within(self.settings.store_timeout, self.shared.store.claim(id, record)).await
+    }
+
+    async fn swap(
+        &self,
+        id: &RecordId,
+        fence: Fence,
+        next: Option<&Record>,
+    ) -> Result<bool, StoreError> {
+        within(self.settings.store_timeout, self.shared.store.swap(id, fence, next)).await
+    }
+}
+
+impl<C> Clone for Dedupe<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<C> fmt::Debug for Dedupe<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dedupe")
+            .field("store", &self.0.shared.store)
+            .field("transactional", &self.0.transactions.is_some())
+            .field("settings", &self.0.settings)
+            .finish()
+    }
+}

@@ -1,0 +1,161 @@
+//! Transactional mode: the record commits with the work's writes.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use tokio::sync::Mutex;
+use tower_steady_core::Context;
+
+use super::{
+    Engine,
+    background::keep_trying,
+    flights::Flight,
+    rules::{self, Fate},
+    time::{Patience, within},
+    work::perform,
+};
+use crate::{
+    Answer, Finished, Intent, Operation, Record, State, StoreError,
+    operation::{Slot, Stage},
+    store::{Begun, Hold},
+};
+
+/// Why a record was not committed, or not known to be.
+enum Uncommitted {
+    /// Another process committed this one first.
+    Lost(Record),
+    Failed(StoreError),
+    InDoubt(StoreError),
+}
+
+impl<C: Send + 'static> Engine<C> {
+    pub(super) async fn run_transactional<T, F: Future<Output = Finished<T>>>(
+        self: &Arc<Self>,
+        intent: &Intent,
+        flight: Flight,
+        hold: Box<dyn Hold<C>>,
+        context: &Context,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Answer<T> {
+        let patience = self.settings.work_limit / 2;
+        let slot = Slot { hold: Some(hold), stage: Stage::Untaken, keep_writes: false, patience };
+        let slot = Arc::new(Mutex::new(slot));
+        let operation = Operation::transactional(intent.id.clone(), slot.clone());
+        let mut ended = perform(context, || work(operation)).await;
+
+        let (hold, stage, keep_writes) = match self.take_back(slot).await {
+            Ok(parts) => parts,
+            Err(error) => return Uncommitted::Failed(error).answer(intent, context),
+        };
+        let taken = match stage {
+            Stage::Untaken => false,
+            Stage::Taken => true,
+            Stage::Lost(record) => return Uncommitted::Lost(record).answer(intent, context),
+            Stage::Failed(error) => return Uncommitted::Failed(error).answer(intent, context),
+        };
+        let fate = rules::transactional(ended.exit, taken, keep_writes);
+        let record = match fate {
+            Fate::Record(state) => ended.record(state, intent),
+            Fate::Abandon => {
+                Record::new(State::Running, intent.fingerprint, intent.note.clone(), Duration::ZERO)
+            }
+            Fate::Free => {
+                self.rollback(hold).await;
+                return ended.answer(fate, context);
+            }
+        };
+        let undo = taken && record.state == State::Refused && !keep_writes;
+        match self.commit(intent, hold, &record, undo).await {
+            Ok(()) => flight.land(record),
+            // Nothing was undone, so the work's result stands, and its record must follow.
+            Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {
+                self.claim_later(intent, flight, record);
+            }
+            Err(uncommitted) => return uncommitted.answer(intent, context),
+        }
+        ended.answer(fate, context)
+    }
+
+    async fn take_back(
+        &self,
+        slot: Arc<Mutex<Slot<C>>>,
+    ) -> Result<(Box<dyn Hold<C>>, Stage, bool), StoreError> {
+        let locked = within(self.settings.store_timeout, async { Ok(slot.lock().await) }).await;
+        let mut slot = locked.map_err(|_| {
+            StoreError::unwritten("the work returned while something still held its transaction")
+        })?;
+        let hold = slot.hold.take().expect("taken back once");
+        Ok((hold, mem::replace(&mut slot.stage, Stage::Taken), slot.keep_writes))
+    }
+
+    async fn rollback(&self, hold: Box<dyn Hold<C>>) {
+        // If the store does not answer, dropping the hold rolls it back.
+        let rollback = async {
+            hold.rollback().await;
+            Ok(())
+        };
+        let _ = within(self.settings.store_timeout, rollback).await;
+    }
+
+    async fn commit(
+        &self,
+        intent: &Intent,
+        mut hold: Box<dyn Hold<C>>,
+        record: &Record,
+        undo: bool,
+    ) -> Result<(), Uncommitted> {
+        let timeout = self.settings.store_timeout;
+        if let Some(first) = within(timeout, hold.open()).await.map_err(Uncommitted::Failed)? {
+            return Err(Uncommitted::Lost(first));
+        }
+        let error = match within(timeout, hold.commit(record, undo)).await {
+            Ok(()) => return Ok(()),
+            Err(error) if error.may_have_written() => error,
+            Err(error) => return Err(Uncommitted::Failed(error)),
+        };
+        // The commit got no reply. Whoever can hold the key knows that the transaction is over,
+        // and then the record says how it ended.
+        let mut patience = Patience::new(timeout);
+        loop {
+            match self.record_once_settled(intent).await {
+                Some(Some(found)) if found.token == record.token => return Ok(()),
+                Some(Some(found)) => return Err(Uncommitted::Lost(found)),
+                Some(None) => return Err(Uncommitted::Failed(error)),
+                None if patience.pause().await => {}
+                None => return Err(Uncommitted::InDoubt(error)),
+            }
+        }
+    }
+
+    /// The key's record or its absence, unless a transaction may still be writing one.
+    async fn record_once_settled(&self, intent: &Intent) -> Option<Option<Record>> {
+        match self.begin(self.transactions.as_deref()?, intent).await.ok()? {
+            Begun::Found(record) => Some(Some(record)),
+            Begun::Busy => None,
+            Begun::Held(mut hold) => {
+                let found = within(self.settings.store_timeout, hold.open()).await;
+                self.rollback(hold).await;
+                found.ok()
+            }
+        }
+    }
+
+    fn claim_later(self: &Arc<Self>, intent: &Intent, flight: Flight, record: Record) {
+        let (engine, id) = (self.clone(), intent.id.clone());
+        keep_trying(flight, intent.retention, move || {
+            let (engine, id, record) = (engine.clone(), id.clone(), record.clone());
+            async move { engine.claim(&id, &record).await }
+        });
+    }
+}
+
+impl Uncommitted {
+    fn answer<T>(self, intent: &Intent, context: &Context) -> Answer<T> {
+        match self {
+            Self::Lost(record) => rules::answer_from(&record, intent.fingerprint),
+            Self::Failed(error) => {
+                Answer::Unavailable { error, may_have_applied: context.may_have_applied() }
+            }
+            Self::InDoubt(error) => Answer::Unavailable { error, may_have_applied: true },
+        }
+    }
+}

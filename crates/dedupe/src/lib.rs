@@ -1,0 +1,22 @@
+//! Running an operation once.
+//!
+//! [`Dedupe`] holds every rule, and knows no protocol: given an [`Intent`] and the work that
+//! carries it out, it runs the work, or replays what an earlier run recorded, or says why it can
+//! do neither. A [`Store`] gives it a few atomic primitives. [`MemoryStore`] is here; SQLite,
+//! PostgreSQL and Redis are in `tower-steady-store`.
+
+mod answer;
+mod engine;
+mod fingerprint;
+mod memory;
+mod operation;
+mod record;
+pub mod store;
+
+pub use answer::{Answer, Ending, Finished, Intent, Ran, Resolution};
+pub use engine::Dedupe;
+pub use fingerprint::{Fingerprint, Fingerprinter};
+pub use memory::MemoryStore;
+pub use operation::{NoTransaction, Operation, Transaction};
+pub use record::{Record, RecordId, State};
+pub use store::{Listing, Store, StoreError, TransactionalStore};

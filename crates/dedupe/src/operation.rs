@@ -1,0 +1,146 @@
+//! What running work sees of the engine.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::{Record, RecordId, StoreError, engine::within, store::Hold};
+
+/// The operation that a piece of work is carrying out. `C` is the store's connection in
+/// transactional mode, and `()` in leased mode.
+pub struct Operation<C = ()> {
+    id: RecordId,
+    mode: Mode<C>,
+}
+
+enum Mode<C> {
+    Leased { abandoned: Option<Arc<Record>> },
+    Transactional(Arc<Mutex<Slot<C>>>),
+}
+
+/// The transaction, shared by the engine and the work. The engine empties it when the work ends.
+pub(crate) struct Slot<C> {
+    pub(crate) hold: Option<Box<dyn Hold<C>>>,
+    pub(crate) stage: Stage,
+    pub(crate) keep_writes: bool,
+    /// How long the work may queue for the database's write lock.
+    pub(crate) patience: Duration,
+}
+
+pub(crate) enum Stage {
+    Untaken,
+    Taken,
+    /// Another process committed this key first.
+    Lost(Record),
+    Failed(StoreError),
+}
+
+impl<C> Operation<C> {
+    pub(crate) fn leased(id: RecordId, abandoned: Option<Arc<Record>>) -> Self {
+        Self { id, mode: Mode::Leased { abandoned } }
+    }
+
+    pub(crate) fn transactional(id: RecordId, slot: Arc<Mutex<Slot<C>>>) -> Self {
+        Self { id, mode: Mode::Transactional(slot) }
+    }
+
+    /// Its scope and key.
+    pub fn id(&self) -> &RecordId {
+        &self.id
+    }
+
+    /// The record that an earlier run abandoned, if this is a rerun. That run may have taken
+    /// effect.
+    pub fn abandoned(&self) -> Option<&Record> {
+        match &self.mode {
+            Mode::Leased { abandoned } => abandoned.as_deref(),
+            Mode::Transactional(_) => None,
+        }
+    }
+
+    /// Takes the transaction that the operation's record will commit in. There is one: a second
+    /// taker waits until the first has dropped it. On SQLite, this takes the write lock.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, another process has just finished this operation, or the work has
+    /// already returned. Give up: the engine knows, and answers in the work's place.
+    pub async fn transaction(&self) -> Result<Transaction<C>, NoTransaction> {
+        let Mode::Transactional(slot) = &self.mode else {
+            return Err(NoTransaction("the operation runs in leased mode"));
+        };
+        let mut slot = slot.clone().lock_owned().await;
+        let Slot { hold, stage, patience, .. } = &mut *slot;
+        let hold = hold.as_mut().ok_or(NoTransaction("the operation is over"))?;
+        if matches!(stage, Stage::Untaken | Stage::Taken) {
+            *stage = Stage::Taken;
+            match within(*patience, hold.open()).await {
+                Ok(None) => {}
+                Ok(Some(record)) => *stage = Stage::Lost(record),
+                Err(error) => *stage = Stage::Failed(error),
+            }
+        }
+        match stage {
+            Stage::Untaken | Stage::Taken => Ok(Transaction(slot)),
+            Stage::Lost(_) => Err(NoTransaction("another process has finished the operation")),
+            Stage::Failed(_) => Err(NoTransaction("the store is unavailable")),
+        }
+    }
+}
+
+impl<C> Clone for Operation<C> {
+    fn clone(&self) -> Self {
+        match &self.mode {
+            Mode::Leased { abandoned } => Self::leased(self.id.clone(), abandoned.clone()),
+            Mode::Transactional(slot) => Self::transactional(self.id.clone(), slot.clone()),
+        }
+    }
+}
+
+impl<C> fmt::Debug for Operation<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Operation").field(&self.id).finish()
+    }
+}
+
+/// The transaction that an operation's record commits in. It dereferences to the connection, so
+/// pass `&mut *transaction` to a query. The engine commits or rolls back; the work never does.
+pub struct Transaction<C>(OwnedMutexGuard<Slot<C>>);
+
+impl<C> Transaction<C> {
+    /// Commits the writes even if the work refuses the operation, as for a declined payment that
+    /// must be on file. A failure still rolls them back.
+    pub fn keep_writes(&mut self) {
+        self.0.keep_writes = true;
+    }
+}
+
+impl<C> Deref for Transaction<C> {
+    type Target = C;
+
+    fn deref(&self) -> &C {
+        self.0.hold.as_ref().expect("checked when locked").connection()
+    }
+}
+
+impl<C> DerefMut for Transaction<C> {
+    fn deref_mut(&mut self) -> &mut C {
+        self.0.hold.as_mut().expect("checked when locked").connection_mut()
+    }
+}
+
+impl<C> fmt::Debug for Transaction<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction").finish_non_exhaustive()
+    }
+}
+
+/// Why [`Operation::transaction`] failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("there is no transaction to take: {0}")]
+pub struct NoTransaction(&'static str);

@@ -1,0 +1,159 @@
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tower_steady_core::IdempotencyKey;
+
+use crate::{Fingerprint, fingerprint::digest};
+
+/// Names a record: a namespace for each use of the store, a scope for each tenant, and a key.
+///
+/// ```
+/// # use tower_steady_dedupe::RecordId;
+/// let id = RecordId::new("orders", "a:b", &"c".parse()?);
+/// assert_ne!(id, RecordId::new("orders", "a", &"b:c".parse()?));
+/// assert_eq!(RecordId::from_bytes(id.as_bytes()), Some(id));
+/// # Ok::<(), tower_steady_core::InvalidKey>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct RecordId {
+    digest: [u8; 16],
+    /// The namespace, the key and the scope. The first two are text, so a byte that UTF-8 never
+    /// uses can end them.
+    parts: Arc<[u8]>,
+}
+
+const END: u8 = 0xff;
+
+impl RecordId {
+    /// The record of `key`, as used by the tenant `scope`.
+    pub fn new(namespace: &str, scope: impl AsRef<[u8]>, key: &IdempotencyKey) -> Self {
+        let parts = [namespace.as_bytes(), key.as_bytes(), scope.as_ref()].join(&END);
+        Self { digest: digest(&parts), parts: parts.into() }
+    }
+
+    /// Reads back [`as_bytes`](Self::as_bytes).
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (namespace, key, scope) = split(bytes)?;
+        Some(Self::new(namespace, scope, &key.parse().ok()?))
+    }
+
+    /// All three parts, for a store to keep. The form is the same in every release.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.parts
+    }
+
+    /// A hash of all three parts, for a store to index by. It is the same in every release.
+    pub fn digest(&self) -> &[u8; 16] {
+        &self.digest
+    }
+
+    /// The use of the store that the record belongs to.
+    pub fn namespace(&self) -> &str {
+        self.split().0
+    }
+
+    /// The operation's key.
+    pub fn key(&self) -> IdempotencyKey {
+        self.split().1.parse().expect("made from a key")
+    }
+
+    /// The tenant.
+    pub fn scope(&self) -> &[u8] {
+        self.split().2
+    }
+
+    fn split(&self) -> (&str, &str, &[u8]) {
+        split(&self.parts).expect("made from three parts")
+    }
+}
+
+fn split(bytes: &[u8]) -> Option<(&str, &str, &[u8])> {
+    let mut parts = bytes.splitn(3, |&byte| byte == END);
+    let mut text = || str::from_utf8(parts.next()?).ok();
+    Some((text()?, text()?, parts.next()?))
+}
+
+impl Hash for RecordId {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(&self.digest);
+    }
+}
+
+impl fmt::Debug for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RecordId({}, operation {})", self.namespace(), self.key().operation_id())
+    }
+}
+
+/// How far an operation has come. Stores keep the number, which never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Claimed, and not finished. Once its lease has lapsed, it is abandoned.
+    Running = 0,
+    /// It took effect.
+    Succeeded = 1,
+    /// The work refused it.
+    Refused = 2,
+    /// The work failed, perhaps after taking effect.
+    Failed = 3,
+    /// The work panicked, perhaps after taking effect, and left no result.
+    Panicked = 4,
+}
+
+impl State {
+    /// The state with this number.
+    pub fn from_number(number: i64) -> Option<Self> {
+        let all = [Self::Running, Self::Succeeded, Self::Refused, Self::Failed, Self::Panicked];
+        all.into_iter().find(|&state| state as i64 == number)
+    }
+}
+
+/// What a store holds about one operation. Its times are spans, measured by the store's clock.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Record {
+    /// How far the operation has come.
+    pub state: State,
+    /// The fencing token. Only who knows it may replace the record.
+    pub token: u64,
+    /// What was asked for.
+    pub fingerprint: Fingerprint,
+    /// The intent's note while it runs, and then the result.
+    pub data: Bytes,
+    /// What is left of the lease while it runs, and then of the retention.
+    pub ttl: Duration,
+    /// The time since the key was first claimed. A store ignores it when writing.
+    pub age: Duration,
+}
+
+impl Record {
+    /// The longest `ttl` that a store is asked to write: a century.
+    pub const MAX_TTL: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+    /// A record to be written, with a new token.
+    pub fn new(state: State, fingerprint: Fingerprint, data: Bytes, ttl: Duration) -> Self {
+        let ttl = ttl.min(Self::MAX_TTL);
+        Self { state, token: rand::random(), fingerprint, data, ttl, age: Duration::ZERO }
+    }
+
+    /// Whether its owner stopped renewing it, so that nobody knows if it took effect.
+    pub fn is_abandoned(&self) -> bool {
+        self.state == State::Running && self.ttl.is_zero()
+    }
+
+    /// Its `ttl` in whole milliseconds, rounded up.
+    pub fn ttl_millis(&self) -> i64 {
+        self.ttl.min(Self::MAX_TTL).as_nanos().div_ceil(1_000_000) as i64
+    }
+}
+
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { state, data, ttl, age, .. } = self;
+        write!(f, "Record({state:?}, {} bytes, ttl {ttl:?}, age {age:?})", data.len())
+    }
+}

@@ -1,0 +1,25 @@
+//! Durable stores for tower-steady's dedupe engine, each behind the feature of its name.
+//!
+//! | Store | Feature | Transactional | Leased | Shared by |
+//! |---|---|---|---|---|
+//! | `SqliteStore` | `sqlite` | yes | yes | the processes of one host |
+//! | `PgStore` | `postgres` | yes | yes | a fleet |
+//! | `RedisStore` | `redis` | no | yes | a fleet |
+
+#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+mod format;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+#[cfg(feature = "postgres")]
+pub use self::postgres::PgStore;
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::SqliteStore;
