@@ -162,6 +162,17 @@ pub struct Ran<T> {
     pub retries_spent: bool,
 }
 
+/// What has become of a key, so far.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Nothing is known of it. A request that is still on its way may yet run.
+    Absent,
+    /// It is running.
+    Running,
+    /// It finished, or was abandoned.
+    Recorded(Record),
+}
+
 /// What was found to have become of an operation whose outcome was unknown.
 #[derive(Clone)]
 pub enum Resolution {

@@ -13,7 +13,7 @@ mod operation;
 mod record;
 pub mod store;
 
-pub use answer::{Answer, Ending, Finished, Intent, Ran, Resolution};
+pub use answer::{Answer, Ending, Finished, Intent, Ran, Resolution, Status};
 pub use engine::Dedupe;
 pub use fingerprint::{Fingerprint, Fingerprinter};
 pub use memory::MemoryStore;

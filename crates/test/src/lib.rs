@@ -6,8 +6,11 @@
 //!   what they have [`Seen`].
 //! - [`check_idempotency`] tests an endpoint of your own, and names what it gets wrong.
 //! - [`serve`] puts a tower service on a loopback port.
+//! - `conformance`, behind the feature of that name, checks a dedupe store of your own.
 
 mod check;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod fault;
 mod layer;
 mod proxy;

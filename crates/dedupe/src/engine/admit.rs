@@ -12,7 +12,7 @@ use super::{
     time::{Patience, within},
 };
 use crate::{
-    Answer, Intent, Record, State, StoreError, TransactionalStore,
+    Answer, Intent, Record, RecordId, State, StoreError, TransactionalStore,
     store::{Begun, Fence, Hold},
 };
 
@@ -45,7 +45,7 @@ impl<C: Send + 'static> Engine<C> {
         };
         loop {
             let found = if let Some(store) = &self.transactions {
-                match self.begin(&**store, intent).await? {
+                match self.begin(&**store, &intent.id).await? {
                     Begun::Held(hold) => return Ok((flight, Claim::Hold(hold))),
                     Begun::Busy => None,
                     Begun::Found(record) => Some(record),
@@ -86,11 +86,11 @@ impl<C: Send + 'static> Engine<C> {
     pub(super) async fn begin(
         &self,
         store: &dyn TransactionalStore<Connection = C>,
-        intent: &Intent,
+        id: &RecordId,
     ) -> Result<Begun<C>, StoreError> {
         let timeout = self.settings.store_timeout;
         let limit = self.settings.work_limit.saturating_add(timeout);
-        within(timeout, store.begin(&intent.id, limit)).await
+        within(timeout, store.begin(id, limit)).await
     }
 
     fn new_lease(&self, intent: &Intent, abandoned: Option<Record>) -> Lease {

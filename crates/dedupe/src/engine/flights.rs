@@ -61,6 +61,10 @@ impl Flights {
         Place::First(Flight { flights: self.clone(), key: Some(*id.digest()), record: None })
     }
 
+    pub(super) fn has(&self, id: &RecordId) -> bool {
+        lock(&self.board).keys.contains_key(id.digest())
+    }
+
     pub(super) async fn drain(&self) {
         loop {
             let idle = pin!(self.idle.notified());

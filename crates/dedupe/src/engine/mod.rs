@@ -2,6 +2,7 @@ mod admit;
 mod background;
 mod flights;
 mod leased;
+mod records;
 mod rules;
 mod time;
 mod transactional;
@@ -18,9 +19,8 @@ use tower_steady_core::{ConfigError, Context};
 
 use self::{admit::Claim, background::Shielded, flights::Flights};
 use crate::{
-    Answer, Finished, Intent, Listing, Operation, Record, RecordId, Resolution, State, Store,
-    StoreError, TransactionalStore,
-    store::{Fence, Records},
+    Answer, Finished, Intent, Operation, Record, RecordId, Store, StoreError, TransactionalStore,
+    store::Fence,
 };
 
 /// Runs each operation once, and answers its duplicates from the record.
@@ -191,46 +191,6 @@ impl<C: Send + 'static> Dedupe<C> {
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
         Box::pin(self.0.clone().run(intent, Context::current, work)).await
-    }
-
-    /// Looks up a record. Work in an open transaction has none yet.
-    ///
-    /// # Errors
-    ///
-    /// If the store fails.
-    pub async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-        self.0.get(id).await
-    }
-
-    /// Lists a namespace's records, in no particular order.
-    pub fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
-        self.0.shared.store.list(namespace, listing)
-    }
-
-    /// Settles an operation that was abandoned, failed or panicked, and keeps the result for
-    /// `retention`. Returns false, and changes nothing, if its record is in any other state.
-    ///
-    /// # Errors
-    ///
-    /// If the store fails.
-    pub async fn resolve(
-        &self,
-        id: &RecordId,
-        resolution: Resolution,
-        retention: Duration,
-    ) -> Result<bool, StoreError> {
-        let doubtful = |record: &Record| {
-            record.is_abandoned() || matches!(record.state, State::Failed | State::Panicked)
-        };
-        let Some(record) = self.get(id).await?.filter(doubtful) else { return Ok(false) };
-        let settled = |state, data| Some(Record::new(state, record.fingerprint, data, retention));
-        let next = match resolution {
-            Resolution::Succeeded(data) => settled(State::Succeeded, data),
-            Resolution::Refused(data) => settled(State::Refused, data),
-            Resolution::NotApplied => None,
-        };
-        let fence = Fence { token: record.token, lapsed: record.is_abandoned() };
-        self.0.swap(id, fence, next.as_ref()).await
     }
 
     /// Waits until no operation is running or has a record still to write. Call it at shutdown,

@@ -44,15 +44,17 @@ pub(super) enum Fate {
     Abandon,
 }
 
-/// A rerun's "not applied" says nothing of the run before it, so it does not free the key.
+/// A rerun's panic or "not applied" says nothing of the run before it, which stays in doubt.
 pub(super) fn leased(exit: Exit, rerun: bool) -> Fate {
     match exit {
         Exit::Returned(Ending::Success) => Fate::Record(State::Succeeded),
         Exit::Returned(Ending::Refusal | Ending::Deferral) => Fate::Record(State::Refused),
         Exit::Returned(Ending::Failure) => Fate::Record(State::Failed),
         Exit::Returned(Ending::NotApplied) if !rerun => Fate::Free,
-        Exit::Returned(Ending::NotApplied | Ending::Unknown) | Exit::TimedOut => Fate::Abandon,
-        Exit::Panicked => Fate::Record(State::Panicked),
+        Exit::Panicked if !rerun => Fate::Record(State::Panicked),
+        Exit::Returned(Ending::NotApplied | Ending::Unknown) | Exit::Panicked | Exit::TimedOut => {
+            Fate::Abandon
+        }
     }
 }
 

@@ -128,7 +128,7 @@ impl<C: Send + 'static> Engine<C> {
 
     /// The key's record or its absence, unless a transaction may still be writing one.
     async fn record_once_settled(&self, intent: &Intent) -> Option<Option<Record>> {
-        match self.begin(self.transactions.as_deref()?, intent).await.ok()? {
+        match self.begin(self.transactions.as_deref()?, &intent.id).await.ok()? {
             Begun::Found(record) => Some(Some(record)),
             Begun::Busy => None,
             Begun::Held(mut hold) => {
