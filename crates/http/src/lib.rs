@@ -2,5 +2,7 @@
 
 pub mod headers;
 mod problem;
+#[cfg(feature = "server")]
+pub mod server;
 
 pub use problem::Problem;

@@ -33,6 +33,12 @@ pub enum Problem {
     Overloaded,
     /// 502: a proxy got no response.
     BadGateway,
+    /// 401: the request has no tenant for its key to belong to.
+    MissingScope,
+    /// 400: the request's body ended in an error.
+    UnreadableRequest,
+    /// 500: the handler panicked, ran out of time, or gave no whole reply.
+    HandlerFailed,
 }
 
 struct Facts {
@@ -46,7 +52,7 @@ struct Facts {
 }
 
 #[rustfmt::skip]
-const FACTS: [Facts; 12] = {
+const FACTS: [Facts; 15] = {
     use {Problem::*, StatusCode as Http};
     const fn facts(problem: Problem, name: &'static str, status: Http, grpc_code: u16, class: &'static str, title: &'static str) -> Facts {
         Facts { problem, name, status, grpc_code, class, title }
@@ -64,6 +70,9 @@ const FACTS: [Facts; 12] = {
         facts(DeadlineExceeded, "deadline-exceeded", Http::GATEWAY_TIMEOUT, 4, "api_error", "Deadline exceeded"),
         facts(Overloaded, "overloaded", Http::SERVICE_UNAVAILABLE, 14, "api_error", "Server overloaded"),
         facts(BadGateway, "bad-gateway", Http::BAD_GATEWAY, 14, "api_error", "No response from the dependency"),
+        facts(MissingScope, "missing-scope", Http::UNAUTHORIZED, 16, "invalid_request_error", "Not authenticated"),
+        facts(UnreadableRequest, "unreadable-request", Http::BAD_REQUEST, 3, "invalid_request_error", "Request body unreadable"),
+        facts(HandlerFailed, "handler-failed", Http::INTERNAL_SERVER_ERROR, 13, "api_error", "Handler failed"),
     ]
 };
 

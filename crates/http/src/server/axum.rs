@@ -1,0 +1,38 @@
+use std::convert::Infallible;
+
+use axum::{
+    extract::FromRequestParts,
+    response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
+};
+use http::request::Parts;
+
+use super::{NotApplied, Tx, TxError};
+use crate::Problem;
+
+impl<C: Send + 'static, S: Sync> FromRequestParts<S> for Tx<C> {
+    type Rejection = TxError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, TxError> {
+        Self::take(&head.extensions).await
+    }
+}
+
+impl IntoResponse for TxError {
+    fn into_response(self) -> Response {
+        let problem = match self {
+            Self::MissingKey => Problem::MissingKey,
+            Self::MissingLayer | Self::Refused(_) => Problem::HandlerFailed,
+        };
+        let response = problem.response(false, &self.to_string()).map(axum::body::Body::from);
+        (NotApplied, response).into_response()
+    }
+}
+
+impl IntoResponseParts for NotApplied {
+    type Error = Infallible;
+
+    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
+    }
+}

@@ -1,0 +1,63 @@
+//! What makes two requests the same. Fingerprints are stored, so this may never change.
+
+use http::{Uri, header::CONTENT_TYPE, request::Parts};
+use memchr::memmem;
+use mime::Mime;
+use tower_steady_dedupe::{Fingerprint, Fingerprinter};
+
+pub(super) fn of(head: &Parts, body: &[u8]) -> Fingerprint {
+    let uri = uri_as_sent(head);
+    let mut parts = Fingerprint::builder();
+    parts.bytes(head.method.as_str()).bytes(uri.path()).bytes(uri.query().unwrap_or_default());
+    let content_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+    if content_type == b"application/json" {
+        return parts.bytes(content_type).json(body).finish();
+    }
+    let Some(media) = str::from_utf8(content_type).ok().and_then(|text| text.parse::<Mime>().ok())
+    else {
+        return parts.bytes(content_type).bytes(body).finish();
+    };
+    parts.bytes(media_type(&media));
+    match media.get_param(mime::BOUNDARY) {
+        Some(boundary) => multipart(&mut parts, boundary.as_str(), body),
+        None if media.subtype() == mime::JSON || media.suffix() == Some(mime::JSON) => {
+            parts.json(body)
+        }
+        None => parts.bytes(body),
+    }
+    .finish()
+}
+
+/// A nested axum router sees only the end of the path.
+fn uri_as_sent(head: &Parts) -> &Uri {
+    #[cfg(feature = "axum")]
+    if let Some(original) = head.extensions.get::<axum::extract::OriginalUri>() {
+        return original;
+    }
+    &head.uri
+}
+
+/// In lower case, without the parameters that say nothing about the content.
+fn media_type(media: &Mime) -> String {
+    let telling = media.params().filter(|&(name, value)| {
+        name != mime::BOUNDARY && (name, value) != (mime::CHARSET, mime::UTF_8)
+    });
+    telling.fold(media.essence_str().to_owned(), |text, (name, value)| {
+        format!("{text};{name}={value}")
+    })
+}
+
+/// Adds what lies between the delimiters, each of which starts a line.
+fn multipart<'a>(
+    parts: &'a mut Fingerprinter,
+    boundary: &str,
+    body: &[u8],
+) -> &'a mut Fingerprinter {
+    let delimiter = format!("--{boundary}");
+    let mut start = 0;
+    for at in memmem::find_iter(body, &delimiter).filter(|&at| at == 0 || body[at - 1] == b'\n') {
+        parts.bytes(&body[start..at]);
+        start = at + delimiter.len();
+    }
+    parts.bytes(&body[start..])
+}

@@ -1,0 +1,113 @@
+//! How a handler's reply says that it ended.
+
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE, response::Parts};
+use tower_steady_dedupe::Ending;
+
+use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
+
+/// A response extension by which a handler vouches that its failure had no effect. Nothing is
+/// recorded, and a retry runs the handler again.
+///
+/// With axum, put it in the response's tuple: `(StatusCode::SERVICE_UNAVAILABLE, NotApplied, "…")`.
+/// With tonic, return `NotApplied::status(Status::unavailable("…"))`.
+#[derive(Clone, Copy, Debug)]
+pub struct NotApplied;
+
+#[cfg(feature = "tonic")]
+impl NotApplied {
+    /// Marks a status, which has no room for an extension.
+    pub fn status(mut status: tonic::Status) -> tonic::Status {
+        let metadata = status.metadata_mut();
+        metadata.insert(NOT_APPLIED, tonic::metadata::MetadataValue::from_static("true"));
+        status
+    }
+}
+
+/// The mark on a status. It never leaves the server, where a proxy could pass it on as its own.
+const NOT_APPLIED: &str = "steady-not-applied";
+
+/// How the bodies of axum's rejections begin. Nothing else tells them from a handler's refusal.
+const AXUM_REJECTIONS: [&str; 10] = [
+    "Expected request with `Content-Type",
+    "Failed to buffer the request body",
+    "Failed to deserialize form",
+    "Failed to deserialize query string",
+    "Failed to deserialize the JSON body",
+    "Failed to parse the request body as JSON",
+    "Form requests must have `Content-Type",
+    "Invalid URL: ",
+    "Invalid `boundary` for `multipart/form-data`",
+    "Request body didn't contain valid UTF-8",
+];
+
+/// Judges a reply, and takes any "not applied" mark off it.
+pub(super) fn ending(
+    head: &mut Parts,
+    body: &[u8],
+    trailers: Option<&mut HeaderMap>,
+    unrouted: bool,
+) -> Ending {
+    let grpc = head.status == StatusCode::OK && is_grpc_reply(&head.headers);
+    let (ending, marked) = if grpc {
+        let last = trailers.unwrap_or(&mut head.headers);
+        (by_grpc_status(last), last.remove(NOT_APPLIED).is_some())
+    } else if is_rejection(head, body, unrouted) {
+        (Ending::NotApplied, false)
+    } else {
+        (by_status(head.status), false)
+    };
+    let vouched = || marked || head.extensions.get::<NotApplied>().is_some();
+    if ending != Ending::Success && vouched() { Ending::NotApplied } else { ending }
+}
+
+pub(super) fn is_grpc_reply(headers: &HeaderMap) -> bool {
+    headers::is_grpc(headers) || headers.contains_key(GRPC_STATUS)
+}
+
+fn by_status(status: StatusCode) -> Ending {
+    match status.as_u16() {
+        ..400 => Ending::Success,
+        401 | 403 | 408 | 425 | 429 => Ending::Deferral,
+        400..500 => Ending::Refusal,
+        _ => Ending::Failure,
+    }
+}
+
+fn by_grpc_status(last: &HeaderMap) -> Ending {
+    match headers::text(last, GRPC_STATUS).and_then(|code| code.parse().ok()) {
+        Some(0) => Ending::Success,
+        // INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, FAILED_PRECONDITION, OUT_OF_RANGE
+        Some(3 | 5 | 6 | 9 | 11) => Ending::Refusal,
+        // PERMISSION_DENIED, RESOURCE_EXHAUSTED, ABORTED, UNAUTHENTICATED
+        Some(7 | 8 | 10 | 16) => Ending::Deferral,
+        // tonic's UNIMPLEMENTED for a method that it cannot route
+        Some(12) if !last.contains_key(GRPC_MESSAGE) => Ending::NotApplied,
+        _ => Ending::Failure,
+    }
+}
+
+/// Whether the framework refused the request before a handler started.
+fn is_rejection(head: &Parts, body: &[u8], unrouted: bool) -> bool {
+    match head.status.as_u16() {
+        404 => unrouted && body.is_empty(),
+        405 => body.is_empty(),
+        400 | 413 | 415 | 422 => {
+            headers::text(&head.headers, CONTENT_TYPE) == Some("text/plain; charset=utf-8")
+                && AXUM_REJECTIONS.iter().any(|start| body.starts_with(start.as_bytes()))
+        }
+        _ => false,
+    }
+}
+
+/// Whether axum found no route for a request. Around a whole router, there is no telling.
+#[cfg(feature = "axum")]
+pub(super) fn is_unrouted(request: &http::request::Parts) -> bool {
+    use axum::extract::{MatchedPath, OriginalUri};
+    request.extensions.get::<MatchedPath>().is_none()
+        && request.extensions.get::<OriginalUri>().is_some()
+}
+
+#[cfg(not(feature = "axum"))]
+pub(super) fn is_unrouted(_: &http::request::Parts) -> bool {
+    false
+}

@@ -1,0 +1,224 @@
+use std::{fmt, pin::Pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderName, Request, Response, request::Parts};
+use tower_layer::Layer;
+use tower_steady_core::{ConfigError, IdempotencyKey};
+use tower_steady_dedupe::{Dedupe, Listing, RecordId, Resolution, StoreError, store::Records};
+
+use super::{Deduped, KeyRule, Scope, StatusRoute, recorded};
+use crate::headers::IDEMPOTENCY_KEY;
+
+type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
+type Reconciling = Pin<Box<dyn Future<Output = Reconciled> + Send>>;
+type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
+
+/// Runs each keyed request once, and gives its duplicates the recorded reply.
+///
+/// Put authentication and rate limits outside it: nothing inside runs for a replay. A handler
+/// finds its [`Operation`](tower_steady_dedupe::Operation) among the request's extensions, and in
+/// transactional mode takes a [`Tx`](super::Tx).
+///
+/// ```
+/// # use {http::{Request, Response}, tower::{Layer, ServiceExt, service_fn}};
+/// # use tower_steady_dedupe::{Dedupe, MemoryStore};
+/// # use tower_steady_http::server::{DedupeLayer, Scope};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), http::Error> {
+/// let layer = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+/// let service = layer.layer(service_fn(async |_| Response::builder().body(String::new())));
+///
+/// for replayed in [false, true] {
+///     let request = Request::post("/").header("idempotency-key", "k").body(String::new())?;
+///     let response = service.clone().oneshot(request).await?;
+///     assert_eq!(response.headers().contains_key("idempotent-replayed"), replayed);
+/// }
+/// # Ok(()) }
+/// ```
+pub struct DedupeLayer<C = ()>(pub(super) Arc<Shared<C>>);
+
+pub(super) struct Shared<C> {
+    pub(super) dedupe: Dedupe<C>,
+    pub(super) settings: Settings,
+}
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) scope: Scope,
+    pub(super) namespace: String,
+    pub(super) retention: Duration,
+    pub(super) key_header: HeaderName,
+    pub(super) key_rule: Arc<dyn Fn(&Parts) -> KeyRule + Send + Sync>,
+    pub(super) key_from_body: Option<Arc<KeyFromBody>>,
+    pub(super) max_request: usize,
+    pub(super) max_reply: usize,
+    pub(super) reconcile: Option<Arc<Reconcile>>,
+}
+
+/// What was found to have become of a request whose handler crashed.
+pub enum Reconciled {
+    /// It took effect, or was refused. This becomes its recorded reply.
+    Applied(Response<Bytes>),
+    /// It had no effect, so it may run.
+    NotApplied,
+    /// There is no telling yet.
+    Unknown,
+}
+
+impl<C: Send + 'static> DedupeLayer<C> {
+    /// Deduplicates through `dedupe`, within each request's `scope`.
+    pub fn new(dedupe: Dedupe<C>, scope: Scope) -> Self {
+        let settings = Settings {
+            scope,
+            namespace: "requests".into(),
+            retention: Duration::from_secs(24 * 3600),
+            key_header: IDEMPOTENCY_KEY,
+            key_rule: Arc::new(KeyRule::by_method),
+            key_from_body: None,
+            max_request: 2 << 20,
+            max_reply: 2 << 20,
+            reconcile: None,
+        };
+        Self(Arc::new(Shared { dedupe, settings }))
+    }
+
+    fn with(self, change: impl FnOnce(&mut Shared<C>)) -> Self {
+        let mut shared =
+            Shared { dedupe: self.0.dedupe.clone(), settings: self.0.settings.clone() };
+        change(&mut shared);
+        Self(Arc::new(shared))
+    }
+
+    /// How long a reply is kept: 24 hours unless set. Clients must stop retrying before that.
+    ///
+    /// # Errors
+    ///
+    /// If it is zero.
+    pub fn retention(self, retention: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(!retention.is_zero(), "retention", "must be above zero")?;
+        Ok(self.with(|shared| shared.settings.retention = retention))
+    }
+
+    /// Keeps this service's keys apart from those of others on the same store: `requests` unless
+    /// set.
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        self.with(|shared| shared.settings.namespace = namespace.into())
+    }
+
+    /// The header or metadata that holds the key: `idempotency-key` unless set.
+    pub fn key_header(self, name: HeaderName) -> Self {
+        self.with(|shared| shared.settings.key_header = name)
+    }
+
+    /// Says which requests need a key: [`KeyRule::by_method`] unless set. A keyed request is read
+    /// to its end before it runs, so bidirectional streams must be `Ignored`.
+    pub fn keys(self, rule: impl Fn(&Parts) -> KeyRule + Send + Sync + 'static) -> Self {
+        self.with(|shared| shared.settings.key_rule = Arc::new(rule))
+    }
+
+    /// Takes the key from the body where `key` finds one, and otherwise from the header. For
+    /// gRPC it is given the first message, unless that is compressed.
+    pub fn key_from_body(
+        self,
+        key: impl Fn(&Parts, &[u8]) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|shared| shared.settings.key_from_body = Some(Arc::new(key)))
+    }
+
+    /// The most bytes in a keyed request's body: 2 MiB unless set. A larger one gets 413.
+    pub fn max_request(self, bytes: usize) -> Self {
+        self.with(|shared| shared.settings.max_request = bytes)
+    }
+
+    /// The most bytes of a reply's body that are kept: 2 MiB unless set. The first caller gets a
+    /// larger one whole, and a duplicate is told that it was not kept.
+    pub fn max_reply(self, bytes: usize) -> Self {
+        self.with(|shared| shared.settings.max_reply = bytes)
+    }
+
+    /// A service that tells a client what became of its key. Mount it behind authentication.
+    pub fn status_route(&self) -> StatusRoute<C> {
+        StatusRoute(self.clone())
+    }
+
+    /// Names the record of a tenant's key.
+    pub fn record_id(&self, scope: impl AsRef<[u8]>, key: &IdempotencyKey) -> RecordId {
+        RecordId::new(&self.0.settings.namespace, scope, key)
+    }
+
+    /// Lists this layer's records.
+    pub fn list(&self, listing: Listing) -> Records<'_> {
+        self.0.dedupe.list(&self.0.settings.namespace, listing)
+    }
+
+    /// Settles a request that crashed, panicked or failed. Returns whether it did: a request
+    /// that is running, succeeded or was refused is left alone.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn resolve(&self, id: &RecordId, finding: Reconciled) -> Result<bool, StoreError> {
+        let resolution = match finding {
+            Reconciled::Unknown => return Ok(false),
+            Reconciled::NotApplied => Resolution::NotApplied,
+            Reconciled::Applied(reply) => {
+                let data =
+                    recorded::encode(reply.status(), reply.headers(), Some(reply.body()), None);
+                match reply.status().as_u16() {
+                    ..400 => Resolution::Succeeded(data),
+                    _ => Resolution::Refused(data),
+                }
+            }
+        };
+        self.0.dedupe.resolve(id, resolution, self.0.settings.retention).await
+    }
+}
+
+impl DedupeLayer {
+    /// When a duplicate finds that the first request crashed, asks `reconcile` what became of it,
+    /// rather than answering that the outcome is unknown. It is given the duplicate, and runs in
+    /// one place at a time.
+    pub fn reconcile<F: Future<Output = Reconciled> + Send + 'static>(
+        self,
+        reconcile: impl Fn(RecordId, Request<Bytes>) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|shared| {
+            shared.dedupe = shared.dedupe.clone().rerun_abandoned();
+            shared.settings.reconcile =
+                Some(Arc::new(move |id, request| Box::pin(reconcile(id, request))));
+        })
+    }
+}
+
+impl<S, C> Layer<S> for DedupeLayer<C> {
+    type Service = Deduped<S, C>;
+
+    fn layer(&self, inner: S) -> Deduped<S, C> {
+        Deduped { inner, layer: self.clone() }
+    }
+}
+
+impl<C> Clone for DedupeLayer<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<C> fmt::Debug for DedupeLayer<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DedupeLayer")
+            .field("dedupe", &self.0.dedupe)
+            .field("namespace", &self.0.settings.namespace)
+            .field("retention", &self.0.settings.retention)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Reconciled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Applied(reply) => write!(f, "Applied({})", reply.status()),
+            Self::NotApplied => f.write_str("NotApplied"),
+            Self::Unknown => f.write_str("Unknown"),
+        }
+    }
+}

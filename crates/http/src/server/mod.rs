@@ -1,0 +1,26 @@
+//! The server's half: each keyed request runs once, and its duplicates get the recorded reply.
+//!
+//! [`DedupeLayer`] wraps any HTTP service: an axum router, a tonic server, or one of your own
+//! on hyper.
+
+#[cfg(feature = "axum")]
+mod axum;
+mod body;
+mod fingerprint;
+mod judge;
+mod keyed;
+mod keys;
+mod layer;
+mod recorded;
+mod respond;
+mod service;
+mod status;
+mod transaction;
+
+pub use body::Body;
+pub use judge::NotApplied;
+pub use keys::{KeyRule, Scope};
+pub use layer::{DedupeLayer, Reconciled};
+pub use service::{Deduped, ResponseFuture};
+pub use status::StatusRoute;
+pub use transaction::{Tx, TxError};

@@ -1,0 +1,87 @@
+//! A reply as it is stored.
+//!
+//! The form is: version (1 byte), flags (1), status (2), the headers, the trailers if flagged,
+//! and the body to the end. Each field is its name's length (2), the name, its value's length (4)
+//! and the value; a name of length zero ends the list. Numbers are big-endian.
+
+use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+
+const VERSION: u8 = 1;
+const HAS_TRAILERS: u8 = 1;
+const BODY_NOT_KEPT: u8 = 2;
+
+pub(super) struct Recorded {
+    pub(super) status: StatusCode,
+    pub(super) headers: HeaderMap,
+    /// `None` if it was too large to keep.
+    pub(super) body: Option<Bytes>,
+    pub(super) trailers: Option<HeaderMap>,
+}
+
+pub(super) fn encode(
+    status: StatusCode,
+    headers: &HeaderMap,
+    body: Option<&[u8]>,
+    trailers: Option<&HeaderMap>,
+) -> Bytes {
+    let fields = || headers.iter().chain(trailers.into_iter().flatten());
+    let size: usize = fields().map(|(name, value)| 6 + name.as_str().len() + value.len()).sum();
+    let ends = if trailers.is_some() { 4 } else { 2 };
+    let mut data = Vec::with_capacity(4 + size + ends + body.map_or(0, <[u8]>::len));
+    let flags = trailers.map_or(0, |_| HAS_TRAILERS) | body.map_or(BODY_NOT_KEPT, |_| 0);
+    data.put_slice(&[VERSION, flags]);
+    data.put_u16(status.as_u16());
+    for fields in [Some(headers), trailers].into_iter().flatten() {
+        put_fields(&mut data, fields);
+    }
+    data.put_slice(body.unwrap_or_default());
+    data.into()
+}
+
+fn put_fields(data: &mut Vec<u8>, fields: &HeaderMap) {
+    let connection = fields.get_all(header::CONNECTION);
+    let of_this_hop = |name: &str| {
+        let mut named =
+            connection.iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        named.any(|named| named.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
+    };
+    for (name, value) in fields {
+        let name = name.as_str();
+        if !is_never_replayed(name) && !of_this_hop(name) {
+            data.put_u16(name.len() as u16);
+            data.put_slice(name.as_bytes());
+            data.put_u32(value.len() as u32);
+            data.put_slice(value.as_bytes());
+        }
+    }
+    data.put_u16(0);
+}
+
+fn is_never_replayed(name: &str) -> bool {
+    matches!(
+        name,
+        "set-cookie" | "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade"
+    ) || name.starts_with("proxy-")
+}
+
+/// `None` if it is damaged, or of a later version.
+pub(super) fn decode(mut data: Bytes) -> Option<Recorded> {
+    let [VERSION, flags] = data.try_get_u16().ok()?.to_be_bytes() else { return None };
+    let status = StatusCode::from_u16(data.try_get_u16().ok()?).ok()?;
+    let headers = take_fields(&mut data)?;
+    let trailers = if flags & HAS_TRAILERS == 0 { None } else { Some(take_fields(&mut data)?) };
+    Some(Recorded { status, headers, body: (flags & BODY_NOT_KEPT == 0).then_some(data), trailers })
+}
+
+fn take_fields(data: &mut Bytes) -> Option<HeaderMap> {
+    let mut fields = HeaderMap::new();
+    while let length @ 1.. = data.try_get_u16().ok()?.into() {
+        let name = HeaderName::from_bytes(data.get(..length)?).ok()?;
+        data.advance(length);
+        let length = data.try_get_u32().ok().map(|length| length as usize);
+        let value = data.split_to(length.filter(|&length| length <= data.len())?);
+        fields.try_append(name, HeaderValue::from_maybe_shared(value).ok()?).ok()?;
+    }
+    Some(fields)
+}

@@ -1,0 +1,148 @@
+//! The engine's answers, as responses.
+
+use http::{HeaderMap, HeaderValue, Response, header};
+use tower_steady_dedupe::{Answer, Ending, Ran, Record, State};
+
+use super::{
+    body::Body,
+    judge::is_grpc_reply,
+    recorded::{self, Recorded},
+};
+use crate::{
+    Problem,
+    headers::{GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, forbid_retry, is_grpc},
+};
+
+/// A request that the layer refuses, and why.
+pub(super) struct Rejection(pub(super) Problem, pub(super) String);
+
+impl Rejection {
+    pub(super) fn response(self, grpc: bool) -> Response<Body> {
+        self.0.response(grpc, &self.1).map(Body::from)
+    }
+}
+
+pub(super) fn to<E>(
+    answer: Answer<Result<Response<Body>, E>>,
+    grpc: bool,
+) -> Result<Response<Body>, E> {
+    let problem = |problem: Problem, may_have_applied, detail| {
+        let mut response = problem.response(grpc, detail).map(Body::from);
+        set_outcome(response.headers_mut(), may_have_applied);
+        response
+    };
+    Ok(match answer {
+        Answer::Ran(ran) => return first_reply(ran),
+        Answer::Replayed(record) => replay(record, grpc),
+        Answer::InProgress => {
+            let detail = "the first request with this key is still running; repeat this one later";
+            retry_soon(problem(Problem::InProgress, true, detail))
+        }
+        Answer::Mismatch => {
+            let detail = "this key was first used with another method, path, query or body";
+            problem(Problem::KeyMismatch, true, detail)
+        }
+        Answer::Unknown | Answer::Expired => outcome_unknown(grpc),
+        Answer::Aborted { may_have_applied } => {
+            let detail = "the handler panicked or ran out of time, and was rolled back";
+            problem(Problem::HandlerFailed, may_have_applied, detail)
+        }
+        Answer::Unavailable { may_have_applied, .. } => store_unavailable(grpc, may_have_applied),
+        Answer::Overloaded => {
+            retry_soon(problem(Problem::Overloaded, false, "too many requests are running"))
+        }
+    })
+}
+
+pub(super) fn outcome_unknown(grpc: bool) -> Response<Body> {
+    let detail = "the first request with this key did not finish, and may have taken effect";
+    let mut response = Problem::OutcomeUnknown.response(grpc, detail).map(Body::from);
+    set_outcome(response.headers_mut(), true);
+    forbid_retry(response.headers_mut());
+    response
+}
+
+pub(super) fn store_unavailable(grpc: bool, may_have_applied: bool) -> Response<Body> {
+    let detail = "the record of this key cannot be read or written; repeat the request later";
+    let mut response = Problem::StoreUnavailable.response(grpc, detail).map(Body::from);
+    set_outcome(response.headers_mut(), may_have_applied);
+    response
+}
+
+fn first_reply<E>(ran: Ran<Result<Response<Body>, E>>) -> Result<Response<Body>, E> {
+    let mut response = ran.value?;
+    match ran.ending {
+        Ending::Success => {}
+        Ending::Refusal | Ending::Deferral if ran.key_is_free && !ran.retries_spent => {}
+        Ending::Refusal | Ending::Deferral => annotate(&mut response, None, true),
+        Ending::NotApplied | Ending::Failure | Ending::Unknown => {
+            let futile = ran.retries_spent || !ran.key_is_free;
+            annotate(&mut response, Some(ran.may_have_applied), futile);
+        }
+    }
+    Ok(response)
+}
+
+fn replay(record: Record, grpc: bool) -> Response<Body> {
+    let Some(Recorded { status, mut headers, body, trailers }) = recorded::decode(record.data)
+    else {
+        tracing::error!("a recorded reply is damaged, or was written by a later release");
+        return store_unavailable(grpc, true);
+    };
+    let succeeded = record.state == State::Succeeded;
+    let mut response = match body {
+        Some(data) => Response::new(Body { data, trailers, rest: None }),
+        // A gRPC error says all that matters in its status.
+        None if grpc && !succeeded => Response::new(Body { trailers, ..Body::default() }),
+        None => {
+            let detail =
+                "the first request with this key is done, but its reply was too large to keep";
+            let problem = Problem::BodyNotKept.response_with_status(status, grpc, detail);
+            let (head, document) = problem.into_parts();
+            let of_the_body = headers.keys().filter(|name| name.as_str().starts_with("content-"));
+            for name in of_the_body.cloned().chain([header::ETAG]).collect::<Vec<_>>() {
+                headers.remove(name);
+            }
+            headers.extend(head.headers);
+            Response::new(document.into())
+        }
+    };
+    headers.insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    if !succeeded {
+        annotate(&mut response, (record.state == State::Failed).then_some(true), true);
+    }
+    response
+}
+
+/// A gRPC client may look only beside the status, so trailers that hold one are told as well.
+fn annotate(response: &mut Response<Body>, may_have_applied: Option<bool>, futile: bool) {
+    let write = |fields: &mut HeaderMap| {
+        if let Some(may_have_applied) = may_have_applied {
+            set_outcome(fields, may_have_applied);
+        }
+        if futile {
+            forbid_retry(fields);
+        }
+    };
+    write(response.headers_mut());
+    let replayed = response.headers().get(IDEMPOTENT_REPLAYED).cloned();
+    if let Some(trailers) = response.body_mut().trailers.as_mut().filter(|last| is_grpc_reply(last))
+    {
+        write(trailers);
+        trailers.extend(replayed.map(|value| (IDEMPOTENT_REPLAYED, value)));
+    }
+}
+
+fn set_outcome(fields: &mut HeaderMap, may_have_applied: bool) {
+    let outcome = if may_have_applied { "unknown" } else { "failed" };
+    fields.insert(REQUEST_OUTCOME, HeaderValue::from_static(outcome));
+}
+
+fn retry_soon(mut response: Response<Body>) -> Response<Body> {
+    let headers = response.headers_mut();
+    let (name, wait) =
+        if is_grpc(headers) { (GRPC_PUSHBACK, "1000") } else { (header::RETRY_AFTER, "1") };
+    headers.insert(name, HeaderValue::from_static(wait));
+    response
+}

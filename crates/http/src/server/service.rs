@@ -1,0 +1,109 @@
+use std::{
+    fmt, mem,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{
+    DedupeLayer, KeyRule,
+    body::{AnyBody, Body},
+    keyed,
+    transaction::Unkeyed,
+};
+
+/// A service behind a [`DedupeLayer`].
+pub struct Deduped<S, C = ()> {
+    pub(super) inner: S,
+    pub(super) layer: DedupeLayer<C>,
+}
+
+impl<S, C, In, Out> Service<Request<In>> for Deduped<S, C>
+where
+    S: Service<Request<Body>, Response = Response<Out>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Send,
+    C: Send + 'static,
+    In: AnyBody,
+    Out: AnyBody,
+{
+    type Response = Response<Body>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, S::Error>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (mut head, body) = request.into_parts();
+        let settings = &self.layer.0.settings;
+        let rule = (settings.key_rule)(&head);
+        let may_have_key =
+            || settings.key_from_body.is_some() || head.headers.contains_key(&settings.key_header);
+        if rule == KeyRule::Ignored || (rule == KeyRule::Optional && !may_have_key()) {
+            if rule == KeyRule::Optional {
+                head.extensions.insert(Unkeyed);
+            }
+            let future = self.inner.call(Request::from_parts(head, Body::new(body)));
+            return ResponseFuture { way: Way::Through { future } };
+        }
+        // The clone has not been polled for readiness, so it is the one that stays.
+        let clone = self.inner.clone();
+        let ready = mem::replace(&mut self.inner, clone);
+        let future = Box::pin(keyed::serve(self.layer.clone(), ready, rule, head, body));
+        ResponseFuture { way: Way::Keyed { future } }
+    }
+}
+
+impl<S: Clone, C> Clone for Deduped<S, C> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), layer: self.layer.clone() }
+    }
+}
+
+impl<S: fmt::Debug, C> fmt::Debug for Deduped<S, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deduped").field("inner", &self.inner).field("layer", &self.layer).finish()
+    }
+}
+
+pub(super) type Responding<E> = Pin<Box<dyn Future<Output = Result<Response<Body>, E>> + Send>>;
+
+pin_project! {
+    /// The response of a [`Deduped`] service. Dropping it does not cancel a keyed handler.
+    pub struct ResponseFuture<F, E> {
+        #[pin]
+        way: Way<F, E>,
+    }
+}
+
+pin_project! {
+    #[project = WayProjection]
+    enum Way<F, E> {
+        Through { #[pin] future: F },
+        Keyed { future: Responding<E> },
+    }
+}
+
+impl<F: Future<Output = Result<Response<B>, E>>, B: AnyBody, E> Future for ResponseFuture<F, E> {
+    type Output = Result<Response<Body>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().way.project() {
+            WayProjection::Through { future } => {
+                future.poll(cx).map_ok(|reply| reply.map(Body::new))
+            }
+            WayProjection::Keyed { future } => future.as_mut().poll(cx),
+        }
+    }
+}
+
+impl<F, E> fmt::Debug for ResponseFuture<F, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
