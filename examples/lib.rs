@@ -1,1 +1,4 @@
 //! What the example programs share.
+
+#[path = "shared/payments.rs"]
+pub mod payments;

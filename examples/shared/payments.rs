@@ -1,0 +1,184 @@
+//! A payments API in which each charge commits together with the record of its key.
+
+use std::{pin::Pin, time::Duration};
+
+use axum::{
+    Extension, Form, Json, Router,
+    extract::{FromRequest, Path, Request},
+    http::{StatusCode, header},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use sqlx::{
+    ColumnIndex, Database, Decode, Encode, Executor, IntoArguments, Pool, SqlitePool, Type,
+    postgres::PgPoolOptions, sqlite::SqliteConnectOptions,
+};
+use tower_steady_core::BoxError;
+use tower_steady_dedupe::Dedupe;
+use tower_steady_http::server::{DedupeLayer, NotApplied, Scope, Tx};
+use tower_steady_store::{PgStore, SqliteStore};
+
+const SCHEMA: &str = "CREATE TABLE IF NOT EXISTS charges (
+    account TEXT, id TEXT, amount BIGINT NOT NULL, currency TEXT NOT NULL, PRIMARY KEY (account, id)
+)";
+
+/// The API, on its database.
+#[expect(missing_debug_implementations, reason = "it holds a future")]
+pub struct App {
+    /// Its routes.
+    pub router: Router,
+    /// Await this after serving, so that charges whose callers have left can finish.
+    pub drain: Pin<Box<dyn Future<Output = ()> + Send>>,
+}
+
+/// Opens `sqlite://PATH` or `postgres://…`. Each charge takes `work`.
+pub async fn app(store_url: &str, work: Duration) -> Result<App, BoxError> {
+    match store_url.split_once(':') {
+        Some(("sqlite", _)) => {
+            let options = store_url.parse::<SqliteConnectOptions>()?.create_if_missing(true);
+            let pool = SqlitePool::connect_with(options).await?;
+            let store = SqliteStore::new(pool.clone()).await?;
+            pool.execute(SCHEMA).await?;
+            Ok(routes(pool, Dedupe::transactional(store), work))
+        }
+        Some(("postgres" | "postgresql", _)) => {
+            let pool = PgPoolOptions::new().max_connections(32).connect(store_url).await?;
+            let store = PgStore::new(pool.clone()).await?;
+            // Replicas that start together take turns.
+            let mut setup = pool.begin_with("BEGIN; SELECT pg_advisory_xact_lock(1)").await?;
+            setup.execute(SCHEMA).await?;
+            setup.commit().await?;
+            Ok(routes(pool, Dedupe::transactional(store), work))
+        }
+        _ => Err("the store's URL must start with sqlite:// or postgres://".into()),
+    }
+}
+
+/// The bounds are only there to let one function serve both databases.
+fn routes<Db>(pool: Pool<Db>, dedupe: Dedupe<Db::Connection>, work: Duration) -> App
+where
+    Db: Database<Arguments: IntoArguments<Db>>,
+    for<'a> &'a mut Db::Connection: Executor<'a, Database = Db>,
+    for<'a> String: Type<Db> + Encode<'a, Db> + Decode<'a, Db>,
+    for<'a> i64: Type<Db> + Encode<'a, Db> + Decode<'a, Db>,
+    usize: ColumnIndex<Db::Row>,
+{
+    let create = move |Extension(Account(account)), mut tx: Tx<Db::Connection>, new: NewCharge| async move {
+        let id = format!("ch_{}", uuid::Uuid::now_v7().simple());
+        let insert = sqlx::query("INSERT INTO charges VALUES ($1, $2, $3, $4)");
+        insert
+            .bind(account)
+            .bind(&id)
+            .bind(new.amount)
+            .bind(&new.currency)
+            .execute(&mut *tx)
+            .await?;
+        if !work.is_zero() {
+            tokio::time::sleep(work).await;
+        }
+        let location = [(header::LOCATION, format!("/v1/charges/{id}"))];
+        Ok::<_, ApiError>((
+            StatusCode::CREATED,
+            location,
+            Json(charge((id, new.amount, new.currency))),
+        ))
+    };
+    let list = |Extension(Account(account)), Extension::<Pool<Db>>(pool)| async move {
+        let sql = "SELECT id, amount, currency FROM charges WHERE account = $1 ORDER BY id";
+        let rows = sqlx::query_as(sql).bind(account).fetch_all(&pool).await?;
+        Ok::<_, ApiError>(Json(json!({ "data": rows.into_iter().map(charge).collect::<Value>() })))
+    };
+    let show = |Extension(Account(account)), Extension::<Pool<Db>>(pool), Path::<String>(id)| async move {
+        let sql = "SELECT id, amount, currency FROM charges WHERE account = $1 AND id = $2";
+        let row = sqlx::query_as(sql).bind(account).bind(id).fetch_optional(&pool).await?;
+        row.map(charge).map(Json).ok_or(ApiError(StatusCode::NOT_FOUND, "no such charge".into()))
+    };
+
+    let layer = DedupeLayer::new(dedupe.clone(), Scope::from_extension::<Account>());
+    let router = Router::new()
+        .route("/v1/charges", post(create).get(list))
+        .route("/v1/charges/{id}", get(show))
+        .route("/v1/idempotency-status", axum::routing::get_service(layer.status_route()))
+        .route_layer(layer)
+        .layer(middleware::from_fn(authenticate))
+        .layer(Extension(pool));
+    App { router, drain: Box::pin(async move { dedupe.drain().await }) }
+}
+
+fn charge((id, amount, currency): (String, i64, String)) -> Value {
+    json!({ "id": id, "object": "charge", "amount": amount, "currency": currency })
+}
+
+#[derive(Clone)]
+struct Account(String);
+
+impl AsRef<[u8]> for Account {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+/// Any bearer token is accepted. Its hash names the account, so the token is never stored.
+async fn authenticate(mut request: Request, next: Next) -> Result<Response, ApiError> {
+    let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match header.and_then(|header| header.trim().split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+            let account = Account(blake3::hash(token.trim().as_bytes()).to_string());
+            request.extensions_mut().insert(account);
+            Ok(next.run(request).await)
+        }
+        _ => Err(ApiError(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`".into())),
+    }
+}
+
+#[derive(Deserialize)]
+struct NewCharge {
+    amount: i64,
+    currency: String,
+}
+
+impl<S: Send + Sync> FromRequest<S> for NewCharge {
+    type Rejection = (NotApplied, ApiError);
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Self::Rejection> {
+        let media =
+            request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let parsed = if media.is_some_and(|media| media.to_ascii_lowercase().contains("json")) {
+            Json::<Self>::from_request(request, state)
+                .await
+                .map(|new| new.0)
+                .map_err(|no| no.body_text())
+        } else {
+            Form::from_request(request, state).await.map(|new| new.0).map_err(|no| no.body_text())
+        };
+        let complaint = match parsed {
+            Ok(new) if new.amount <= 0 => "`amount` must be positive".into(),
+            Ok(new) if new.currency.is_empty() || new.currency.contains(char::is_control) => {
+                "`currency` must be printable and not empty".into()
+            }
+            Ok(new) => return Ok(new),
+            Err(complaint) => complaint,
+        };
+        Err((NotApplied, ApiError(StatusCode::BAD_REQUEST, complaint)))
+    }
+}
+
+struct ApiError(StatusCode, String);
+
+/// The layer rolls the charge back, so the caller may retry.
+impl From<sqlx::Error> for ApiError {
+    fn from(error: sqlx::Error) -> Self {
+        tracing::warn!(%error, "a query failed");
+        Self(StatusCode::SERVICE_UNAVAILABLE, "the database is unavailable".into())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let kind = if self.0.is_server_error() { "api_error" } else { "invalid_request_error" };
+        (self.0, Json(json!({ "error": { "type": kind, "message": self.1 } }))).into_response()
+    }
+}
