@@ -1,0 +1,255 @@
+//! Which requests are duplicates of which, and which are refused.
+
+use axum::{
+    Form, Json, Router,
+    body::Body,
+    extract::{Path, Query, State},
+    routing,
+};
+use http::{Request, StatusCode};
+use tower_steady_dedupe::{Dedupe, MemoryStore};
+use tower_steady_http::server::{DedupeLayer, KeyRule, Scope};
+
+use crate::support::*;
+
+fn request(method: &str, uri: &str, headers: &[(&str, &str)]) -> Request<Body> {
+    let head = Request::builder().method(method).uri(uri);
+    let head = headers.iter().fold(head, |head, &(name, value)| head.header(name, value));
+    head.body(Body::empty()).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_never_share_a_record() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    let names = [("a", "k1"), ("b", "k1"), ("a", "K1"), ("a:b", "c"), ("a", "b:c")];
+    for _ in 0..2 {
+        for (number, (tenant, key)) in (1..).zip(names) {
+            let request = request("POST", "/c", &[("tenant", tenant), ("idempotency-key", key)]);
+            assert_eq!(send(&app, request).await.body, number.to_string());
+        }
+    }
+    assert_eq!(runs.count(), names.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_with_no_tenant_does_not_run() {
+    let scope = Scope::from_extension::<String>();
+    let (app, runs) =
+        charging(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), scope), secs(0));
+    assert_eq!(ask(&app, "k").await, "401 missing-scope");
+    assert_eq!(runs.count(), 0);
+    let known = head("k").extension("acme".to_owned()).body(Body::empty()).unwrap();
+    assert_eq!(send(&app, known).await.status, 201);
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_request_under_the_same_key_is_refused() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    assert_eq!(ask(&app, "k").await, "201");
+    for other in [
+        head("k").method("PATCH").body(Body::empty()).unwrap(),
+        head("k").uri("/refunds").body(Body::empty()).unwrap(),
+        head("k").uri("/charges?dry=1").body(Body::empty()).unwrap(),
+        head("k").body("more".into()).unwrap(),
+        typed("k", "text/plain", ""),
+    ] {
+        let reply = send(&app, other).await;
+        assert_eq!(reply.summary(), "422 key-mismatch");
+        assert_eq!(reply.json()["error"]["type"], "idempotency_error");
+    }
+    let retry = head("k").header("x-stainless-retry-count", "1").body(Body::empty()).unwrap();
+    assert_eq!(send(&app, retry).await.summary(), "201 replayed");
+    assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nested_routers_are_told_apart_by_their_whole_path() {
+    let (inner, _) = charging(in_memory(), secs(0));
+    let app = Router::new().nest("/v1", inner.clone()).nest("/v2", inner);
+    for (path, expected) in [("/v1/charges", "201"), ("/v2/charges", "422 key-mismatch")] {
+        let request = head("k").uri(path).body(Body::empty()).unwrap();
+        assert_eq!(send(&app, request).await.summary(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn json_is_compared_by_its_meaning() {
+    let (app, _) = charging(in_memory(), secs(0));
+    for (content_type, body, expected) in [
+        ("application/json", r#"{"a":{"x":1,"y":[1,2]},"b":9007199254740992}"#, "201"),
+        (
+            "Application/JSON; charset=UTF-8",
+            r#"{ "b":9007199254740992, "a":{"y":[1,2],"x":1} }"#,
+            "201 replayed",
+        ),
+        ("application/json", r#"{"a":{"x":1,"y":[2,1]},"b":9007199254740992}"#, "422 key-mismatch"),
+        ("application/json", r#"{"a":{"x":1,"y":[1,2]},"b":9007199254740993}"#, "422 key-mismatch"),
+        (
+            "application/json; version=2",
+            r#"{"a":{"x":1,"y":[1,2]},"b":9007199254740992}"#,
+            "422 key-mismatch",
+        ),
+    ] {
+        assert_eq!(send(&app, typed("k", content_type, body)).await.summary(), expected, "{body}");
+    }
+    for (body, expected) in [(r#"{"a":1,"b":2}"#, "201"), (r#"{"b":2,"a":1}"#, "201 replayed")] {
+        let patch = typed("suffix", "application/merge-patch+json", body);
+        assert_eq!(send(&app, patch).await.summary(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_multipart_boundary_does_not_matter() {
+    let (app, _) = charging(in_memory(), secs(0));
+    for (parameter, boundary, file, expected) in [
+        ("b1", "b1", "x--b1", "201"),
+        ("\"B 2\"", "B 2", "x--b1", "201 replayed"),
+        ("b2", "b2", "x--b2", "422 key-mismatch"),
+    ] {
+        let part = "Content-Disposition: form-data; name=file";
+        let body = format!("--{boundary}\r\n{part}\r\n\r\n{file}\r\n--{boundary}--\r\n");
+        let request = typed("k", &format!("multipart/form-data; boundary={parameter}"), body);
+        assert_eq!(send(&app, request).await.summary(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_method_has_its_rule_for_keys() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    for (method, unkeyed, repeated) in [
+        ("POST", "400 missing-key", "201 replayed"),
+        ("PATCH", "400 missing-key", "201 replayed"),
+        ("PUT", "201", "201 replayed"),
+        ("DELETE", "201", "201 replayed"),
+        ("GET", "201", "201"),
+    ] {
+        let headers = [("tenant", "a"), ("idempotency-key", method)];
+        assert_eq!(send(&app, request(method, "/c", &headers[..1])).await.summary(), unkeyed);
+        send(&app, request(method, "/c", &headers)).await;
+        assert_eq!(send(&app, request(method, "/c", &headers)).await.summary(), repeated);
+    }
+    assert_eq!(runs.count(), 9);
+
+    let name = http::HeaderName::from_static("request-id");
+    let (app, _) = charging(in_memory().keys(|_| KeyRule::Optional).key_header(name), secs(0));
+    for (header, expected) in [("idempotency-key", "201"), ("request-id", "201 replayed")] {
+        let repeat = || send(&app, request("POST", "/c", &[("tenant", "a"), (header, "k")]));
+        repeat().await;
+        assert_eq!(repeat().await.summary(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_is_one_key_quoted_or_bare_and_a_bad_one_is_named() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    assert_eq!(ask(&app, "\"8e03\"").await, "201");
+    assert_eq!(ask(&app, "8e03").await, "201 replayed");
+    assert_eq!(ask(&app, &"k".repeat(255)).await, "201");
+    for (key, cause) in
+        [("", "not 0"), (&"k".repeat(256), "not 256"), ("\"open", "closed"), ("a\tb", "ASCII")]
+    {
+        let reply = send(&app, post(key)).await;
+        assert_eq!(reply.summary(), "400 malformed-key");
+        assert_eq!(reply.header("content-type"), "application/problem+json");
+        assert!(reply.json()["detail"].as_str().unwrap().contains(cause), "{reply:?}");
+    }
+    assert_eq!(runs.count(), 2);
+}
+
+#[test]
+#[ignore = "needs ../shared/data"]
+fn quoted_keys_agree_with_the_structured_field_tests() {
+    use tower_steady_http::headers::{IDEMPOTENCY_KEY, read_key};
+    let path = "/../../shared/data/structured-field-tests/string.json";
+    let cases = std::fs::read(env!("CARGO_MANIFEST_DIR").to_owned() + path).unwrap();
+    let mut compared = 0;
+    for case in serde_json::from_slice::<Vec<serde_json::Value>>(&cases).unwrap() {
+        let lines = case["raw"].as_array().unwrap().iter().map(|line| line.as_str().unwrap());
+        let raw = lines.collect::<Vec<_>>().join(", ");
+        if !raw.starts_with('"') {
+            continue;
+        }
+        let key = raw.parse().ok().and_then(|value| {
+            read_key(&[(IDEMPOTENCY_KEY, value)].into_iter().collect(), &IDEMPOTENCY_KEY).ok()?
+        });
+        let expected = case["expected"][0].as_str().filter(|text| (1..=255).contains(&text.len()));
+        assert_eq!(key.as_ref().map(|key| key.as_str()), expected, "{}", case["name"]);
+        compared += 1;
+    }
+    assert_eq!(compared, 13);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_too_large_or_cut_short_does_not_run() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    let endless = futures_util::stream::repeat_with(|| Ok::<_, String>(vec![0; 1 << 16]));
+    let cut = futures_util::stream::iter([Ok("part"), Err("reset")]);
+    for (body, expected) in [
+        (Body::from(vec![0; (2 << 20) + 1]), "413 request-too-large"),
+        (Body::from_stream(endless), "413 request-too-large"),
+        (Body::from_stream(cut), "400 unreadable-request"),
+        (Body::from(vec![0; 2 << 20]), "201"),
+    ] {
+        assert_eq!(send(&app, head("k").body(body).unwrap()).await.summary(), expected);
+    }
+    assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_axum_rejects_leaves_its_key_free() {
+    type Numbers = std::collections::HashMap<String, u8>;
+    let app = Router::new()
+        .route("/charges", routing::post(async |_: Query<Numbers>, _: Json<Numbers>| ()))
+        .route("/form/{id}", routing::post(async |_: Path<u8>, _: Form<Numbers>| ()))
+        .route("/text", routing::post(async |_: String| ()))
+        .route(
+            "/small",
+            routing::post(async |_: String| ()).layer(axum::extract::DefaultBodyLimit::max(1)),
+        )
+        .route("/read", routing::get(async || ()))
+        .layer(in_memory());
+    let (json, form) = ("application/json", "application/x-www-form-urlencoded");
+    let rejected: [(&str, &str, &[u8], u16); 11] = [
+        ("/charges", json, b"{", 400),
+        ("/charges", json, br#"{"a":"b"}"#, 422),
+        ("/charges", form, b"{}", 415),
+        ("/charges?a=b", json, b"{}", 400),
+        ("/form/1", form, b"a=b", 422),
+        ("/form/1", json, b"a=1", 415),
+        ("/form/x", form, b"a=1", 400),
+        ("/text", json, b"\xff", 400),
+        ("/small", json, b"{}", 413),
+        ("/read", json, b"", 405),
+        ("/absent", json, b"", 404),
+    ];
+    for (uri, content_type, body, status) in rejected {
+        let request = head("k").uri(uri).header("content-type", content_type);
+        assert_eq!(send(&app, request.body(body.into()).unwrap()).await.status, status, "{uri}");
+    }
+    assert_eq!(send(&app, typed("k", json, "{}")).await.summary(), "200");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_rewrites_its_key_is_still_recorded_under_the_first() {
+    let store = MemoryStore::new();
+    let handler = async |runs: State<Runs>, mut request: Request<Body>| {
+        request.headers_mut().insert("idempotency-key", runs.add().into());
+        StatusCode::CREATED
+    };
+    let (app, _) = app(layer(Dedupe::leased(store.clone())), handler);
+    assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["201", "201 replayed"]);
+    assert_eq!(store.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn authorization_outside_the_layer_also_guards_replays() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    let revoked_after_one_run = move |request, next: axum::middleware::Next| {
+        let granted = runs.count() == 0;
+        async move { if granted { Ok(next.run(request).await) } else { Err(StatusCode::FORBIDDEN) } }
+    };
+    let app = app.layer(axum::middleware::from_fn(revoked_after_one_run));
+    assert_eq!(ask(&app, "k").await, "201");
+    let reply = send(&app, post("k")).await;
+    assert_eq!((reply.status, reply.body.len()), (403, 0));
+}
