@@ -46,6 +46,12 @@ impl Deadline {
         Self::current().filter(|deadline| !deadline.idle)
     }
 
+    /// Whether this is the last poll that the deadline in scope allows.
+    #[inline]
+    pub fn has_expired() -> bool {
+        Self::current().is_some_and(|deadline| deadline.expired)
+    }
+
     /// Whichever of the two ends first.
     #[inline]
     pub fn soonest(self, other: Option<Self>) -> Self {

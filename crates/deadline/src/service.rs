@@ -1,0 +1,155 @@
+use std::{
+    marker::PhantomData,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tower_layer::Layer;
+use tower_service::Service;
+use tower_steady_core::{
+    BoxError, Error, Stop,
+    layer::{
+        Deadline, Timer,
+        handoff::{self, Watch},
+    },
+};
+
+use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms};
+
+/// Gives each call a deadline: its own limit, or a sooner one from the
+/// [`Context`](tower_steady_core::Context) in scope.
+///
+/// The default has no limit of its own. With none from anywhere, a call gets 30 seconds, which
+/// start again whenever a body moves.
+#[derive(Clone, Debug)]
+pub struct DeadlineLayer<C = Plain> {
+    limit: Option<Duration>,
+    cover: C,
+}
+
+impl DeadlineLayer {
+    /// Gives each call `limit` in all.
+    pub fn new(limit: Duration) -> Self {
+        Self { limit: Some(limit), cover: Plain }
+    }
+
+    /// Lets `cover` read each request's own limits and extend the deadline to response bodies.
+    pub fn covering<C>(self, cover: C) -> DeadlineLayer<C> {
+        DeadlineLayer { limit: self.limit, cover }
+    }
+}
+
+impl Default for DeadlineLayer {
+    fn default() -> Self {
+        Self { limit: None, cover: Plain }
+    }
+}
+
+impl<S, C: Clone> Layer<S> for DeadlineLayer<C> {
+    type Service = DeadlineService<S, C>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        DeadlineService { inner, layer: self.clone(), wait: None }
+    }
+}
+
+/// The service that a [`DeadlineLayer`] makes.
+///
+/// Time spent waiting in `poll_ready` is charged to the next call. If the wait uses up the
+/// deadline, the service reports ready and that call fails as not sent, since an error from
+/// `poll_ready` would mean that the service is dead.
+#[derive(Debug)]
+pub struct DeadlineService<S, C = Plain> {
+    inner: S,
+    layer: DeadlineLayer<C>,
+    wait: Option<Box<Wait>>,
+}
+
+#[derive(Debug)]
+enum Wait {
+    Running { since: Instant, deadline: Deadline, timer: Timer },
+    Over(Duration),
+    Expired(Deadline),
+}
+
+/// A waiting caller is woken at its deadline. One this much later is a new caller, who does not
+/// pay for a wait that another gave up.
+const ABANDONED_AFTER: Duration = Duration::from_millis(100);
+
+impl<S, C> DeadlineService<S, C> {
+    #[cold]
+    fn poll_wait(&mut self, inner_ready: bool, cx: &mut Context<'_>) -> Poll<()> {
+        let now = Instant::now();
+        self.wait.take_if(|wait| match **wait {
+            Wait::Running { deadline, .. } | Wait::Expired(deadline) => {
+                now > deadline.at + ABANDONED_AFTER
+            }
+            Wait::Over(_) => !inner_ready,
+        });
+        if inner_ready {
+            if let Some(wait) = self.wait.as_deref_mut()
+                && let Wait::Running { since, .. } = *wait
+            {
+                *wait = Wait::Over(now - since);
+            }
+            return Poll::Ready(());
+        }
+        let wait = self.wait.get_or_insert_with(|| {
+            let (deadline, _) = Terms::new(self.layer.limit).deadline(now);
+            Box::new(Wait::Running { since: now, deadline, timer: Timer::default() })
+        });
+        if let Wait::Running { deadline, timer, .. } = &mut **wait {
+            ready!(timer.poll_until(deadline.at, cx));
+            **wait = Wait::Expired(*deadline);
+        }
+        Poll::Ready(())
+    }
+}
+
+impl<S, C, Req> Service<Req> for DeadlineService<S, C>
+where
+    C: Cover<Req> + CoverResponse<S::Response>,
+    S: Service<<C as Cover<Req>>::Request, Error: Into<BoxError>>,
+{
+    type Response = C::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future, C>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let ready = self
+            .inner
+            .poll_ready(cx)
+            .map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
+        if ready.is_ready() && self.wait.is_none() {
+            return Poll::Ready(Ok(()));
+        }
+        self.poll_wait(ready.is_ready(), cx).map(Ok)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let now = Instant::now();
+        let mut terms = Terms::new(self.layer.limit);
+        let request = self.layer.cover.prepare(request, &mut terms);
+        let (deadline, own_deadline) = match self.wait.take().as_deref() {
+            Some(&Wait::Over(waited)) => terms.deadline(now - waited),
+            Some(&Wait::Expired(deadline)) => (Deadline { at: now, ..deadline }, false),
+            Some(Wait::Running { .. }) | None => terms.deadline(now),
+        };
+        let inner = (now < deadline.at).then(|| {
+            Deadline::scope(Some(deadline), || {
+                handoff::offer_watch(Watch { now, own_deadline }, || self.inner.call(request))
+            })
+        });
+        let expiry = Some(Expiry::new(deadline, terms.upload));
+        ResponseFuture { inner, expiry, head_only: terms.head_only, cover: PhantomData }
+    }
+}
+
+impl<S: Clone, C: Clone> Clone for DeadlineService<S, C> {
+    fn clone(&self) -> Self {
+        self.layer.layer(self.inner.clone())
+    }
+}

@@ -1,0 +1,218 @@
+//! The rules of retrying, as plain functions of what has happened and what time it is.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tower_steady_core::{
+    Advice, Effect, Outcome, Report, Safety, Stop, Verdict,
+    layer::{Ask, Below, Deadline, Signal, handoff::Keyed, later},
+};
+
+use crate::RetryPolicy;
+
+/// With no deadline, the longest that a server's hint, an "in progress" or the budget may hold a call.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What is known of one call so far.
+#[derive(Debug)]
+pub(crate) struct Course {
+    pub(crate) safety: Safety,
+    pub(crate) keyed: Option<Keyed>,
+    pub(crate) started: Instant,
+    pub(crate) deadline: Option<Deadline>,
+    pub(crate) own_deadline: bool,
+    pub(crate) history: History,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    pub(crate) attempts: u32,
+    /// Attempts that only asked after running work, and do not count against the limit.
+    polls: u32,
+    last_delay: Duration,
+    may_have_applied: bool,
+    reached_application: bool,
+    left_process: bool,
+}
+
+/// How one attempt ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ended {
+    pub(crate) verdict: Verdict,
+    pub(crate) sent_at: Instant,
+    /// Whether a response came, as opposed to an error or a timeout.
+    pub(crate) answered: bool,
+    pub(crate) below: Below,
+}
+
+impl Course {
+    /// Whether the request may be sent again although an earlier attempt may have applied.
+    #[inline]
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.safety != Safety::Write || self.window().is_some()
+    }
+
+    #[inline]
+    fn window(&self) -> Option<Duration> {
+        self.keyed.as_ref()?.window
+    }
+
+    #[inline]
+    pub(crate) fn has_attempts_left(&self, policy: &RetryPolicy) -> bool {
+        self.history.attempts - self.history.polls < policy.max_attempts
+    }
+
+    /// When to give up on the attempt just counted, so that another can follow.
+    #[inline]
+    pub(crate) fn attempt_timeout(&self, policy: &RetryPolicy, now: Instant) -> Option<Instant> {
+        let until = later(now, policy.attempt_timeout?);
+        let Some(deadline) = self.deadline else { return Some(until) };
+        let could_follow = self.is_repeatable()
+            && self.has_attempts_left(policy)
+            && until + least_useful_time(deadline) < deadline.at;
+        could_follow.then_some(until)
+    }
+
+    /// Catches up with an idle limit, which moves on while the request's body does.
+    pub(crate) fn follow_idle_limit(&mut self) {
+        if let (Some(known), Some(current)) = (&mut self.deadline, Deadline::current())
+            && known.idle
+            && current.idle
+        {
+            *known = current;
+        }
+    }
+
+    /// Refuses to send once the deadline or the dependency's memory of the key is over.
+    pub(crate) fn check_in_time(&self, now: Instant) -> Result<(), Stop> {
+        if self.deadline.is_some_and(|deadline| now >= deadline.at) {
+            Err(Stop::Deadline)
+        } else if self.window().is_some_and(|window| now >= later(self.started, window)) {
+            Err(Stop::UnsafeToRepeat)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes in an attempt that did not succeed.
+    pub(crate) fn absorb(&mut self, ended: &Ended) {
+        let (effect, history) = (ended.verdict.effect, &mut self.history);
+        history.reached_application |= effect != Effect::NotSent;
+        history.left_process |= effect != Effect::NotSent || ended.answered;
+        history.may_have_applied |= effect == Effect::Unknown;
+        if effect == Effect::RefusalReplayed {
+            history.may_have_applied = false;
+        }
+    }
+
+    /// What a failed attempt says of the dependency's health.
+    pub(crate) fn signal(&self, ended: &Ended, now: Instant) -> Signal {
+        // A server that is told our deadline gives up just ahead of it.
+        let out_of_callers_time = !self.own_deadline
+            && self.deadline.is_some_and(|deadline| deadline.at - now <= (now - ended.sent_at) / 4);
+        match (ended.verdict.advice, ended.verdict.effect) {
+            (Advice::Final, Effect::NotSent | Effect::Unknown) => Signal::Neutral,
+            (Advice::Final | Advice::InProgress, _) => Signal::Healthy,
+            _ if out_of_callers_time => Signal::Neutral,
+            (Advice::Throttled, _) => Signal::Overloaded,
+            _ => Signal::Failed,
+        }
+    }
+
+    /// Whether and when to try again. `draws` are random, from `0.0..1.0`.
+    pub(crate) fn next(
+        &mut self,
+        policy: &RetryPolicy,
+        ended: &Ended,
+        now: Instant,
+        draws: [f64; 2],
+    ) -> Result<Ask, Stop> {
+        let Ended { verdict, below, .. } = *ended;
+        let polling = verdict.advice == Advice::InProgress;
+        let unapplied = matches!(verdict.effect, Effect::NotSent | Effect::NotApplied)
+            && below.unrepeatable == 0;
+        if verdict.advice == Advice::Final {
+            return Err(Stop::NotRetryable);
+        } else if self.deadline.is_some_and(|deadline| now >= deadline.at) {
+            return Err(Stop::Deadline);
+        } else if verdict.vetoed || below.retrying > 0 {
+            return Err(Stop::ServerSaidNo);
+        } else if !unapplied && !self.is_repeatable() {
+            return Err(Stop::UnsafeToRepeat);
+        } else if !polling && !self.has_attempts_left(policy) {
+            return Err(Stop::Attempts);
+        }
+
+        let retry = self.history.attempts - self.history.polls;
+        let backoff = policy.backoff.delay(retry, self.history.last_delay, draws[0]);
+        let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
+        let hint = verdict.hint.unwrap_or_default().max(floor);
+        let earliest = later(now, hint.max(backoff));
+        let not_after = self.last_useful_moment(ended, now, hint, earliest)?;
+        // Clients that were all told the same time must not all return at it.
+        let spread = (hint / 10).min(not_after - earliest).mul_f64(draws[1]);
+
+        self.history.last_delay = backoff;
+        self.history.polls += u32::from(polling);
+        let mut ask = Ask::between((earliest + spread).min(not_after), not_after);
+        ask.never_sent = !self.history.left_process;
+        ask.invited = !hint.is_zero();
+        Ok(ask)
+    }
+
+    fn last_useful_moment(
+        &self,
+        ended: &Ended,
+        now: Instant,
+        hint: Duration,
+        earliest: Instant,
+    ) -> Result<Instant, Stop> {
+        let in_time = match self.deadline {
+            Some(deadline) => {
+                // Another answer will take about as long as the last one did.
+                let answer_time = if ended.answered { now - ended.sent_at } else { Duration::ZERO };
+                now + (deadline.at - now)
+                    .checked_sub(answer_time.max(least_useful_time(deadline)))
+                    .ok_or(Stop::Deadline)?
+            }
+            None if hint > PATIENCE => return Err(Stop::Deadline),
+            None if ended.verdict.advice == Advice::InProgress => self.started + PATIENCE,
+            None => earliest + PATIENCE,
+        };
+        let in_window = self.window().map_or(in_time, |window| {
+            // The dependency must still remember the key when the attempt arrives.
+            later(self.started, window - window / 20)
+        });
+        if earliest > in_time {
+            Err(Stop::Deadline)
+        } else if earliest > in_window {
+            Err(Stop::UnsafeToRepeat)
+        } else {
+            Ok(in_time.min(in_window))
+        }
+    }
+
+    /// The report of a call that stopped without a success.
+    pub(crate) fn report(&self, stop: Stop, below: Below) -> Report {
+        let doubt = self.history.may_have_applied || below.writes > 0;
+        let outcome = if doubt && self.safety != Safety::Read {
+            Outcome::Unknown { key: self.keyed.as_ref().map(|keyed| keyed.key.clone()) }
+        } else if self.history.reached_application {
+            Outcome::Failed
+        } else {
+            Outcome::NotSent
+        };
+        Report::new(outcome, self.history.attempts, Some(stop))
+    }
+}
+
+/// An attempt with less time than this is only load: a twentieth of the deadline, up to 100 ms.
+#[inline]
+fn least_useful_time(deadline: Deadline) -> Duration {
+    if deadline.limit >= Duration::from_secs(2) {
+        Duration::from_millis(100)
+    } else {
+        deadline.limit / 20
+    }
+}

@@ -1,0 +1,85 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower_steady_core::{
+    BoxError, Error,
+    layer::{Permit, Timer, later},
+};
+
+pin_project! {
+    /// One attempt, from its sending until enough of its response is in hand to judge it.
+    pub(crate) struct Flight<F, H> {
+        #[pin]
+        future: F,
+        reading: Option<Box<H>>,
+        timer: Timer,
+        pub(crate) sent_at: Instant,
+        pub(crate) until: Option<Instant>,
+        // `None` for a call's first attempt.
+        pub(crate) permit: Option<Box<dyn Permit>>,
+    }
+}
+
+/// How a flight ended; `None` if its time ran out before any response.
+pub(crate) type Landing<H> = Option<Result<H, Error>>;
+
+impl<F, H, Res, E> Flight<F, H>
+where
+    F: Future<Output = Result<Res, E>>,
+    E: Into<BoxError>,
+{
+    #[inline]
+    pub(crate) fn new(
+        future: F,
+        sent_at: Instant,
+        until: Option<Instant>,
+        permit: Option<Box<dyn Permit>>,
+    ) -> Self {
+        Self { future, reading: None, timer: Timer::default(), sent_at, until, permit }
+    }
+
+    /// `hold` and `read` are the protocol's. `expired` says that the call's deadline has passed.
+    #[inline]
+    pub(crate) fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        expired: impl FnOnce() -> bool,
+        hold: impl FnOnce(Res) -> (H, Option<Duration>),
+        read: impl FnOnce(&mut H, &mut Context<'_>) -> Poll<()>,
+    ) -> Poll<Landing<H>> {
+        let this = self.project();
+        if this.reading.is_none()
+            && let Poll::Ready(result) = this.future.poll(cx)
+        {
+            match result.map(hold) {
+                Ok((held, None)) => return Poll::Ready(Some(Ok(held))),
+                Err(error) => return Poll::Ready(Some(Err(Error::new(error)))),
+                Ok((held, Some(patience))) => {
+                    let read_until = later(Instant::now(), patience);
+                    *this.until =
+                        Some(this.until.map_or(read_until, |until| until.min(read_until)));
+                    *this.reading = Some(Box::new(held));
+                }
+            }
+        }
+        let is_read = this.reading.as_mut().is_some_and(|held| read(held, cx).is_ready());
+        if !is_read && !expired() {
+            let Some(until) = *this.until else { return Poll::Pending };
+            ready!(this.timer.poll_until(until, cx));
+        }
+        Poll::Ready(this.reading.take().map(|held| Ok(*held)))
+    }
+
+    #[inline]
+    pub(crate) fn parts(
+        self: Pin<&mut Self>,
+    ) -> (&mut Option<Instant>, &mut Option<Box<dyn Permit>>) {
+        let this = self.project();
+        (this.until, this.permit)
+    }
+}

@@ -1,0 +1,184 @@
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower::Service;
+use tower_steady_core::{Advice, BoxError, Effect, Error, Stop, layer::Signal};
+
+use crate::{
+    Judge, Replay,
+    call::{Call, Judged},
+    flight::Flight,
+    launch::Launch,
+    race::Race,
+};
+
+pin_project! {
+    /// The future of a [`RetryService`](crate::RetryService). Dropping it cancels the call.
+    pub struct ResponseFuture<S, P, Req>
+    where
+        P: Replay<Req>,
+        P: Judge<Req, S::Response>,
+        S: Service<<P as Replay<Req>>::Request>,
+    {
+        #[pin]
+        flight: Option<Flight<S::Future, P::Held>>,
+        call: Call<S, P, Req>,
+        // Boxed, since nearly every call succeeds at once.
+        waiting: Option<Box<Waiting<P::Held>>>,
+        race: Option<Box<Race<S::Future, P::Held>>>,
+    }
+}
+
+/// A retry that has not gone yet, and the result to return if it never does.
+struct Waiting<H> {
+    launch: Launch,
+    last: Result<H, Error>,
+}
+
+impl<S, P, Req> ResponseFuture<S, P, Req>
+where
+    P: Replay<Req> + Judge<Req, S::Response>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>>,
+{
+    /// Sends the first attempt to `ready`, unless the deadline has already passed.
+    #[inline]
+    pub(crate) fn start(mut call: Call<S, P, Req>, ready: &mut S, request: P::Request) -> Self {
+        let now = call.course.started;
+        let in_time = call.unwatched_deadline().is_none_or(|deadline| now < deadline);
+        let flight = in_time.then(|| call.send(Some(ready), request, now, None));
+        Self { flight, race: call.start_race(), call, waiting: None }
+    }
+
+    /// Drives the attempts under way until one of them ends.
+    #[inline]
+    fn poll_attempts(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Judged<P::Held>> {
+        let mut this = self.project();
+        if let Some(flight) = this.flight.as_mut().as_pin_mut()
+            && let Poll::Ready(judged) = this.call.poll_flight(flight, cx)
+        {
+            this.flight.set(None);
+            return Poll::Ready(judged);
+        }
+        match this.race {
+            Some(race) => this.call.poll_race(race, cx),
+            None => Poll::Pending,
+        }
+    }
+
+    /// Ends the call, cancelling any attempt that lost a race.
+    #[inline]
+    fn finish(
+        self: Pin<&mut Self>,
+        result: Result<P::Held, Error>,
+        stop: Option<Stop>,
+    ) -> Result<P::Response, Error> {
+        let mut this = self.project();
+        if this.race.take().is_some() {
+            if this.flight.as_ref().as_pin_ref().is_some_and(|flight| flight.permit.is_none()) {
+                this.call.record(None, Signal::Neutral);
+            }
+            this.flight.set(None);
+            if let (None, Some(hedge)) = (stop, &this.call.policy().hedge) {
+                hedge.observe(Instant::now() - this.call.course.started);
+            }
+        }
+        this.call.finish(result, stop)
+    }
+
+    /// Deals with a failed attempt, and returns the call's result if there will be no other.
+    #[cold]
+    fn fail(
+        mut self: Pin<&mut Self>,
+        judged: Judged<P::Held>,
+    ) -> Option<Result<P::Response, Error>> {
+        let this = self.as_mut().project();
+        let (last, ended) = this.call.absorb(judged);
+        let racing =
+            this.flight.is_some() || this.race.as_ref().is_some_and(|race| race.has_flights());
+        if racing && ended.verdict.advice != Advice::Final {
+            // The others may still answer, but a struggling dependency gets no more copies.
+            this.race.as_mut()?.stop_hedging();
+            return None;
+        }
+        match this.call.retry(&ended) {
+            Ok(launch) => {
+                *this.race = None;
+                *this.waiting = Some(Box::new(Waiting { launch, last }));
+                None
+            }
+            Err(stop) => Some(self.finish(last, Some(stop))),
+        }
+    }
+
+    /// Sends the retry when it may go, or returns the call's result if it may not.
+    #[cold]
+    fn poll_waiting(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<P::Response, Error>>> {
+        let mut this = self.as_mut().project();
+        let Some(waiting) = this.waiting else {
+            let deadline =
+                this.call.course.deadline.filter(|_| this.call.course.history.attempts == 0);
+            let cause = Error::new(deadline.expect("polled after completion").timed_out());
+            return Poll::Ready(Some(self.finish(Err(cause), Some(Stop::Deadline))));
+        };
+        let Poll::Ready(launched) = this.call.poll_launch(&mut waiting.launch, cx) else {
+            if let Ok(held) = &mut waiting.last {
+                // Only the launch decides when this wait ends.
+                let _ = this.call.config.protocol.poll_read(held, cx);
+            }
+            return Poll::Pending;
+        };
+        let last = this.waiting.take().map(|waiting| waiting.last);
+        Poll::Ready(match launched {
+            Ok(flight) => {
+                this.flight.set(Some(flight));
+                None
+            }
+            Err(stop) => last.map(|last| self.finish(last, Some(stop))),
+        })
+    }
+}
+
+impl<S, P, Req> Future for ResponseFuture<S, P, Req>
+where
+    P: Replay<Req> + Judge<Req, S::Response>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>>,
+{
+    type Output = Result<P::Response, Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            let result = if self.flight.is_none() && self.race.is_none() {
+                ready!(self.as_mut().poll_waiting(cx))
+            } else {
+                let judged = ready!(self.as_mut().poll_attempts(cx));
+                if judged.verdict.effect == Effect::Succeeded {
+                    self.call.record(judged.permit, Signal::Healthy);
+                    return Poll::Ready(self.finish(judged.result, None));
+                }
+                self.as_mut().fail(judged)
+            };
+            if let Some(result) = result {
+                return Poll::Ready(result);
+            }
+        }
+    }
+}
+
+impl<S, P, Req> fmt::Debug for ResponseFuture<S, P, Req>
+where
+    P: Replay<Req> + Judge<Req, S::Response>,
+    S: Service<<P as Replay<Req>>::Request>,
+{
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").field("course", &self.call.course).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,67 @@
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tower_steady_core::{ConfigError, layer::lock};
+
+/// When to send another copy of a read that has not answered. The first answer wins and the
+/// others are cancelled. Each copy is an attempt, charged to the budget like a retry.
+#[derive(Clone, Debug)]
+pub struct Hedge(Trigger);
+
+#[derive(Clone, Debug)]
+enum Trigger {
+    Delay(Duration),
+    Percentile(f64, Arc<Mutex<Latencies>>),
+}
+
+const SAMPLES: usize = 2_000;
+const REFRESH_EVERY: usize = 100;
+
+#[derive(Debug, Default)]
+struct Latencies {
+    ring: Vec<Duration>,
+    seen: usize,
+    threshold: Option<Duration>,
+}
+
+impl Hedge {
+    /// After a fixed `delay`.
+    pub fn after(delay: Duration) -> Self {
+        Self(Trigger::Delay(delay))
+    }
+
+    /// Once a read is slower than `percentile` (such as 95.0) of the last 2,000. Nothing is
+    /// hedged until 100 have answered.
+    pub fn at_percentile(percentile: f64) -> Self {
+        Self(Trigger::Percentile(percentile, Arc::default()))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        let Trigger::Percentile(percentile, _) = self.0 else { return Ok(()) };
+        let problem = format_args!("must be a percentile from 50 to below 100, not {percentile}");
+        ConfigError::check((50.0..100.0).contains(&percentile), "hedge", problem)
+    }
+
+    pub(crate) fn delay(&self) -> Option<Duration> {
+        match &self.0 {
+            Trigger::Delay(delay) => Some(*delay),
+            Trigger::Percentile(_, latencies) => lock(latencies).threshold,
+        }
+    }
+
+    pub(crate) fn observe(&self, latency: Duration) {
+        let Trigger::Percentile(percentile, latencies) = &self.0 else { return };
+        let Latencies { ring, seen, threshold } = &mut *lock(latencies);
+        match ring.get_mut(*seen % SAMPLES) {
+            Some(oldest) => *oldest = latency,
+            None => ring.push(latency),
+        }
+        *seen = seen.wrapping_add(1);
+        if seen.is_multiple_of(REFRESH_EVERY) {
+            let rank = ((ring.len() - 1) as f64 * percentile / 100.0).ceil() as usize;
+            *threshold = Some(*ring.clone().select_nth_unstable(rank.min(ring.len() - 1)).1);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+use std::{
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tower_steady_core::{Error, IdempotencyKey, Report, Safety, Verdict};
+
+use crate::RetryPolicy;
+
+/// What a request may tell the dependency about the attempt that it is.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// How many came before it.
+    pub earlier: u32,
+    /// When it is sent.
+    pub sent_at: Instant,
+    /// When it will be given up, if that is fixed.
+    pub until: Option<Instant>,
+}
+
+/// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.
+pub trait Replay<Req> {
+    /// The request as the inner service takes it.
+    type Request;
+    /// What is kept to make it again.
+    type Saved;
+
+    /// Splits a request into its first attempt, what later ones need, and its safety.
+    fn save(&self, request: Req) -> (Self::Request, Self::Saved, Safety);
+
+    /// Makes the same request again, or `None` if it was not kept whole.
+    fn rebuild(&self, saved: &mut Self::Saved) -> Option<Self::Request>;
+
+    /// Whether [`rebuild`](Self::rebuild) would succeed now.
+    fn can_rebuild(&self, _saved: &Self::Saved) -> bool {
+        true
+    }
+
+    /// Whether a rebuilt request could be sent while an earlier one is still going.
+    fn can_hedge(&self, saved: &Self::Saved) -> bool {
+        self.can_rebuild(saved)
+    }
+
+    /// Whether `request` really carries the key that the key layer outside reported.
+    fn carries(&self, _request: &Self::Request, _key: &IdempotencyKey) -> bool {
+        true
+    }
+
+    /// A policy for this request in place of the layer's.
+    fn policy(&self, _saved: &Self::Saved) -> Option<&RetryPolicy> {
+        None
+    }
+
+    /// Writes the attempt's number and time into the request, just before it is sent.
+    fn stamp(&self, _saved: &mut Self::Saved, _request: &mut Self::Request, _attempt: Attempt) {}
+}
+
+/// How to judge the responses to a request type.
+pub trait Judge<Req, Res>: Replay<Req> {
+    /// A response while it is judged, or kept in case no better one comes.
+    type Held;
+    /// The response as the caller gets it.
+    type Response;
+
+    /// Takes in a response, and says how long [`poll_read`](Self::poll_read) may take if more of
+    /// it is needed for the verdict.
+    fn hold(&self, saved: &Self::Saved, response: Res) -> (Self::Held, Option<Duration>);
+
+    /// Reads a bounded part of the response into memory. It is also polled during a backoff, to
+    /// free the connection.
+    fn poll_read(&self, _held: &mut Self::Held, _cx: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// Judges one attempt.
+    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict;
+
+    /// Hands over the call's last response.
+    fn finish(&self, held: Self::Held, report: Report) -> Self::Response;
+}

@@ -1,0 +1,118 @@
+use std::{
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+};
+
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tower::{Layer, Service};
+use tower_steady_core::{
+    BoxError, ConfigError, Error, Stop,
+    layer::{RetryBudget, Shared, lock},
+};
+
+use crate::{Cloned, Judge, Replay, ResponseFuture, RetryPolicy, call::Call, fallback::Fallback};
+
+#[derive(Debug)]
+pub(crate) struct Config<P> {
+    pub(crate) protocol: P,
+    pub(crate) policy: RetryPolicy,
+    pub(crate) fallback: Shared<dyn RetryBudget>,
+    jitter: Mutex<SmallRng>,
+}
+
+impl<P> Config<P> {
+    pub(crate) fn draw(&self) -> [f64; 2] {
+        lock(&self.jitter).random()
+    }
+}
+
+/// Retries a request that failed transiently and is safe to repeat.
+///
+/// The protocol `P` knows the request and response types: [`Cloned`] for any that are `Clone`.
+/// The inner service must be `Clone`; put a `Buffer` around one that is not. With no budget layer
+/// outside it, the layer keeps to a default allowance of its own.
+#[derive(Debug)]
+pub struct RetryLayer<P>(Shared<Config<P>>);
+
+impl<P> RetryLayer<P> {
+    /// Retries by the default [`RetryPolicy`].
+    pub fn new(protocol: P) -> Self {
+        Self::checked(protocol, RetryPolicy::default())
+    }
+
+    /// Retries by `policy`.
+    ///
+    /// # Errors
+    ///
+    /// Names a setting that makes no sense.
+    pub fn with_policy(protocol: P, policy: RetryPolicy) -> Result<Self, ConfigError> {
+        policy.check()?;
+        Ok(Self::checked(protocol, policy))
+    }
+
+    /// Makes the jitter repeatable, for tests and simulations.
+    pub fn seeded(self, seed: u64) -> Self {
+        *lock(&self.0.jitter) = SmallRng::seed_from_u64(seed);
+        self
+    }
+
+    fn checked(protocol: P, policy: RetryPolicy) -> Self {
+        let fallback = Shared::<dyn RetryBudget>::new(Arc::new(Fallback::default()));
+        let jitter = Mutex::new(rand::make_rng());
+        Self(Shared::new(Arc::new(Config { protocol, policy, fallback, jitter })))
+    }
+}
+
+impl<Req, Res> Default for RetryLayer<Cloned<Req, Res>> {
+    fn default() -> Self {
+        Self::new(Cloned::new())
+    }
+}
+
+impl<P> Clone for RetryLayer<P> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S, P> Layer<S> for RetryLayer<P> {
+    type Service = RetryService<S, P>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        RetryService { inner, config: self.0.clone() }
+    }
+}
+
+/// The service that a [`RetryLayer`] makes.
+#[derive(Debug)]
+pub struct RetryService<S, P> {
+    inner: S,
+    config: Shared<Config<P>>,
+}
+
+impl<S, P, Req> Service<Req> for RetryService<S, P>
+where
+    P: Replay<Req> + Judge<Req, S::Response>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
+{
+    type Response = P::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, P, Req>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(|error| Error::not_sent(error, Stop::NotRetryable))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let (call, request) = Call::begin(self.inner.clone(), self.config.lend(), request);
+        ResponseFuture::start(call, &mut self.inner, request)
+    }
+}
+
+impl<S: Clone, P> Clone for RetryService<S, P> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), config: self.config.clone() }
+    }
+}
