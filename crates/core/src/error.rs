@@ -59,13 +59,17 @@ impl Error {
 
     /// The first cause of type `E`, at any depth.
     pub fn find<E: StdError + 'static>(&self) -> Option<&E> {
+        self.causes().find_map(|cause| cause.downcast_ref())
+    }
+
+    /// The last real error and everything that caused it, outermost first.
+    pub fn causes(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
         let first: &(dyn StdError + 'static) = &*self.0.cause;
         // `io::Error::source` skips the error that it wraps.
         iter::successors(Some(first), |error| match error.downcast_ref::<io::Error>() {
             Some(io) => io.get_ref().map(|wrapped| wrapped as _),
             None => (*error).source(),
         })
-        .find_map(|error| error.downcast_ref())
     }
 
     /// The last real error, as the inner service gave it.

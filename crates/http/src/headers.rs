@@ -12,7 +12,7 @@ pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key
 pub const REQUEST_TIMEOUT_MS: HeaderName = HeaderName::from_static("request-timeout-ms");
 /// Request: how many attempts came before this one.
 pub const RETRY_ATTEMPT: HeaderName = HeaderName::from_static("retry-attempt");
-/// Response: `false` forbids a retry, and `true` invites one.
+/// Response: `false` forbids a retry.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("should-retry");
 /// Response: `not-sent`, `failed` or `unknown`.
 pub const REQUEST_OUTCOME: HeaderName = HeaderName::from_static("request-outcome");
@@ -111,9 +111,23 @@ pub(crate) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -
     Some(headers.get(name)?.to_str().unwrap_or_default().trim())
 }
 
-/// Whether the header is `true` or `false`, in any case.
-pub(crate) fn flag(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<bool> {
-    text(headers, name)?.to_ascii_lowercase().parse().ok()
+/// Whether any line of the header is `word`, in any case.
+pub(crate) fn says(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+    let words = headers.get_all(name).into_iter();
+    let mut words = words.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    words.any(|said| said.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// Replaces or removes a header. A map that is full is left as it is.
+pub(crate) fn set(
+    headers: &mut HeaderMap,
+    name: HeaderName,
+    value: Option<impl Into<HeaderValue>>,
+) {
+    match value {
+        Some(value) => drop(headers.try_insert(name, value.into())),
+        None => drop(headers.remove(name)),
+    }
 }
 
 const GRPC_UNITS: [(char, u64); 6] = [

@@ -1,8 +1,19 @@
 //! HTTP and gRPC for tower-steady.
+//!
+//! [`Http`] adapts the client layers to HTTP, and [`InboundLayer`] carries deadlines and keys
+//! through a server. Most programs use both through the `tower-steady` crate.
 
+mod body;
+mod client;
 pub mod headers;
+mod inbound;
 mod problem;
+mod scope;
 #[cfg(feature = "server")]
 pub mod server;
 
+pub use body::{Body, Buffered, Timed};
+pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
+pub use inbound::{InboundFuture, InboundLayer, InboundService};
 pub use problem::Problem;
+pub use scope::Scope;

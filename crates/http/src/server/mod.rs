@@ -17,9 +17,10 @@ mod service;
 mod status;
 mod transaction;
 
+pub use crate::Scope;
 pub use body::Body;
 pub use judge::NotApplied;
-pub use keys::{KeyRule, Scope};
+pub use keys::KeyRule;
 pub use layer::{DedupeLayer, Reconciled};
 pub use service::{Deduped, ResponseFuture};
 pub use status::StatusRoute;

@@ -1,0 +1,141 @@
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+use tower_steady_core::BoxError;
+
+pin_project! {
+    /// A body whose start may have been read ahead. Its reader still gets all of it: data,
+    /// trailers, and any error.
+    pub struct Buffered<B> {
+        // The body stays here, unboxed, until something reads ahead.
+        #[pin]
+        untouched: Option<B>,
+        ahead: Option<Box<Ahead<B>>>,
+    }
+}
+
+struct Ahead<B> {
+    data: BytesMut,
+    rest: Option<Pin<Box<B>>>,
+    /// How it ended, if not plainly.
+    end: Option<Result<HeaderMap, BoxError>>,
+}
+
+impl<B> Buffered<B> {
+    #[inline]
+    pub(crate) fn new(body: B) -> Self {
+        Self { untouched: Some(body), ahead: None }
+    }
+
+    /// A body made of `data` alone.
+    pub(crate) fn from_bytes(data: Bytes) -> Self {
+        Self {
+            untouched: None,
+            ahead: Some(Box::new(Ahead { data: data.into(), rest: None, end: None })),
+        }
+    }
+
+    /// What has been read ahead.
+    pub(crate) fn data(&self) -> &[u8] {
+        self.ahead.as_ref().map_or(&[], |ahead| &ahead.data)
+    }
+
+    /// The trailers or the error, if reading ahead got that far.
+    pub(crate) fn end(&self) -> Option<&Result<HeaderMap, BoxError>> {
+        self.ahead.as_ref()?.end.as_ref()
+    }
+
+    /// Whether reading ahead reached the end, or an error.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.ahead.as_ref().is_some_and(|ahead| ahead.rest.is_none())
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Buffered<B> {
+    /// Reads ahead to the end, or to the first frame that takes it past `limit`.
+    pub(crate) fn poll_fill(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+        let ahead = self.ahead.get_or_insert_with(|| {
+            Box::new(Ahead {
+                data: BytesMut::new(),
+                rest: self.untouched.take().map(Box::pin),
+                end: None,
+            })
+        });
+        while let Some(rest) = ahead.rest.as_mut().filter(|_| ahead.data.len() <= limit) {
+            match ready!(rest.as_mut().poll_frame(cx)).map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(data))) => ahead.data.extend_from_slice(&data),
+                Some(Ok(Err(frame))) => {
+                    (ahead.rest, ahead.end) = (None, frame.into_trailers().ok().map(Ok))
+                }
+                Some(Err(error)) => (ahead.rest, ahead.end) = (None, Some(Err(error.into()))),
+                None => ahead.rest = None,
+            }
+        }
+        Poll::Ready(())
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.project();
+        let source = match this.ahead.as_deref_mut() {
+            None => this.untouched.as_pin_mut(),
+            Some(Ahead { data, .. }) if !data.is_empty() => {
+                return Poll::Ready(Some(Ok(Frame::data(data.split().freeze()))));
+            }
+            Some(Ahead { rest: None, end, .. }) => {
+                return Poll::Ready(end.take().map(|end| end.map(Frame::trailers)));
+            }
+            Some(Ahead { rest: Some(rest), .. }) => Some(rest.as_mut()),
+        };
+        source.map_or(Poll::Ready(None), |source| source.poll_frame(cx).map_err(Into::into))
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        match self.ahead.as_deref() {
+            None => self.untouched.as_ref().is_none_or(B::is_end_stream),
+            Some(Ahead { data, rest, end }) => {
+                data.is_empty() && end.is_none() && rest.as_deref().is_none_or(B::is_end_stream)
+            }
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        // An exact length would pass a cut body off as whole, or stop HTTP/1 sending trailers.
+        if self.end().is_some() {
+            return SizeHint::new();
+        }
+        let source = self.untouched.as_ref().or_else(|| self.ahead.as_ref()?.rest.as_deref());
+        let rest = source.map_or(Some(0), |source| source.size_hint().exact());
+        rest.map_or_else(SizeHint::new, |rest| {
+            SizeHint::with_exact(rest.saturating_add(self.data().len() as u64))
+        })
+    }
+}
+
+impl<B> Default for Buffered<B> {
+    fn default() -> Self {
+        Self { untouched: None, ahead: None }
+    }
+}
+
+impl<B> fmt::Debug for Buffered<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffered").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,235 @@
+//! A streamed body that is recorded as it is sent, so that a later attempt can replay what went
+//! and then read on. Nothing is read ahead: a bidirectional stream would hang.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Body as _, Frame, SizeHint};
+use tower_steady_core::{BoxError, layer::lock};
+
+use super::Body;
+
+/// How much of one dependency's streamed bodies may be kept.
+#[derive(Debug)]
+pub(crate) struct Quota {
+    per_request: usize,
+    free: AtomicUsize,
+}
+
+impl Quota {
+    pub(crate) fn new(per_request: usize, total: usize) -> Self {
+        Self { per_request, free: AtomicUsize::new(total) }
+    }
+}
+
+/// What a frame is charged beyond its bytes, so that a flood of tiny ones is bounded too.
+const FRAME_OVERHEAD: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the request body has passed to a later attempt, or has already failed")]
+struct Unavailable;
+
+struct Tape {
+    source: Body,
+    state: Source,
+    hint: SizeHint,
+    frames: Vec<Bytes>,
+    trailers: Option<HeaderMap>,
+    bytes: usize,
+    charged: usize,
+    quota: Arc<Quota>,
+    /// Whether `frames` holds everything that the source has given.
+    whole: bool,
+    /// Whether another attempt could still want it.
+    wanted: bool,
+    /// The one reader that may read from the source, and its waker while it waits there.
+    newest: u32,
+    waker: Option<Waker>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Open,
+    Ended,
+    Failed,
+}
+
+impl Tape {
+    fn keep(&mut self, data: &Bytes) {
+        if !self.whole || data.is_empty() {
+            return;
+        }
+        // A body that arrives in one piece was in memory already, and sharing it costs nothing.
+        let shared = self.frames.is_empty() && self.state == Source::Ended;
+        let cost = if shared { 0 } else { data.len() + FRAME_OVERHEAD };
+        self.bytes += data.len();
+        if self.wanted
+            && (shared || self.bytes <= self.quota.per_request)
+            && self.quota.free.try_update(Relaxed, Relaxed, |free| free.checked_sub(cost)).is_ok()
+        {
+            self.charged += cost;
+            self.frames.push(data.clone());
+        } else {
+            self.discard();
+        }
+    }
+
+    fn discard(&mut self) {
+        (self.whole, self.frames) = (false, Vec::new());
+        self.quota.free.fetch_add(std::mem::take(&mut self.charged), Relaxed);
+    }
+
+    fn is_complete(&self) -> bool {
+        self.whole && self.state == Source::Ended
+    }
+}
+
+impl Drop for Tape {
+    fn drop(&mut self) {
+        self.discard();
+    }
+}
+
+/// The call's hold on a recording. Dropping it stops the recording, not the body.
+pub(super) struct Recording(Arc<Mutex<Tape>>);
+
+impl Recording {
+    pub(super) fn start(source: Body, quota: Arc<Quota>) -> (Self, Reader) {
+        let tape = Arc::new(Mutex::new(Tape {
+            hint: source.size_hint(),
+            source,
+            state: Source::Open,
+            frames: Vec::new(),
+            trailers: None,
+            bytes: 0,
+            charged: 0,
+            quota,
+            whole: true,
+            wanted: true,
+            newest: 0,
+            waker: None,
+        }));
+        (Self(tape.clone()), Reader::new(tape, 0))
+    }
+
+    /// A reader from the start, which takes the source from any earlier one.
+    pub(super) fn replay(&self) -> Option<Reader> {
+        let mut tape = lock(&self.0);
+        if !tape.whole {
+            return None;
+        }
+        tape.newest += 1;
+        let (reader, superseded) = (Reader::new(self.0.clone(), tape.newest), tape.waker.take());
+        drop(tape);
+        superseded.into_iter().for_each(Waker::wake);
+        Some(reader)
+    }
+
+    pub(super) fn is_replayable(&self) -> bool {
+        lock(&self.0).whole
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        lock(&self.0).is_complete()
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        lock(&self.0).state == Source::Failed
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        lock(&self.0).wanted = false;
+    }
+}
+
+/// One attempt's place in a recording.
+pub(super) struct Reader {
+    tape: Arc<Mutex<Tape>>,
+    id: u32,
+    next_frame: u32,
+    sent_bytes: u64,
+    sent_trailers: bool,
+}
+
+impl Reader {
+    fn new(tape: Arc<Mutex<Tape>>, id: u32) -> Self {
+        Self { tape, id, next_frame: 0, sent_bytes: 0, sent_trailers: false }
+    }
+
+    /// A superseded reader must never end cleanly on part of the body.
+    fn may_read(&self, tape: &Tape) -> bool {
+        tape.is_complete() || (self.id == tape.newest && tape.state != Source::Failed)
+    }
+
+    pub(super) fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut tape = lock(&self.tape);
+        if !self.may_read(&tape) {
+            return Poll::Ready(Some(Err(Unavailable.into())));
+        }
+        let frame = if let Some(data) = tape.frames.get(self.next_frame as usize) {
+            self.next_frame += 1;
+            Frame::data(data.clone())
+        } else if tape.state == Source::Ended {
+            let Some(trailers) = tape.trailers.clone().filter(|_| !self.sent_trailers) else {
+                return Poll::Ready(None);
+            };
+            Frame::trailers(trailers)
+        } else {
+            let Poll::Ready(next) = Pin::new(&mut tape.source).poll_frame(cx) else {
+                tape.waker = Some(cx.waker().clone());
+                return Poll::Pending;
+            };
+            match next {
+                Some(Ok(frame)) => {
+                    if frame.is_trailers() || tape.source.is_end_stream() {
+                        (tape.state, tape.trailers) =
+                            (Source::Ended, frame.trailers_ref().cloned());
+                    }
+                    frame.data_ref().into_iter().for_each(|data| tape.keep(data));
+                    self.next_frame = tape.frames.len() as u32;
+                    frame
+                }
+                Some(Err(error)) => {
+                    tape.state = Source::Failed;
+                    tape.discard();
+                    return Poll::Ready(Some(Err(error)));
+                }
+                None => {
+                    tape.state = Source::Ended;
+                    return Poll::Ready(None);
+                }
+            }
+        };
+        self.sent_bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+        self.sent_trailers |= frame.is_trailers();
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    pub(super) fn is_end_stream(&self) -> bool {
+        let tape = lock(&self.tape);
+        self.may_read(&tape)
+            && tape.state == Source::Ended
+            && self.next_frame as usize >= tape.frames.len()
+            && (self.sent_trailers || tape.trailers.is_none())
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
+        let exact = lock(&self.tape).hint.exact();
+        exact.map_or_else(SizeHint::new, |length| {
+            SizeHint::with_exact(length.saturating_sub(self.sent_bytes))
+        })
+    }
+}

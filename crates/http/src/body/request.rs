@@ -1,0 +1,209 @@
+use std::{
+    any::Any,
+    fmt, mem,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Bytes;
+use http_body::{Body as HttpBody, Frame, SizeHint};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use tower_steady_core::{BoxError, layer::lock};
+use tower_steady_deadline::Activity;
+
+use super::recording::{Quota, Reader, Recording};
+
+/// The transport takes a body in memory in pieces of this size when its progress is watched.
+const PIECE: usize = 256 << 10;
+
+/// The request body that the stack gives to the transport. Any other body converts to it.
+#[derive(Default)]
+pub struct Body {
+    kind: Kind,
+    activity: Option<Activity>,
+}
+
+enum Kind {
+    Memory(Bytes),
+    // The lock only makes the body `Sync`.
+    Stream(Box<Mutex<UnsyncBoxBody<Bytes, BoxError>>>),
+    Recorded(Reader),
+}
+
+impl Default for Kind {
+    fn default() -> Self {
+        Self::Memory(Bytes::new())
+    }
+}
+
+impl Body {
+    /// Wraps `body`, without reading from a stream.
+    #[inline]
+    pub fn new<B>(mut body: B) -> Self
+    where
+        B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let any: &mut dyn Any = &mut body;
+        if let Some(ours) = any.downcast_mut::<Self>() {
+            return mem::take(ours);
+        }
+        if let Some(full) = any.downcast_mut::<Full<Bytes>>()
+            && let Poll::Ready(Some(Ok(frame))) =
+                Pin::new(full).poll_frame(&mut Context::from_waker(Waker::noop()))
+        {
+            return frame.into_data().unwrap_or_default().into();
+        }
+        if body.is_end_stream() {
+            return Self::default();
+        }
+        let stream = Mutex::new(body.map_err(Into::into).boxed_unsync());
+        Self { kind: Kind::Stream(Box::new(stream)), activity: None }
+    }
+
+    /// Reports progress to what `watch` gives, unless the body is too small to take any time.
+    #[inline]
+    pub(crate) fn watch(&mut self, watch: impl FnOnce() -> Option<Activity>) {
+        if !matches!(&self.kind, Kind::Memory(bytes) if bytes.len() <= PIECE) {
+            self.activity = watch();
+        }
+    }
+
+    /// Starts keeping the body, within `quota`.
+    #[inline]
+    pub(crate) fn save(&mut self, quota: &Arc<Quota>) -> SavedBody {
+        let kept = match &self.kind {
+            Kind::Memory(bytes) => Kept::Memory(bytes.clone()),
+            Kind::Stream(_) | Kind::Recorded(_) => {
+                let source = Self { kind: mem::take(&mut self.kind), activity: None };
+                let (recording, reader) = Recording::start(source, quota.clone());
+                self.kind = Kind::Recorded(reader);
+                Kept::Recorded(recording)
+            }
+        };
+        SavedBody { kept, activity: self.activity.clone() }
+    }
+}
+
+impl From<Bytes> for Body {
+    #[inline]
+    fn from(bytes: Bytes) -> Self {
+        Self { kind: Kind::Memory(bytes), activity: None }
+    }
+}
+
+impl From<String> for Body {
+    fn from(text: String) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
+impl From<&'static str> for Body {
+    fn from(text: &'static str) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Bytes::from(bytes).into()
+    }
+}
+
+impl HttpBody for Body {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { kind, activity } = &mut *self;
+        let polled = match kind {
+            Kind::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
+            Kind::Memory(bytes) => {
+                let length = if activity.is_some() { bytes.len().min(PIECE) } else { bytes.len() };
+                Poll::Ready(Some(Ok(Frame::data(bytes.split_to(length)))))
+            }
+            Kind::Stream(stream) => Pin::new(&mut *lock(stream)).poll_frame(cx),
+            Kind::Recorded(reader) => reader.poll_frame(cx),
+        };
+        if let (Poll::Ready(_), Some(activity)) = (&polled, activity) {
+            activity.touch();
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Memory(bytes) => bytes.is_empty(),
+            Kind::Stream(stream) => lock(stream).is_end_stream(),
+            Kind::Recorded(reader) => reader.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Kind::Stream(stream) => lock(stream).size_hint(),
+            Kind::Recorded(reader) => reader.size_hint(),
+        }
+    }
+}
+
+impl fmt::Debug for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Body").finish_non_exhaustive()
+    }
+}
+
+/// What is kept of a [`Body`] for later attempts.
+pub(crate) struct SavedBody {
+    kept: Kept,
+    activity: Option<Activity>,
+}
+
+enum Kept {
+    Memory(Bytes),
+    Recorded(Recording),
+}
+
+impl SavedBody {
+    /// The same body from its start, unless it was not kept whole.
+    pub(crate) fn replay(&self) -> Option<Body> {
+        let kind = match &self.kept {
+            Kept::Memory(bytes) => Kind::Memory(bytes.clone()),
+            Kept::Recorded(recording) => Kind::Recorded(recording.replay()?),
+        };
+        Some(Body { kind, activity: self.activity.clone() })
+    }
+
+    fn recording(&self) -> Option<&Recording> {
+        match &self.kept {
+            Kept::Memory(_) => None,
+            Kept::Recorded(recording) => Some(recording),
+        }
+    }
+
+    pub(crate) fn is_replayable(&self) -> bool {
+        self.recording().is_none_or(Recording::is_replayable)
+    }
+
+    /// Whether all of it is in memory, so that several attempts can send it at once.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.recording().is_none_or(Recording::is_complete)
+    }
+
+    /// Whether the caller's own stream failed.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.recording().is_some_and(Recording::has_failed)
+    }
+
+    /// Whether there is known to be something after the head.
+    pub(crate) fn has_content(&self) -> bool {
+        match &self.kept {
+            Kept::Memory(bytes) => !bytes.is_empty(),
+            Kept::Recorded(_) => true,
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! A server's word on whether and when to come back.
+
+use std::time::{Duration, SystemTime};
+
+use http::{
+    HeaderMap,
+    header::{DATE, RETRY_AFTER},
+};
+
+use crate::headers::{self, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
+
+pub(super) fn forbids_retry(headers: &HeaderMap) -> bool {
+    let spellings =
+        [SHOULD_RETRY, STRIPE_SHOULD_RETRY, http::HeaderName::from_static("x-should-retry")];
+    spellings.into_iter().any(|name| headers::says(headers, name, "false"))
+}
+
+/// The least wait that the server asked for. A value that is no time is no hint.
+pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let millis =
+        |name| headers::parse_decimal(headers::text(headers, name)?, Duration::from_millis(1));
+    millis("retry-after-ms").or_else(|| millis("x-amz-retry-after")).or_else(|| {
+        let lines = headers.get_all(RETRY_AFTER).iter().filter_map(|value| value.to_str().ok());
+        lines.filter_map(|text| until_date(text, headers).or_else(|| seconds(text))).max()
+    })
+}
+
+/// Proxies join repeated header lines with commas.
+fn seconds(text: &str) -> Option<Duration> {
+    text.split(',')
+        .filter_map(|text| headers::parse_decimal(text.trim(), Duration::from_secs(1)))
+        .max()
+}
+
+/// Measured from the response's own `Date`, so that skew between the two clocks cancels out.
+fn until_date(text: &str, headers: &HeaderMap) -> Option<Duration> {
+    let then = httpdate::parse_http_date(text).ok()?;
+    let sent = headers::text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
+    Some(then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default())
+}

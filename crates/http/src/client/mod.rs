@@ -1,0 +1,16 @@
+//! The client's side: what the four layers need to know of HTTP.
+
+mod hint;
+mod judge;
+mod options;
+mod outcome;
+mod prepare;
+mod replay;
+mod rules;
+mod status;
+mod transport;
+
+pub use options::CallOptions;
+pub use outcome::OutcomeExt;
+pub use rules::{Classifier, Http, Reply, Route, Rules};
+pub(crate) use status::is_failure;

@@ -1,0 +1,57 @@
+use std::{borrow::Cow, time::Duration};
+
+use tower_steady_core::{IdempotencyKey, Safety};
+
+/// Settings for one call, put in the request's extensions.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_steady_core::IdempotencyKey;
+/// # use tower_steady_http::CallOptions;
+/// let options = CallOptions::new()
+///     .key(IdempotencyKey::derive("charge", "order-17"))
+///     .deadline(Duration::from_secs(2));
+/// let request = http::Request::post("/v1/charges").extension(options).body(())?;
+/// # Ok::<(), http::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct CallOptions {
+    pub(crate) key: Option<IdempotencyKey>,
+    pub(crate) step: Option<Cow<'static, str>>,
+    pub(crate) deadline: Option<Duration>,
+    pub(crate) endless: bool,
+    pub(crate) safety: Option<Safety>,
+}
+
+impl CallOptions {
+    /// No settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sends this key, unless the request already has the key's header.
+    pub fn key(self, key: IdempotencyKey) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// Names the step that a child key is derived from, in place of the method and path. Calls to
+    /// one endpoint whose order can vary between runs need names.
+    pub fn step(self, name: impl Into<Cow<'static, str>>) -> Self {
+        Self { step: Some(name.into()), ..self }
+    }
+
+    /// Gives the call at most `limit`. A sooner deadline still wins.
+    pub fn deadline(self, limit: Duration) -> Self {
+        Self { deadline: Some(limit), ..self }
+    }
+
+    /// Ends the deadline at the response's head, for a stream that may stay open or silent.
+    pub fn endless_response(self) -> Self {
+        Self { endless: true, ..self }
+    }
+
+    /// Says what a repeat would do, whatever the method.
+    pub fn safety(self, safety: Safety) -> Self {
+        Self { safety: Some(safety), ..self }
+    }
+}

@@ -1,0 +1,215 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use http::{HeaderMap, HeaderName, Method, Request, StatusCode};
+use tower_steady_core::{ConfigError, Error, Safety, Verdict};
+use tower_steady_retry::RetryPolicy;
+
+use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
+
+/// Adapts the deadline, key and retry layers to HTTP, by one dependency's [`Rules`].
+///
+/// The `tower-steady` crate's builder does this for you. By hand:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower::ServiceBuilder;
+/// use tower_steady_deadline::DeadlineLayer;
+/// use tower_steady_http::Http;
+/// use tower_steady_idempotency::IdempotencyKeyLayer;
+/// use tower_steady_retry::RetryLayer;
+///
+/// let http = Http::default();
+/// let layers = ServiceBuilder::new()
+///     .layer(DeadlineLayer::new(Duration::from_secs(5)).covering(http.clone()))
+///     .layer(IdempotencyKeyLayer::new(http.clone()).dedupe_window(Duration::from_secs(3600)))
+///     .layer(RetryLayer::new(http));
+/// ```
+#[derive(Clone, Debug)]
+pub struct Http {
+    pub(super) rules: Arc<Rules>,
+    pub(super) quota: Arc<Quota>,
+}
+
+impl Http {
+    /// Follows `rules`.
+    ///
+    /// # Errors
+    ///
+    /// Names a route's setting that makes no sense.
+    pub fn new(rules: Rules) -> Result<Self, ConfigError> {
+        rules.routes.iter().try_for_each(Route::check)?;
+        let quota = Arc::new(Quota::new(rules.replay_per_request, rules.replay_total));
+        Ok(Self { rules: Arc::new(rules), quota })
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self::new(Rules::default()).expect("the defaults have no routes")
+    }
+}
+
+/// What is known of one HTTP dependency. By default it is trusted with nothing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rules {
+    /// Its name, which goes into child keys.
+    pub name: String,
+    /// It is yours: it is told each attempt's time and number, and its `request-outcome` is believed.
+    pub internal: bool,
+    /// It dedupes by key, so its `request-outcome` is believed.
+    pub dedupes: bool,
+    /// It honours `If-Match` and `If-None-Match: *`, which makes such writes safe to repeat.
+    pub honours_preconditions: bool,
+    /// It answers 429 and 503 only before doing any work, so any request may then be repeated.
+    pub refuses_before_work: bool,
+    /// Whether a write with no key is given one. True by default.
+    pub makes_keys: bool,
+    /// The header that carries the key.
+    pub key_header: HeaderName,
+    /// The most bytes of one streamed request body kept for replay: 1 MiB.
+    pub replay_per_request: usize,
+    /// The most kept for all calls at once: 64 MiB.
+    pub replay_total: usize,
+    /// Asked in order, before the built-in rules.
+    pub classifiers: Vec<Classifier>,
+    /// Exceptions for some requests. The most specific one that matches applies.
+    pub routes: Vec<Route>,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            internal: false,
+            dedupes: false,
+            honours_preconditions: false,
+            refuses_before_work: false,
+            makes_keys: true,
+            key_header: IDEMPOTENCY_KEY,
+            replay_per_request: 1 << 20,
+            replay_total: 64 << 20,
+            classifiers: Vec::new(),
+            routes: Vec::new(),
+        }
+    }
+}
+
+impl Rules {
+    /// The index of the request's route: the longest path, and then one that names the method.
+    #[inline]
+    pub(super) fn route_index<B>(&self, request: &Request<B>) -> Option<usize> {
+        let matching = self.routes.iter().enumerate().filter(|(_, route)| route.matches(request));
+        matching
+            .max_by_key(|(_, route)| (route.path.len(), route.method.is_some()))
+            .map(|(index, _)| index)
+    }
+
+    #[inline]
+    pub(super) fn route<B>(&self, request: &Request<B>) -> Option<&Route> {
+        self.routes.get(self.route_index(request)?)
+    }
+}
+
+/// Settings for the requests to one path, in place of the dependency's.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Route {
+    /// Matches this path exactly or, if it ends in `/`, everything under it.
+    pub path: String,
+    /// Matches only this method.
+    pub method: Option<Method>,
+    /// What a repeat would do, whatever the method.
+    pub safety: Option<Safety>,
+    /// Whether the dependency dedupes these requests. By default, those of any method that is
+    /// not idempotent.
+    pub keyed: Option<bool>,
+    /// The deadline.
+    pub deadline: Option<Duration>,
+    /// Attempts, backoff, attempt timeout and hedging.
+    pub retry: Option<RetryPolicy>,
+}
+
+impl Route {
+    /// A route for `path` that changes nothing yet.
+    pub fn new(path: impl Into<String>) -> Self {
+        Self { path: path.into(), ..Self::default() }
+    }
+
+    fn matches<B>(&self, request: &Request<B>) -> bool {
+        let below = request.uri().path().strip_prefix(&self.path);
+        below.is_some_and(|below| below.is_empty() || self.path.ends_with('/'))
+            && self.method.as_ref().is_none_or(|method| method == request.method())
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        let problem = format_args!("must start with a slash, unlike {:?}", self.path);
+        ConfigError::check(self.path.starts_with('/'), "path", problem)?;
+        ConfigError::check(
+            self.deadline != Some(Duration::ZERO),
+            "deadline",
+            "must be above zero",
+        )?;
+        self.retry.as_ref().map_or(Ok(()), RetryPolicy::check)
+    }
+}
+
+/// A response, as a [`Classifier`] sees it.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Reply<'a> {
+    /// Its status.
+    pub status: StatusCode,
+    /// Its headers.
+    pub headers: &'a HeaderMap,
+    /// As much of its body as was read; see [`Classifier::reading_body`].
+    pub body: &'a [u8],
+}
+
+impl fmt::Debug for Reply<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply").field("status", &self.status).finish_non_exhaustive()
+    }
+}
+
+type Classify = dyn Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sync;
+
+/// Judges attempts by a dependency's own conventions, or returns `None` to pass. The server's
+/// `Retry-After`, its "do not retry" and its "outcome unknown" apply on top of any verdict.
+///
+/// ```
+/// # use tower_steady_core::Verdict;
+/// # use tower_steady_http::Classifier;
+/// let out_of_quota = Classifier::reading_body(|result| {
+///     let body = String::from_utf8_lossy(result.ok()?.body);
+///     body.contains("insufficient_quota").then_some(Verdict::refused())
+/// });
+/// ```
+#[derive(Clone)]
+pub struct Classifier {
+    pub(super) classify: Arc<Classify>,
+    pub(super) reads_body: bool,
+}
+
+impl Classifier {
+    /// Judges by the error, or by the status and headers.
+    pub fn new(
+        classify: impl Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sync + 'static,
+    ) -> Self {
+        Self { classify: Arc::new(classify), reads_body: false }
+    }
+
+    /// Also sees the first 64 KiB of a 4xx or 5xx body, or what arrives in a second. The caller
+    /// still gets the whole body.
+    pub fn reading_body(
+        classify: impl Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sync + 'static,
+    ) -> Self {
+        Self { reads_body: true, ..Self::new(classify) }
+    }
+}
+
+impl fmt::Debug for Classifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Classifier").field("reads_body", &self.reads_body).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,72 @@
+//! What a failing response says of its attempt.
+
+use http::{
+    HeaderMap, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+use tower_steady_core::{Effect, Verdict};
+
+use super::{Reply, Rules};
+use crate::{
+    Problem,
+    headers::{self, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
+};
+
+#[inline]
+pub(crate) fn is_failure(status: StatusCode) -> bool {
+    status.as_u16() >= 400
+}
+
+/// "It may have applied" is believed from anyone.
+pub(super) fn admits_doubt(headers: &HeaderMap) -> bool {
+    headers::says(headers, REQUEST_OUTCOME, "unknown")
+}
+
+/// Whether the body may hold one of Stripe's errors about the key, which no header announces.
+pub(super) fn may_explain_key(status: StatusCode, headers: &HeaderMap) -> bool {
+    matches!(status.as_u16(), 400 | 409 | 422)
+        && Problem::of(headers).is_none()
+        && headers::text(headers, CONTENT_TYPE).is_some_and(|media| media.contains("json"))
+}
+
+/// Finds "in progress" or "key mismatch" as servers other than ours say them.
+fn foreign_problem(reply: Reply<'_>) -> Option<Problem> {
+    let document: serde_json::Value = serde_json::from_slice(reply.body).unwrap_or_default();
+    let (code, class) = (&document["error"]["code"], &document["error"]["type"]);
+    if reply.status == StatusCode::CONFLICT
+        && (reply.headers.contains_key(RETRY_AFTER) || code == "idempotency_key_in_use")
+    {
+        Some(Problem::InProgress)
+    } else {
+        (class == "idempotency_error").then_some(Problem::KeyMismatch)
+    }
+}
+
+pub(super) fn classify(reply: Reply<'_>, rules: &Rules, keyed: bool) -> Verdict {
+    let Reply { status, headers, .. } = reply;
+    let replayed = keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true");
+    let believed =
+        |word| (rules.internal || rules.dedupes) && headers::says(headers, REQUEST_OUTCOME, word);
+    let verdict = Verdict::new(match status.as_u16() {
+        400..500 if replayed => Effect::RefusalReplayed,
+        _ if !replayed && believed("not-sent") => Effect::NotSent,
+        429 | 503 if !replayed && rules.refuses_before_work => Effect::NotApplied,
+        400..500 => Effect::Refused,
+        _ if believed("failed") => Effect::Refused,
+        _ => Effect::Unknown,
+    });
+    if replayed {
+        return verdict;
+    }
+    let problem = Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?);
+    match (problem, status.as_u16()) {
+        (Some(Problem::InProgress), _) => Verdict::in_progress(),
+        (Some(Problem::KeyMismatch), _) => Verdict::unknown(),
+        (Some(Problem::Overloaded | Problem::DeadlineExceeded), _) | (_, 429) => {
+            verdict.throttled()
+        }
+        (_, 503) if headers.contains_key("x-envoy-overloaded") => verdict.throttled(),
+        (_, 408 | 502..=504) => verdict.transient(),
+        _ => verdict,
+    }
+}

@@ -1,0 +1,51 @@
+//! What a transport error proves. Without proof, the request may have arrived.
+
+use std::io;
+
+use tower_steady_core::{Error, Outcome, Verdict};
+
+use crate::body::SavedBody;
+
+pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
+    // A stack further in knows of attempts that its last error does not.
+    let unsent = if error.has_report() {
+        error.outcome() == Outcome::NotSent
+    } else {
+        proves_unsent(error, body)
+    };
+    let verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
+    let mut io_errors =
+        error.causes().filter_map(|cause| cause.downcast_ref::<io::Error>()).peekable();
+    let from_network = io_errors.peek().is_some() || is_protocol_failure(error);
+    // TLS libraries report a bad certificate as invalid data, or with no I/O error at all, and a
+    // connection lost in the handshake as what it is.
+    let permanent =
+        io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData) || body.has_failed();
+    if error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some() {
+        verdict.throttled()
+    } else if from_network && !permanent {
+        verdict.transient()
+    } else {
+        verdict
+    }
+}
+
+fn proves_unsent(error: &Error, body: &SavedBody) -> bool {
+    use h2::Reason;
+    use hyper_util::client::legacy;
+
+    let never_connected = error.find::<legacy::Error>().is_some_and(legacy::Error::is_connect);
+    // On HTTP/2 a cancelled request's head may have gone, and without a body that is all of it.
+    let never_started =
+        error.find::<hyper::Error>().is_some_and(hyper::Error::is_canceled) && body.has_content();
+    let turned_away = error.find::<h2::Error>().is_some_and(|h2| {
+        let reason = if h2.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
+        h2.is_remote() && h2.reason() == Some(reason)
+    });
+    never_connected || never_started || turned_away
+}
+
+fn is_protocol_failure(error: &Error) -> bool {
+    error.find::<hyper::Error>().is_some_and(|hyper| !hyper.is_user())
+        || error.find::<h2::Error>().is_some()
+}

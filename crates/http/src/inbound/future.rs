@@ -1,0 +1,111 @@
+use std::{
+    pin::Pin,
+    task::{self, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response};
+use pin_project_lite::pin_project;
+use tower_steady_core::{Context, Report, Scoped, layer::Timer};
+
+use super::shed::Slot;
+use crate::{
+    Buffered, Problem,
+    headers::{self, GRPC_STATUS, REQUEST_OUTCOME},
+};
+
+pin_project! {
+    /// The future of an [`InboundService`](super::InboundService).
+    #[derive(Debug)]
+    pub struct InboundFuture<F> {
+        #[pin]
+        handler: Option<Scoped<F>>,
+        running: Option<Running>,
+        refusal: Option<Box<Response<Bytes>>>,
+    }
+}
+
+#[derive(Debug)]
+struct Running {
+    context: Context,
+    timer: Timer,
+    grpc: bool,
+    _slot: Option<Slot>,
+}
+
+impl<F: Future> InboundFuture<F> {
+    pub(super) fn running(handler: F, context: Context, slot: Option<Slot>, grpc: bool) -> Self {
+        let handler = Some(context.scope(handler));
+        Self {
+            handler,
+            running: Some(Running { context, timer: Timer::default(), grpc, _slot: slot }),
+            refusal: None,
+        }
+    }
+
+    pub(super) fn refused(problem: Problem, detail: &str, grpc: bool) -> Self {
+        let mut response = problem.response(grpc, detail);
+        response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
+        if problem == Problem::Overloaded {
+            headers::forbid_retry(response.headers_mut());
+        }
+        Self { handler: None, running: None, refusal: Some(Box::new(response)) }
+    }
+}
+
+impl<F, R, E> Future for InboundFuture<F>
+where
+    F: Future<Output = Result<Response<R>, E>>,
+{
+    type Output = Result<Response<Buffered<R>>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let (Some(handler), Some(running)) =
+            (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
+        else {
+            let refusal = this.refusal.take().expect("polled after completion");
+            return Poll::Ready(Ok(refusal.map(Buffered::from_bytes)));
+        };
+        let mut result = match (handler.poll(cx), running.context.deadline()) {
+            (Poll::Ready(result), _) => result.map(|response| response.map(Buffered::new)),
+            (Poll::Pending, None) => return Poll::Pending,
+            (Poll::Pending, Some(deadline)) => {
+                ready!(running.timer.poll_until(deadline, cx));
+                let detail = "The deadline passed while the request was being handled.";
+                let mut response = Problem::DeadlineExceeded.response(running.grpc, detail);
+                response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+                Ok(response.map(Buffered::from_bytes))
+            }
+        };
+        if let Ok(response) = &mut result {
+            speak_for_children(response, &running.context);
+        }
+        this.handler.set(None);
+        *this.running = None;
+        Poll::Ready(result)
+    }
+}
+
+/// Makes a failure's headers true of the calls that the handler made.
+fn speak_for_children<B>(response: &mut Response<B>, context: &Context) {
+    let grpc_failure = response.headers().get(GRPC_STATUS).is_some_and(|status| status != "0");
+    if !grpc_failure && !crate::client::is_failure(response.status()) {
+        return;
+    }
+    // A report means that the handler returned a child's response as its own. The child's "not
+    // sent" says nothing of what the handler did first.
+    let child_in_doubt =
+        response.extensions_mut().remove::<Report>().map(|report| report.outcome.is_unknown());
+    let headers = response.headers_mut();
+    if child_in_doubt == Some(true)
+        || (headers.contains_key(REQUEST_OUTCOME) && context.may_have_applied())
+    {
+        headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+    } else if child_in_doubt.is_some() {
+        headers.remove(REQUEST_OUTCOME);
+    }
+    if context.retries_spent() {
+        headers::forbid_retry(headers);
+    }
+}

@@ -1,0 +1,163 @@
+//! The server's side of a chain of services.
+
+mod asked;
+mod future;
+mod shed;
+
+use std::{
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
+
+use http::{HeaderName, Request, Response, request::Parts};
+use tower_layer::Layer;
+use tower_service::Service;
+use tower_steady_core::Context;
+
+pub use self::future::InboundFuture;
+use self::shed::{Load, Slot};
+use crate::{
+    Buffered, Problem, Scope,
+    headers::{self, IDEMPOTENCY_KEY},
+};
+
+/// Carries a caller's deadline and key through a handler to the calls that it makes, on an axum,
+/// hyper or tonic server.
+///
+/// - The caller's timeout is clamped to the server's own, and work that has already expired is
+///   refused unstarted. When time runs out before the response's head, the handler is dropped and
+///   the answer is 504, or gRPC's `DEADLINE_EXCEEDED`.
+/// - Outbound calls through a tower-steady stack inherit that deadline, and with a
+///   [`scope`](Self::scope) derive their keys from the caller's.
+/// - A failure whose outbound retries were spent or refused tells callers above not to retry.
+///
+/// ```
+/// use std::time::Duration;
+/// use http::{Request, Response};
+/// use tower::{Layer, ServiceExt, service_fn};
+/// use tower_steady_core::Context;
+/// use tower_steady_http::InboundLayer;
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), http::Error> {
+/// let handler = service_fn(async |_| {
+///     let left = Context::current().deadline().unwrap() - tokio::time::Instant::now();
+///     assert_eq!(left, Duration::from_millis(200));
+///     Response::builder().body(String::new())
+/// });
+/// let server = InboundLayer::new(Duration::from_secs(30)).layer(handler);
+/// server.oneshot(Request::get("/").header("request-timeout-ms", 200).body(())?).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct InboundLayer {
+    max: Duration,
+    unasked: Option<Duration>,
+    scope: Option<Scope>,
+    key_header: HeaderName,
+    load: Option<Arc<Load>>,
+}
+
+impl InboundLayer {
+    /// Gives each request what its caller asks for, up to `max`; and `max` if it does not ask.
+    pub fn new(max: Duration) -> Self {
+        Self { max, unasked: Some(max), scope: None, key_header: IDEMPOTENCY_KEY, load: None }
+    }
+
+    /// Gives no deadline to a request that asks for none. This suits a proxy, where each
+    /// dependency's stack has its own limits and long transfers must live on.
+    pub fn only_when_asked(self) -> Self {
+        Self { unasked: None, ..self }
+    }
+
+    /// Derives outbound keys from the tenant that `scope` finds and the caller's key. A dedupe
+    /// layer does this by itself. With neither, outbound keys are random.
+    pub fn scope(self, scope: Scope) -> Self {
+        Self { scope: Some(scope), ..self }
+    }
+
+    /// The header that holds the caller's key: `idempotency-key` unless set.
+    pub fn key_header(self, key_header: HeaderName) -> Self {
+        Self { key_header, ..self }
+    }
+
+    /// Sheds requests while `limit` are being handled, and retries from three quarters of that.
+    /// What is shed gets a 503 that says it was not run and must not be retried.
+    pub fn shed_above(self, limit: usize) -> Self {
+        Self { load: Some(Arc::new(Load::new(limit))), ..self }
+    }
+
+    fn admit(&self, head: &Parts) -> Result<(Context, Option<Slot>), (Problem, String)> {
+        let asked =
+            asked::timeout(&head.headers).map_err(|detail| (Problem::MalformedTimeout, detail))?;
+        let timeout = asked.map(|asked| asked.min(self.max)).or(self.unasked);
+        if timeout == Some(Duration::ZERO) {
+            return Err((Problem::DeadlineExceeded, "The deadline had passed on arrival.".into()));
+        }
+        let overloaded = || (Problem::Overloaded, "The server is shedding load.".into());
+        let slot = self
+            .load
+            .as_ref()
+            .map(|load| load.enter(asked::is_retry(&head.headers)).ok_or_else(overloaded));
+        let slot = slot.transpose()?;
+
+        let mut context = Context::current();
+        if let Some(timeout) = timeout {
+            context = context.with_timeout(timeout);
+        }
+        if let Some(tenant) = self.scope.as_ref().and_then(|scope| scope.tenant(head)) {
+            let key = headers::read_key(&head.headers, &self.key_header);
+            if let Some(key) =
+                key.map_err(|malformed| (Problem::MalformedKey, malformed.to_string()))?
+            {
+                context = context.with_keys(&tenant, &key);
+            }
+        }
+        Ok((context, slot))
+    }
+}
+
+impl<S> Layer<S> for InboundLayer {
+    type Service = InboundService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        InboundService { inner, layer: self.clone() }
+    }
+}
+
+/// The service that an [`InboundLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct InboundService<S> {
+    inner: S,
+    layer: InboundLayer,
+}
+
+impl<S, B, R> Service<Request<B>> for InboundService<S>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+{
+    type Response = Response<Buffered<R>>;
+    type Error = S::Error;
+    type Future = InboundFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let grpc = headers::is_grpc(&head.headers);
+        match self.layer.admit(&head) {
+            Ok((context, slot)) => {
+                let handler = context.in_scope(|| self.inner.call(Request::from_parts(head, body)));
+                InboundFuture::running(handler, context, slot, grpc)
+            }
+            Err((problem, detail)) => InboundFuture::refused(problem, &detail, grpc),
+        }
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl<S: tonic::server::NamedService> tonic::server::NamedService for InboundService<S> {
+    const NAME: &'static str = S::NAME;
+}

@@ -1,0 +1,51 @@
+//! Safe retries for tower. Under default settings there is no duplicate effect, no retry storm,
+//! no attempt past the deadline, and each call has a truthful [`Outcome`].
+//!
+//! A [`Policy`] describes one dependency and builds its [`Stack`]:
+//!
+//! ```
+//! use std::time::Duration;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::{Layer, ServiceExt};
+//! use tower_steady::{Outcome, OutcomeExt, Policy, http::Body};
+//! # use tower_steady_test::{Fault, Proxy};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! # let ok = tower::service_fn(async |_| Ok::<_, std::convert::Infallible>(http::Response::new(String::new())));
+//! # let server = Proxy::to_service(ok, [Fault::DropReply]);
+//! # let url = server.url("/v1/charges");
+//! let payments = Policy::new("payments")
+//!     .deadline(Duration::from_secs(5))
+//!     .dedupe_window(Duration::from_secs(24 * 3600))
+//!     .build()?
+//!     .layer(Client::builder(TokioExecutor::new()).build_http());
+//!
+//! // The first reply is lost, and the retry carries the same key.
+//! let result = payments.oneshot(http::Request::post(url).body(Body::from("amount=5"))?).await;
+//! assert_eq!((result.outcome(), result.report().attempts), (Outcome::Succeeded, 2));
+//! # Ok(()) }
+//! ```
+//!
+//! The stack is [`DeadlineLayer`], [`IdempotencyKeyLayer`], [`BudgetLayer`] and [`RetryLayer`], in
+//! that order. Each also works alone, on any request type.
+
+mod policy;
+mod stack;
+
+pub use policy::Policy;
+pub use stack::{ResponseBody, Stack, Steady};
+pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
+pub use tower_steady_core::{
+    Advice, BoxError, ConfigError, Context, Effect, Error, IdempotencyKey, InvalidKey, OperationId,
+    Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
+};
+pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
+#[cfg(feature = "dedupe")]
+pub use tower_steady_dedupe as dedupe;
+#[cfg(feature = "server")]
+pub use tower_steady_http::server;
+pub use tower_steady_http::{self as http, CallOptions, InboundLayer, OutcomeExt};
+pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
+pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
+#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+pub use tower_steady_store as store;

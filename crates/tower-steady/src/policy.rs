@@ -1,0 +1,177 @@
+use std::time::Duration;
+
+use http::HeaderName;
+use tower_steady_budget::Budget;
+use tower_steady_core::ConfigError;
+use tower_steady_deadline::DeadlineLayer;
+use tower_steady_http::{Classifier, Http, Route, Rules};
+use tower_steady_idempotency::IdempotencyKeyLayer;
+use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
+
+use crate::Stack;
+
+/// What you know of one HTTP or gRPC dependency. See the [crate's example](crate).
+///
+/// With nothing declared, a write that may have arrived is never sent again.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Policy {
+    rules: Rules,
+    retry: RetryPolicy,
+    deadline: Option<Duration>,
+    dedupe_window: Option<Duration>,
+    budget: Option<Budget>,
+    seed: Option<u64>,
+}
+
+impl Policy {
+    /// The defaults, for the dependency called `name`. The name labels its metrics and goes into
+    /// child keys, so keep it the same across releases.
+    pub fn new(name: impl Into<String>) -> Self {
+        let mut rules = Rules::default();
+        rules.name = name.into();
+        Self {
+            rules,
+            retry: RetryPolicy::default(),
+            deadline: None,
+            dedupe_window: None,
+            budget: None,
+            seed: None,
+        }
+    }
+
+    /// The most that a call may take in all: readiness, attempts, waits and the response's body.
+    /// Unless set, a call may be silent for 30 seconds.
+    pub fn deadline(self, limit: Duration) -> Self {
+        Self { deadline: Some(limit), ..self }
+    }
+
+    /// How long an attempt may take to its response's head before another is tried.
+    pub fn attempt_timeout(mut self, limit: Duration) -> Self {
+        self.retry.attempt_timeout = Some(limit);
+        self
+    }
+
+    /// The most attempts in a call, the first included: 3 unless set.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.retry.max_attempts = attempts;
+        self
+    }
+
+    /// The waits between attempts.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.retry.backoff = backoff;
+        self
+    }
+
+    /// Sends another copy of a slow read.
+    pub fn hedge(mut self, hedge: Hedge) -> Self {
+        self.retry.hedge = Some(hedge);
+        self
+    }
+
+    /// A budget with settings of your own, or one that other stacks to this dependency share.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// Declares that the dependency applies each key once, and remembers it for `window`. Writes
+    /// are then given keys, and are safe to repeat.
+    pub fn dedupe_window(self, window: Duration) -> Self {
+        Self { dedupe_window: Some(window), ..self }
+    }
+
+    /// The header that carries the key: `idempotency-key` unless set.
+    pub fn key_header(mut self, name: HeaderName) -> Self {
+        self.rules.key_header = name;
+        self
+    }
+
+    /// Declares that the dependency is yours. It is told each attempt's time and number, and is
+    /// believed when it says that a request was not sent or failed.
+    pub fn internal(mut self) -> Self {
+        self.rules.internal = true;
+        self
+    }
+
+    /// Declares that the dependency honours `If-Match` and `If-None-Match: *`, which makes such
+    /// writes safe to repeat.
+    pub fn honours_preconditions(mut self) -> Self {
+        self.rules.honours_preconditions = true;
+        self
+    }
+
+    /// Declares that the dependency answers 429 and 503 only before doing any work, which makes
+    /// any request safe to repeat after them.
+    pub fn refuses_before_work(mut self) -> Self {
+        self.rules.refuses_before_work = true;
+        self
+    }
+
+    /// How many bytes of streamed request bodies are kept for replay: 1 MiB a request and 64 MiB
+    /// in all, unless set. A body past either is sent once, whole.
+    pub fn replay_limits(mut self, per_request: usize, total: usize) -> Self {
+        (self.rules.replay_per_request, self.rules.replay_total) = (per_request, total);
+        self
+    }
+
+    /// Adds a classifier, which is asked after earlier ones and before the built-in rules.
+    pub fn classifier(mut self, classifier: Classifier) -> Self {
+        self.rules.classifiers.push(classifier);
+        self
+    }
+
+    /// Adds settings for one path or gRPC method.
+    pub fn route(mut self, route: Route) -> Self {
+        self.rules.routes.push(route);
+        self
+    }
+
+    /// Makes the jitter repeatable, for tests and simulations.
+    pub fn seeded(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Builds the stack.
+    ///
+    /// # Errors
+    ///
+    /// Names a setting that makes no sense, or that contradicts another.
+    pub fn build(mut self) -> Result<Stack, ConfigError> {
+        self.check()?;
+        let budget =
+            self.budget.map_or_else(|| Budget::builder().name(&*self.rules.name).build(), Ok)?;
+        self.rules.dedupes = self.dedupe_window.is_some();
+        self.rules.makes_keys = self.rules.dedupes;
+        let http = Http::new(self.rules)?;
+
+        let deadline = self.deadline.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
+        let key = IdempotencyKeyLayer::new(http.clone());
+        let retry = RetryLayer::with_policy(http.clone(), self.retry)?;
+        Ok(Stack {
+            deadline: deadline.covering(http),
+            key: self.dedupe_window.into_iter().fold(key, IdempotencyKeyLayer::dedupe_window),
+            retry: self.seed.into_iter().fold(retry, RetryLayer::seeded),
+            budget,
+        })
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        ConfigError::check(!self.rules.name.is_empty(), "name", "must not be empty")?;
+        for (setting, value) in [("deadline", self.deadline), ("dedupe_window", self.dedupe_window)]
+        {
+            ConfigError::check(value != Some(Duration::ZERO), setting, "must be above zero")?;
+        }
+        let routes = &self.rules.routes;
+        let Some(window) = self.dedupe_window else {
+            let keyed = routes.iter().any(|route| route.keyed == Some(true));
+            return ConfigError::check(!keyed, "keyed", "needs a `dedupe_window`");
+        };
+        // `Duration::MAX` stands for no deadline; the window still stops the retries.
+        let deadlines = routes.iter().map(|route| route.deadline).chain([self.deadline]).flatten();
+        let longest =
+            deadlines.filter(|&deadline| deadline != Duration::MAX).max().unwrap_or_default();
+        let problem = format_args!("({longest:?}) is longer than `dedupe_window` ({window:?})");
+        ConfigError::check(longest <= window, "deadline", problem)
+    }
+}
