@@ -1,6 +1,6 @@
 use std::{
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use pin_project_lite::pin_project;
@@ -9,15 +9,18 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Stop,
-    layer::{Child, RetryBudget, Shared, Signal, handoff},
+    layer::{
+        Child, Deadline, RetryBudget, Shared, Signal,
+        handoff::{self, Watch},
+    },
 };
 
 use crate::Budget;
 
 /// Gives a [`Budget`] to the retry layer inside it.
 ///
-/// With no retry layer inside, it counts each call itself: a response is healthy, and an error is
-/// a failure.
+/// With no retry layer inside, it counts each call itself: a response is healthy, an error is a
+/// failure, and running out of the dependency's own deadline is a timeout.
 ///
 /// ```
 /// # use tower::{BoxError, ServiceBuilder, ServiceExt};
@@ -88,7 +91,9 @@ where
         }
         let mut offer = Some(self.budget.lend());
         let future = Some(handoff::offer_budget(&mut offer, || self.inner.call(request)));
-        ResponseFuture { future, untaken: offer.map(|budget| (budget, Instant::now())) }
+        let unwatched = || Watch { now: Instant::now(), own_deadline: false };
+        let untaken = offer.map(|budget| (budget, handoff::watch().unwrap_or_else(unwatched)));
+        ResponseFuture { future, untaken }
     }
 }
 
@@ -100,7 +105,7 @@ pin_project! {
         #[pin]
         future: Option<F>,
         // The budget and the call's start, if no retry layer is there to count the call.
-        untaken: Option<(Shared<dyn RetryBudget>, Instant)>,
+        untaken: Option<(Shared<dyn RetryBudget>, Watch)>,
     }
 }
 
@@ -117,12 +122,21 @@ where
         let Some(future) = this.future.as_pin_mut() else {
             return Poll::Ready(Err(Error::not_sent(BreakerOpen, Stop::BreakerOpen)));
         };
-        let result = ready!(future.poll(cx));
-        if let Some((budget, started)) = this.untaken.take() {
-            let signal = if result.is_ok() { Signal::Healthy } else { Signal::Failed };
-            budget.record_call(started, signal);
+        let poll = future.poll(cx);
+        if let Some((budget, watch)) = this.untaken {
+            let signal = match poll {
+                Poll::Ready(Ok(_)) => Signal::Healthy,
+                Poll::Ready(Err(_)) => Signal::Failed,
+                Poll::Pending if !Deadline::current().is_some_and(|deadline| deadline.expired) => {
+                    return Poll::Pending;
+                }
+                Poll::Pending if watch.own_deadline => Signal::Overloaded,
+                Poll::Pending => Signal::Neutral,
+            };
+            budget.record_call(watch.now, signal);
+            *this.untaken = None;
         }
-        Poll::Ready(result.map_err(Error::new))
+        poll.map_err(Error::new)
     }
 }
 

@@ -8,8 +8,9 @@ use crate::waiters::Turn;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// Traffic that would release the backlog within this time is left to do so alone.
-const DRAIN_WITHIN: Duration = Duration::from_secs(2);
+/// Traffic that would release the whole backlog within this time is left to do so alone. Steady
+/// traffic always would, since retries only join for the first three seconds of an outage.
+const DRAIN_WITHIN: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
 pub(crate) struct Pace {
@@ -18,13 +19,15 @@ pub(crate) struct Pace {
     reopened: Instant,
     /// Successful first attempts since then.
     traffic: u64,
+    /// Retries released since then.
+    released: u64,
     /// When one attempt may go unpaid, to see how things stand.
     pub(crate) probe_at: Instant,
 }
 
 impl Pace {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { credits: 0, reopened: now, traffic: 0, probe_at: now + SHORTEST_PAUSE }
+        Self { credits: 0, reopened: now, traffic: 0, released: 0, probe_at: now + SHORTEST_PAUSE }
     }
 
     /// The gate is still closed, so successes pay for nothing.
@@ -43,7 +46,8 @@ impl Pace {
     }
 
     /// With too little traffic to pace the backlog, each success releases two, so it ramps up.
-    pub(crate) fn retry_succeeded(&mut self, now: Instant, backlog: usize) {
+    pub(crate) fn retry_succeeded(&mut self, now: Instant, held: usize) {
+        let backlog = self.released + held as u64;
         let elapsed = (now - self.reopened).as_secs_f64();
         if self.traffic as f64 * DRAIN_WITHIN.as_secs_f64() <= backlog as f64 * elapsed {
             self.credits += 2;
@@ -53,6 +57,7 @@ impl Pace {
     pub(crate) fn take_turn(&mut self, now: Instant, may_probe: bool) -> Option<Turn> {
         if self.credits > 0 {
             self.credits -= 1;
+            self.released += 1;
             return Some(Turn::Ordinary);
         }
         (may_probe && now >= self.probe_at).then_some(Turn::Probe)

@@ -56,6 +56,12 @@ pub fn offer_budget<R>(
     lend(&BUDGET, budget, call)
 }
 
+/// The standing watch, left in place.
+#[inline]
+pub fn watch() -> Option<Watch> {
+    WATCH.get()
+}
+
 /// Takes every standing offer.
 #[inline]
 pub fn take() -> (Option<Watch>, Option<Keyed>, Option<Shared<dyn RetryBudget>>) {
