@@ -31,7 +31,6 @@ pub(crate) struct Gate {
     /// Set from the gate's closing until its backlog is gone.
     pace: Option<Pace>,
     in_flight: u32,
-    probing: bool,
     blind_hedges: u32,
 }
 
@@ -48,7 +47,6 @@ impl Gate {
             deposits: 0,
             pace: None,
             in_flight: 0,
-            probing: false,
             blind_hedges: 0,
         }
     }
@@ -82,13 +80,12 @@ impl Gate {
         }
         while self.waiters.held() > 0 && self.has_room_in_flight() {
             let turn = match &mut self.pace {
-                Some(pace) => pace.take_turn(now, !self.probing),
+                Some(pace) => pace.take_turn(now),
                 None => Some(Turn::Ordinary),
             };
             let Some(turn) = turn else { break };
             self.postpone_probe(now);
             self.in_flight += 1;
-            self.probing |= turn == Turn::Probe;
             self.waiters.grant(turn);
         }
         if !closed && self.waiters.held() == 0 {
@@ -105,7 +102,7 @@ impl Gate {
         if !self.is_breaker_open() {
             return true;
         }
-        let probe = self.pace.as_ref().is_none_or(|pace| now >= pace.probe_at);
+        let probe = self.pace.as_ref().is_none_or(|pace| now >= pace.next_probe());
         if probe {
             self.postpone_probe(now);
         }
@@ -163,7 +160,9 @@ impl Gate {
 
     fn land(&mut self, turn: Turn) {
         self.in_flight -= 1;
-        self.probing &= turn != Turn::Probe;
+        if let (Turn::Probe, Some(pace)) = (turn, &mut self.pace) {
+            pace.probe_ended();
+        }
     }
 
     fn postpone_probe(&mut self, now: Instant) {
@@ -173,8 +172,7 @@ impl Gate {
     }
 
     fn next_probe(&self) -> Option<Instant> {
-        let pace = self.pace.as_ref().filter(|_| !self.probing && self.has_room_in_flight());
-        pace.map(|pace| pace.probe_at)
+        self.pace.as_ref().filter(|_| self.has_room_in_flight()).map(Pace::next_probe)
     }
 
     fn available(&self, now: Instant) -> u64 {

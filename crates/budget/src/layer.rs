@@ -127,7 +127,7 @@ where
             let signal = match poll {
                 Poll::Ready(Ok(_)) => Signal::Healthy,
                 Poll::Ready(Err(_)) => Signal::Failed,
-                Poll::Pending if !Deadline::current().is_some_and(|deadline| deadline.expired) => {
+                Poll::Pending if !Deadline::has_expired() => {
                     return Poll::Pending;
                 }
                 Poll::Pending if watch.own_deadline => Signal::Overloaded,

@@ -22,17 +22,27 @@ pub(crate) struct Pace {
     /// Retries released since then.
     released: u64,
     /// When one attempt may go unpaid, to see how things stand.
-    pub(crate) probe_at: Instant,
+    probe_at: Instant,
+    /// When a probe that is under way stops holding up the next. It may hang, or belong to a
+    /// future that nobody polls.
+    probe_lapses: Option<Instant>,
 }
 
 impl Pace {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { credits: 0, reopened: now, traffic: 0, released: 0, probe_at: now + SHORTEST_PAUSE }
+        Self {
+            credits: 0,
+            reopened: now,
+            traffic: 0,
+            released: 0,
+            probe_at: now + SHORTEST_PAUSE,
+            probe_lapses: None,
+        }
     }
 
     /// The gate is still closed, so successes pay for nothing.
     pub(crate) fn hold(&mut self, now: Instant) {
-        *self = Self { probe_at: self.probe_at, ..Self::new(now) };
+        (self.credits, self.reopened, self.traffic, self.released) = (0, now, 0, 0);
     }
 
     /// Something else has just tested the dependency. Probes back off as an outage goes on.
@@ -54,13 +64,24 @@ impl Pace {
         }
     }
 
-    pub(crate) fn take_turn(&mut self, now: Instant, may_probe: bool) -> Option<Turn> {
+    pub(crate) fn take_turn(&mut self, now: Instant) -> Option<Turn> {
         if self.credits > 0 {
             self.credits -= 1;
             self.released += 1;
             return Some(Turn::Ordinary);
         }
-        (may_probe && now >= self.probe_at).then_some(Turn::Probe)
+        (now >= self.next_probe()).then(|| {
+            self.probe_lapses = Some(now + LONGEST_PAUSE);
+            Turn::Probe
+        })
+    }
+
+    pub(crate) fn next_probe(&self) -> Instant {
+        self.probe_lapses.map_or(self.probe_at, |lapses| lapses.max(self.probe_at))
+    }
+
+    pub(crate) fn probe_ended(&mut self) {
+        self.probe_lapses = None;
     }
 
     /// Lets the next waiter have a turn like this one at once.
