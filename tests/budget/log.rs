@@ -1,0 +1,31 @@
+//! What a budget says when its gate closes and reopens.
+
+use std::{
+    fs::{self, File},
+    sync::Arc,
+};
+
+use tempfile::NamedTempFile;
+use tower_steady_budget::Budget;
+
+use crate::support::{Client, OK, count};
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_is_logged_once_and_so_is_its_end() {
+    let file = NamedTempFile::new().unwrap();
+    let writer = Arc::new(File::create(file.path()).unwrap());
+    let subscriber =
+        tracing_subscriber::fmt().without_time().with_target(false).with_writer(writer);
+    let _logging = tracing::subscriber::set_default(subscriber.finish());
+
+    let (client, calls) = Client::with_waiters(Budget::builder().name("payments"), 100).await;
+    client.dependency.answer(OK);
+    assert_eq!(count(calls, None).await, 100);
+
+    let log = fs::read_to_string(file.path()).unwrap();
+    let lines: Vec<_> = log.lines().filter(|line| line.contains("retry budget")).collect();
+    let [closed, reopened] = lines[..] else { panic!("{lines:?}") };
+    assert!(closed.ends_with(r#"retry budget closed dependency="payments" health="down""#));
+    assert!(reopened.ends_with(r#"retry budget reopened dependency="payments""#));
+    assert!(closed.contains("WARN") && reopened.contains("INFO"));
+}
