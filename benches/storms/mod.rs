@@ -1,0 +1,56 @@
+//! The real layers, on a paused clock, against a simulated dependency in trouble.
+
+mod client;
+mod rules;
+mod run;
+mod scenarios;
+mod server;
+
+pub use rules::Rule;
+pub use run::{Step, Tally, run};
+pub use scenarios::{Bound, Scenario, core_scenarios, further_scenarios};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One seed, and one restart's worth of time, unless a bound depends on the whole length.
+    fn check(scenarios: impl IntoIterator<Item = Scenario>) {
+        for scenario in scenarios {
+            let whole =
+                ["Outage", "Slowdown", "outage"].iter().any(|word| scenario.name.contains(word));
+            let seconds = scenario.seconds / if whole { 1.0 } else { 3.0 };
+            let tally = run(&Scenario { seconds, ..scenario }, Rule::Steady, 1);
+            for bound in scenario.bounds {
+                assert!(
+                    bound.is_met(&tally),
+                    "{}: {} is not {bound}",
+                    scenario.name,
+                    bound.figure(&tally)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn the_default_budget_meets_the_core_bounds() {
+        check(core_scenarios());
+    }
+
+    #[test]
+    fn the_default_budget_meets_the_further_bounds() {
+        check(further_scenarios());
+    }
+
+    #[test]
+    fn hedging_cuts_a_slow_tail_for_little_load_and_adds_none_to_an_outage() {
+        let short = |scenario| run(&Scenario { seconds: 10.0, ..scenario }, Rule::Steady, 1);
+        let (mut plain, mut hedged) =
+            (short(Scenario::slow_tail()), short(Scenario::slow_tail().hedged()));
+        assert!(plain.latency(0.999) >= 5.0 * hedged.latency(0.999));
+        assert!(hedged.load() <= 1.06, "{}", hedged.load());
+        for outage in [Scenario::outage(), Scenario::hang()] {
+            assert!(short(outage.hedged()).load() <= 1.01, "{}", outage.name);
+        }
+    }
+}
