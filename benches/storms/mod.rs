@@ -14,11 +14,13 @@ pub use scenarios::{Bound, Scenario, core_scenarios, further_scenarios};
 mod tests {
     use super::*;
 
-    /// One seed, and one restart's worth of time, unless a bound depends on the whole length.
-    fn check(scenarios: impl IntoIterator<Item = Scenario>) {
+    /// Scenarios with these words have a cost at their onset that their bounds spread over the
+    /// whole run. A third of the time is enough for the rest.
+    const RUN_WHOLE: [&str; 4] = ["outage", "slowdown", "500 clients", "limit resets"];
+
+    fn check(scenarios: Vec<Scenario>) {
         for scenario in scenarios {
-            let whole =
-                ["Outage", "Slowdown", "outage"].iter().any(|word| scenario.name.contains(word));
+            let whole = RUN_WHOLE.iter().any(|word| scenario.name.to_lowercase().contains(word));
             let seconds = scenario.seconds / if whole { 1.0 } else { 3.0 };
             let tally = run(&Scenario { seconds, ..scenario }, Rule::Steady, 1);
             for bound in scenario.bounds {

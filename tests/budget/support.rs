@@ -24,6 +24,7 @@ pub(crate) const THROTTLED: Verdict = Verdict::refused().throttled();
 /// Answered as an I/O error.
 pub(crate) const REFUSED: Verdict = Verdict::not_sent().transient();
 
+type Protocol = Cloned<(), Verdict, Reported<Verdict>>;
 pub(crate) type Reply = Result<Reported<Verdict>, Error>;
 pub(crate) type Calls = Vec<JoinHandle<Reply>>;
 
@@ -75,9 +76,7 @@ impl Service<()> for Dependency {
 }
 
 /// A 5 s deadline, `budget`, and the default retries.
-pub(crate) fn stack(
-    budget: &Budget,
-) -> (DeadlineLayer, BudgetLayer, RetryLayer<Cloned<(), Verdict, Reported<Verdict>>>) {
+pub(crate) fn stack(budget: &Budget) -> (DeadlineLayer, BudgetLayer, RetryLayer<Protocol>) {
     let protocol = Cloned::new().safety(|()| Safety::Repeatable).classify(|result| match result {
         Ok(verdict) => Some(*verdict),
         Err(error) => error.find::<io::Error>().map(|_| REFUSED),
