@@ -10,11 +10,11 @@ use std::{
 use loom::sync::{Mutex, atomic::AtomicBool};
 use tokio::time::Instant;
 use tower_steady_core::{
-    ConfigError,
+    ConfigError, Report,
     layer::{Admission, Allowance, Ask, RetryBudget, Signal},
 };
 
-use crate::{BudgetBuilder, Dial, Snapshot, admission, gate::Gate, news};
+use crate::{BudgetBuilder, Dial, Snapshot, Totals, admission, gate::Gate, meter::Meter, news};
 
 /// One dependency's retry budget and health. Clones are handles to the same budget.
 ///
@@ -40,6 +40,7 @@ pub(crate) struct Inner {
     /// learns of it at its next step, which a waiter's alarm guarantees.
     watchful: AtomicBool,
     gate: Mutex<Gate>,
+    meter: Meter,
 }
 
 impl Budget {
@@ -50,8 +51,10 @@ impl Budget {
 
     pub(crate) fn new(settings: BudgetBuilder) -> Self {
         let allowance = Arc::new(Allowance::new(settings.ratio, settings.reserve));
+        let meter = Meter::default();
+        settings.name.iter().for_each(|name| _ = meter.name.set(name.clone()));
         let gate = Mutex::new(Gate::new(settings, allowance.clone()));
-        let inner = Arc::new(Inner { allowance, watchful: AtomicBool::new(false), gate });
+        let inner = Arc::new(Inner { allowance, watchful: AtomicBool::new(false), gate, meter });
         let budget = Self { inner, dial: Dial::new() };
         budget.dial.attach(&budget);
         budget
@@ -62,12 +65,28 @@ impl Budget {
         self.inner.with(|gate, now| gate.snapshot(now))
     }
 
+    /// What the dependency's calls have come to: the figures that its metrics show.
+    pub fn totals(&self) -> Totals {
+        self.inner.meter.totals()
+    }
+
+    /// Labels the budget's metrics, traces and logs with `name`, unless it has one already.
+    pub fn or_named(self, name: &str) -> Self {
+        self.inner.meter.name.get_or_init(|| name.into());
+        self
+    }
+
+    /// Counts a call that was refused before it reached the budget's layer.
+    pub fn count_refused(&self, report: &Report) {
+        self.inner.meter.count(report, false);
+    }
+
     /// The dial of this budget alone.
     pub fn dial(&self) -> &Dial {
         &self.dial
     }
 
-    /// Replaces every setting, and keeps the counts, the health and the dials. Waiting retries
+    /// Replaces every setting but the name, and keeps the counts, the health and the dials. Waiting retries
     /// that no longer fit are refused at once.
     ///
     /// ```
@@ -121,13 +140,14 @@ impl Inner {
             self.watchful.store(watchful, Relaxed);
         }
         let health = gate.monitor.health();
-        let news = gate.announcer.is_news(now, health).then(|| gate.settings.name.clone());
+        let news = gate.announcer.is_news(now, health);
+        self.meter.show(|| gate.snapshot(now));
         let woken = mem::take(&mut gate.waiters.woken);
         drop(gate);
 
         woken.into_iter().for_each(Waker::wake);
-        if let Some(name) = news {
-            news::announce(name, health);
+        if news {
+            news::announce(self.name(), health);
         }
         result
     }
@@ -148,16 +168,24 @@ impl RetryBudget for Inner {
 
     fn record_call(&self, started: Instant, signal: Signal) {
         if signal != Signal::Healthy {
-            return self.with(|gate, now| gate.call_ended(now, signal));
-        }
-        self.allowance.deposit(started);
-        if self.watchful.load(Relaxed) {
+            self.meter.start();
+            self.with(|gate, now| gate.call_ended(now, signal));
+        } else if self.allowance.deposit(started) || self.watchful.load(Relaxed) {
+            self.meter.start();
             self.with(|_, _| ());
         }
     }
 
     fn admit(self: Arc<Self>, ask: Ask) -> Admission {
         Box::pin(admission::admit(self, ask))
+    }
+
+    fn record_end(&self, report: &Report, replayed: bool) {
+        self.meter.count(report, replayed);
+    }
+
+    fn name(&self) -> Option<&str> {
+        self.meter.name.get().map(|name| &**name)
     }
 }
 

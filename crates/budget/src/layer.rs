@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Stop,
+    BoxError, Error, Outcome, Report, Stop,
     layer::{
         Child, Deadline, RetryBudget, Shared, Signal,
         handoff::{self, Watch},
@@ -87,6 +87,8 @@ where
         if !self.budget.admit_call() {
             // Callers above must not retry what the breaker refused.
             Child::begin().0.tell(|below| below.retrying += 1);
+            self.budget
+                .record_end(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)), false);
             return ResponseFuture { future: None, untaken: None };
         }
         let mut offer = Some(self.budget.lend());

@@ -18,6 +18,7 @@ mod dial;
 mod gate;
 mod health;
 mod layer;
+mod meter;
 #[cfg(test)]
 mod model;
 mod news;
@@ -29,4 +30,5 @@ pub use budget::Budget;
 pub use builder::BudgetBuilder;
 pub use dial::Dial;
 pub use layer::{BreakerOpen, BudgetLayer, BudgetService, ResponseFuture};
+pub use meter::Totals;
 pub use snapshot::{Health, Snapshot};

@@ -1,6 +1,6 @@
 //! The log lines for a gate's closing and reopening.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -29,8 +29,7 @@ impl Announcer {
     }
 }
 
-pub(crate) fn announce(name: Option<Arc<str>>, health: Health) {
-    let dependency = name.as_deref();
+pub(crate) fn announce(dependency: Option<&str>, health: Health) {
     if health == Health::Healthy {
         tracing::info!(dependency, "retry budget reopened");
     } else {

@@ -57,9 +57,25 @@ pub enum Stop {
     BodyNotReplayable,
     /// The circuit breaker is open, so not even the first attempt went.
     BreakerOpen,
+    /// The caller dropped the call. Only metrics and traces see this.
+    Cancelled,
 }
 
 impl Stop {
+    /// Every reason.
+    pub const ALL: &[Self] = &[
+        Self::NotRetryable,
+        Self::UnsafeToRepeat,
+        Self::Attempts,
+        Self::Deadline,
+        Self::Budget,
+        Self::Shedding,
+        Self::ServerSaidNo,
+        Self::BodyNotReplayable,
+        Self::BreakerOpen,
+        Self::Cancelled,
+    ];
+
     /// The name used in metrics and logs.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -72,6 +88,7 @@ impl Stop {
             Self::ServerSaidNo => "server-said-no",
             Self::BodyNotReplayable => "body-not-replayable",
             Self::BreakerOpen => "breaker-open",
+            Self::Cancelled => "cancelled",
         }
     }
 }

@@ -1,5 +1,7 @@
 use std::{
+    fmt,
     marker::PhantomData,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -8,7 +10,7 @@ use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Stop,
+    BoxError, Error, Outcome, Report, Stop,
     layer::{
         Deadline, Timer,
         handoff::{self, Watch},
@@ -26,23 +28,39 @@ use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms};
 pub struct DeadlineLayer<C = Plain> {
     limit: Option<Duration>,
     cover: C,
+    on_refusal: Option<OnRefusal>,
+}
+
+#[derive(Clone)]
+struct OnRefusal(Arc<dyn Fn(&Report) + Send + Sync>);
+
+impl fmt::Debug for OnRefusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 impl DeadlineLayer {
     /// Gives each call `limit` in all.
     pub fn new(limit: Duration) -> Self {
-        Self { limit: Some(limit), cover: Plain }
+        Self { limit: Some(limit), ..Self::default() }
     }
 
     /// Lets `cover` read each request's own limits and extend the deadline to response bodies.
     pub fn covering<C>(self, cover: C) -> DeadlineLayer<C> {
-        DeadlineLayer { limit: self.limit, cover }
+        DeadlineLayer { limit: self.limit, cover, on_refusal: self.on_refusal }
+    }
+
+    /// Tells `observer` of each call whose time ran out before it could start, which no layer
+    /// inside would see.
+    pub fn on_refusal(self, observer: impl Fn(&Report) + Send + Sync + 'static) -> Self {
+        Self { on_refusal: Some(OnRefusal(Arc::new(observer))), ..self }
     }
 }
 
 impl Default for DeadlineLayer {
     fn default() -> Self {
-        Self { limit: None, cover: Plain }
+        Self { limit: None, cover: Plain, on_refusal: None }
     }
 }
 
@@ -143,6 +161,9 @@ where
                 handoff::offer_watch(Watch { now, own_deadline }, || self.inner.call(request))
             })
         });
+        if let (None, Some(observer)) = (&inner, &self.layer.on_refusal) {
+            observer.0(&Report::new(Outcome::NotSent, 0, Some(Stop::Deadline)));
+        }
         let expiry = Some(Expiry::new(deadline, terms.upload));
         ResponseFuture { inner, expiry, head_only: terms.head_only, cover: PhantomData }
     }

@@ -18,6 +18,7 @@ use crate::{
     flight::Flight,
     launch::Launch,
     service::Config,
+    trace::Traced,
 };
 
 pub(crate) struct Call<S, P: Replay<Req>, Req> {
@@ -33,6 +34,9 @@ pub(crate) struct Call<S, P: Replay<Req>, Req> {
     watched: bool,
     /// Whether the enclosing work has been told that this call is retrying.
     told_retrying: bool,
+    /// Attempts under way, which may apply if the call is cancelled; `None` once it is over.
+    flying: Option<u32>,
+    span: Traced,
 }
 
 /// An attempt that is over.
@@ -69,6 +73,7 @@ where
             });
         }
         let watched = watch.is_some();
+        let span = Traced::call(|| budget.as_ref()?.name(), course.key());
         let call = Self {
             service,
             config,
@@ -79,6 +84,8 @@ where
             child,
             watched,
             told_retrying: false,
+            flying: Some(0),
+            span,
         };
         (call, request)
     }
@@ -118,8 +125,13 @@ where
         let timeout = self.course.attempt_timeout(self.policy(), now);
         let attempt = Attempt { earlier, sent_at: now, until: timeout.or(self.fixed_deadline()) };
         self.config.protocol.stamp(&mut self.saved, &mut request, attempt);
-        let future = self.enclosure.enter(|| first.unwrap_or(&mut self.service).call(request));
-        Flight::new(future, now, timeout.or(self.unwatched_deadline()), permit)
+        self.flying = self.flying.map(|flying| flying + 1);
+        let span = self
+            .span
+            .attempt(self.course.key(), || self.config.protocol.span(&self.saved, earlier));
+        let service = first.unwrap_or(&mut self.service);
+        let future = span.enter(|| self.enclosure.enter(|| service.call(request)));
+        Flight::new(future, now, timeout.or(self.unwatched_deadline()), permit, span)
     }
 
     #[inline]
@@ -152,12 +164,12 @@ where
                 }
             }
         };
-        Poll::Ready(Judged {
-            result,
-            verdict,
-            sent_at: flight.sent_at,
-            permit: flight.parts().1.take(),
-        })
+        self.flying = self.flying.map(|flying| flying - 1);
+        let sent_at = flight.sent_at;
+        let permit = flight.land(&verdict, |span| {
+            result.iter().for_each(|held| self.config.protocol.describe(held, span))
+        });
+        Poll::Ready(Judged { result, verdict, sent_at, permit })
     }
 
     #[cold]
@@ -174,17 +186,17 @@ where
     #[cold]
     fn time_out(&mut self, flight: Pin<&mut Flight<S::Future, P::Held>>) -> Option<TimedOut> {
         self.course.follow_idle_limit();
-        let sent_at = flight.sent_at;
-        let (until, _) = flight.parts();
         match self.course.deadline {
             Some(deadline) if Deadline::has_expired() || Instant::now() >= deadline.at => {
                 Some(deadline.timed_out())
             }
             Some(_) if !self.config.protocol.can_rebuild(&self.saved) => {
-                *until = self.unwatched_deadline();
+                flight.set_until(self.unwatched_deadline());
                 None
             }
-            _ => Some(TimedOut::Attempt(until.unwrap_or_else(Instant::now) - sent_at)),
+            _ => {
+                Some(TimedOut::Attempt(flight.until.unwrap_or_else(Instant::now) - flight.sent_at))
+            }
         }
     }
 
@@ -256,9 +268,33 @@ where
                 below.unrepeatable -= usize::from(!self.course.is_repeatable());
             });
         }
+        let replayed = self.course.keyed.is_some()
+            && result.as_ref().is_ok_and(|held| self.config.protocol.is_replay(held));
+        self.announce(&report, replayed);
         match result {
             Ok(held) => Ok(self.config.protocol.finish(held, report)),
             Err(error) => Err(error.with_report(report)),
+        }
+    }
+}
+
+impl<S, P: Replay<Req>, Req> Call<S, P, Req> {
+    #[inline]
+    fn announce(&mut self, report: &Report, replayed: bool) {
+        self.flying = None;
+        self.span.finished(report);
+        if let Some(budget) = &self.budget {
+            budget.record_end(report, replayed);
+        }
+    }
+}
+
+impl<S, P: Replay<Req>, Req> Drop for Call<S, P, Req> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(flying) = self.flying {
+            let report = self.course.cancel(flying > 0, self.enclosure.below());
+            self.announce(&report, false);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tower_steady_core::{
-    Advice, Effect, Outcome, Report, Safety, Stop, Verdict,
+    Advice, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
     layer::{Ask, Below, Deadline, Signal, handoff::Keyed, later},
 };
 
@@ -51,6 +51,11 @@ impl Course {
     #[inline]
     pub(crate) fn is_repeatable(&self) -> bool {
         self.safety != Safety::Write || self.window().is_some()
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> Option<&IdempotencyKey> {
+        self.keyed.as_ref().map(|keyed| &keyed.key)
     }
 
     #[inline]
@@ -193,11 +198,19 @@ impl Course {
         }
     }
 
+    /// The report of a call that was dropped, perhaps with an attempt under way.
+    #[cold]
+    pub(crate) fn cancel(&mut self, in_flight: bool, below: Below) -> Report {
+        self.history.may_have_applied |= in_flight;
+        self.history.reached_application |= in_flight;
+        self.report(Stop::Cancelled, below)
+    }
+
     /// The report of a call that stopped without a success.
     pub(crate) fn report(&self, stop: Stop, below: Below) -> Report {
         let doubt = self.history.may_have_applied || below.writes > 0;
         let outcome = if doubt && self.safety != Safety::Read {
-            Outcome::Unknown { key: self.keyed.as_ref().map(|keyed| keyed.key.clone()) }
+            Outcome::Unknown { key: self.key().cloned() }
         } else if self.history.reached_application {
             Outcome::Failed
         } else {

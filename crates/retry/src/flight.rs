@@ -7,9 +7,12 @@ use std::{
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower_steady_core::{
-    BoxError, Error,
+    BoxError, Error, Verdict,
     layer::{Permit, Timer, later},
 };
+use tracing::Span;
+
+use crate::trace::Traced;
 
 pin_project! {
     /// One attempt, from its sending until enough of its response is in hand to judge it.
@@ -18,6 +21,7 @@ pin_project! {
         future: F,
         reading: Option<Box<H>>,
         timer: Timer,
+        span: Traced,
         pub(crate) sent_at: Instant,
         pub(crate) until: Option<Instant>,
         // `None` for a call's first attempt.
@@ -39,8 +43,9 @@ where
         sent_at: Instant,
         until: Option<Instant>,
         permit: Option<Box<dyn Permit>>,
+        span: Traced,
     ) -> Self {
-        Self { future, reading: None, timer: Timer::default(), sent_at, until, permit }
+        Self { future, reading: None, timer: Timer::default(), span, sent_at, until, permit }
     }
 
     /// `hold` and `read` are the protocol's. `expired` says that the call's deadline has passed.
@@ -54,7 +59,7 @@ where
     ) -> Poll<Landing<H>> {
         let this = self.project();
         if this.reading.is_none()
-            && let Poll::Ready(result) = this.future.poll(cx)
+            && let Poll::Ready(result) = this.span.enter(|| this.future.poll(cx))
         {
             match result.map(hold) {
                 Ok((held, None)) => return Poll::Ready(Some(Ok(held))),
@@ -75,11 +80,19 @@ where
         Poll::Ready(this.reading.take().map(|held| Ok(*held)))
     }
 
+    pub(crate) fn set_until(self: Pin<&mut Self>, until: Option<Instant>) {
+        *self.project().until = until;
+    }
+
+    /// Closes the flight's span, and gives up its permit.
     #[inline]
-    pub(crate) fn parts(
+    pub(crate) fn land(
         self: Pin<&mut Self>,
-    ) -> (&mut Option<Instant>, &mut Option<Box<dyn Permit>>) {
+        verdict: &Verdict,
+        describe: impl FnOnce(&Span),
+    ) -> Option<Box<dyn Permit>> {
         let this = self.project();
-        (this.until, this.permit)
+        this.span.judged(verdict, describe);
+        this.permit.take()
     }
 }

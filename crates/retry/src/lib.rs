@@ -32,6 +32,7 @@ mod policy;
 mod protocol;
 mod race;
 mod service;
+mod trace;
 
 pub use backoff::{Backoff, Jitter};
 pub use cloned::Cloned;

@@ -5,6 +5,7 @@ use std::{
 
 use tokio::time::Instant;
 use tower_steady_core::{Error, IdempotencyKey, Report, Safety, Verdict};
+use tracing::{Span, field::Empty};
 
 use crate::RetryPolicy;
 
@@ -53,6 +54,18 @@ pub trait Replay<Req> {
         None
     }
 
+    /// The span of the attempt that has `earlier` before it. The layer fills in the fields
+    /// `operation_id`, `error.type` and `otel.status_code`.
+    fn span(&self, _saved: &Self::Saved, earlier: u32) -> Span {
+        tracing::info_span!(
+            "steady.attempt",
+            attempt = i64::from(earlier) + 1,
+            operation_id = Empty,
+            error.type = Empty,
+            otel.status_code = Empty,
+        )
+    }
+
     /// Writes the attempt's number and time into the request, just before it is sent.
     fn stamp(&self, _saved: &mut Self::Saved, _request: &mut Self::Request, _attempt: Attempt) {}
 }
@@ -76,6 +89,14 @@ pub trait Judge<Req, Res>: Replay<Req> {
 
     /// Judges one attempt.
     fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict;
+
+    /// Whether the response is the dependency's record of an earlier request with this key.
+    fn is_replay(&self, _held: &Self::Held) -> bool {
+        false
+    }
+
+    /// Records what is safe to show of a response in its attempt's span.
+    fn describe(&self, _held: &Self::Held, _span: &Span) {}
 
     /// Hands over the call's last response.
     fn finish(&self, held: Self::Held, report: Report) -> Self::Response;

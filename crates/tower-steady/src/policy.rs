@@ -139,13 +139,14 @@ impl Policy {
     /// Names a setting that makes no sense, or that contradicts another.
     pub fn build(mut self) -> Result<Stack, ConfigError> {
         self.check()?;
-        let budget =
-            self.budget.map_or_else(|| Budget::builder().name(&*self.rules.name).build(), Ok)?;
+        let budget = self.budget.unwrap_or_default().or_named(&self.rules.name);
         self.rules.dedupes = self.dedupe_window.is_some();
         self.rules.makes_keys = self.rules.dedupes;
         let http = Http::new(self.rules)?;
 
         let deadline = self.deadline.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
+        let counter = budget.clone();
+        let deadline = deadline.on_refusal(move |report| counter.count_refused(report));
         let key = IdempotencyKeyLayer::new(http.clone());
         let retry = RetryLayer::with_policy(http.clone(), self.retry)?;
         Ok(Stack {

@@ -6,35 +6,20 @@
 use std::{
     collections::VecDeque,
     fmt,
-    num::NonZero,
     sync::{
-        LazyLock, Mutex, MutexGuard,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
-    thread,
     time::Duration,
 };
 
 use tokio::time::Instant;
 
-use super::lock;
+use super::{Tally, lock};
 
 const WINDOW: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
 const MOST_SLOTS: usize = (WINDOW.as_millis() / TICK.as_millis()) as usize + 2;
-
-/// A power of two, with room for threads whose numbers are not consecutive.
-static SHARDS: LazyLock<usize> = LazyLock::new(|| {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    (2 * cores).next_power_of_two().clamp(8, 64)
-});
-
-thread_local! {
-    static THREAD: usize = {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        NEXT.fetch_add(1, Relaxed)
-    };
-}
 
 /// A ceiling on retries: in any ten seconds, a share of the calls plus a reserve.
 ///
@@ -44,13 +29,9 @@ pub struct Allowance {
     origin: Instant,
     /// Nanoseconds from `origin` to the deposit that next moves the window on.
     next_tick: AtomicU64,
-    shards: Box<[Shard]>,
+    calls: Tally,
     window: Box<Mutex<Window>>,
 }
-
-#[derive(Default)]
-#[repr(align(128))]
-struct Shard(AtomicU64);
 
 struct Window {
     ratio: f64,
@@ -96,7 +77,7 @@ impl Allowance {
         Self {
             origin: Instant::now(),
             next_tick: AtomicU64::new(0),
-            shards: (0..*SHARDS).map(|_| Shard::default()).collect(),
+            calls: Tally::default(),
             window: Box::new(Mutex::new(Window { ratio, reserve, slots, retries: 0 })),
         }
     }
@@ -107,20 +88,22 @@ impl Allowance {
         (window.ratio, window.reserve) = (ratio, reserve);
     }
 
-    /// Counts one call. `now` may be as old as the call's start: it only paces the window.
+    /// Counts one call, and says whether the window moved on. `now` may be as old as the call's
+    /// start: it only paces the window.
     #[inline]
-    pub fn deposit(&self, now: Instant) {
+    pub fn deposit(&self, now: Instant) -> bool {
         // One deposit a tick moves the window on. `origin` is ahead of a clock that was paused
         // before another runtime made this allowance, so the difference is signed.
         let nanos = match now.checked_duration_since(self.origin) {
             Some(since) => (1 << 63) + since.as_nanos() as u64,
             None => (1 << 63) - (self.origin - now).as_nanos() as u64,
         };
-        if nanos >= self.next_tick.load(Relaxed) {
+        let ticked = nanos >= self.next_tick.load(Relaxed);
+        if ticked {
             self.tick(nanos, now);
         }
-        let shard = THREAD.with(|thread| thread & (self.shards.len() - 1));
-        self.shards[shard].0.fetch_add(1, Relaxed);
+        self.calls.add();
+        ticked
     }
 
     /// Takes room for one retry, if there is any.
@@ -141,7 +124,7 @@ impl Allowance {
 
     /// Every call ever counted.
     pub fn deposits(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.0.load(Relaxed)).sum()
+        self.calls.sum()
     }
 
     #[cold]
@@ -200,7 +183,7 @@ mod tests {
     async fn every_ratio_is_exact() {
         for percent in 0..=300 {
             let allowance = Allowance::new(f64::from(percent) / 100.0, 0);
-            (0..100).for_each(|_| allowance.deposit(Instant::now()));
+            (0..100).for_each(|_| _ = allowance.deposit(Instant::now()));
             assert_eq!(drain(&allowance), percent as usize);
         }
     }
@@ -208,7 +191,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn calls_and_retries_expire_after_ten_seconds() {
         let allowance = Allowance::default();
-        (0..100).for_each(|_| allowance.deposit(Instant::now()));
+        (0..100).for_each(|_| _ = allowance.deposit(Instant::now()));
         assert_eq!(drain(&allowance), 30);
         advance(WINDOW - TICK).await;
         assert_eq!(drain(&allowance), 0);

@@ -2,7 +2,7 @@ use std::{fmt::Debug, pin::Pin, sync::Arc};
 
 use tokio::time::Instant;
 
-use crate::Stop;
+use crate::{Report, Stop};
 
 /// What an attempt says of the dependency's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +53,14 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
 
     /// Waits out the backoff and admits one retry. A hopeless one is refused at once.
     fn admit(self: Arc<Self>, ask: Ask) -> Admission;
+
+    /// Counts a call that is over. `replayed` says that the dependency answered from its record.
+    fn record_end(&self, _report: &Report, _replayed: bool) {}
+
+    /// The dependency's name, for traces.
+    fn name(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// One admitted retry. Dropping it unfinished cancels it.

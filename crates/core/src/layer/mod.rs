@@ -10,6 +10,7 @@ mod deadline;
 mod frame;
 pub mod handoff;
 mod shared;
+mod tally;
 mod timer;
 
 use std::{
@@ -24,6 +25,7 @@ pub use budget::{Admission, Ask, Permit, RetryBudget, Signal};
 pub use deadline::{Deadline, later};
 pub use frame::{Below, Child, Enclosure, Frame, next_key};
 pub use shared::Shared;
+pub use tally::Tally;
 pub use timer::Timer;
 
 /// Locks `mutex` even after a panic elsewhere; no state here is left half-written by one.

@@ -2,6 +2,7 @@ mod admit;
 mod background;
 mod flights;
 mod leased;
+mod meter;
 mod records;
 mod rules;
 mod time;
@@ -9,6 +10,7 @@ mod transactional;
 mod work;
 
 use std::{
+    collections::BTreeMap,
     fmt,
     sync::{Arc, Once},
     time::Duration,
@@ -16,8 +18,9 @@ use std::{
 
 pub(crate) use time::within;
 use tower_steady_core::{ConfigError, Context};
+use tracing::{Instrument, Span};
 
-use self::{admit::Claim, background::Shielded, flights::Flights};
+use self::{admit::Claim, background::Shielded, flights::Flights, meter::Meter};
 use crate::{
     Answer, Finished, Intent, Operation, Record, RecordId, Store, StoreError, TransactionalStore,
     store::Fence,
@@ -55,6 +58,7 @@ struct Shared {
     store: Arc<dyn Store>,
     flights: Arc<Flights>,
     sweeper: Once,
+    meter: Meter,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -115,7 +119,12 @@ impl<C: Send + 'static> Dedupe<C> {
         store: Arc<dyn Store>,
         transactions: Option<Arc<dyn TransactionalStore<Connection = C>>>,
     ) -> Self {
-        let shared = Arc::new(Shared { store, flights: Arc::default(), sweeper: Once::new() });
+        let shared = Arc::new(Shared {
+            store,
+            flights: Arc::default(),
+            sweeper: Once::new(),
+            meter: Meter::default(),
+        });
         Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
     }
 
@@ -180,7 +189,11 @@ impl<C: Send + 'static> Dedupe<C> {
         F: Future<Output = Finished<T>> + Send + 'static,
         T: Send + 'static,
     {
-        Shielded(Some(Box::pin(self.0.clone().run(intent, Context::detached, work)))).await
+        let span = meter::span(&intent.id);
+        Shielded(Some(Box::pin(
+            self.0.clone().run(intent, Context::detached, work).instrument(span),
+        )))
+        .await
     }
 
     /// As [`run`](Self::run), but as part of its caller: the work may borrow, it inherits the
@@ -190,7 +203,14 @@ impl<C: Send + 'static> Dedupe<C> {
         intent: Intent,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        Box::pin(self.0.clone().run(intent, Context::current, work)).await
+        let span = meter::span(&intent.id);
+        Box::pin(self.0.clone().run(intent, Context::current, work).instrument(span)).await
+    }
+
+    /// How many intents got each [`Answer`], by [its name](Answer::as_str): the figures that
+    /// `steady_dedupe_total` shows.
+    pub fn totals(&self) -> BTreeMap<&'static str, u64> {
+        self.0.shared.meter.totals()
     }
 
     /// Waits until no operation is running or has a record still to write. Call it at shutdown,
@@ -228,7 +248,8 @@ impl<C: Send + 'static> Engine<C> {
                 Box::pin(self.run_transactional(&intent, flight, hold, &context, work)).await
             }
         };
-        tracing::debug!(id = ?intent.id, result = answer.as_str(), "operation answered");
+        self.shared.meter.count(answer.as_str());
+        Span::current().record("dedupe.result", answer.as_str());
         answer
     }
 

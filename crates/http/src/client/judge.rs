@@ -71,6 +71,15 @@ where
     }
 
     #[inline]
+    fn is_replay(&self, held: &Self::Held) -> bool {
+        crate::headers::says(held.headers(), crate::headers::IDEMPOTENT_REPLAYED, "true")
+    }
+
+    fn describe(&self, held: &Self::Held, span: &tracing::Span) {
+        super::trace::response(span, held.status(), held.headers());
+    }
+
+    #[inline]
     fn finish(&self, mut held: Self::Held, report: Report) -> Self::Held {
         // The usual case is told by the status alone, which saves three allocations.
         if report != PLAIN_SUCCESS || status::is_failure(held.status()) {

@@ -8,6 +8,7 @@ mod prepare;
 mod replay;
 mod rules;
 mod status;
+mod trace;
 mod transport;
 
 pub use options::CallOptions;

@@ -10,6 +10,7 @@ use http::{
 };
 use tower_steady_core::{BoxError, IdempotencyKey, Safety};
 use tower_steady_retry::{Attempt, Replay, RetryPolicy};
+use tracing::Span;
 
 use super::{CallOptions, Http};
 use crate::{
@@ -77,6 +78,10 @@ where
     #[inline]
     fn policy(&self, saved: &Saved) -> Option<&RetryPolicy> {
         self.rules.routes[saved.route?].retry.as_ref()
+    }
+
+    fn span(&self, saved: &Saved, earlier: u32) -> Span {
+        super::trace::attempt(&saved.head, earlier)
     }
 
     #[inline]

@@ -34,8 +34,12 @@ pub(super) fn timeout(headers: &HeaderMap) -> Result<Option<Duration>, String> {
     Ok(shortest)
 }
 
-pub(super) fn is_retry(headers: &HeaderMap) -> bool {
-    [(RETRY_ATTEMPT, 0), (GRPC_ATTEMPTS, 0), (ENVOY_ATTEMPT, 1)].into_iter().any(|(name, first)| {
-        headers::text(headers, name).and_then(|text| text.parse::<u64>().ok()) > Some(first)
-    })
+/// How many attempts the caller says came before this one. Envoy counts from one.
+pub(super) fn earlier_attempts(headers: &HeaderMap) -> i64 {
+    let count =
+        |(name, first)| Some(i64::from(headers::text(headers, name)?.parse::<u32>().ok()?) - first);
+    [(RETRY_ATTEMPT, 0), (GRPC_ATTEMPTS, 0), (ENVOY_ATTEMPT, 1)]
+        .into_iter()
+        .filter_map(count)
+        .fold(0, i64::max)
 }

@@ -14,6 +14,7 @@ use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::Context;
+use tracing::{Instrument, instrument::Instrumented};
 
 pub use self::future::InboundFuture;
 use self::shed::{Load, Slot};
@@ -95,10 +96,9 @@ impl InboundLayer {
             return Err((Problem::DeadlineExceeded, "The deadline had passed on arrival.".into()));
         }
         let overloaded = || (Problem::Overloaded, "The server is shedding load.".into());
-        let slot = self
-            .load
-            .as_ref()
-            .map(|load| load.enter(asked::is_retry(&head.headers)).ok_or_else(overloaded));
+        let slot = self.load.as_ref().map(|load| {
+            load.enter(asked::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
+        });
         let slot = slot.transpose()?;
 
         let mut context = Context::current();
@@ -138,7 +138,7 @@ where
 {
     type Response = Response<Buffered<R>>;
     type Error = S::Error;
-    type Future = InboundFuture<S::Future>;
+    type Future = InboundFuture<Instrumented<S::Future>>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -149,8 +149,17 @@ where
         let grpc = headers::is_grpc(&head.headers);
         match self.layer.admit(&head) {
             Ok((context, slot)) => {
-                let handler = context.in_scope(|| self.inner.call(Request::from_parts(head, body)));
-                InboundFuture::running(handler, context, slot, grpc)
+                let span = tracing::info_span!(
+                    "steady.inbound",
+                    attempt = asked::earlier_attempts(&head.headers) + 1,
+                    operation_id = headers::read_key(&head.headers, &self.layer.key_header)
+                        .ok()
+                        .flatten()
+                        .map(|key| tracing::field::display(key.operation_id())),
+                );
+                let request = Request::from_parts(head, body);
+                let handler = span.in_scope(|| context.in_scope(|| self.inner.call(request)));
+                InboundFuture::running(handler.instrument(span), context, slot, grpc)
             }
             Err((problem, detail)) => InboundFuture::refused(problem, &detail, grpc),
         }
