@@ -1,0 +1,157 @@
+//! The layers on a request that is a plain number.
+
+use std::{
+    hint::black_box,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tower::{
+    BoxError, Layer, ServiceBuilder,
+    retry::budget::{Budget as _, TpsBudget},
+    service_fn,
+};
+use tower_steady::{
+    Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, RetryLayer,
+    RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
+};
+
+use crate::{
+    harness::{Entrant, Load, PendingOnce, Tasks, entrant},
+    peers::{self, ATTEMPT_TIMEOUT, DEADLINE, Inner, Keyable, TowerPolicy},
+    table::{Table, Target},
+};
+
+/// A number has no room for a key, so each side makes one and drops it.
+#[derive(Clone)]
+struct Unsent;
+
+impl<R> Stamp<R> for Unsent {
+    fn stamp(&self, _: &mut R) -> Option<IdempotencyKey> {
+        Some(tower_steady::idempotency::next_key(&[]))
+    }
+}
+
+impl Keyable for u64 {
+    fn keyed(self) -> Self {
+        black_box(peers::random_uuid().hyphenated().encode_lower(&mut [0; 36]));
+        self
+    }
+}
+
+/// A request that remembers whether it has been sent before.
+impl Keyable for Arc<AtomicBool> {
+    fn keyed(self) -> Self {
+        0.keyed();
+        self
+    }
+}
+
+fn echo() -> impl Inner<u64, Response = u64> {
+    service_fn(|number| PendingOnce::new(Ok::<u64, BoxError>(number)))
+}
+
+fn steady<R: Keyable>(
+    inner: impl Inner<R, Response = u64>,
+    budget: Budget,
+    hedge: Option<Hedge>,
+) -> impl tower::Service<R, Response = u64, Error = tower_steady::Error, Future: Send> + Clone + Send
+{
+    let safety = if hedge.is_some() { |_: &R| Safety::Read } else { |_: &R| Safety::Write };
+    let policy =
+        RetryPolicy { attempt_timeout: Some(ATTEMPT_TIMEOUT), hedge, ..RetryPolicy::default() };
+    ServiceBuilder::new()
+        .layer(DeadlineLayer::new(DEADLINE))
+        .layer(IdempotencyKeyLayer::new(Unsent).dedupe_window(Duration::from_secs(3600)))
+        .layer(BudgetLayer::new(budget))
+        .layer(RetryLayer::with_policy(Cloned::new().safety(safety), policy).unwrap())
+        .service(inner)
+}
+
+pub(crate) fn whole_stack() -> Vec<Entrant> {
+    let ours = entrant("steady", steady(echo(), Budget::default(), None), || 7);
+    [entrant("bare", echo(), || 7), ours].into_iter().chain(peers::all(echo(), 0.2, || 7)).collect()
+}
+
+pub(crate) fn each_layer(table: &mut Table, load: Load) {
+    let mut row = |work, ours, tower| {
+        table.row(work, load, Target::None, || vec![entrant("bare", echo(), || 7), ours, tower])
+    };
+    let tower = ServiceBuilder::new();
+    row(
+        "`DeadlineLayer`",
+        entrant("steady", DeadlineLayer::new(DEADLINE).layer(echo()), || 7),
+        entrant("tower", tower.clone().timeout(DEADLINE).service(echo()), || 7),
+    );
+    row(
+        "`IdempotencyKeyLayer`",
+        entrant("steady", IdempotencyKeyLayer::new(Unsent).layer(echo()), || 7),
+        entrant("tower", tower.clone().map_request(u64::keyed).service(echo()), || 7),
+    );
+    let budget = Arc::new(TpsBudget::default());
+    let deposit = move |number| {
+        budget.deposit();
+        number
+    };
+    row(
+        "`BudgetLayer`",
+        entrant("steady", BudgetLayer::default().layer(echo()), || 7),
+        entrant("tower", tower.clone().map_request(deposit).service(echo()), || 7),
+    );
+    row(
+        "`RetryLayer`",
+        entrant("steady", RetryLayer::default().layer(echo()), || 7),
+        entrant("tower", tower.retry(TowerPolicy::new(0.2)).service(echo()), || 7),
+    );
+}
+
+pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
+    table.row("With a Prometheus recorder", load, Target::NanosAbove(50.0), || {
+        let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+        let budget = Budget::default();
+        // A budget keeps the recorder that it finds at its first call.
+        metrics::with_local_recorder(&recorder, || {
+            budget.count_refused(&tower_steady::Report::new(
+                tower_steady::Outcome::NotSent,
+                0,
+                None,
+            ));
+        });
+        vec![
+            entrant("bare", echo(), || 7),
+            entrant("steady", steady(echo(), budget, None), || 7),
+            entrant("no recorder", steady(echo(), Budget::default(), None), || 7),
+        ]
+    });
+}
+
+pub(crate) fn hedging(table: &mut Table, load: Load) {
+    table.row("Hedging at the 95th percentile", load, Target::None, || {
+        let hedged = steady(echo(), Budget::default(), Some(Hedge::at_percentile(95.0)));
+        vec![entrant("bare", echo(), || 7), entrant("steady", hedged, || 7)]
+    });
+}
+
+/// One call in four fails once: few enough that every budget lets its retry go.
+pub(crate) fn failures(table: &mut Table, tasks: Tasks) {
+    let load = Load { skip_waits: true, ..Load::new(1, tasks) };
+    table.row("One call in four retried", load, Target::None, || {
+        let flaky = service_fn(|fails: Arc<AtomicBool>| {
+            PendingOnce::new(if fails.swap(false, Relaxed) {
+                Err(BoxError::from("reset"))
+            } else {
+                Ok(7)
+            })
+        });
+        let count = Arc::new(AtomicU32::new(0));
+        let request =
+            move || Arc::new(AtomicBool::new(count.fetch_add(1, Relaxed).is_multiple_of(4)));
+        let budget = Budget::builder().ratio(1.0).reserve(1_000).build().unwrap();
+        let bare = entrant("bare", flaky, || Arc::new(AtomicBool::new(false)));
+        let ours = entrant("steady", steady(flaky, budget, None), request.clone());
+        [bare, ours].into_iter().chain(peers::all(flaky, 2.0, request)).collect()
+    });
+}

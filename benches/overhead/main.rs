@@ -1,0 +1,70 @@
+//! What the client stack adds to a call, in nanoseconds, beside its peers in the same run.
+//!
+//! `cargo bench --bench overhead -- TEXT` runs only the rows that hold `TEXT`.
+
+mod generic;
+mod harness;
+mod loopback;
+mod peers;
+mod table;
+mod web;
+
+use harness::{Load, Tasks};
+use table::{Table, Target};
+
+const ONE: Load = Load::new(1, Tasks::OnePerThread);
+const TWO: Load = Load::new(2, Tasks::OnePerThread);
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with("--"));
+    let mut table = Table { filter, ..Table::default() };
+    let post = || web::whole_stack(4, 1 << 10);
+
+    table.section("The whole stack");
+    table.row("`u64`", ONE, Target::OfTower(0.5), generic::whole_stack);
+    table.row("`u64`", TWO, Target::OfFastest(0.25), generic::whole_stack);
+    table.row("POST, 4 headers", ONE, Target::OfFastest(1.0), post);
+    table.row("POST, 4 headers", TWO, Target::OfFastest(0.25), post);
+    for tasks in [Tasks::OnePerCall, Tasks::InFlight(1_000)] {
+        for load in [Load::new(1, tasks), Load::new(2, tasks)] {
+            table.row("`u64`", load, Target::None, generic::whole_stack);
+            table.row("POST, 4 headers", load, Target::None, post);
+        }
+    }
+
+    table.section("Small and large");
+    for calls in [10_000, 100_000] {
+        table.row(
+            "`u64`",
+            Load::new(1, Tasks::InFlight(calls)),
+            Target::None,
+            generic::whole_stack,
+        );
+    }
+    table.row("POST, 1 header, no body", ONE, Target::None, || web::whole_stack(1, 0));
+    table.row("POST, 40 headers", ONE, Target::None, || web::whole_stack(40, 1 << 10));
+    table.row("POST, 1 MiB in memory", ONE, Target::None, || web::whole_stack(4, 1 << 20));
+    table.row("POST, 96 KiB streamed", ONE, Target::None, || web::streamed(6));
+    table.row("POST, 960 KiB streamed", ONE, Target::None, || web::streamed(60));
+    table.row("POST, 1,000 dependencies", ONE, Target::None, || web::dependencies(1_000));
+
+    table.section("Each part");
+    generic::each_layer(&mut table, ONE);
+    generic::hedging(&mut table, ONE);
+    table.row("`InboundLayer`", ONE, Target::None, web::inbound);
+    generic::with_a_recorder(&mut table, ONE);
+    generic::with_a_recorder(&mut table, TWO);
+
+    table.section("Real traffic on loopback");
+    let server = loopback::server();
+    for calls in [1, 32] {
+        let load = Load::new(1, Tasks::InFlight(calls));
+        table.row("hyper", load, Target::Throughput(0.97), || loopback::hyper(server.clone()));
+    }
+
+    // Last, since every clock read in the process is slower once a clock has been paused.
+    table.section("The failure path");
+    generic::failures(&mut table, Tasks::InFlight(1_000));
+
+    println!("\ntargets met: {} of {}", table.met, table.targets);
+}
