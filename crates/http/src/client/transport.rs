@@ -7,6 +7,10 @@ use tower_steady_core::{Error, Outcome, Verdict};
 use crate::body::SavedBody;
 
 pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
+    // The chain now holds the caller's own error, which may describe some other exchange.
+    if body.has_failed() {
+        return Verdict::unknown();
+    }
     // A stack further in knows of attempts that its last error does not.
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
@@ -19,8 +23,7 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
     let from_network = io_errors.peek().is_some() || is_protocol_failure(error);
     // TLS libraries report a bad certificate as invalid data, or with no I/O error at all, and a
     // connection lost in the handshake as what it is.
-    let permanent =
-        io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData) || body.has_failed();
+    let permanent = io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData);
     if error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some() {
         verdict.throttled()
     } else if from_network && !permanent {
