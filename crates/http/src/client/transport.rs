@@ -2,6 +2,7 @@
 
 use std::io;
 
+use hyper_util::client::legacy;
 use tower_steady_core::{Error, Outcome, Verdict};
 
 use crate::body::SavedBody;
@@ -35,7 +36,6 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
 
 fn proves_unsent(error: &Error, body: &SavedBody) -> bool {
     use h2::Reason;
-    use hyper_util::client::legacy;
 
     let never_connected = error.find::<legacy::Error>().is_some_and(legacy::Error::is_connect);
     // On HTTP/2 a cancelled request's head may have gone, and without a body that is all of it.
@@ -51,4 +51,6 @@ fn proves_unsent(error: &Error, body: &SavedBody) -> bool {
 fn is_protocol_failure(error: &Error) -> bool {
     error.find::<hyper::Error>().is_some_and(|hyper| !hyper.is_user())
         || error.find::<h2::Error>().is_some()
+        // What HTTP/2 calls get when the connection that another call was making fails.
+        || error.find::<legacy::pool::Error>().is_some()
 }
