@@ -113,9 +113,18 @@ pub(crate) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -
 
 /// Whether any line of the header is `word`, in any case.
 pub(crate) fn says(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
-    let words = headers.get_all(name).into_iter();
-    let mut words = words.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
-    words.any(|said| said.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
+    words(headers, name).any(|said| said.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// Whether the header is present and every line of it is `word`, in any case.
+pub(crate) fn says_only(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+    headers.contains_key(&name)
+        && words(headers, name).all(|said| said.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
 
 /// Replaces or removes a header. A map that is full is left as it is.

@@ -45,8 +45,9 @@ fn foreign_problem(reply: Reply<'_>) -> Option<Problem> {
 pub(super) fn classify(reply: Reply<'_>, rules: &Rules, keyed: bool) -> Verdict {
     let Reply { status, headers, .. } = reply;
     let replayed = keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true");
-    let believed =
-        |word| (rules.internal || rules.dedupes) && headers::says(headers, REQUEST_OUTCOME, word);
+    let believed = |word| {
+        (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
+    };
     let verdict = Verdict::new(match status.as_u16() {
         400..500 if replayed => Effect::RefusalReplayed,
         _ if !replayed && believed("not-sent") => Effect::NotSent,
@@ -60,8 +61,8 @@ pub(super) fn classify(reply: Reply<'_>, rules: &Rules, keyed: bool) -> Verdict 
     }
     let problem = Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?);
     match (problem, status.as_u16()) {
-        (Some(Problem::InProgress), _) => Verdict::in_progress(),
-        (Some(Problem::KeyMismatch), _) => Verdict::unknown(),
+        (Some(Problem::InProgress), _) if keyed => Verdict::in_progress(),
+        (Some(Problem::InProgress | Problem::KeyMismatch), _) => Verdict::unknown(),
         (Some(Problem::Overloaded | Problem::DeadlineExceeded), _) | (_, 429) => {
             verdict.throttled()
         }
