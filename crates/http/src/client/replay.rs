@@ -95,6 +95,14 @@ where
                 RETRY_ATTEMPT,
                 Some(attempt.earlier).filter(|&earlier| earlier > 0),
             );
+        } else if request
+            .headers()
+            .keys()
+            .any(|name| name == REQUEST_TIMEOUT_MS || name == RETRY_ATTEMPT)
+        {
+            // A forwarded request holds its own caller's figures. The scan is cheaper than hashing.
+            request.headers_mut().remove(REQUEST_TIMEOUT_MS);
+            request.headers_mut().remove(RETRY_ATTEMPT);
         }
     }
 }
