@@ -176,7 +176,12 @@ impl Course {
         let in_time = match self.deadline {
             Some(deadline) => {
                 // Another answer will take about as long as the last one did.
-                let answer_time = if ended.answered { now - ended.sent_at } else { Duration::ZERO };
+                let mut answer_time =
+                    if ended.answered { now - ended.sent_at } else { Duration::ZERO };
+                if deadline.idle {
+                    // The time spent uploading does not count against an idle limit.
+                    answer_time = answer_time.min(deadline.limit.saturating_sub(deadline.at - now));
+                }
                 now + (deadline.at - now)
                     .checked_sub(answer_time.max(least_useful_time(deadline)))
                     .ok_or(Stop::Deadline)?

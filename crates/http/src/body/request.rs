@@ -3,7 +3,7 @@ use std::{
     fmt, mem,
     pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll, Waker},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::Bytes;
@@ -14,14 +14,30 @@ use tower_steady_deadline::Activity;
 
 use super::recording::{Quota, Reader, Recording};
 
-/// The transport takes a body in memory in pieces of this size when its progress is watched.
+/// The transport takes large frames in pieces of this size when their progress is watched.
 const PIECE: usize = 256 << 10;
 
 /// The request body that the stack gives to the transport. Any other body converts to it.
 #[derive(Default)]
 pub struct Body {
     kind: Kind,
-    activity: Option<Activity>,
+    watched: Option<Box<Watched>>,
+}
+
+struct Watched {
+    activity: Activity,
+    /// What is left of the last frame.
+    rest: Bytes,
+}
+
+impl Watched {
+    fn new(activity: Activity) -> Box<Self> {
+        Box::new(Self { activity, rest: Bytes::new() })
+    }
+
+    fn piece(&mut self) -> Bytes {
+        self.rest.split_to(self.rest.len().min(PIECE))
+    }
 }
 
 enum Kind {
@@ -29,6 +45,17 @@ enum Kind {
     // The lock only makes the body `Sync`.
     Stream(Box<Mutex<UnsyncBoxBody<Bytes, BoxError>>>),
     Recorded(Reader),
+}
+
+impl Kind {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match self {
+            Self::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
+            Self::Memory(bytes) => Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),
+            Self::Stream(stream) => Pin::new(&mut *lock(stream)).poll_frame(cx),
+            Self::Recorded(reader) => reader.poll_frame(cx),
+        }
+    }
 }
 
 impl Default for Kind {
@@ -45,7 +72,9 @@ impl Body {
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
         let any: &mut dyn Any = &mut body;
-        if let Some(ours) = any.downcast_mut::<Self>() {
+        if let Some(ours) = any.downcast_mut::<Self>()
+            && ours.rest() == 0
+        {
             return mem::take(ours);
         }
         if let Some(full) = any.downcast_mut::<Full<Bytes>>()
@@ -57,15 +86,28 @@ impl Body {
         if body.is_end_stream() {
             return Self::default();
         }
-        let stream = Mutex::new(body.map_err(Into::into).boxed_unsync());
-        Self { kind: Kind::Stream(Box::new(stream)), activity: None }
+        Self::stream(body.map_err(Into::into).boxed_unsync())
+    }
+
+    fn stream(stream: UnsyncBoxBody<Bytes, BoxError>) -> Self {
+        Self { kind: Kind::Stream(Box::new(Mutex::new(stream))), watched: None }
+    }
+
+    fn rest(&self) -> usize {
+        self.watched.as_ref().map_or(0, |watched| watched.rest.len())
     }
 
     /// Reports progress to what `watch` gives, unless the body is too small to take any time.
     #[inline]
     pub(crate) fn watch(&mut self, watch: impl FnOnce() -> Option<Activity>) {
-        if !matches!(&self.kind, Kind::Memory(bytes) if bytes.len() <= PIECE) {
-            self.activity = watch();
+        if !matches!(&self.kind, Kind::Memory(bytes) if bytes.len() <= PIECE)
+            && let Some(activity) = watch()
+        {
+            if self.watched.is_some() {
+                // A stack further out is watching too.
+                *self = Self::stream(mem::take(self).boxed_unsync());
+            }
+            self.watched = Some(Watched::new(activity));
         }
     }
 
@@ -75,20 +117,20 @@ impl Body {
         let kept = match &self.kind {
             Kind::Memory(bytes) => Kept::Memory(bytes.clone()),
             Kind::Stream(_) | Kind::Recorded(_) => {
-                let source = Self { kind: mem::take(&mut self.kind), activity: None };
+                let source = Self { kind: mem::take(&mut self.kind), watched: None };
                 let (recording, reader) = Recording::start(source, quota.clone());
                 self.kind = Kind::Recorded(reader);
                 Kept::Recorded(recording)
             }
         };
-        SavedBody { kept, activity: self.activity.clone() }
+        SavedBody { kept, activity: self.watched.as_ref().map(|watched| watched.activity.clone()) }
     }
 }
 
 impl From<Bytes> for Body {
     #[inline]
     fn from(bytes: Bytes) -> Self {
-        Self { kind: Kind::Memory(bytes), activity: None }
+        Self { kind: Kind::Memory(bytes), watched: None }
     }
 }
 
@@ -118,36 +160,37 @@ impl HttpBody for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { kind, activity } = &mut *self;
-        let polled = match kind {
-            Kind::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
-            Kind::Memory(bytes) => {
-                let length = if activity.is_some() { bytes.len().min(PIECE) } else { bytes.len() };
-                Poll::Ready(Some(Ok(Frame::data(bytes.split_to(length)))))
-            }
-            Kind::Stream(stream) => Pin::new(&mut *lock(stream)).poll_frame(cx),
-            Kind::Recorded(reader) => reader.poll_frame(cx),
+        let Self { kind, watched } = &mut *self;
+        let Some(watched) = watched else { return kind.poll_frame(cx) };
+        let next = if watched.rest.is_empty() {
+            let mut cut = |data| {
+                watched.rest = data;
+                watched.piece()
+            };
+            ready!(kind.poll_frame(cx)).map(|next| next.map(|frame| frame.map_data(&mut cut)))
+        } else {
+            Some(Ok(Frame::data(watched.piece())))
         };
-        if let (Poll::Ready(_), Some(activity)) = (&polled, activity) {
-            activity.touch();
-        }
-        polled
+        watched.activity.touch();
+        Poll::Ready(next)
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.kind {
-            Kind::Memory(bytes) => bytes.is_empty(),
-            Kind::Stream(stream) => lock(stream).is_end_stream(),
-            Kind::Recorded(reader) => reader.is_end_stream(),
-        }
+        self.rest() == 0
+            && match &self.kind {
+                Kind::Memory(bytes) => bytes.is_empty(),
+                Kind::Stream(stream) => lock(stream).is_end_stream(),
+                Kind::Recorded(reader) => reader.is_end_stream(),
+            }
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.kind {
+        let unread = match &self.kind {
             Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Stream(stream) => lock(stream).size_hint(),
             Kind::Recorded(reader) => reader.size_hint(),
-        }
+        };
+        unread + SizeHint::with_exact(self.rest() as u64)
     }
 }
 
@@ -175,7 +218,7 @@ impl SavedBody {
             Kept::Memory(bytes) => Kind::Memory(bytes.clone()),
             Kept::Recorded(recording) => Kind::Recorded(recording.replay()?),
         };
-        Some(Body { kind, activity: self.activity.clone() })
+        Some(Body { kind, watched: self.activity.clone().map(Watched::new) })
     }
 
     fn recording(&self) -> Option<&Recording> {
