@@ -18,7 +18,14 @@ use super::recording::{Quota, Reader, Recording};
 const PIECE: usize = 256 << 10;
 
 /// The request body that the stack gives to the transport. Any other body converts to it.
-#[derive(Default)]
+///
+/// It is not `Default`, so that tower-http's `FollowRedirect` cannot go inside the stack: there, a
+/// refused connection on a later hop would pass for proof that the write was never sent. Follow
+/// redirects outside the stack.
+///
+/// ```compile_fail
+/// let _ = tower_steady_http::Body::default();
+/// ```
 pub struct Body {
     kind: Kind,
     watched: Option<Box<Watched>>,
@@ -65,6 +72,12 @@ impl Default for Kind {
 }
 
 impl Body {
+    /// A body with nothing in it.
+    #[inline]
+    pub fn empty() -> Self {
+        Bytes::new().into()
+    }
+
     /// Wraps `body`, without reading from a stream.
     #[inline]
     pub fn new<B>(mut body: B) -> Self
@@ -75,7 +88,7 @@ impl Body {
         if let Some(ours) = any.downcast_mut::<Self>()
             && ours.rest() == 0
         {
-            return mem::take(ours);
+            return mem::replace(ours, Self::empty());
         }
         if let Some(full) = any.downcast_mut::<Full<Bytes>>()
             && let Poll::Ready(Some(Ok(frame))) =
@@ -84,7 +97,7 @@ impl Body {
             return frame.into_data().unwrap_or_default().into();
         }
         if body.is_end_stream() {
-            return Self::default();
+            return Self::empty();
         }
         Self::stream(body.map_err(Into::into).boxed_unsync())
     }
@@ -105,7 +118,7 @@ impl Body {
         {
             if self.watched.is_some() {
                 // A stack further out is watching too.
-                *self = Self::stream(mem::take(self).boxed_unsync());
+                *self = Self::stream(mem::replace(self, Self::empty()).boxed_unsync());
             }
             self.watched = Some(Watched::new(activity));
         }
