@@ -14,6 +14,7 @@ use tower_steady_core::{
     layer::{
         Deadline, Timer,
         handoff::{self, Watch},
+        later,
     },
 };
 
@@ -86,23 +87,28 @@ pub struct DeadlineService<S, C = Plain> {
 
 #[derive(Debug)]
 enum Wait {
-    Running { since: Instant, deadline: Deadline, timer: Timer },
+    Running { since: Instant, deadline: Deadline, timer: Timer, wake: Instant },
     Over(Duration),
     Expired(Deadline),
 }
 
-/// A waiting caller is woken at its deadline. One this much later is a new caller, who does not
-/// pay for a wait that another gave up.
+/// A waiting caller is woken at each [`tick`] and at its deadline. One who comes a tick late, or
+/// this long after the deadline, is a new caller, who does not pay for a wait that another gave up.
 const ABANDONED_AFTER: Duration = Duration::from_millis(100);
+
+fn tick(deadline: Deadline) -> Duration {
+    (deadline.limit / 10).max(ABANDONED_AFTER)
+}
 
 impl<S, C> DeadlineService<S, C> {
     #[cold]
     fn poll_wait(&mut self, inner_ready: bool, cx: &mut Context<'_>) -> Poll<()> {
         let now = Instant::now();
         self.wait.take_if(|wait| match **wait {
-            Wait::Running { deadline, .. } | Wait::Expired(deadline) => {
-                now > deadline.at + ABANDONED_AFTER
+            Wait::Running { deadline, wake, .. } => {
+                now > later(wake, tick(deadline)).min(deadline.at + ABANDONED_AFTER)
             }
+            Wait::Expired(deadline) => now > deadline.at + ABANDONED_AFTER,
             Wait::Over(_) => !inner_ready,
         });
         if inner_ready {
@@ -115,10 +121,11 @@ impl<S, C> DeadlineService<S, C> {
         }
         let wait = self.wait.get_or_insert_with(|| {
             let (deadline, _) = Terms::new(self.layer.limit).deadline(now);
-            Box::new(Wait::Running { since: now, deadline, timer: Timer::default() })
+            Box::new(Wait::Running { since: now, deadline, timer: Timer::default(), wake: now })
         });
-        if let Wait::Running { deadline, timer, .. } = &mut **wait {
-            ready!(timer.poll_until(deadline.at, cx));
+        if let Wait::Running { deadline, timer, wake, .. } = &mut **wait {
+            *wake = later(now, tick(*deadline)).min(deadline.at);
+            ready!(timer.poll_until(*wake, cx));
             **wait = Wait::Expired(*deadline);
         }
         Poll::Ready(())
