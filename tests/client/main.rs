@@ -1,0 +1,19 @@
+//! The HTTP client stack: on real sockets through every adapter, and on a paused clock.
+
+#[macro_use]
+mod adapters;
+mod mock;
+mod scene;
+mod support;
+mod wire;
+
+mod bodies;
+mod deadlines;
+mod headers;
+mod hints;
+mod layering;
+mod outcomes;
+mod repeats;
+mod settings;
+mod unsent;
+mod waits;

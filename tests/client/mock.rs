@@ -1,0 +1,98 @@
+//! A transport with no socket, for tests on the paused clock.
+
+use std::{
+    io,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Request, Response, request::Builder};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep};
+use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_steady::{BoxError, Error, Policy, http::Body};
+use tower_steady_test::{Fault, FaultLayer, Injected, Reply, Seen};
+
+use crate::support::{ended, usual_body};
+
+/// Reads each request whole and plays a fault on it. One that passes gets a 200.
+#[derive(Clone)]
+pub(crate) struct Mock {
+    faults: FaultLayer<Request<Bytes>>,
+    latency: Duration,
+    start: Instant,
+}
+
+impl Mock {
+    pub(crate) fn new(faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>) -> Self {
+        Self { faults: FaultLayer::new(faults), latency: Duration::ZERO, start: Instant::now() }
+    }
+
+    pub(crate) fn with_latency(self, latency: Duration) -> Self {
+        Self { latency, ..self }
+    }
+
+    pub(crate) fn seen(&self) -> Vec<Seen> {
+        self.faults.seen()
+    }
+
+    /// The millisecond at which each attempt arrived.
+    pub(crate) fn arrivals(&self) -> Vec<u128> {
+        self.seen().iter().map(|seen| (seen.at - self.start).as_millis()).collect()
+    }
+
+    /// Makes a call, and tells how it [`ended`].
+    pub(crate) async fn story(&self, policy: Policy, head: Builder) -> String {
+        let body = usual_body(&head);
+        ended(&send(policy, self.clone(), head, body).await)
+    }
+
+    /// The milliseconds since the mock was made.
+    pub(crate) fn now(&self) -> u128 {
+        self.start.elapsed().as_millis()
+    }
+}
+
+impl Service<Request<Body>> for Mock {
+    type Response = Response<Body>;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Response<Body>, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let ok = service_fn(async |_| Ok::<_, io::Error>(Reply::new(200)));
+        let (mut server, latency) = (self.faults.layer(ok), self.latency);
+        Box::pin(async move {
+            let (head, body) = request.into_parts();
+            let request = Request::from_parts(head, body.collect().await?.to_bytes());
+            let result = server.call(request).await;
+            if !latency.is_zero() {
+                sleep(latency).await;
+            }
+            let reply = result.or_else(|error| match error.downcast_ref() {
+                Some(Injected(Fault::Answer(reply))) => Ok(reply.clone()),
+                _ => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
+            })?;
+            Ok(Response::<Bytes>::from(reply).map(Body::from))
+        })
+    }
+}
+
+/// Makes one call through a new stack over `transport`.
+pub(crate) async fn send<S>(
+    policy: Policy,
+    transport: S,
+    head: Builder,
+    body: Body,
+) -> Result<Response<Body>, Error>
+where
+    S: Service<Request<Body>, Response = Response<Body>, Error = BoxError> + Clone,
+{
+    let service = policy.build().unwrap().layer(transport);
+    Ok(service.oneshot(head.body(body).unwrap()).await?.map(Body::new))
+}
