@@ -97,6 +97,11 @@ impl Dial {
         self.turn(|limits| limits.off = true);
     }
 
+    /// Switches retries back on, within any limit on the ratio.
+    pub fn switch_on(&self) {
+        self.turn(|limits| limits.off = false);
+    }
+
     /// Switches retries back on, and lifts the limit on the ratio.
     pub fn reset(&self) {
         self.turn(|limits| *limits = Limits::default());
