@@ -127,6 +127,21 @@ fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
 
+/// Tells which names describe only the connection that `headers` came over.
+pub(crate) fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool + use<> {
+    let lines = headers.get_all(http::header::CONNECTION).into_iter();
+    let words = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    let named: std::collections::HashSet<_> =
+        words.filter_map(|word| HeaderName::from_bytes(word.trim_ascii()).ok()).collect();
+    move |name| {
+        matches!(
+            name.as_str(),
+            "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade"
+        ) || name.as_str().starts_with("proxy-")
+            || named.contains(name)
+    }
+}
+
 /// Replaces or removes a header. A map that is full is left as it is.
 pub(crate) fn set(
     headers: &mut HeaderMap,

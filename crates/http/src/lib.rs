@@ -8,6 +8,7 @@ mod client;
 pub mod headers;
 mod inbound;
 mod problem;
+mod proxy;
 mod scope;
 #[cfg(feature = "server")]
 pub mod server;
@@ -16,4 +17,5 @@ pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
 pub use inbound::{InboundFuture, InboundLayer, InboundService};
 pub use problem::Problem;
+pub use proxy::{ProxyFuture, ProxyLayer, ProxyService};
 pub use scope::Scope;

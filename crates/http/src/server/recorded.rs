@@ -40,15 +40,10 @@ pub(super) fn encode(
 }
 
 fn put_fields(data: &mut Vec<u8>, fields: &HeaderMap) {
-    let connection = fields.get_all(header::CONNECTION);
-    let of_this_hop = |name: &str| {
-        let mut named =
-            connection.iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-        named.any(|named| named.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
-    };
+    let is_hop_by_hop = crate::headers::hop_by_hop(fields);
     for (name, value) in fields {
-        let name = name.as_str();
-        if !is_never_replayed(name) && !of_this_hop(name) {
+        if name != header::SET_COOKIE && !is_hop_by_hop(name) {
+            let name = name.as_str();
             data.put_u16(name.len() as u16);
             data.put_slice(name.as_bytes());
             data.put_u32(value.len() as u32);
@@ -56,13 +51,6 @@ fn put_fields(data: &mut Vec<u8>, fields: &HeaderMap) {
         }
     }
     data.put_u16(0);
-}
-
-fn is_never_replayed(name: &str) -> bool {
-    matches!(
-        name,
-        "set-cookie" | "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade"
-    ) || name.starts_with("proxy-")
 }
 
 /// `None` if it is damaged, or of a later version.
