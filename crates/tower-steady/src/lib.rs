@@ -30,9 +30,15 @@
 //! that order. Each also works alone, on any request type.
 
 mod policy;
+#[cfg(feature = "settings")]
+mod registry;
+#[cfg(feature = "settings")]
+pub mod settings;
 mod stack;
 
 pub use policy::Policy;
+#[cfg(feature = "settings")]
+pub use registry::Registry;
 pub use stack::{ResponseBody, Stack, Steady};
 pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
 pub use tower_steady_core::{
@@ -44,7 +50,7 @@ pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 pub use tower_steady_dedupe as dedupe;
 #[cfg(feature = "server")]
 pub use tower_steady_http::server;
-pub use tower_steady_http::{self as http, CallOptions, InboundLayer, OutcomeExt};
+pub use tower_steady_http::{self as http, CallOptions, InboundLayer, OutcomeExt, ProxyLayer};
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]

@@ -157,7 +157,7 @@ impl Policy {
         })
     }
 
-    fn check(&self) -> Result<(), ConfigError> {
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
         ConfigError::check(!self.rules.name.is_empty(), "name", "must not be empty")?;
         for (setting, value) in [("deadline", self.deadline), ("dedupe_window", self.dedupe_window)]
         {

@@ -1,0 +1,179 @@
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use http::{HeaderName, Method};
+use serde::{Deserialize, Serialize};
+use tower_steady_budget::{Budget, BudgetBuilder};
+use tower_steady_core::ConfigError;
+use tower_steady_http::{Route, Rules};
+use tower_steady_retry::RetryPolicy;
+
+use super::{
+    SettingsError,
+    values::{BackoffTable, BudgetTable, HedgeTable, Limit, ReplayTable, SafetyName, Span, bytes},
+};
+use crate::Policy;
+
+/// One dependency's settings, in any serde format. Each is optional, and is named for the
+/// [`Policy`] method that it calls.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table of a dependency's settings")]
+pub struct Dependency {
+    deadline: Option<Limit>,
+    attempt_timeout: Option<Limit>,
+    max_attempts: Option<u32>,
+    backoff: Option<BackoffTable>,
+    hedge: Option<HedgeTable>,
+    budget: Option<BudgetTable>,
+    dedupe_window: Option<Span>,
+    key_header: Option<String>,
+    internal: Option<bool>,
+    honours_preconditions: Option<bool>,
+    refuses_before_work: Option<bool>,
+    replay: Option<ReplayTable>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    route: BTreeMap<String, Overrides>,
+}
+
+/// What a route may set in place of its dependency.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as `[dependency.NAME.route.\"GET /path\"]`")]
+struct Overrides {
+    deadline: Option<Limit>,
+    attempt_timeout: Option<Limit>,
+    max_attempts: Option<u32>,
+    backoff: Option<BackoffTable>,
+    hedge: Option<HedgeTable>,
+    safety: Option<SafetyName>,
+    keyed: Option<bool>,
+}
+
+impl Dependency {
+    /// The policy for a dependency called `name`, with a new budget. Add to it what no file can
+    /// hold, such as a classifier.
+    ///
+    /// # Errors
+    ///
+    /// Names a setting that makes no sense, or that contradicts another.
+    pub fn policy(&self, name: &str) -> Result<Policy, SettingsError> {
+        let policy = self.check(name)?;
+        Ok(policy.budget(self.budget().name(name).build()?))
+    }
+
+    pub(crate) fn budget(&self) -> BudgetBuilder {
+        self.budget.map_or_else(Budget::builder, BudgetTable::builder)
+    }
+
+    /// Checks every setting, and gives the policy without its budget.
+    pub(crate) fn check(&self, name: &str) -> Result<Policy, SettingsError> {
+        self.checked_policy(name).map_err(|error| error.under(&["dependency", name]))
+    }
+
+    fn checked_policy(&self, name: &str) -> Result<Policy, SettingsError> {
+        self.budget().build().map_err(|error| SettingsError::from(error).under(&["budget"]))?;
+        let Self { deadline, attempt_timeout, max_attempts, backoff, hedge, .. } = *self;
+        let (safety, keyed) = (None, None);
+        let own =
+            Overrides { deadline, attempt_timeout, max_attempts, backoff, hedge, safety, keyed };
+        let retry = own.retry(&RetryPolicy::default())?;
+        let plain = self.declare(own.policy(name, &retry))?;
+        plain.check()?;
+
+        let (mut policy, mut taken) = (plain.clone(), HashSet::new());
+        for (pattern, overrides) in &self.route {
+            // Each route is checked alone, so that an error can say which one it is about.
+            let route = overrides.route(pattern, &retry).and_then(|route| {
+                let is_new = taken.insert((route.method.clone(), route.path.clone()));
+                ConfigError::check(is_new, "route", "is written twice")?;
+                plain.clone().route(route.clone()).check()?;
+                Ok(route)
+            });
+            policy = policy.route(route.map_err(|error| error.under(&["route", pattern]))?);
+        }
+        Ok(policy)
+    }
+
+    /// Adds what is known of the dependency itself.
+    fn declare(&self, mut policy: Policy) -> Result<Policy, SettingsError> {
+        for (declared, declare) in [
+            (self.internal, Policy::internal as fn(_) -> _),
+            (self.honours_preconditions, Policy::honours_preconditions),
+            (self.refuses_before_work, Policy::refuses_before_work),
+        ] {
+            if declared == Some(true) {
+                policy = declare(policy);
+            }
+        }
+        if let Some(Span(window)) = self.dedupe_window {
+            policy = policy.dedupe_window(window);
+        }
+        if let Some(name) = &self.key_header {
+            let name = HeaderName::try_from(name.trim());
+            policy = policy.key_header(name.map_err(|e| SettingsError::new(&["key_header"], e))?);
+        }
+        if let Some(ReplayTable { per_request, total }) = self.replay {
+            let defaults = Rules::default();
+            policy = policy.replay_limits(
+                per_request.map_or(defaults.replay_per_request, bytes),
+                total.map_or(defaults.replay_total, bytes),
+            );
+        }
+        Ok(policy)
+    }
+}
+
+impl Overrides {
+    fn deadline(&self) -> Option<Duration> {
+        self.deadline.map(|Limit(limit)| limit.unwrap_or(Duration::MAX))
+    }
+
+    fn retry(&self, inherited: &RetryPolicy) -> Result<RetryPolicy, ConfigError> {
+        let retry = RetryPolicy {
+            max_attempts: self.max_attempts.unwrap_or(inherited.max_attempts),
+            backoff: self.backoff.map_or(inherited.backoff, |own| own.over(inherited.backoff)),
+            attempt_timeout: self.attempt_timeout.map_or(inherited.attempt_timeout, |own| own.0),
+            hedge: self.hedge.map_or(Ok(inherited.hedge.clone()), HedgeTable::hedge)?,
+        };
+        retry.check()?;
+        // A setting that is only inherited may go unused; one written here was meant to act.
+        if let (Some(Limit(Some(timeout))), Some(deadline)) =
+            (self.attempt_timeout, self.deadline())
+        {
+            let problem = format_args!("({timeout:?}) is longer than `deadline` ({deadline:?})");
+            let fits = timeout <= deadline || deadline.is_zero();
+            ConfigError::check(fits, "attempt_timeout", problem)?;
+        }
+        let can_hedge = self.hedge.is_none() || retry.hedge.is_none() || retry.max_attempts > 1;
+        ConfigError::check(can_hedge, "hedge", "needs `max_attempts` of at least 2")?;
+        Ok(retry)
+    }
+
+    fn policy(&self, name: &str, retry: &RetryPolicy) -> Policy {
+        let policy = Policy::new(name).max_attempts(retry.max_attempts).backoff(retry.backoff);
+        let policy = retry.attempt_timeout.into_iter().fold(policy, Policy::attempt_timeout);
+        let policy = retry.hedge.clone().into_iter().fold(policy, Policy::hedge);
+        self.deadline().into_iter().fold(policy, Policy::deadline)
+    }
+
+    /// `pattern` is a path, or a method and a path.
+    fn route(&self, pattern: &str, inherited: &RetryPolicy) -> Result<Route, SettingsError> {
+        let (method, path) = match pattern.split_whitespace().collect::<Vec<_>>()[..] {
+            [method, path] => (Some(Method::try_from(&*method.to_uppercase()).ok()), path),
+            [path] => (None, path),
+            _ => (None, ""),
+        };
+        // A wildcard or a query would be taken literally, and silently match nothing.
+        if method == Some(None) || !path.starts_with('/') || pattern.contains(['*', '{', '?']) {
+            let problem = "a route is \"/path\" or \"METHOD /path\", with no wildcard or query; \
+                           end the path in a slash to match all below it";
+            return Err(SettingsError::new(&[], problem));
+        }
+        let mut route = Route::new(path);
+        (route.method, route.deadline) = (method.flatten(), self.deadline());
+        (route.safety, route.keyed) = (self.safety.map(Into::into), self.keyed);
+        route.retry = Some(self.retry(inherited)?);
+        Ok(route)
+    }
+}

@@ -1,0 +1,117 @@
+//! Dependencies described in a file.
+//!
+//! [`Settings`] reads `[dependency.NAME]` tables from TOML, and a [`Registry`](crate::Registry)
+//! makes their stacks. A [`Dependency`] can also be read from any other serde format.
+
+mod dependency;
+mod error;
+mod fields;
+mod source;
+mod values;
+
+use std::{collections::BTreeMap, fmt, path::Path};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::de::DeValue;
+
+pub use self::{dependency::Dependency, error::SettingsError};
+use self::{
+    fields::{read, split},
+    source::Source,
+};
+
+/// A TOML file of dependencies, read and checked.
+///
+/// An application can keep fields of its own in the same file: `App` at the top, and `Extra` in
+/// each dependency's table. A field that belongs to nobody is an error.
+///
+/// ```
+/// use tower_steady::settings::{NoFields, Settings};
+///
+/// #[derive(serde::Deserialize)]
+/// struct Address {
+///     url: String,
+/// }
+///
+/// let text = r#"[dependency.payments]
+/// url = "http://127.0.0.1:7001"
+/// deadline = "5s"
+/// dedupe_window = "24h"
+/// "#;
+/// let settings = Settings::<NoFields, Address>::parse("app.toml", text)?;
+/// assert_eq!(settings.extras["payments"].url, "http://127.0.0.1:7001");
+///
+/// let refused = Settings::<NoFields, Address>::parse("app.toml", &text.replace("24h", "1s"));
+/// assert_eq!(
+///     refused.unwrap_err().to_string(),
+///     "app.toml:3: dependency.payments.deadline: `deadline` (5s) is longer than `dedupe_window` (1s)",
+/// );
+/// # Ok::<_, tower_steady::settings::SettingsError>(())
+/// ```
+pub struct Settings<App = NoFields, Extra = NoFields> {
+    /// The application's fields at the top of the file.
+    pub app: App,
+    /// The dependencies, by name.
+    pub dependencies: BTreeMap<String, Dependency>,
+    /// The application's fields in each dependency's table, by name.
+    pub extras: BTreeMap<String, Extra>,
+    source: Source,
+}
+
+/// For an application with no fields of its own in the [`Settings`].
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct NoFields {}
+
+impl<App: DeserializeOwned, Extra: DeserializeOwned> Settings<App, Extra> {
+    /// Reads the file at `path`, which is UTF-8 and at most 4 MiB.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, or as [`parse`](Self::parse).
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, SettingsError> {
+        Self::from_source(Source::load(path.as_ref())?)
+    }
+
+    /// Reads `text`, which errors will call `file`.
+    ///
+    /// # Errors
+    ///
+    /// Names the line and field of the first unknown field, bad value or contradiction.
+    pub fn parse(file: &str, text: &str) -> Result<Self, SettingsError> {
+        Self::from_source(Source { file: file.into(), text: text.into() })
+    }
+
+    fn from_source(source: Source) -> Result<Self, SettingsError> {
+        let (mut dependencies, mut extras) = (BTreeMap::new(), BTreeMap::new());
+        let root = source.parse()?;
+        let root = toml::Spanned::new(root.span(), DeValue::Table(root.into_inner()));
+        let (ours, app) = split::<App>(&source, root, &["dependency"])?;
+        for (_, tables) in source.table(ours)? {
+            for (name, table) in source.table(tables)? {
+                let name = name.into_inner().into_owned();
+                let (ours, extra) = split::<Extra>(&source, table, fields::dependency())?;
+                let dependency: Dependency = read(&source, ours)?;
+                _ = dependency.check(&name).map_err(|error| source.locate(error))?;
+                extras.insert(name.clone(), extra);
+                dependencies.insert(name, dependency);
+            }
+        }
+        Ok(Self { app, dependencies, extras, source })
+    }
+}
+
+impl<App, Extra> Settings<App, Extra> {
+    /// An error for the application's own checks, with the line of `field`, such as
+    /// `["dependency", "payments", "url"]`. A field that is not set takes its table's line.
+    pub fn error(&self, field: &[&str], problem: impl fmt::Display) -> SettingsError {
+        self.source.locate(SettingsError::new(field, problem))
+    }
+}
+
+/// Leaves out the application's fields, which may hold credentials.
+impl<App, Extra> fmt::Debug for Settings<App, Extra> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("dependencies", &self.dependencies).finish_non_exhaustive()
+    }
+}
