@@ -70,6 +70,12 @@ impl Context {
         self.frame.below().writes > 0
     }
 
+    /// Whether the work could be run again without repeating an effect of its calls: each write
+    /// that may have applied was keyed or safe to repeat.
+    pub fn is_repeatable(&self) -> bool {
+        self.frame.below().unrepeatable == 0
+    }
+
     /// Whether a call made under this context used up its retries, was refused them, or is
     /// still retrying.
     pub fn retries_spent(&self) -> bool {
