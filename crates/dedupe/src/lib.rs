@@ -8,10 +8,13 @@
 mod answer;
 mod engine;
 mod fingerprint;
+pub mod journal;
 mod memory;
+pub mod once;
 mod operation;
 mod record;
 pub mod store;
+mod typed;
 
 pub use answer::{Answer, Ending, Finished, Intent, Ran, Resolution, Status};
 pub use engine::Dedupe;
@@ -20,3 +23,4 @@ pub use memory::MemoryStore;
 pub use operation::{NoTransaction, Operation, Transaction};
 pub use record::{Record, RecordId, State};
 pub use store::{Listing, Store, StoreError, TransactionalStore};
+pub use typed::Unreadable;

@@ -20,8 +20,8 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 500;
 
 /// A future that is polled in place, and moves to a task of its own only if it is dropped early.
-pub(super) struct Shielded<F: Future<Output: Send> + Send + 'static>(
-    pub(super) Option<Pin<Box<F>>>,
+pub(crate) struct Shielded<F: Future<Output: Send> + Send + 'static>(
+    pub(crate) Option<Pin<Box<F>>>,
 );
 
 impl<F: Future<Output: Send> + Send + 'static> Future for Shielded<F> {

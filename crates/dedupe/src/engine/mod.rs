@@ -16,11 +16,12 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use background::Shielded;
 pub(crate) use time::within;
 use tower_steady_core::{ConfigError, Context};
 use tracing::{Instrument, Span};
 
-use self::{admit::Claim, background::Shielded, flights::Flights, meter::Meter};
+use self::{admit::Claim, flights::Flights, meter::Meter};
 use crate::{
     Answer, Finished, Intent, Operation, Record, RecordId, Store, StoreError, TransactionalStore,
     store::Fence,

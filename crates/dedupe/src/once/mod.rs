@@ -1,0 +1,211 @@
+//! Running a message, a workflow step or a scheduled slot once, with a typed result.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_steady_dedupe::{Dedupe, MemoryStore, once::{Handled, RunOnce, Task}};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! let week = Duration::from_secs(7 * 86_400);
+//! let emails = RunOnce::new(Dedupe::leased(MemoryStore::new()), "emails", week)?;
+//! let task = Task::new("acme", "welcome-17".parse()?).payload("to: ada");
+//!
+//! let mut sent = 0;
+//! for _delivery in 0..2 {
+//!     match emails.run(&task, async |_| { sent += 1; Ok(sent) }).await {
+//!         Handled::Acknowledge { result, .. } => assert_eq!(result?, 1),
+//!         Handled::Redeliver { after, .. } => println!("ask for it again in {after:?}"),
+//!         Handled::SetAside(reason) => println!("a dead letter: {reason}"),
+//!     }
+//! }
+//! assert_eq!(sent, 1);
+//! # Ok(()) }
+//! ```
+
+mod handled;
+mod layer;
+mod task;
+
+use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, TryStreamExt};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::Instant;
+use tower_steady_core::{BoxError, ConfigError, Context, layer::Deadline};
+
+use self::handled::reason_of;
+pub use self::{
+    handled::{Failure, Handled, Reason},
+    layer::{RunOnceLayer, RunOnceService},
+    task::Task,
+};
+use crate::{
+    Answer, Dedupe, Ending, Finished, Intent, Listing, Operation, Ran, RecordId, Resolution, State,
+    StoreError, typed,
+};
+
+/// Runs each [`Task`] of one consumer, workflow or schedule once. See the [module](self).
+pub struct RunOnce<C = ()> {
+    dedupe: Dedupe<C>,
+    namespace: Arc<str>,
+    retention: Duration,
+    delay: Duration,
+}
+
+impl<C: Send + 'static> RunOnce<C> {
+    /// Runs tasks in the mode and under the limits of `dedupe`, and remembers each for
+    /// `retention`, which must outlast any redelivery, redrive or resume.
+    ///
+    /// `name` keeps these records apart from those of others that get the same messages. Keep it
+    /// the same across releases.
+    ///
+    /// # Errors
+    ///
+    /// If the name is empty or the retention is zero.
+    pub fn new(dedupe: Dedupe<C>, name: &str, retention: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(!name.is_empty(), "name", "must not be empty")?;
+        ConfigError::check(!retention.is_zero(), "retention", "must be above zero")?;
+        let namespace = format!("once/{name}").into();
+        Ok(Self { dedupe, namespace, retention, delay: Duration::from_secs(5) })
+    }
+
+    /// The least delay that a [`Handled::Redeliver`] asks for: 5 s unless set. Up to half as much
+    /// again is added at random.
+    pub fn redeliver_after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Runs `work`, unless `task` is done, running, or in doubt. An error that is a [`Failure`]
+    /// says that nothing was applied.
+    ///
+    /// The work may borrow. It inherits the deadline in scope, and the calls that it makes get
+    /// keys derived from the task's. Dropping the future is like a crash.
+    pub async fn run<T, F>(&self, task: &Task, work: impl FnOnce(Operation<C>) -> F) -> Handled<T>
+    where
+        F: Future<Output = Result<T, BoxError>>,
+        T: Serialize + DeserializeOwned,
+    {
+        let intent = Intent::new(self.id(task), task.fingerprint, self.retention);
+        let intent = task.issued.into_iter().fold(intent, Intent::issued_at);
+        let calls = Context::current();
+        let work = |operation| attempt(|| work(operation)).map(|result| finish(result, &calls));
+        let reason = match conclude(calls.scope(self.dedupe.run_attached(intent, work)).await) {
+            Ok(done) => return done,
+            Err(reason) => reason,
+        };
+        match reason {
+            Reason::NotApplied(_) | Reason::Store(_) if !calls.is_repeatable() => {
+                Handled::SetAside(Reason::Unknown(UNKEYED_WRITE.into()))
+            }
+            Reason::NotApplied(_) | Reason::Store(_) | Reason::InProgress | Reason::Overloaded => {
+                let jitter = (self.delay / 2).mul_f64(rand::random());
+                Handled::Redeliver { after: self.delay.saturating_add(jitter), reason }
+            }
+            _ => Handled::SetAside(reason),
+        }
+    }
+
+    /// The tasks whose outcome is unknown. They are kept until resolved.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn unresolved(&self) -> Result<Vec<Task>, StoreError> {
+        let records = self.dedupe.list(&self.namespace, Listing::Unresolved);
+        let tasks = records.try_filter_map(async |(id, record)| {
+            let task = Task { fingerprint: record.fingerprint, ..Task::new(id.scope(), id.key()) };
+            Ok(record.is_abandoned().then_some(task))
+        });
+        tasks.try_collect().await
+    }
+
+    /// Records what a task whose outcome was unknown turned out to have done. After
+    /// [`Failure::not_applied`], its next delivery runs. Returns false, and changes nothing, if the
+    /// task is not in doubt.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn resolve<T: Serialize>(
+        &self,
+        task: &Task,
+        found: Result<T, Failure>,
+    ) -> Result<bool, StoreError> {
+        let resolution = match found {
+            Ok(value) => Resolution::Succeeded(typed::encode_or_omit(&value)),
+            Err(Failure::Permanent(reason)) => Resolution::Refused(typed::encode_or_omit(&reason)),
+            Err(Failure::NotApplied(_)) => Resolution::NotApplied,
+        };
+        self.dedupe.resolve(&self.id(task), resolution, self.retention).await
+    }
+
+    fn id(&self, task: &Task) -> RecordId {
+        RecordId::new(&self.namespace, &task.scope, &task.key)
+    }
+}
+
+const UNKEYED_WRITE: &str = "the work failed after a call that another run would apply again";
+
+/// A panic is taken for an error, so that its task is listed and reconciled like any other.
+async fn attempt<T, F>(start: impl FnOnce() -> F) -> Result<T, Reason>
+where
+    F: Future<Output = Result<T, BoxError>>,
+{
+    if let Some(deadline) = Deadline::inherited().filter(|due| due.at <= Instant::now()) {
+        return Err(Reason::NotApplied(deadline.timed_out().into()));
+    }
+    let returned = AssertUnwindSafe(async { start().await }).catch_unwind().await;
+    returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(reason_of)
+}
+
+fn finish<T: Serialize>(value: Result<T, Reason>, calls: &Context) -> Finished<Result<T, Reason>> {
+    let (ending, data) = match &value {
+        Ok(value) => (Ending::Success, typed::encode_or_omit(value)),
+        Err(Reason::Permanent(reason)) => (Ending::Refusal, typed::encode_or_omit(reason)),
+        Err(Reason::NotApplied(_)) if calls.is_repeatable() => (Ending::NotApplied, Bytes::new()),
+        Err(_) => (Ending::Unknown, Bytes::new()),
+    };
+    Finished { ending, data, value }
+}
+
+/// The acknowledgement, or why there can be none.
+fn conclude<T: DeserializeOwned>(answer: Answer<Result<T, Reason>>) -> Result<Handled<T>, Reason> {
+    Err(match answer {
+        Answer::Ran(Ran { value: Ok(value), .. }) => {
+            return Ok(Handled::Acknowledge { result: Ok(value), replayed: false });
+        }
+        Answer::Replayed(record) if record.state == State::Succeeded => {
+            let result = typed::decode(&record.data);
+            return Ok(Handled::Acknowledge { result, replayed: true });
+        }
+        Answer::Replayed(record) if record.state == State::Refused => {
+            Reason::Permanent(typed::decode(&record.data).unwrap_or_else(|lost| lost.to_string()))
+        }
+        Answer::Ran(Ran { value: Err(Reason::Unknown(cause)), key_is_free: true, .. }) => {
+            Reason::NotApplied(cause)
+        }
+        Answer::Ran(Ran { value: Err(reason), .. }) => reason,
+        Answer::Aborted { .. } => Reason::NotApplied("it ran out of time".into()),
+        Answer::Replayed(_) | Answer::Unknown => {
+            Reason::Unknown("a run failed, crashed or ran out of time".into())
+        }
+        Answer::Unavailable { error, .. } => Reason::Store(error),
+        Answer::InProgress => Reason::InProgress,
+        Answer::Overloaded => Reason::Overloaded,
+        Answer::Mismatch => Reason::Mismatch,
+        Answer::Expired => Reason::Expired,
+    })
+}
+
+impl<C> Clone for RunOnce<C> {
+    fn clone(&self) -> Self {
+        Self { dedupe: self.dedupe.clone(), namespace: self.namespace.clone(), ..*self }
+    }
+}
+
+impl<C> fmt::Debug for RunOnce<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dedupe, namespace, retention, .. } = self;
+        write!(f, "RunOnce({namespace}, retention {retention:?}, {dedupe:?})")
+    }
+}
