@@ -6,6 +6,8 @@
 //! | `PgStore` | `postgres` | yes | yes | a fleet |
 //! | `RedisStore` | `redis` | no | yes | a fleet |
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod classify;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod format;
 #[cfg(feature = "postgres")]
@@ -17,6 +19,8 @@ mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use self::classify::classify_sqlx;
 #[cfg(feature = "postgres")]
 pub use self::postgres::PgStore;
 #[cfg(feature = "redis")]

@@ -19,14 +19,15 @@ pub(crate) fn record(columns: Columns) -> Result<Record, StoreError> {
 /// An error that the database itself reports for a statement means that it was not carried out,
 /// unless the error is that the connection or the server is going away.
 pub(crate) fn failed(error: sqlx::Error) -> StoreError {
-    const GOING_AWAY: [&str; 4] = ["08", "57P", "58", "XX"];
     let code = error.as_database_error().and_then(|error| error.code());
     match code {
-        Some(code) if !GOING_AWAY.iter().any(|class| code.starts_with(class)) => {
-            StoreError::unwritten(error)
-        }
+        Some(code) if !is_going_away(&code) => StoreError::unwritten(error),
         _ => StoreError::new(error),
     }
+}
+
+pub(crate) fn is_going_away(code: &str) -> bool {
+    ["08", "57P", "58", "XX"].iter().any(|class| code.starts_with(class))
 }
 
 macro_rules! columns {
