@@ -29,6 +29,8 @@
 //! The stack is [`DeadlineLayer`], [`IdempotencyKeyLayer`], [`BudgetLayer`] and [`RetryLayer`], in
 //! that order. Each also works alone, on any request type.
 
+#[cfg(feature = "dedupe")]
+pub mod journal;
 mod policy;
 #[cfg(feature = "settings")]
 mod registry;
@@ -36,7 +38,7 @@ mod registry;
 pub mod settings;
 mod stack;
 
-pub use policy::Policy;
+pub use policy::{Policy, Retrier};
 #[cfg(feature = "settings")]
 pub use registry::Registry;
 pub use stack::{ResponseBody, Stack, Steady};
@@ -47,7 +49,7 @@ pub use tower_steady_core::{
 };
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
-pub use tower_steady_dedupe as dedupe;
+pub use tower_steady_dedupe::{self as dedupe, once};
 #[cfg(feature = "server")]
 pub use tower_steady_http::server;
 pub use tower_steady_http::{self as http, CallOptions, InboundLayer, OutcomeExt, ProxyLayer};

@@ -1,3 +1,5 @@
+mod retrier;
+
 use std::time::Duration;
 
 use http::HeaderName;
@@ -8,6 +10,7 @@ use tower_steady_http::{Classifier, Http, Route, Rules};
 use tower_steady_idempotency::IdempotencyKeyLayer;
 use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
 
+pub use self::retrier::Retrier;
 use crate::Stack;
 
 /// What you know of one HTTP or gRPC dependency. See the [crate's example](crate).
@@ -144,9 +147,7 @@ impl Policy {
         self.rules.makes_keys = self.rules.dedupes;
         let http = Http::new(self.rules)?;
 
-        let deadline = self.deadline.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
-        let counter = budget.clone();
-        let deadline = deadline.on_refusal(move |report| counter.count_refused(report));
+        let deadline = deadline_layer(self.deadline, budget.clone());
         let key = IdempotencyKeyLayer::new(http.clone());
         let retry = RetryLayer::with_policy(http.clone(), self.retry)?;
         Ok(Stack {
@@ -175,4 +176,9 @@ impl Policy {
         let problem = format_args!("({longest:?}) is longer than `dedupe_window` ({window:?})");
         ConfigError::check(longest <= window, "deadline", problem)
     }
+}
+
+fn deadline_layer(limit: Option<Duration>, counter: Budget) -> DeadlineLayer {
+    let layer = limit.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
+    layer.on_refusal(move |report| counter.count_refused(report))
 }
