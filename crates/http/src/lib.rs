@@ -12,6 +12,8 @@ mod proxy;
 mod scope;
 #[cfg(feature = "server")]
 pub mod server;
+#[cfg(feature = "tonic")]
+pub mod tonic;
 
 pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};

@@ -13,7 +13,7 @@ use tower_steady_core::{
 };
 
 use crate::{
-    Attempt, Judge, Replay, RetryPolicy,
+    Attempt, Judge, Replay, RetryPolicy, Sequel,
     course::{Course, Ended, History},
     flight::Flight,
     launch::Launch,
@@ -248,6 +248,30 @@ where
         }
     }
 
+    /// Hands over a response whose verdict is still to come.
+    pub(crate) fn leave_open(
+        &mut self,
+        held: P::Held,
+        sent_at: Instant,
+        permit: Option<Box<dyn Permit>>,
+    ) -> P::Response {
+        self.tell_retrying(false);
+        self.flying = None;
+        let sequel = Sequel {
+            course: self.course.clone(),
+            child: self.child.clone(),
+            enclosure: std::mem::take(&mut self.enclosure),
+            budget: self.budget().to_arc(),
+            span: std::mem::take(&mut self.span),
+            sent_at,
+            replayed: self.course.keyed.is_some() && self.config.protocol.is_replay(&held),
+            // A stream must not keep a retry's place for as long as it lives.
+            unrecorded: permit.map(|permit| permit.finish(Signal::Healthy)).is_none(),
+            ended: None,
+        };
+        self.config.protocol.follow(&self.saved, held, sequel)
+    }
+
     /// Ends the call with its last result. `stop` is `None` for a success.
     #[inline]
     pub(crate) fn finish(
@@ -260,14 +284,7 @@ where
             Some(stop) => self.course.report(stop, self.enclosure.below()),
         };
         self.tell_retrying(report.retries_spent());
-        if self.course.safety != Safety::Read
-            && matches!(report.outcome, Outcome::NotSent | Outcome::Failed)
-        {
-            self.child.tell(|below| {
-                below.writes -= 1;
-                below.unrepeatable -= usize::from(!self.course.is_repeatable());
-            });
-        }
+        self.course.withdraw_unapplied(&self.child, &report);
         let replayed = self.course.keyed.is_some()
             && result.as_ref().is_ok_and(|held| self.config.protocol.is_replay(held));
         self.announce(&report, replayed);

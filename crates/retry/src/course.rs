@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tower_steady_core::{
     Advice, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
-    layer::{Ask, Below, Deadline, Signal, handoff::Keyed, later},
+    layer::{Ask, Below, Child, Deadline, Signal, handoff::Keyed, later},
 };
 
 use crate::RetryPolicy;
@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is known of one call so far.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Course {
     pub(crate) safety: Safety,
     pub(crate) keyed: Option<Keyed>,
@@ -25,7 +25,7 @@ pub(crate) struct Course {
     pub(crate) history: History,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
     /// Attempts that only asked after running work, and do not count against the limit.
@@ -100,6 +100,25 @@ impl Course {
         }
     }
 
+    /// Whether too little time is left for any attempt. A server that is told the deadline gives
+    /// up at about this moment.
+    pub(crate) fn is_out_of_time(&self, now: Instant) -> bool {
+        self.deadline.is_some_and(|deadline| now + least_useful_time(deadline) >= deadline.at)
+    }
+
+    /// Takes a write that had no effect out of the enclosing work's count.
+    #[inline]
+    pub(crate) fn withdraw_unapplied(&self, child: &Child, report: &Report) {
+        if self.safety != Safety::Read
+            && matches!(report.outcome, Outcome::NotSent | Outcome::Failed)
+        {
+            child.tell(|below| {
+                below.writes -= 1;
+                below.unrepeatable -= usize::from(!self.is_repeatable());
+            });
+        }
+    }
+
     /// Takes in an attempt that did not succeed.
     pub(crate) fn absorb(&mut self, ended: &Ended) {
         let (effect, history) = (ended.verdict.effect, &mut self.history);
@@ -139,7 +158,7 @@ impl Course {
             && below.unrepeatable == 0;
         if verdict.advice == Advice::Final {
             return Err(Stop::NotRetryable);
-        } else if self.deadline.is_some_and(|deadline| now >= deadline.at) {
+        } else if self.is_out_of_time(now) {
             return Err(Stop::Deadline);
         } else if verdict.vetoed || below.retrying > 0 {
             return Err(Stop::ServerSaidNo);

@@ -70,13 +70,9 @@ where
         }
     }
 
-    /// Ends the call, cancelling any attempt that lost a race.
+    /// Cancels any attempt that lost a race.
     #[inline]
-    fn finish(
-        self: Pin<&mut Self>,
-        result: Result<P::Held, Error>,
-        stop: Option<Stop>,
-    ) -> Result<P::Response, Error> {
+    fn end_race(self: Pin<&mut Self>, stop: Option<Stop>) {
         let mut this = self.project();
         if this.race.take().is_some() {
             if this.flight.as_ref().as_pin_ref().is_some_and(|flight| flight.permit.is_none()) {
@@ -87,7 +83,31 @@ where
                 hedge.observe(Instant::now() - this.call.course.started);
             }
         }
-        this.call.finish(result, stop)
+    }
+
+    #[inline]
+    fn finish(
+        mut self: Pin<&mut Self>,
+        result: Result<P::Held, Error>,
+        stop: Option<Stop>,
+    ) -> Result<P::Response, Error> {
+        self.as_mut().end_race(stop);
+        self.project().call.finish(result, stop)
+    }
+
+    #[inline]
+    fn succeed(mut self: Pin<&mut Self>, judged: Judged<P::Held>) -> Result<P::Response, Error> {
+        self.as_mut().end_race(None);
+        let call = self.project().call;
+        match judged.result {
+            Ok(held) if call.config.protocol.is_open(&call.saved, &held) => {
+                Ok(call.leave_open(held, judged.sent_at, judged.permit))
+            }
+            result => {
+                call.record(judged.permit, Signal::Healthy);
+                call.finish(result, None)
+            }
+        }
     }
 
     /// Deals with a failed attempt, and returns the call's result if there will be no other.
@@ -161,8 +181,7 @@ where
             } else {
                 let judged = ready!(self.as_mut().poll_attempts(cx));
                 if judged.verdict.effect == Effect::Succeeded {
-                    self.call.record(judged.permit, Signal::Healthy);
-                    return Poll::Ready(self.finish(judged.result, None));
+                    return Poll::Ready(self.succeed(judged));
                 }
                 self.as_mut().fail(judged)
             };

@@ -31,6 +31,7 @@ mod launch;
 mod policy;
 mod protocol;
 mod race;
+mod sequel;
 mod service;
 mod trace;
 
@@ -40,4 +41,5 @@ pub use future::ResponseFuture;
 pub use hedge::Hedge;
 pub use policy::RetryPolicy;
 pub use protocol::{Attempt, Judge, Replay};
+pub use sequel::Sequel;
 pub use service::{RetryLayer, RetryService};

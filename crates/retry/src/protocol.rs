@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tower_steady_core::{Error, IdempotencyKey, Report, Safety, Verdict};
 use tracing::{Span, field::Empty};
 
-use crate::RetryPolicy;
+use crate::{RetryPolicy, Sequel};
 
 /// What a request may tell the dependency about the attempt that it is.
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +97,18 @@ pub trait Judge<Req, Res>: Replay<Req> {
 
     /// Records what is safe to show of a response in its attempt's span.
     fn describe(&self, _held: &Self::Held, _span: &Span) {}
+
+    /// Whether a response that passed has its verdict still to come. It then goes to
+    /// [`follow`](Self::follow) in place of [`finish`](Self::finish).
+    fn is_open(&self, _saved: &Self::Saved, _held: &Self::Held) -> bool {
+        false
+    }
+
+    /// Hands over an open response, which gives its verdict to `sequel` when it ends.
+    fn follow(&self, _saved: &Self::Saved, held: Self::Held, mut sequel: Sequel) -> Self::Response {
+        sequel.end(Verdict::succeeded());
+        self.finish(held, sequel.report())
+    }
 
     /// Hands over the call's last response.
     fn finish(&self, held: Self::Held, report: Report) -> Self::Response;

@@ -37,11 +37,15 @@ mod registry;
 #[cfg(feature = "settings")]
 pub mod settings;
 mod stack;
+#[cfg(feature = "tonic")]
+mod tonic;
 
 pub use policy::{Policy, Retrier};
 #[cfg(feature = "settings")]
 pub use registry::Registry;
 pub use stack::{ResponseBody, Stack, Steady};
+#[cfg(feature = "tonic")]
+pub use tonic::SteadyChannel;
 pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
 pub use tower_steady_core::{
     Advice, BoxError, ConfigError, Context, Effect, Error, IdempotencyKey, InvalidKey, OperationId,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 use tower_steady_budget::Budget;
-use tower_steady_core::ConfigError;
+use tower_steady_core::{ConfigError, Safety};
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_http::{Classifier, Http, Route, Rules};
 use tower_steady_idempotency::IdempotencyKeyLayer;
@@ -127,6 +127,42 @@ impl Policy {
     /// Adds settings for one path or gRPC method.
     pub fn route(mut self, route: Route) -> Self {
         self.rules.routes.push(route);
+        self
+    }
+
+    /// Declares that the gRPC method or HTTP path has no effect. It may be repeated and hedged, and
+    /// its outcome is never unknown. A path that ends in `/` covers a whole service.
+    pub fn read_only(self, path: impl Into<String>) -> Self {
+        self.amend(path.into(), |route| route.safety = Some(Safety::Read))
+    }
+
+    /// Declares that repeating the gRPC method or HTTP path does the same as calling it once.
+    pub fn idempotent(self, path: impl Into<String>) -> Self {
+        self.amend(path.into(), |route| route.safety = Some(Safety::Repeatable))
+    }
+
+    /// Declares that the gRPC method or HTTP path dedupes by key, within the
+    /// [`dedupe_window`](Self::dedupe_window). No other gRPC method is given a key.
+    pub fn keyed(self, path: impl Into<String>) -> Self {
+        self.amend(path.into(), |route| route.keyed = Some(true))
+    }
+
+    fn amend(mut self, path: String, change: impl FnOnce(&mut Route)) -> Self {
+        let routes = &mut self.rules.routes;
+        let known = routes.iter().rposition(|route| route.path == path && route.method.is_none());
+        let index = known.unwrap_or_else(|| {
+            routes.push(Route::new(path));
+            routes.len() - 1
+        });
+        change(&mut routes[index]);
+        self
+    }
+
+    /// Reads each response of up to `bytes` inside its attempt, so that one that is cut short, or
+    /// whose gRPC status comes in trailers, is retried too. A longer one is handed over as it
+    /// comes. The attempt timeout then covers the body.
+    pub fn collect_up_to(mut self, bytes: usize) -> Self {
+        self.rules.collect_up_to = Some(bytes);
         self
     }
 

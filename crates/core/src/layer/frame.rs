@@ -159,7 +159,7 @@ impl Enclosure {
 }
 
 /// A call's place under the work that encloses it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Child {
     parent: Option<Arc<Frame>>,
 }

@@ -10,6 +10,8 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_steady_core::BoxError;
 
+use crate::client::Watch;
+
 pin_project! {
     /// A body whose start may have been read ahead. Its reader still gets all of it: data,
     /// trailers, and any error.
@@ -26,6 +28,15 @@ struct Ahead<B> {
     rest: Option<Pin<Box<B>>>,
     /// How it ended, if not plainly.
     end: Option<Result<HeaderMap, BoxError>>,
+    /// How far to read ahead, if the whole body is wanted.
+    limit: Option<usize>,
+    watch: Option<Watch>,
+}
+
+impl<B> Ahead<B> {
+    fn new(data: BytesMut, rest: Option<B>) -> Box<Self> {
+        Box::new(Self { data, rest: rest.map(Box::pin), end: None, limit: None, watch: None })
+    }
 }
 
 impl<B> Buffered<B> {
@@ -36,10 +47,28 @@ impl<B> Buffered<B> {
 
     /// A body made of `data` alone.
     pub(crate) fn from_bytes(data: Bytes) -> Self {
-        Self {
-            untouched: None,
-            ahead: Some(Box::new(Ahead { data: data.into(), rest: None, end: None })),
-        }
+        Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)) }
+    }
+
+    /// A body that is read ahead to its end, unless it is longer than `limit`.
+    pub(crate) fn collecting(body: B, limit: usize) -> Self {
+        let mut this = Self::new(body);
+        this.ahead().limit = Some(limit);
+        this
+    }
+
+    #[inline]
+    pub(crate) fn collection_limit(&self) -> Option<usize> {
+        self.ahead.as_ref()?.limit
+    }
+
+    /// Shows `watch` all that the reader gets.
+    pub(crate) fn watch(&mut self, watch: Watch) {
+        self.ahead().watch = Some(watch);
+    }
+
+    fn ahead(&mut self) -> &mut Ahead<B> {
+        self.ahead.get_or_insert_with(|| Ahead::new(BytesMut::new(), self.untouched.take()))
     }
 
     /// What has been read ahead.
@@ -59,15 +88,10 @@ impl<B> Buffered<B> {
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Buffered<B> {
-    /// Reads ahead to the end, or to the first frame that takes it past `limit`.
+    /// Reads ahead to the end, or to the first frame that takes it past its own limit, or `limit`.
     pub(crate) fn poll_fill(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
-        let ahead = self.ahead.get_or_insert_with(|| {
-            Box::new(Ahead {
-                data: BytesMut::new(),
-                rest: self.untouched.take().map(Box::pin),
-                end: None,
-            })
-        });
+        let ahead = self.ahead();
+        let limit = ahead.limit.unwrap_or(limit);
         while let Some(rest) = ahead.rest.as_mut().filter(|_| ahead.data.len() <= limit) {
             match ready!(rest.as_mut().poll_frame(cx)).map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(data))) => ahead.data.extend_from_slice(&data),
@@ -92,24 +116,27 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.project();
-        let source = match this.ahead.as_deref_mut() {
-            None => this.untouched.as_pin_mut(),
-            Some(Ahead { data, .. }) if !data.is_empty() => {
-                return Poll::Ready(Some(Ok(Frame::data(data.split().freeze()))));
-            }
-            Some(Ahead { rest: None, end, .. }) => {
-                return Poll::Ready(end.take().map(|end| end.map(Frame::trailers)));
-            }
-            Some(Ahead { rest: Some(rest), .. }) => Some(rest.as_mut()),
+        let Some(Ahead { data, rest, end, watch, .. }) = this.ahead.as_deref_mut() else {
+            let source = this.untouched.as_pin_mut();
+            return source
+                .map_or(Poll::Ready(None), |body| body.poll_frame(cx).map_err(Into::into));
         };
-        source.map_or(Poll::Ready(None), |source| source.poll_frame(cx).map_err(Into::into))
+        let next = match rest {
+            _ if !data.is_empty() => Some(Ok(Frame::data(data.split().freeze()))),
+            Some(rest) => ready!(rest.as_mut().poll_frame(cx).map_err(Into::into)),
+            None => end.take().map(|end| end.map(Frame::trailers)),
+        };
+        if let Some(watch) = watch {
+            watch.see(next.as_ref());
+        }
+        Poll::Ready(next)
     }
 
     #[inline]
     fn is_end_stream(&self) -> bool {
         match self.ahead.as_deref() {
             None => self.untouched.as_ref().is_none_or(B::is_end_stream),
-            Some(Ahead { data, rest, end }) => {
+            Some(Ahead { data, rest, end, .. }) => {
                 data.is_empty() && end.is_none() && rest.as_deref().is_none_or(B::is_end_stream)
             }
         }

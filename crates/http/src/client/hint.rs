@@ -7,19 +7,26 @@ use http::{
     header::{DATE, RETRY_AFTER},
 };
 
-use crate::headers::{self, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
+use crate::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
 pub(super) fn forbids_retry(headers: &HeaderMap) -> bool {
     let spellings =
         [SHOULD_RETRY, STRIPE_SHOULD_RETRY, http::HeaderName::from_static("x-should-retry")];
     spellings.into_iter().any(|name| headers::says(headers, name, "false"))
+        || headers.contains_key(GRPC_PUSHBACK) && pushback(headers).is_none()
+}
+
+/// gRPC's hint. Unlike HTTP's, one that is negative or malformed means "do not retry".
+fn pushback(headers: &HeaderMap) -> Option<Duration> {
+    headers::text(headers, GRPC_PUSHBACK)?.parse().ok().map(Duration::from_millis)
 }
 
 /// The least wait that the server asked for. A value that is no time is no hint.
 pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let millis =
         |name| headers::parse_decimal(headers::text(headers, name)?, Duration::from_millis(1));
-    millis("retry-after-ms").or_else(|| millis("x-amz-retry-after")).or_else(|| {
+    let exact = pushback(headers).or_else(|| millis("retry-after-ms"));
+    exact.or_else(|| millis("x-amz-retry-after")).or_else(|| {
         let lines = headers.get_all(RETRY_AFTER).iter().filter_map(|value| value.to_str().ok());
         lines.filter_map(|text| until_date(text, headers).or_else(|| seconds(text))).max()
     })

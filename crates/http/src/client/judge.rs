@@ -6,12 +6,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response};
-use tower_steady_core::{BoxError, Effect, Error, Report, Verdict};
-use tower_steady_retry::Judge;
+use http::{Extensions, HeaderMap, Request, Response};
+use tower_steady_core::{BoxError, Effect, Error, Outcome, Report, Verdict};
+use tower_steady_retry::{Judge, Sequel};
 
-use super::{Http, Reply, hint, outcome::PLAIN_SUCCESS, replay::Saved, status, transport};
-use crate::Buffered;
+use super::{
+    Http, Reply, Rules, Watch, collect, grpc, hint, outcome::PLAIN_SUCCESS, replay::Saved, status,
+    transport,
+};
+use crate::{Buffered, headers};
 
 /// How much of a failure's body is read, to judge it or to free its connection, and for how long
 /// a verdict waits on that.
@@ -27,7 +30,15 @@ where
     type Response = Self::Held;
 
     #[inline]
-    fn hold(&self, saved: &Saved, response: Response<R>) -> (Self::Held, Option<Duration>) {
+    fn hold(&self, saved: &Saved, mut response: Response<R>) -> (Self::Held, Option<Duration>) {
+        if let Some(rpc) = &saved.rpc {
+            rpc.name_timeout(response.headers_mut());
+        }
+        if let Some(limit) = collect::limit(&self.rules, saved)
+            && !status::is_failure(response.status())
+        {
+            return (response.map(|body| Buffered::collecting(body, limit)), Some(Duration::MAX));
+        }
         let needs_body = status::is_failure(response.status())
             && (self.rules.classifiers.iter().any(|classifier| classifier.reads_body)
                 || self.is_keyed(saved)
@@ -41,33 +52,26 @@ where
 
     #[inline]
     fn classify(&self, saved: &Saved, result: Result<&Self::Held, &Error>) -> Verdict {
+        if let Some(rpc) = &saved.rpc {
+            return rpc.classify(&self.rules, &saved.body, result);
+        }
         let reply = result.map(|held| Reply {
             status: held.status(),
             headers: held.headers(),
             body: held.body().data(),
         });
-        let custom =
-            self.rules.classifiers.iter().find_map(|classifier| (classifier.classify)(reply));
-        let mut verdict = custom.unwrap_or_else(|| match reply {
+        let cut = result.ok().and_then(|held| collect::shortfall(held.body()));
+        let verdict = cut.or_else(|| custom(&self.rules, reply)).unwrap_or_else(|| match reply {
             Ok(reply) if !status::is_failure(reply.status) => Verdict::succeeded(),
-            Ok(reply) => status::classify(reply, &self.rules, self.is_keyed(saved)),
+            Ok(reply) => {
+                let usual = status::advice(reply.status, reply.headers);
+                status::classify(reply, usual, &self.rules, self.is_keyed(saved))
+            }
             Err(error) => transport::classify(error, &saved.body),
         });
-        if let Ok(held) = result
-            && verdict.effect != Effect::Succeeded
-        {
-            // Another retry layer, further in, may have judged it already.
-            let inner = held.extensions().get::<Report>();
-            if status::admits_doubt(held.headers())
-                || inner.is_some_and(|report| report.outcome.is_unknown())
-            {
-                verdict.effect = Effect::Unknown;
-            }
-            verdict.vetoed |=
-                hint::forbids_retry(held.headers()) || inner.is_some_and(Report::retries_spent);
-            verdict.hint = verdict.hint.max(hint::retry_after(held.headers()));
-        }
-        verdict
+        result.map_or(verdict, |held| {
+            heed_inner(heed_server(verdict, held.headers()), held.extensions())
+        })
     }
 
     #[inline]
@@ -80,13 +84,69 @@ where
     }
 
     #[inline]
-    fn finish(&self, mut held: Self::Held, report: Report) -> Self::Held {
+    fn is_open(&self, saved: &Saved, _: &Self::Held) -> bool {
+        saved.rpc.is_some()
+    }
+
+    fn follow(&self, saved: &Saved, mut held: Self::Held, mut sequel: Sequel) -> Self::Held {
+        if let (Some(rpc), None) = (&saved.rpc, grpc::ending(&held)) {
+            let watch = Watch::start(sequel, self.rules.clone(), **rpc, held.extensions_mut());
+            held.body_mut().watch(watch);
+        } else {
+            sequel.end(Verdict::succeeded());
+            held.extensions_mut().insert(sequel.report());
+        }
+        held
+    }
+
+    #[inline]
+    fn finish(&self, mut held: Self::Held, mut report: Report) -> Self::Held {
+        if collect::shortfall(held.body()).is_some()
+            && report.outcome.is_unknown()
+            && !headers::is_grpc(held.headers())
+        {
+            // Only the body is lost: the head said that the write is done.
+            report = Report::new(Outcome::Succeeded, report.attempts, None);
+        }
         // The usual case is told by the status alone, which saves three allocations.
         if report != PLAIN_SUCCESS || status::is_failure(held.status()) {
             held.extensions_mut().insert(report);
         }
         held
     }
+}
+
+/// The verdict of the first of the dependency's classifiers that has one.
+#[inline]
+pub(super) fn custom(rules: &Rules, reply: Result<Reply<'_>, &Error>) -> Option<Verdict> {
+    rules.classifiers.iter().find_map(|classifier| (classifier.classify)(reply))
+}
+
+/// Adds what the server said of a failure, which holds whoever judged it.
+#[inline]
+pub(super) fn heed_server(mut verdict: Verdict, headers: &HeaderMap) -> Verdict {
+    if verdict.effect != Effect::Succeeded {
+        if status::admits_doubt(headers) {
+            verdict.effect = Effect::Unknown;
+        }
+        verdict.vetoed |= hint::forbids_retry(headers);
+        verdict.hint = verdict.hint.max(hint::retry_after(headers));
+    }
+    verdict
+}
+
+/// Adds what another retry layer, further in, made of a failure.
+#[inline]
+pub(super) fn heed_inner(mut verdict: Verdict, extensions: &Extensions) -> Verdict {
+    if verdict.effect != Effect::Succeeded
+        && let Some(inner) = extensions.get::<Report>()
+    {
+        if inner.outcome.is_unknown() {
+            verdict.effect = Effect::Unknown;
+        }
+        verdict.vetoed |= inner.retries_spent();
+    }
+    verdict
 }
 
 impl Http {

@@ -1,5 +1,7 @@
 //! The client's side: what the four layers need to know of HTTP.
 
+mod collect;
+pub(crate) mod grpc;
 mod hint;
 mod judge;
 mod options;
@@ -8,6 +10,7 @@ mod prepare;
 mod replay;
 mod rules;
 mod status;
+mod tail;
 mod trace;
 mod transport;
 
@@ -15,3 +18,10 @@ pub use options::CallOptions;
 pub use outcome::OutcomeExt;
 pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;
+pub(crate) use tail::Watch;
+#[cfg(feature = "tonic")]
+pub(crate) use {
+    outcome::{PLAIN_SUCCESS, UNJUDGED, reported},
+    tail::Tail,
+    transport::is_timeout,
+};

@@ -1,10 +1,20 @@
-use http::Response;
+use http::{Extensions, Response};
 use tower_steady_core::{Error, Outcome, Report, Reported, Stop};
 
-use super::status;
+use super::{grpc, status, tail::Tail};
+use crate::headers;
 
 /// The report of a successful response that carries none.
-pub(super) const PLAIN_SUCCESS: Report = Report::new(Outcome::Succeeded, 1, None);
+pub(crate) const PLAIN_SUCCESS: Report = Report::new(Outcome::Succeeded, 1, None);
+
+/// No retry layer saw it, so nothing is known of how it was sent.
+pub(crate) const UNJUDGED: Report =
+    Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
+
+/// The report that a retry layer left with a response.
+pub(crate) fn reported(extensions: &Extensions) -> Option<Report> {
+    extensions.get::<Report>().cloned().or_else(|| extensions.get().map(Tail::report))
+}
 
 /// Reads what became of a call from its result.
 ///
@@ -28,14 +38,14 @@ pub trait OutcomeExt {
     }
 }
 
+/// A gRPC response is `Unknown` until its status has been read.
 impl<B> OutcomeExt for Response<B> {
     fn report(&self) -> Report {
-        match self.extensions().get::<Report>() {
-            Some(report) => report.clone(),
-            None if !status::is_failure(self.status()) => PLAIN_SUCCESS,
-            // No retry layer saw it, so nothing is known of how it was sent.
-            None => Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable)),
-        }
+        reported(self.extensions()).unwrap_or_else(|| {
+            let head = self.headers();
+            let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
+            if rpc_ok && !status::is_failure(self.status()) { PLAIN_SUCCESS } else { UNJUDGED }
+        })
     }
 }
 

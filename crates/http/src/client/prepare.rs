@@ -6,7 +6,7 @@ use tower_steady_core::{BoxError, IdempotencyKey, layer::next_key};
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
 use tower_steady_idempotency::Stamp;
 
-use super::{CallOptions, Http};
+use super::{CallOptions, Http, grpc};
 use crate::{Body, Timed, headers};
 
 impl<B> Cover<Request<B>> for Http
@@ -21,6 +21,9 @@ where
             self.rules.route(&request).and_then(|route| route.deadline).or(terms.dependency);
         if let Some(options) = request.extensions().get::<CallOptions>() {
             (terms.caller, terms.head_only) = (options.deadline, options.endless);
+        }
+        if let Some(timeout) = grpc::callers_timeout(request.headers()) {
+            terms.caller = Some(timeout.min(terms.caller.unwrap_or(timeout)));
         }
         let mut request = request.map(Body::new);
         request.body_mut().watch(|| terms.watch_upload());
@@ -42,6 +45,8 @@ impl<B> Stamp<Request<B>> for Http {
     fn stamp(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
         let rules = &*self.rules;
         let declared = rules.route(request).and_then(|route| route.keyed);
+        // Every gRPC call is a POST, and a server dedupes only some of its methods.
+        let declared = declared.or_else(|| headers::is_grpc(request.headers()).then_some(false));
         let options = request.extensions().get::<CallOptions>();
         // A malformed header goes as the caller wrote it, and makes nothing safe to repeat.
         let key = match headers::read_key(request.headers(), &rules.key_header).ok()? {

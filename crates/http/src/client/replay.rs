@@ -12,7 +12,7 @@ use tower_steady_core::{BoxError, IdempotencyKey, Safety};
 use tower_steady_retry::{Attempt, Replay, RetryPolicy};
 use tracing::Span;
 
-use super::{CallOptions, Http};
+use super::{CallOptions, Http, grpc::Rpc};
 use crate::{
     Body,
     body::SavedBody,
@@ -23,7 +23,8 @@ use crate::{
 pub struct Saved {
     pub(super) head: Parts,
     pub(super) body: SavedBody,
-    route: Option<usize>,
+    pub(super) route: Option<usize>,
+    pub(super) rpc: Option<Box<Rpc>>,
 }
 
 impl fmt::Debug for Saved {
@@ -52,7 +53,8 @@ where
                 _ => Safety::Write,
             }
         });
-        let saved = Saved { head: head.clone(), body: body.save(&self.quota), route };
+        let rpc = Rpc::of(&head, &self.rules, route);
+        let saved = Saved { head: head.clone(), body: body.save(&self.quota), route, rpc };
         (Request::from_parts(head, body), saved, safety)
     }
 
@@ -85,8 +87,11 @@ where
     }
 
     #[inline]
-    fn stamp(&self, _: &mut Saved, request: &mut Request<Body>, attempt: Attempt) {
-        if self.rules.internal {
+    fn stamp(&self, saved: &mut Saved, request: &mut Request<Body>, attempt: Attempt) {
+        if let Some(rpc) = &mut saved.rpc {
+            rpc.stamp(request.headers_mut(), attempt);
+        }
+        if self.rules.internal && saved.rpc.is_none() {
             let millis = time_to_announce(attempt)
                 .map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1));
             headers::set(request.headers_mut(), REQUEST_TIMEOUT_MS, millis);
@@ -107,10 +112,13 @@ where
     }
 }
 
-/// The attempt's time, less a margin in which the server's answer can travel back.
-fn time_to_announce(attempt: Attempt) -> Option<Duration> {
-    let time = attempt.until? - attempt.sent_at;
-    Some(time - (time / 20).min(Duration::from_millis(50)))
+pub(super) fn time_to_announce(attempt: Attempt) -> Option<Duration> {
+    Some(less_margin(attempt.until? - attempt.sent_at))
+}
+
+/// Leaves a margin in which the server's answer can travel back.
+pub(super) fn less_margin(time: Duration) -> Duration {
+    time - (time / 20).min(Duration::from_millis(50))
 }
 
 /// Whether a precondition stops the write from applying twice. `If-Match: *` does not, and

@@ -71,6 +71,9 @@ pub struct Rules {
     pub replay_per_request: usize,
     /// The most kept for all calls at once: 64 MiB.
     pub replay_total: usize,
+    /// Reads responses of up to this many bytes inside the attempt, so that one that is cut short,
+    /// or whose gRPC status comes in trailers, can be retried. None by default.
+    pub collect_up_to: Option<usize>,
     /// Asked in order, before the built-in rules.
     pub classifiers: Vec<Classifier>,
     /// Exceptions for some requests. The most specific one that matches applies.
@@ -89,6 +92,7 @@ impl Default for Rules {
             key_header: IDEMPOTENCY_KEY,
             replay_per_request: 1 << 20,
             replay_total: 64 << 20,
+            collect_up_to: None,
             classifiers: Vec::new(),
             routes: Vec::new(),
         }
@@ -122,12 +126,16 @@ pub struct Route {
     /// What a repeat would do, whatever the method.
     pub safety: Option<Safety>,
     /// Whether the dependency dedupes these requests. By default, those of any method that is
-    /// not idempotent.
+    /// not idempotent, and no gRPC calls.
     pub keyed: Option<bool>,
     /// The deadline.
     pub deadline: Option<Duration>,
     /// Attempts, backoff, attempt timeout and hedging.
     pub retry: Option<RetryPolicy>,
+    /// How much of a response is read inside the attempt. Zero turns that off, as for a stream.
+    pub collect_up_to: Option<usize>,
+    /// The numbers of the gRPC status codes that are transient: 14 (`UNAVAILABLE`) unless set.
+    pub retryable_codes: Option<Vec<u8>>,
 }
 
 impl Route {
@@ -150,6 +158,8 @@ impl Route {
             "deadline",
             "must be above zero",
         )?;
+        let known = self.retryable_codes.iter().flatten().all(|code| (1..=16).contains(code));
+        ConfigError::check(known, "retryable_codes", "must each be from 1 to 16")?;
         self.retry.as_ref().map_or(Ok(()), RetryPolicy::check)
     }
 }
@@ -160,7 +170,7 @@ impl Route {
 pub struct Reply<'a> {
     /// Its status.
     pub status: StatusCode,
-    /// Its headers.
+    /// Its headers; for gRPC, the headers or trailers that hold its status.
     pub headers: &'a HeaderMap,
     /// As much of its body as was read; see [`Classifier::reading_body`].
     pub body: &'a [u8],

@@ -4,7 +4,7 @@ use http::{
     HeaderMap, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER},
 };
-use tower_steady_core::{Effect, Verdict};
+use tower_steady_core::{Advice, Effect, Verdict};
 
 use super::{Reply, Rules};
 use crate::{
@@ -42,13 +42,24 @@ fn foreign_problem(reply: Reply<'_>) -> Option<Problem> {
     }
 }
 
-pub(super) fn classify(reply: Reply<'_>, rules: &Rules, keyed: bool) -> Verdict {
+/// Whether an HTTP failure is likely to pass.
+pub(super) fn advice(status: StatusCode, headers: &HeaderMap) -> Advice {
+    match status.as_u16() {
+        429 => Advice::Throttled,
+        503 if headers.contains_key("x-envoy-overloaded") => Advice::Throttled,
+        408 | 502..=504 => Advice::Transient,
+        _ => Advice::Final,
+    }
+}
+
+/// Judges a failure. `usual` is the advice for its status, which a replay or a problem overrules.
+pub(super) fn classify(reply: Reply<'_>, usual: Advice, rules: &Rules, keyed: bool) -> Verdict {
     let Reply { status, headers, .. } = reply;
     let replayed = keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true");
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
     };
-    let verdict = Verdict::new(match status.as_u16() {
+    let mut verdict = Verdict::new(match status.as_u16() {
         400..500 if replayed => Effect::RefusalReplayed,
         _ if !replayed && believed("not-sent") => Effect::NotSent,
         429 | 503 if !replayed && rules.refuses_before_work => Effect::NotApplied,
@@ -60,14 +71,11 @@ pub(super) fn classify(reply: Reply<'_>, rules: &Rules, keyed: bool) -> Verdict 
         return verdict;
     }
     let problem = Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?);
-    match (problem, status.as_u16()) {
-        (Some(Problem::InProgress), _) if keyed => Verdict::in_progress(),
-        (Some(Problem::InProgress | Problem::KeyMismatch), _) => Verdict::unknown(),
-        (Some(Problem::Overloaded | Problem::DeadlineExceeded), _) | (_, 429) => {
-            verdict.throttled()
-        }
-        (_, 503) if headers.contains_key("x-envoy-overloaded") => verdict.throttled(),
-        (_, 408 | 502..=504) => verdict.transient(),
+    verdict.advice = usual;
+    match problem {
+        Some(Problem::InProgress) if keyed => Verdict::in_progress(),
+        Some(Problem::InProgress | Problem::KeyMismatch) => Verdict::unknown(),
+        Some(Problem::Overloaded | Problem::DeadlineExceeded) => verdict.throttled(),
         _ => verdict,
     }
 }

@@ -25,7 +25,7 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
     // TLS libraries report a bad certificate as invalid data, or with no I/O error at all, and a
     // connection lost in the handshake as what it is.
     let permanent = io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData);
-    if error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some() {
+    if is_timeout(error) {
         verdict.throttled()
     } else if from_network && !permanent {
         verdict.transient()
@@ -34,9 +34,22 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
     }
 }
 
+/// Whether a timer ended the attempt: ours, or one further in.
+pub(crate) fn is_timeout(error: &Error) -> bool {
+    #[cfg(feature = "tonic")]
+    if error.find::<tonic::TimeoutExpired>().is_some() {
+        return true;
+    }
+    error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some()
+}
+
 fn proves_unsent(error: &Error, body: &SavedBody) -> bool {
     use h2::Reason;
 
+    #[cfg(feature = "tonic")]
+    if error.find::<tonic::ConnectError>().is_some() {
+        return true;
+    }
     let never_connected = error.find::<legacy::Error>().is_some_and(legacy::Error::is_connect);
     // On HTTP/2 a cancelled request's head may have gone, and without a body that is all of it.
     let never_started =

@@ -1,0 +1,181 @@
+//! The rules for a call whose content type is gRPC. It is judged by its final `grpc-status`.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderValue, Response, StatusCode, request::Parts};
+use tokio::time::Instant;
+use tower_steady_core::{Advice, Effect, Error, Verdict};
+use tower_steady_retry::Attempt;
+
+use super::{
+    CallOptions, Reply, Rules, collect, judge,
+    replay::{less_margin, time_to_announce},
+    status, transport,
+};
+use crate::{
+    Buffered, Problem,
+    body::SavedBody,
+    headers::{self, GRPC_ATTEMPTS, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT},
+};
+
+pub(crate) const OK: u8 = 0;
+const CANCELLED: u8 = 1;
+const UNKNOWN: u8 = 2;
+const DEADLINE_EXCEEDED: u8 = 4;
+const UNAVAILABLE: u8 = 14;
+
+/// The `grpc-status` among these headers or trailers.
+pub(crate) fn code(fields: &HeaderMap) -> Option<u8> {
+    headers::text(fields, GRPC_STATUS).map(|code| code.parse().unwrap_or(UNKNOWN))
+}
+
+/// The code that stands for an answer with no `grpc-status`, such as a proxy's.
+pub(crate) fn code_for(status: StatusCode) -> u8 {
+    match status.as_u16() {
+        400 => 13,
+        401 => 16,
+        403 => 7,
+        404 => 12,
+        429 | 502..=504 => UNAVAILABLE,
+        _ => UNKNOWN,
+    }
+}
+
+/// The HTTP status that says the same of an attempt's effect.
+fn status_for(code: u8) -> StatusCode {
+    match code {
+        3 | 5..=7 | 9..=12 | 16 => StatusCode::BAD_REQUEST,
+        8 => StatusCode::TOO_MANY_REQUESTS,
+        UNAVAILABLE => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+/// The timeout that the caller put on a gRPC request.
+#[inline]
+pub(super) fn callers_timeout(headers: &HeaderMap) -> Option<Duration> {
+    headers::is_grpc(headers)
+        .then(|| headers::parse_grpc_timeout(headers::text(headers, GRPC_TIMEOUT)?))?
+}
+
+/// The fields that end a response, if they have arrived.
+pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
+    let (status, head) = (response.status(), response.headers());
+    let headers = if status != StatusCode::OK || head.contains_key(GRPC_STATUS) {
+        head
+    } else {
+        response.body().end()?.as_ref().ok()?
+    };
+    Some(Reply { status, headers, body: &[] })
+}
+
+/// What is known of one gRPC call.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rpc {
+    route: Option<usize>,
+    keyed: bool,
+    /// A server would end an endless stream at any timeout that it was told.
+    announces_time: bool,
+    /// From then on, a server that gives up is only obeying the timeout that it was told.
+    echo_from: Option<Instant>,
+}
+
+impl Rpc {
+    #[inline]
+    pub(super) fn of(head: &Parts, rules: &Rules, route: Option<usize>) -> Option<Box<Self>> {
+        headers::is_grpc(&head.headers).then(|| {
+            let declared = route.is_some_and(|route| rules.routes[route].keyed == Some(true));
+            let endless = head.extensions.get::<CallOptions>().is_some_and(|call| call.endless);
+            let keyed = declared && head.headers.contains_key(&rules.key_header);
+            Box::new(Self { route, keyed, announces_time: !endless, echo_from: None })
+        })
+    }
+
+    pub(super) fn stamp(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
+        headers::set(headers, GRPC_ATTEMPTS, Some(attempt.earlier).filter(|&earlier| earlier > 0));
+        if let Some(time) = time_to_announce(attempt).filter(|_| self.announces_time) {
+            headers::set(headers, GRPC_TIMEOUT, Some(headers::grpc_timeout_value(time)));
+            // A server's own dependencies give up a margin ahead of it. A hedge's predecessor may
+            // still be running.
+            let running = self.echo_from.filter(|&earlier| earlier > attempt.sent_at);
+            self.echo_from = running.or(Some(attempt.sent_at + less_margin(time)));
+        }
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        self.echo_from.is_some_and(|from| Instant::now() >= from)
+    }
+
+    /// tonic's servers call a timeout `CANCELLED`.
+    pub(super) fn name_timeout(&self, head: &mut HeaderMap) {
+        if code(head) == Some(CANCELLED) && self.is_out_of_time() {
+            head.insert(GRPC_STATUS, u16::from(DEADLINE_EXCEEDED).into());
+            head.insert(GRPC_MESSAGE, HeaderValue::from_static("the server ran out of time"));
+        }
+    }
+
+    /// Judges an attempt. One whose status is still to come passes for now.
+    pub(super) fn classify<B>(
+        &self,
+        rules: &Rules,
+        body: &SavedBody,
+        result: Result<&Response<Buffered<B>>, &Error>,
+    ) -> Verdict {
+        let held = match result {
+            Ok(held) => held,
+            Err(error) => {
+                let builtin = || self.broken(rules, transport::classify(error, body));
+                return judge::custom(rules, Err(error)).unwrap_or_else(builtin);
+            }
+        };
+        match (ending(held), collect::shortfall(held.body())) {
+            (Some(last), _) => judge::heed_inner(self.judge(rules, last), held.extensions()),
+            (None, Some(verdict)) => self.broken(rules, verdict),
+            (None, None) if held.body().is_drained() => self.broken(rules, collect::CUT),
+            (None, None) => Verdict::succeeded(),
+        }
+    }
+
+    /// Judges the fields that ended an attempt.
+    pub(super) fn judge(&self, rules: &Rules, last: Reply<'_>) -> Verdict {
+        let verdict = judge::custom(rules, Ok(last)).unwrap_or_else(|| {
+            let (code, status) = match code(last.headers) {
+                Some(OK) => return Verdict::succeeded(),
+                Some(_)
+                    if self.keyed && Problem::of(last.headers) == Some(Problem::BodyNotKept) =>
+                {
+                    return Verdict::succeeded();
+                }
+                Some(code) => (code, status_for(code)),
+                None => (code_for(last.status), last.status),
+            };
+            let advice = match code {
+                CANCELLED | DEADLINE_EXCEEDED if self.is_out_of_time() => Advice::Throttled,
+                _ if !self.retries(rules, code) => Advice::Final,
+                _ => match status::advice(status, last.headers) {
+                    Advice::Final => Advice::Transient,
+                    advice => advice,
+                },
+            };
+            status::classify(Reply { status, ..last }, advice, rules, self.keyed)
+        });
+        judge::heed_server(verdict, last.headers)
+    }
+
+    /// A broken exchange counts as `UNAVAILABLE`. One that never began is always worth another try.
+    pub(super) fn broken(&self, rules: &Rules, mut verdict: Verdict) -> Verdict {
+        if verdict.advice == Advice::Transient && verdict.effect != Effect::NotSent {
+            if self.is_out_of_time() {
+                verdict.advice = Advice::Throttled;
+            } else if !self.retries(rules, UNAVAILABLE) {
+                verdict.advice = Advice::Final;
+            }
+        }
+        verdict
+    }
+
+    fn retries(&self, rules: &Rules, code: u8) -> bool {
+        let listed = self.route.and_then(|route| rules.routes[route].retryable_codes.as_deref());
+        listed.unwrap_or(&[UNAVAILABLE]).contains(&code)
+    }
+}
