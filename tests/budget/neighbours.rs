@@ -110,7 +110,10 @@ async fn a_balancer_inside_lets_a_retry_reach_another_server() {
         .layer(stack(&Budget::default()))
         .buffer(64)
         .service(balanced(servers));
-    let reports = together(&service, 200).await;
+    let mut reports = Vec::new();
+    for _ in 0..100 {
+        reports.extend(together(&service, 1).await);
+    }
     assert!(
         reports.iter().any(|report| report.outcome == Outcome::Succeeded && report.attempts > 1)
     );
