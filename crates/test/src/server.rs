@@ -60,7 +60,7 @@ where
         handle: Arc::new(handle),
         connections: Arc::default(),
         acceptor: JoinSet::new(),
-        reserved: Some(socket),
+        _reserved: socket,
     };
     server.come_up();
     server
@@ -73,8 +73,8 @@ pub struct Server {
     handle: Arc<dyn Fn(TcpStream) -> BoxFuture<'static, ()> + Send + Sync>,
     connections: Arc<AtomicUsize>,
     acceptor: JoinSet<()>,
-    /// Keeps the port while the server is down.
-    reserved: Option<TcpSocket>,
+    /// Never listens; it keeps others off the port while the server is down.
+    _reserved: TcpSocket,
 }
 
 impl Server {
@@ -94,15 +94,8 @@ impl Server {
     }
 
     /// Closes every connection, and refuses new ones until [`come_up`](Self::come_up).
-    ///
-    /// # Panics
-    ///
-    /// If the port cannot be kept.
     pub async fn go_down(&mut self) {
-        if self.reserved.is_none() {
-            self.acceptor.shutdown().await;
-            self.reserved = Some(bind(self.address).expect("the server's port was taken"));
-        }
+        self.acceptor.shutdown().await;
     }
 
     /// Accepts connections again, on the same port.
@@ -111,8 +104,11 @@ impl Server {
     ///
     /// If the port cannot be listened on.
     pub fn come_up(&mut self) {
-        let Some(socket) = self.reserved.take() else { return };
-        let listener = socket.listen(4096).expect("the server's port was taken");
+        if !self.acceptor.is_empty() {
+            return;
+        }
+        let listener = bind(self.address).and_then(|socket| socket.listen(4096));
+        let listener = listener.expect("the server's port cannot be listened on");
         let (handle, connections) = (self.handle.clone(), self.connections.clone());
         self.acceptor.spawn(async move {
             let mut open = JoinSet::new();
@@ -136,6 +132,9 @@ impl fmt::Debug for Server {
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
+    // The BSDs want this too before two sockets may share an address.
+    #[cfg(any(target_vendor = "apple", target_os = "freebsd"))]
+    socket.set_reuseport(true)?;
     socket.bind(address)?;
     Ok(socket)
 }
