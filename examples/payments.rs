@@ -66,7 +66,8 @@ async fn run(args: &Args) -> Result<[Tally; 3], BoxError> {
     let steady =
         async |url: &str, amount| steady.clone().oneshot(charge(url, amount)).await.outcome();
 
-    println!("{} charges, with a fault on 8% of attempts\n", args.charges);
+    println!("{} charges, with a fault on 8% of attempts.", args.charges);
+    println!("The naive client sends each try as a new request.\n");
     println!(
         "{:14}  charged once  charged twice  reported failed though charged  unknown  attempts",
         ""
