@@ -7,7 +7,7 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
-use tower_steady_core::BoxError;
+use tower_steady::BoxError;
 use tower_steady_examples::payments;
 
 /// Serves `POST /v1/charges` and `GET /v1/charges`. Any bearer token names an account.

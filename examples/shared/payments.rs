@@ -16,10 +16,12 @@ use sqlx::{
     ColumnIndex, Database, Decode, Encode, Executor, IntoArguments, Pool, SqlitePool, Type,
     postgres::PgPoolOptions, sqlite::SqliteConnectOptions,
 };
-use tower_steady_core::BoxError;
-use tower_steady_dedupe::Dedupe;
-use tower_steady_http::server::{DedupeLayer, NotApplied, Scope, Tx};
-use tower_steady_store::{PgStore, SqliteStore};
+use tower_steady::{
+    BoxError,
+    dedupe::Dedupe,
+    server::{DedupeLayer, NotApplied, Scope, Tx},
+    store::{PgStore, SqliteStore},
+};
 
 const SCHEMA: &str = "CREATE TABLE IF NOT EXISTS charges (
     account TEXT, id TEXT, amount BIGINT NOT NULL, currency TEXT NOT NULL, PRIMARY KEY (account, id)

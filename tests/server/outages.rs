@@ -179,8 +179,8 @@ async fn relay(upstream: (String, u16), cut: Arc<Mutex<Option<Cut>>>) -> SocketA
                     if cut != Some(Cut::Before) {
                         server.write_all(sent).await.ok()?;
                     }
-                    if cut.is_some() {
-                        return cut;
+                    if let Some(cut) = cut {
+                        return Some((cut, client));
                     }
                 }
                 read = server.read(&mut down) => {
@@ -194,7 +194,12 @@ async fn relay(upstream: (String, u16), cut: Arc<Mutex<Option<Cut>>>) -> SocketA
         loop {
             tokio::select! {
                 Ok((client, _)) = listener.accept() => drop(relays.spawn(pass(client, upstream.clone(), cut.clone()))),
-                Some(Ok(Some(Cut::AfterAndStayDown))) = relays.join_next() => return,
+                Some(Ok(ended)) = relays.join_next() => {
+                    if let Some((Cut::AfterAndStayDown, _last_to_close)) = ended {
+                        drop(listener);
+                        return relays.shutdown().await;
+                    }
+                }
             }
         }
     });

@@ -5,6 +5,7 @@
 use std::{fmt, ops::Range};
 
 use jiter::{Jiter, Peek};
+use sha2::{Digest, Sha256};
 
 /// Deeper JSON is compared byte for byte.
 const MAX_DEPTH: usize = 128;
@@ -13,8 +14,9 @@ const FOLD_ABOVE: usize = 1024;
 /// Ends a string or number. UTF-8 never uses it.
 const END: u8 = 0xff;
 
+/// On inputs this short, SHA-256 in hardware takes a third of BLAKE3's time.
 pub(crate) fn digest(bytes: &[u8]) -> [u8; 16] {
-    *blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")
+    *Sha256::digest(bytes).first_chunk().expect("a hash has 32 bytes")
 }
 
 /// A hash of what an operation asks for. The default one suits operations that their key alone

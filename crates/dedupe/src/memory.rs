@@ -1,12 +1,16 @@
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, HashMap, hash_map},
+    collections::{BinaryHeap, hash_map},
     fmt,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
+use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
 use tower_steady_core::layer::lock;
@@ -18,6 +22,8 @@ use crate::{
 
 /// What a record costs in the tables, besides its id and data.
 const OVERHEAD: usize = 256;
+/// Threads seldom meet on one lock, and a table that grows holds up only a part of the keys.
+const SHARDS: usize = 32;
 
 /// Records in this process's memory, for leased mode.
 ///
@@ -31,15 +37,26 @@ struct Inner {
     max_bytes: usize,
     /// Times are counted from here, on tokio's clock.
     epoch: (Instant, SystemTime),
-    table: Mutex<Table>,
+    shards: [Shard; SHARDS],
+    used: Used,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Shard(Mutex<Table>);
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Used {
+    records: AtomicUsize,
+    bytes: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Table {
-    rows: HashMap<[u8; 16], Row>,
+    rows: HashMap<[u8; 16], Box<Row>>,
     /// When to look at each finished row. It may have been replaced since.
     expiries: BinaryHeap<Reverse<(Duration, [u8; 16])>>,
-    bytes: usize,
 }
 
 /// Its record holds points in time: `ttl` is when it runs out, and `age` when it was claimed.
@@ -64,19 +81,34 @@ impl Row {
     }
 }
 
+impl Used {
+    fn remove(&self, row: &Row) {
+        self.records.fetch_sub(1, Relaxed);
+        self.bytes.fetch_sub(row.size(), Relaxed);
+    }
+}
+
 impl Table {
-    fn write(&mut self, id: &RecordId, record: &Record, claimed: Duration, now: Duration) {
+    fn read(&self, id: &RecordId, now: impl FnOnce() -> Duration) -> Option<Record> {
+        self.rows.get(id.digest())?.read(now())
+    }
+
+    /// The record as a row holds it.
+    fn schedule(
+        &mut self,
+        id: &RecordId,
+        record: &Record,
+        claimed: Duration,
+        now: Duration,
+    ) -> Record {
         let until = now.saturating_add(record.ttl);
         if record.state != State::Running {
             self.expiries.push(Reverse((until, *id.digest())));
         }
-        let row =
-            Row { id: id.clone(), record: Record { ttl: until, age: claimed, ..record.clone() } };
-        self.bytes += row.size();
-        self.bytes -= self.rows.insert(*id.digest(), row).map_or(0, |old| old.size());
+        Record { ttl: until, age: claimed, ..record.clone() }
     }
 
-    fn sweep(&mut self, limit: usize, now: Duration) -> usize {
+    fn sweep(&mut self, limit: usize, now: Duration, used: &Used) -> usize {
         let mut swept = 0;
         while let Some(&Reverse((until, digest))) = self.expiries.peek()
             && until <= now
@@ -86,7 +118,7 @@ impl Table {
             if let hash_map::Entry::Occupied(row) = self.rows.entry(digest)
                 && !row.get().is_live(now)
             {
-                self.bytes -= row.remove().size();
+                used.remove(&row.remove());
                 swept += 1;
             }
         }
@@ -103,12 +135,13 @@ impl MemoryStore {
     /// A store that refuses new keys once it holds this many records or bytes.
     pub fn with_capacity(max_records: usize, max_bytes: usize) -> Self {
         let epoch = (Instant::now(), SystemTime::now());
-        Self(Arc::new(Inner { max_records, max_bytes, epoch, table: Mutex::default() }))
+        let (shards, used) = Default::default();
+        Self(Arc::new(Inner { max_records, max_bytes, epoch, shards, used }))
     }
 
     /// How many records it holds, counting expired ones that are not yet swept.
     pub fn len(&self) -> usize {
-        lock(&self.0.table).rows.len()
+        self.0.used.records.load(Relaxed)
     }
 
     /// Whether it holds no record.
@@ -118,6 +151,25 @@ impl MemoryStore {
 
     fn clock(&self) -> Duration {
         self.0.epoch.0.elapsed()
+    }
+
+    fn table(&self, id: &RecordId) -> MutexGuard<'_, Table> {
+        lock(&self.0.shards[usize::from(id.digest()[0]) % SHARDS].0)
+    }
+
+    /// Counts one more record, if there is room for it.
+    fn reserve(&self) -> bool {
+        let Inner { max_records, max_bytes, used, .. } = &*self.0;
+        let one_more = |records| (records < *max_records).then(|| records + 1);
+        used.bytes.load(Relaxed) < *max_bytes
+            && used.records.try_update(Relaxed, Relaxed, one_more).is_ok()
+    }
+
+    fn sweep_now(&self, limit: usize) -> usize {
+        let now = self.clock();
+        let sweep =
+            |swept, shard: &Shard| swept + lock(&shard.0).sweep(limit - swept, now, &self.0.used);
+        self.0.shards.iter().fold(0, sweep)
     }
 }
 
@@ -130,18 +182,26 @@ impl Default for MemoryStore {
 #[async_trait]
 impl Store for MemoryStore {
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        let now = self.clock();
-        let mut table = lock(&self.0.table);
-        if let Some(found) = table.rows.get(id.digest()).and_then(|row| row.read(now)) {
-            return Ok(Some(found));
-        }
-        while table.rows.len() >= self.0.max_records || table.bytes >= self.0.max_bytes {
-            if table.sweep(1, now) == 0 {
+        loop {
+            let mut table = self.table(id);
+            let now = self.clock();
+            if let Some(found) = table.read(id, || now) {
+                return Ok(Some(found));
+            }
+            if self.reserve() {
+                let row =
+                    Box::new(Row { id: id.clone(), record: table.schedule(id, record, now, now) });
+                self.0.used.bytes.fetch_add(row.size(), Relaxed);
+                if let Some(expired) = table.rows.insert(*id.digest(), row) {
+                    self.0.used.remove(&expired);
+                }
+                return Ok(None);
+            }
+            drop(table);
+            if self.sweep_now(SHARDS) == 0 {
                 return Err(StoreError::unwritten("the memory store is full of live records"));
             }
         }
-        table.write(id, record, now, now);
-        Ok(None)
     }
 
     async fn swap(
@@ -150,40 +210,48 @@ impl Store for MemoryStore {
         fence: Fence,
         next: Option<&Record>,
     ) -> Result<bool, StoreError> {
+        let mut table = self.table(id);
         let now = self.clock();
-        let mut table = lock(&self.0.table);
-        let passes = |Row { record, .. }: &&Row| {
-            record.token == fence.token && (!fence.lapsed || record.ttl <= now)
-        };
-        let Some(row) = table.rows.get(id.digest()).filter(passes) else { return Ok(false) };
-        let (claimed, size) = (row.record.age, row.size());
-        if let Some(next) = next {
-            table.write(id, next, claimed, now);
-        } else {
-            table.rows.remove(id.digest());
-            table.bytes -= size;
+        let passes =
+            |held: &&Record| held.token == fence.token && (!fence.lapsed || held.ttl <= now);
+        let held = table.rows.get(id.digest()).map(|row| &row.record).filter(passes);
+        let Some(claimed) = held.map(|held| held.age) else { return Ok(false) };
+        let next = next.map(|next| table.schedule(id, next, claimed, now));
+        if let hash_map::Entry::Occupied(mut row) = table.rows.entry(*id.digest()) {
+            match next {
+                Some(next) => {
+                    let growth = next.data.len().wrapping_sub(row.get().record.data.len());
+                    self.0.used.bytes.fetch_add(growth, Relaxed);
+                    row.get_mut().record = next;
+                }
+                None => self.0.used.remove(&row.remove()),
+            }
         }
         Ok(true)
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-        let now = self.clock();
-        Ok(lock(&self.0.table).rows.get(id.digest()).and_then(|row| row.read(now)))
+        Ok(self.peek(id))
+    }
+
+    fn peek(&self, id: &RecordId) -> Option<Record> {
+        self.table(id).read(id, || self.clock())
     }
 
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
-        let now = self.clock();
-        let table = lock(&self.0.table);
-        let rows = table.rows.values().filter(|Row { id, record }| {
-            (listing == Listing::All || record.state == State::Running)
-                && id.namespace() == namespace
-        });
-        let found: Vec<_> = rows.filter_map(|row| Some((row.id.clone(), row.read(now)?))).collect();
-        stream::iter(found).map(Ok).boxed()
+        let page = move |shard: &Shard| {
+            let (table, now) = (lock(&shard.0), self.clock());
+            let rows = table.rows.values().filter(|row| {
+                (listing == Listing::All || row.record.state == State::Running)
+                    && row.id.namespace() == namespace
+            });
+            rows.filter_map(|row| Some((row.id.clone(), row.read(now)?))).collect::<Vec<_>>()
+        };
+        stream::iter(self.0.shards.iter().flat_map(page)).map(Ok).boxed()
     }
 
     async fn sweep(&self, limit: usize) -> Result<usize, StoreError> {
-        Ok(lock(&self.0.table).sweep(limit, self.clock()))
+        Ok(self.sweep_now(limit))
     }
 
     async fn now(&self) -> Result<SystemTime, StoreError> {

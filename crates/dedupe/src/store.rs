@@ -34,6 +34,11 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Reads a record.
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError>;
 
+    /// Reads a record if that takes no I/O, so that a replay can skip all else.
+    fn peek(&self, _id: &RecordId) -> Option<Record> {
+        None
+    }
+
     /// Reads a namespace's records in no particular order, a page at a time. It holds nothing
     /// between pages, so the reader may change records as it goes. A record may come twice.
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a>;

@@ -45,7 +45,7 @@ impl<C: Send + 'static> Engine<C> {
         };
         loop {
             let found = if let Some(store) = &self.transactions {
-                match self.begin(&**store, &intent.id).await? {
+                match Box::pin(self.begin(&**store, &intent.id)).await? {
                     Begun::Held(hold) => return Ok((flight, Claim::Hold(hold))),
                     Begun::Busy => None,
                     Begun::Found(record) => Some(record),
@@ -69,7 +69,7 @@ impl<C: Send + 'static> Engine<C> {
                     Found::TakeOver => {
                         let fence = Fence { token: record.token, lapsed: true };
                         let lease = self.new_lease(intent, Some(record));
-                        match self.swap(&intent.id, fence, Some(&lease.record)).await {
+                        match Box::pin(self.swap(&intent.id, fence, Some(&lease.record))).await {
                             Ok(true) => return Ok((flight, Claim::Lease(lease))),
                             Ok(false) => {}
                             Err(error) => return Err(self.withdraw(intent, flight, lease, error)),

@@ -18,6 +18,7 @@ use crate::StoreError;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 500;
+const LONGEST_REST: Duration = Duration::from_millis(250);
 
 /// A future that is polled in place, and moves to a task of its own only if it is dropped early.
 pub(crate) struct Shielded<F: Future<Output: Send> + Send + 'static>(
@@ -65,14 +66,12 @@ pub(super) fn keep_trying<T, Call>(
 
 /// Deletes expired records for as long as the engine lives.
 pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
-    let mut rest = SWEEP_EVERY;
-    loop {
-        sleep(rest).await;
-        let Some(shared) = shared.upgrade() else { return };
+    while let Some(store) = shared.upgrade().map(|shared| shared.store.clone()) {
         let start = Instant::now();
-        let more = matches!(within(limit, shared.store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
-        // A backlog gets at most a tenth of the store's time. That is enough to keep up, since
-        // deleting in batches is far cheaper than writing one by one.
-        rest = if more { start.elapsed() * 9 } else { SWEEP_EVERY };
+        let more = matches!(within(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
+        drop(store);
+        // A backlog gets a tenth of the store's time, or more if the store is too busy for that
+        // to keep up.
+        sleep(if more { LONGEST_REST.min(start.elapsed() * 9) } else { SWEEP_EVERY }).await;
     }
 }

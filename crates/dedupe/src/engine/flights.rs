@@ -4,11 +4,11 @@
 //! connection, and are handed the record that it comes back with.
 
 use std::{
-    collections::HashMap,
     pin::pin,
     sync::{Arc, Mutex},
 };
 
+use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
 use tower_steady_core::layer::lock;
 

@@ -12,19 +12,19 @@ mod work;
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, Once},
+    sync::{Arc, LazyLock, Once},
     time::Duration,
 };
 
 pub(crate) use background::Shielded;
 pub(crate) use time::within;
-use tower_steady_core::{ConfigError, Context};
+use tower_steady_core::{ConfigError, Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 
 use self::{admit::Claim, flights::Flights, meter::Meter};
 use crate::{
-    Answer, Finished, Intent, Operation, Record, RecordId, Store, StoreError, TransactionalStore,
-    store::Fence,
+    Answer, Finished, Intent, Operation, Record, RecordId, State, Store, StoreError,
+    TransactionalStore, store::Fence,
 };
 
 /// Runs each operation once, and answers its duplicates from the record.
@@ -191,10 +191,13 @@ impl<C: Send + 'static> Dedupe<C> {
         T: Send + 'static,
     {
         let span = meter::span(&intent.id);
-        Shielded(Some(Box::pin(
-            self.0.clone().run(intent, Context::detached, work).instrument(span),
-        )))
-        .await
+        if let Some(record) = self.0.shared.store.peek(&intent.id)
+            && record.state != State::Running
+        {
+            return self.0.observed(&span, rules::answer_from(&record, intent.fingerprint));
+        }
+        let run = self.0.clone().run(intent, Context::detached, work);
+        Shielded(Some(Box::pin(run.instrument(span)))).await
     }
 
     /// As [`run`](Self::run), but as part of its caller: the work may borrow, it inherits the
@@ -227,7 +230,6 @@ impl<C: Send + 'static> Engine<C> {
         Self { shared: shared.clone(), transactions: transactions.clone(), settings: *settings }
     }
 
-    /// Every intent passes through here, whether or not its caller is still waiting.
     async fn run<T, F: Future<Output = Finished<T>>>(
         self: Arc<Self>,
         mut intent: Intent,
@@ -249,13 +251,20 @@ impl<C: Send + 'static> Engine<C> {
                 Box::pin(self.run_transactional(&intent, flight, hold, &context, work)).await
             }
         };
+        self.observed(&Span::current(), answer)
+    }
+
+    /// Every answer passes through here, whether or not its caller is still waiting.
+    fn observed<T>(&self, span: &Span, answer: Answer<T>) -> Answer<T> {
         self.shared.meter.count(answer.as_str());
-        Span::current().record("dedupe.result", answer.as_str());
+        span.record("dedupe.result", answer.as_str());
         answer
     }
 
     fn context(&self, parent: Context, id: &RecordId) -> Context {
-        parent.with_timeout(self.settings.work_limit).with_keys(id.digest(), &id.key())
+        // The digest stands for the key too, and is shorter to hash.
+        static ANY: LazyLock<IdempotencyKey> = LazyLock::new(|| "-".parse().expect("a valid key"));
+        parent.with_timeout(self.settings.work_limit).with_keys(id.digest(), &ANY)
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {

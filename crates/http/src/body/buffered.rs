@@ -71,6 +71,15 @@ impl<B> Buffered<B> {
         self.ahead.get_or_insert_with(|| Ahead::new(BytesMut::new(), self.untouched.take()))
     }
 
+    /// Ends a body made by [`from_bytes`](Self::from_bytes) with `trailers`.
+    #[cfg(feature = "server")]
+    pub(crate) fn with_trailers(mut self, trailers: HeaderMap) -> Self {
+        if let Some(ahead) = &mut self.ahead {
+            ahead.end = Some(Ok(trailers));
+        }
+        self
+    }
+
     /// What has been read ahead.
     pub(crate) fn data(&self) -> &[u8] {
         self.ahead.as_ref().map_or(&[], |ahead| &ahead.data)

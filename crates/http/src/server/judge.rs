@@ -3,6 +3,7 @@
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE, response::Parts};
 use tower_steady_dedupe::Ending;
 
+use super::content::Content;
 use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
@@ -41,17 +42,12 @@ const AXUM_REJECTIONS: [&str; 10] = [
 ];
 
 /// Judges a reply, and takes any "not applied" mark off it.
-pub(super) fn ending(
-    head: &mut Parts,
-    body: &[u8],
-    trailers: Option<&mut HeaderMap>,
-    unrouted: bool,
-) -> Ending {
+pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
     let grpc = head.status == StatusCode::OK && is_grpc_reply(&head.headers);
     let (ending, marked) = if grpc {
-        let last = trailers.unwrap_or(&mut head.headers);
+        let last = body.trailers().unwrap_or(&mut head.headers);
         (by_grpc_status(last), last.remove(NOT_APPLIED).is_some())
-    } else if is_rejection(head, body, unrouted) {
+    } else if body.data().is_some_and(|data| is_rejection(head, data, unrouted)) {
         (Ending::NotApplied, false)
     } else {
         (by_status(head.status), false)

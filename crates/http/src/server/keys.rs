@@ -1,21 +1,14 @@
-//! Whose request it is, and whether it needs a key.
+//! Whose request it is, and what its key is.
 
 use http::{Method, request::Parts};
 use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::RecordId;
 
-use crate::{Scope, headers::is_grpc};
-
-impl Scope {
-    pub(super) fn id(
-        &self,
-        head: &Parts,
-        namespace: &str,
-        key: &IdempotencyKey,
-    ) -> Option<RecordId> {
-        Some(RecordId::new(namespace, self.tenant(head)?, key))
-    }
-}
+use super::{layer::Settings, respond::Rejection};
+use crate::{
+    Problem,
+    headers::{is_grpc, read_key},
+};
 
 /// Whether a request needs a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,4 +35,41 @@ impl KeyRule {
             Self::Optional
         }
     }
+}
+
+impl Settings {
+    /// Names the request's record.
+    pub(super) fn identify(
+        &self,
+        head: &Parts,
+        body: Option<&[u8]>,
+    ) -> Result<RecordId, Rejection> {
+        let key = self.key(head, body)?.ok_or_else(|| {
+            let detail = format!("send a unique key for this operation in `{}`", self.key_header);
+            Rejection(Problem::MissingKey, detail)
+        })?;
+        let tenant = self.scope.tenant(head).ok_or_else(|| {
+            let detail = "the request was not authenticated before its key was looked up";
+            Rejection(Problem::MissingScope, detail.into())
+        })?;
+        Ok(RecordId::new(&self.namespace, tenant, &key))
+    }
+
+    fn key(&self, head: &Parts, body: Option<&[u8]>) -> Result<Option<IdempotencyKey>, Rejection> {
+        let malformed = |error: &dyn ToString| Rejection(Problem::MalformedKey, error.to_string());
+        let in_body = self.key_from_body.as_ref().zip(body).and_then(|(key, body)| {
+            key(head, if is_grpc(&head.headers) { first_message(body)? } else { body })
+        });
+        // An unset protobuf field reads as an empty one.
+        match in_body.filter(|key| !key.is_empty()) {
+            Some(key) => key.parse().map(Some).map_err(|error| malformed(&error)),
+            None => read_key(&head.headers, &self.key_header).map_err(|error| malformed(&error)),
+        }
+    }
+}
+
+/// A gRPC message is a byte that is zero unless it is compressed, a length, and the content.
+fn first_message(body: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = body.strip_prefix(&[0])?.split_first_chunk()?;
+    rest.get(..u32::from_be_bytes(*length) as usize)
 }

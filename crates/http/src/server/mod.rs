@@ -5,7 +5,7 @@
 
 #[cfg(feature = "axum")]
 mod axum;
-mod body;
+mod content;
 mod fingerprint;
 mod judge;
 mod keyed;
@@ -18,7 +18,6 @@ mod status;
 mod transaction;
 
 pub use crate::Scope;
-pub use body::Body;
 pub use judge::NotApplied;
 pub use keys::KeyRule;
 pub use layer::{DedupeLayer, Reconciled};

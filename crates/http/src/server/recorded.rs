@@ -16,7 +16,7 @@ pub(super) struct Recorded {
     pub(super) headers: HeaderMap,
     /// `None` if it was too large to keep.
     pub(super) body: Option<Bytes>,
-    pub(super) trailers: Option<HeaderMap>,
+    pub(super) trailers: Option<Box<HeaderMap>>,
 }
 
 pub(super) fn encode(
@@ -58,7 +58,8 @@ pub(super) fn decode(mut data: Bytes) -> Option<Recorded> {
     let [VERSION, flags] = data.try_get_u16().ok()?.to_be_bytes() else { return None };
     let status = StatusCode::from_u16(data.try_get_u16().ok()?).ok()?;
     let headers = take_fields(&mut data)?;
-    let trailers = if flags & HAS_TRAILERS == 0 { None } else { Some(take_fields(&mut data)?) };
+    let trailers =
+        if flags & HAS_TRAILERS == 0 { None } else { Some(take_fields(&mut data)?.into()) };
     Some(Recorded { status, headers, body: (flags & BODY_NOT_KEPT == 0).then_some(data), trailers })
 }
 

@@ -1,15 +1,16 @@
 //! The engine's answers, as responses.
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, header};
 use tower_steady_dedupe::{Answer, Ending, Ran, Record, State};
 
 use super::{
-    body::Body,
+    content::Content,
     judge::is_grpc_reply,
     recorded::{self, Recorded},
 };
 use crate::{
-    Problem,
+    Body, Problem,
     headers::{GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, forbid_retry, is_grpc},
 };
 
@@ -23,16 +24,16 @@ impl Rejection {
 }
 
 pub(super) fn to<E>(
-    answer: Answer<Result<Response<Body>, E>>,
+    answer: Answer<Result<Box<Response<Content>>, E>>,
     grpc: bool,
 ) -> Result<Response<Body>, E> {
     let problem = |problem: Problem, may_have_applied, detail| {
-        let mut response = problem.response(grpc, detail).map(Body::from);
+        let mut response = problem.response(grpc, detail).map(Content::from);
         set_outcome(response.headers_mut(), may_have_applied);
         response
     };
-    Ok(match answer {
-        Answer::Ran(ran) => return first_reply(ran),
+    let response = match answer {
+        Answer::Ran(ran) => first_reply(ran)?,
         Answer::Replayed(record) => replay(record, grpc),
         Answer::InProgress => {
             let detail = "the first request with this key is still running; repeat this one later";
@@ -51,26 +52,27 @@ pub(super) fn to<E>(
         Answer::Overloaded => {
             retry_soon(problem(Problem::Overloaded, false, "too many requests are running"))
         }
-    })
+    };
+    Ok(response.map(Body::from))
 }
 
-pub(super) fn outcome_unknown(grpc: bool) -> Response<Body> {
+pub(super) fn outcome_unknown(grpc: bool) -> Response<Content> {
     let detail = "the first request with this key did not finish, and may have taken effect";
-    let mut response = Problem::OutcomeUnknown.response(grpc, detail).map(Body::from);
+    let mut response = Problem::OutcomeUnknown.response(grpc, detail).map(Content::from);
     set_outcome(response.headers_mut(), true);
     forbid_retry(response.headers_mut());
     response
 }
 
-pub(super) fn store_unavailable(grpc: bool, may_have_applied: bool) -> Response<Body> {
+pub(super) fn store_unavailable(grpc: bool, may_have_applied: bool) -> Response<Content> {
     let detail = "the record of this key cannot be read or written; repeat the request later";
-    let mut response = Problem::StoreUnavailable.response(grpc, detail).map(Body::from);
+    let mut response = Problem::StoreUnavailable.response(grpc, detail).map(Content::from);
     set_outcome(response.headers_mut(), may_have_applied);
     response
 }
 
-fn first_reply<E>(ran: Ran<Result<Response<Body>, E>>) -> Result<Response<Body>, E> {
-    let mut response = ran.value?;
+fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Response<Content>, E> {
+    let mut response = *ran.value?;
     match ran.ending {
         Ending::Success => {}
         Ending::Refusal | Ending::Deferral if ran.key_is_free && !ran.retries_spent => {}
@@ -83,7 +85,7 @@ fn first_reply<E>(ran: Ran<Result<Response<Body>, E>>) -> Result<Response<Body>,
     Ok(response)
 }
 
-fn replay(record: Record, grpc: bool) -> Response<Body> {
+fn replay(record: Record, grpc: bool) -> Response<Content> {
     let Some(Recorded { status, mut headers, body, trailers }) = recorded::decode(record.data)
     else {
         tracing::error!("a recorded reply is damaged, or was written by a later release");
@@ -91,9 +93,11 @@ fn replay(record: Record, grpc: bool) -> Response<Body> {
     };
     let succeeded = record.state == State::Succeeded;
     let mut response = match body {
-        Some(data) => Response::new(Body { data, trailers, rest: None }),
+        Some(data) => Response::new(Content::Whole { data, trailers }),
         // A gRPC error says all that matters in its status.
-        None if grpc && !succeeded => Response::new(Body { trailers, ..Body::default() }),
+        None if grpc && !succeeded => {
+            Response::new(Content::Whole { data: Bytes::new(), trailers })
+        }
         None => {
             let detail =
                 "the first request with this key is done, but its reply was too large to keep";
@@ -116,7 +120,7 @@ fn replay(record: Record, grpc: bool) -> Response<Body> {
 }
 
 /// A gRPC client may look only beside the status, so trailers that hold one are told as well.
-fn annotate(response: &mut Response<Body>, may_have_applied: Option<bool>, futile: bool) {
+fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, futile: bool) {
     let write = |fields: &mut HeaderMap| {
         if let Some(may_have_applied) = may_have_applied {
             set_outcome(fields, may_have_applied);
@@ -127,8 +131,7 @@ fn annotate(response: &mut Response<Body>, may_have_applied: Option<bool>, futil
     };
     write(response.headers_mut());
     let replayed = response.headers().get(IDEMPOTENT_REPLAYED).cloned();
-    if let Some(trailers) = response.body_mut().trailers.as_mut().filter(|last| is_grpc_reply(last))
-    {
+    if let Some(trailers) = response.body_mut().trailers().filter(|last| is_grpc_reply(last)) {
         write(trailers);
         trailers.extend(replayed.map(|value| (IDEMPOTENT_REPLAYED, value)));
     }
@@ -139,7 +142,7 @@ fn set_outcome(fields: &mut HeaderMap, may_have_applied: bool) {
     fields.insert(REQUEST_OUTCOME, HeaderValue::from_static(outcome));
 }
 
-fn retry_soon(mut response: Response<Body>) -> Response<Body> {
+fn retry_soon(mut response: Response<Content>) -> Response<Content> {
     let headers = response.headers_mut();
     let (name, wait) =
         if is_grpc(headers) { (GRPC_PUSHBACK, "1000") } else { (header::RETRY_AFTER, "1") };

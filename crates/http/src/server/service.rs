@@ -8,12 +8,8 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{
-    DedupeLayer, KeyRule,
-    body::{AnyBody, Body},
-    keyed,
-    transaction::Unkeyed,
-};
+use super::{DedupeLayer, KeyRule, content::AnyBody, keyed::Keyed, transaction::Unkeyed};
+use crate::Body;
 
 /// A service behind a [`DedupeLayer`].
 pub struct Deduped<S, C = ()> {
@@ -53,8 +49,8 @@ where
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
-        let ready = mem::replace(&mut self.inner, clone);
-        let future = Box::pin(keyed::serve(self.layer.clone(), ready, rule, head, body));
+        let keyed = Box::new(Keyed { inner: mem::replace(&mut self.inner, clone), head });
+        let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
         ResponseFuture { way: Way::Keyed { future } }
     }
 }

@@ -10,7 +10,8 @@ use serde_json::json;
 use tower_service::Service;
 use tower_steady_dedupe::{State, Status};
 
-use super::{DedupeLayer, body::Body, recorded, respond, service::Responding};
+use super::{DedupeLayer, recorded, respond, service::Responding};
+use crate::Body;
 
 /// Tells a client what became of the key in its request's header, and runs nothing.
 ///
@@ -41,7 +42,7 @@ impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
             Ok(match id {
                 Ok(id) => match layer.0.dedupe.status(&id).await {
                     Ok(status) => document(status),
-                    Err(_) => respond::store_unavailable(false, false),
+                    Err(_) => respond::store_unavailable(false, false).map(Body::from),
                 },
                 Err(rejection) => rejection.response(false),
             })

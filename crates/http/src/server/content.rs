@@ -1,0 +1,82 @@
+use std::future::poll_fn;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body_util::BodyExt;
+use tower_steady_core::BoxError;
+
+use crate::{Body, Buffered};
+
+/// Any body that the layer can take.
+pub trait AnyBody: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static {}
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> AnyBody for B {}
+
+/// A body that has been read, if it was small enough.
+pub(super) enum Content {
+    Whole {
+        data: Bytes,
+        trailers: Option<Box<HeaderMap>>,
+    },
+    /// Still to be read from its start.
+    TooLarge(Box<Body>),
+}
+
+impl Content {
+    pub(super) async fn read(body: impl AnyBody, limit: usize) -> Result<Self, BoxError> {
+        let size = body.size_hint();
+        if size.lower() > limit as u64 {
+            return Ok(Self::TooLarge(Box::new(Body::new(body))));
+        }
+        // Most bodies are one chunk of a known size, which this does not copy.
+        if size.upper().is_some_and(|upper| upper <= limit as u64) {
+            return Self::collect(body).await;
+        }
+        let mut body = Buffered::new(body);
+        poll_fn(|cx| body.poll_fill(limit, cx)).await;
+        if !body.is_drained() {
+            return Ok(Self::TooLarge(Box::new(Body::new(body))));
+        }
+        Box::pin(Self::collect(body)).await
+    }
+
+    async fn collect(body: impl AnyBody) -> Result<Self, BoxError> {
+        let whole = body.collect().await.map_err(Into::into)?;
+        Ok(Self::Whole {
+            trailers: whole.trailers().cloned().map(Box::new),
+            data: whole.to_bytes(),
+        })
+    }
+
+    /// The data, unless it is too large.
+    pub(super) fn data(&self) -> Option<&Bytes> {
+        match self {
+            Self::Whole { data, .. } => Some(data),
+            Self::TooLarge(_) => None,
+        }
+    }
+
+    pub(super) fn trailers(&mut self) -> Option<&mut HeaderMap> {
+        match self {
+            Self::Whole { trailers, .. } => trailers.as_deref_mut(),
+            Self::TooLarge(_) => None,
+        }
+    }
+}
+
+impl From<Bytes> for Content {
+    fn from(data: Bytes) -> Self {
+        Self::Whole { data, trailers: None }
+    }
+}
+
+impl From<Content> for Body {
+    fn from(content: Content) -> Self {
+        match content {
+            Content::Whole { data, trailers: None } => data.into(),
+            Content::Whole { data, trailers: Some(trailers) } => {
+                Self::new(Buffered::<Self>::from_bytes(data).with_trailers(*trailers))
+            }
+            Content::TooLarge(body) => *body,
+        }
+    }
+}
