@@ -1,0 +1,153 @@
+//! Transactional mode beside the bare write, and beside claim, write and complete as three commits.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use axum::{Router, body::Bytes, http::HeaderMap, routing::post};
+use sqlx::{
+    AssertSqlSafe, Executor, PgConnection, PgPool, SqliteConnection, SqlitePool,
+    postgres::PgPoolOptions,
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
+};
+use tower_steady_dedupe::Dedupe;
+use tower_steady_http::server::Tx;
+use tower_steady_store::{PgStore, SqliteStore};
+
+use crate::{
+    Table,
+    harness::{Keys, Load, charged, deduped, per_second, race, round, verdict},
+};
+
+const CHARGES: &str = "CREATE TABLE charges (id TEXT PRIMARY KEY, amount BIGINT, currency TEXT)";
+
+/// The handler's one write.
+macro_rules! write_charge {
+    ($executor:expr) => {{
+        let insert = sqlx::query("INSERT INTO charges VALUES ($1, $2, $3)");
+        let id = uuid::Uuid::now_v7().to_string();
+        insert.bind(id).bind(1200_i64).bind("eur").execute($executor).await.unwrap();
+        charged()
+    }};
+}
+
+pub(crate) fn on_postgres(store: &PgStore) -> Router {
+    let charge = async |mut tx: Tx<PgConnection>, _: Bytes| write_charge!(&mut *tx);
+    deduped(Router::new().route("/charges", post(charge)), Dedupe::transactional(store.clone()))
+}
+
+pub(crate) fn on_sqlite(store: &SqliteStore) -> Router {
+    let charge = async |mut tx: Tx<SqliteConnection>, _: Bytes| write_charge!(&mut *tx);
+    deduped(Router::new().route("/charges", post(charge)), Dedupe::transactional(store.clone()))
+}
+
+/// A new schema, on a pool with sqlx's defaults but for its size.
+pub(crate) async fn new_postgres(url: &str, schema: &str) -> (PgPool, PgStore) {
+    let url = format!("{url}?options=-c%20search_path%3D{schema}");
+    let pool = PgPoolOptions::new().max_connections(20).connect(&url).await.unwrap();
+    pool.execute(AssertSqlSafe(format!("CREATE SCHEMA {schema}; {CHARGES}"))).await.unwrap();
+    (pool.clone(), PgStore::new(pool).await.unwrap())
+}
+
+pub(crate) async fn new_sqlite(
+    options: SqlitePoolOptions,
+    folder: &tempfile::TempDir,
+) -> (SqlitePool, SqliteStore) {
+    let file =
+        SqliteConnectOptions::new().filename(folder.path().join("db")).create_if_missing(true);
+    let pool =
+        options.connect_with(file.busy_timeout(std::time::Duration::from_secs(60))).await.unwrap();
+    pool.execute(CHARGES).await.unwrap();
+    (pool.clone(), SqliteStore::new(pool).await.unwrap())
+}
+
+/// The usual design at its leanest: no fingerprint, no fencing, no renewal.
+async fn three_commits(pool: PgPool) -> Router {
+    const KEYS: &str = "CREATE TABLE keys (key TEXT PRIMARY KEY, expires TIMESTAMPTZ, reply BYTEA);
+        CREATE INDEX ON keys (expires)";
+    const CLAIM: &str = "INSERT INTO keys VALUES ($1, now() + '30 s') ON CONFLICT DO NOTHING";
+    const COMPLETE: &str = "UPDATE keys SET expires = now() + '1 day', reply = $2 WHERE key = $1";
+    pool.execute(KEYS).await.unwrap();
+    let charge = async move |headers: HeaderMap, body: Bytes| {
+        let key = headers["idempotency-key"].to_str().unwrap();
+        sqlx::query(CLAIM).bind(key).execute(&pool).await.unwrap();
+        let reply = write_charge!(&pool);
+        sqlx::query(COMPLETE).bind(key).bind(&body[..]).execute(&pool).await.unwrap();
+        reply
+    };
+    Router::new().route("/charges", post(charge)).with_state(())
+}
+
+pub(crate) async fn postgres(table: &mut Table, url: &str) {
+    table.row("\nPostgreSQL, transactional: requests a second");
+    let (pool, store) = new_postgres(url, "throughput").await;
+    let writer = pool.clone();
+    let bare = Router::new().route("/charges", post(async move |_: Bytes| write_charge!(&writer)));
+    let apps = [bare.with_state(()), three_commits(pool.clone()).await, on_postgres(&store)];
+    for (clients, requests) in [(1, 300), (16, 640)] {
+        let load = Load::new(Keys::New, clients, requests);
+        let [bare, three, ours] =
+            race(load, async |n| apps[n].clone().into()).await.map(per_second);
+        let met = if clients == 1 { verdict(ours >= 1.5 * three) } else { "" };
+        table.row(format!(
+            "  {clients:>2} clients: bare {bare:>6.0}, three commits {three:>6.0}, ours {ours:>6.0}: \
+             {:.0}% of bare, {:.2}× three commits {met}",
+            100.0 * ours / bare,
+            ours / three,
+        ));
+    }
+
+    // Autovacuum commits too, so count the distinct transactions that the rows came from.
+    pool.execute("TRUNCATE charges, steady_records").await.unwrap();
+    round(&apps[2].clone().into(), Load::new(Keys::New, 1, 100)).await;
+    const COMMITS: &str = "SELECT count(DISTINCT xmin::text) FROM \
+        (SELECT xmin FROM charges UNION ALL SELECT xmin FROM steady_records) AS written";
+    let commits: i64 = sqlx::query_scalar(COMMITS).fetch_one(&pool).await.unwrap();
+    table.row(format!("  commits for 100 requests: {commits} {}", verdict(commits == 100)));
+    duplicates(table, &apps[2]).await;
+}
+
+pub(crate) async fn sqlite(table: &mut Table) {
+    table.row("\nSQLite, transactional, synchronous = FULL: requests a second");
+    let (folder, commits) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU64::new(0)));
+    let counted = commits.clone();
+    let counting = SqlitePoolOptions::new().after_connect(move |connection, _| {
+        let counted = counted.clone();
+        Box::pin(async move {
+            let count = move || counted.fetch_add(1, Ordering::Relaxed) < u64::MAX;
+            connection.lock_handle().await.map(|mut handle| handle.set_commit_hook(count))
+        })
+    });
+    let (pool, store) = new_sqlite(counting, &folder).await;
+    // One connection is SQLite's best for writers, which otherwise sleep on each other's lock.
+    let writer = SqlitePoolOptions::new().max_connections(1);
+    let writer = writer.connect_lazy_with((*pool.connect_options()).clone());
+    let bare = Router::new().route("/charges", post(async move |_: Bytes| write_charge!(&writer)));
+    let apps = [bare.with_state(()), on_sqlite(&store)];
+    for clients in [1, 16] {
+        let load = Load::new(Keys::New, clients, 480);
+        let [bare, ours] = race(load, async |n| apps[n].clone().into()).await.map(per_second);
+        table.row(format!(
+            "  {clients:>2} clients: bare {bare:>6.0}, ours {ours:>6.0}: {:.0}% of bare {}",
+            100.0 * ours / bare,
+            verdict(ours >= 0.7 * bare),
+        ));
+    }
+    commits.store(0, Ordering::Relaxed);
+    round(&apps[1].clone().into(), Load::new(Keys::New, 1, 100)).await;
+    let commits = commits.load(Ordering::Relaxed);
+    table.row(format!("  commits for 100 requests: {commits} {}", verdict(commits == 100)));
+    duplicates(table, &apps[1]).await;
+}
+
+async fn duplicates(table: &mut Table, app: &Router) {
+    for (name, keys, clients) in
+        [("replays, 1 client", Keys::Replayed, 1), ("16 clients on each key", Keys::Contended, 16)]
+    {
+        let [nanos] =
+            race(Load::new(keys, clients, 160 * clients.min(4)), async |_| app.clone().into())
+                .await;
+        table.row(format!("  {name}: {:.0}", per_second(nanos)));
+    }
+}
