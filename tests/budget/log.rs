@@ -16,8 +16,11 @@ use crate::support::{Client, OK, count};
 async fn an_outage_is_logged_once_and_so_is_its_end() {
     let file = NamedTempFile::new().unwrap();
     let writer = Arc::new(File::create(file.path()).unwrap());
-    let subscriber =
-        tracing_subscriber::fmt().without_time().with_target(false).with_writer(writer);
+    let subscriber = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .without_time()
+        .with_target(false)
+        .with_writer(writer);
     // A subscriber for this thread alone would race with other tests over tracing's cache.
     let only_budgets = Targets::new().with_target("tower_steady_budget", Level::INFO);
     subscriber.finish().with(only_budgets).init();
