@@ -19,5 +19,5 @@ pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
 pub use inbound::{InboundFuture, InboundLayer, InboundService};
 pub use problem::Problem;
-pub use proxy::{ProxyFuture, ProxyLayer, ProxyService};
+pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};
 pub use scope::Scope;

@@ -16,12 +16,10 @@ mod transport;
 
 pub use options::CallOptions;
 pub use outcome::OutcomeExt;
+pub(crate) use outcome::{UNJUDGED, reported};
 pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;
 pub(crate) use tail::Watch;
+pub(crate) use transport::is_timeout;
 #[cfg(feature = "tonic")]
-pub(crate) use {
-    outcome::{PLAIN_SUCCESS, UNJUDGED, reported},
-    tail::Tail,
-    transport::is_timeout,
-};
+pub(crate) use {outcome::PLAIN_SUCCESS, tail::Tail};

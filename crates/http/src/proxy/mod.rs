@@ -1,7 +1,9 @@
 //! Forwarding a caller's request through a dependency's stack.
 
+mod body;
+mod failure;
+mod future;
 mod request;
-mod response;
 
 use std::{
     convert::Infallible,
@@ -14,8 +16,8 @@ use tower_service::Service;
 use tower_steady_core::{BoxError, ConfigError, Error, Stop};
 
 use self::request::Origin;
-pub use self::response::ProxyFuture;
-use crate::{Buffered, headers};
+pub use self::{body::ProxyBody, future::ProxyFuture};
+use crate::headers;
 
 /// Makes a dependency's stack a streaming reverse proxy, which never returns an error.
 ///
@@ -24,7 +26,8 @@ use crate::{Buffered, headers};
 /// - The last real response is passed on. With none, the answer is 502, or 504 on a timeout; a
 ///   gRPC caller gets `UNAVAILABLE` or `DEADLINE_EXCEEDED`.
 /// - A failure carries `request-outcome` for all its attempts, the key if that outcome is
-///   unknown, and `should-retry: false` once retries were spent or refused.
+///   unknown, and `should-retry: false` once retries were spent or refused. A gRPC failure
+///   carries them beside its status.
 ///
 /// gRPC requests go on as HTTP/2 and others as HTTP/1.1, which a transport may raise. To honour a
 /// caller's timeout, put [`InboundLayer::only_when_asked`](crate::InboundLayer::only_when_asked)
@@ -88,7 +91,7 @@ where
     S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
     B: http_body::Body,
 {
-    type Response = Response<Buffered<R>>;
+    type Response = Response<ProxyBody<R>>;
     type Error = Infallible;
     type Future = ProxyFuture<S::Future>;
 

@@ -1,0 +1,45 @@
+//! What the proxy's caller is told of a failure.
+
+use std::io;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Response};
+use tower_steady_core::{Error, Outcome, Report, Stop};
+
+use crate::{
+    Problem,
+    client::is_timeout,
+    headers::{self, IDEMPOTENCY_KEY, REQUEST_OUTCOME},
+};
+
+/// The error's own text stays out of the answer, since it may hold an address or a secret.
+#[cold]
+pub(super) fn stand_in(error: &Error, report: &Report, grpc: bool) -> Response<Bytes> {
+    let timed_out = is_timeout(error)
+        || error.find::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::TimedOut);
+    let (problem, what) = if timed_out {
+        (Problem::DeadlineExceeded, "did not answer in time")
+    } else {
+        (Problem::BadGateway, "gave no whole response")
+    };
+    let detail = format!("The dependency {what} ({report}).");
+    problem.response(grpc, &detail)
+}
+
+/// Makes the fields that end a failed call true of all its attempts.
+pub(super) fn describe(fields: &mut HeaderMap, report: &Report) {
+    if report.outcome == Outcome::Succeeded {
+        return;
+    }
+    headers::set(fields, REQUEST_OUTCOME, Some(HeaderValue::from_static(report.outcome.as_str())));
+    // A caller has no other way to learn a key that the stack made, and to reconcile by it.
+    if let Outcome::Unknown { key: Some(key) } = &report.outcome {
+        headers::set(fields, IDEMPOTENCY_KEY, Some(headers::key_value(key)));
+    }
+    // What this stack dared not repeat, the caller must not repeat either.
+    let could_apply_twice =
+        report.outcome.is_unknown() && report.stop == Some(Stop::UnsafeToRepeat);
+    if report.retries_spent() || could_apply_twice {
+        headers::forbid_retry(fields);
+    }
+}

@@ -1,0 +1,64 @@
+use std::{
+    convert::Infallible,
+    mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use http::{Response, StatusCode, Version, header::CONTENT_LENGTH};
+use pin_project_lite::pin_project;
+use tower_steady_core::{BoxError, Error, Report};
+
+use super::{ProxyBody, failure};
+use crate::{Buffered, OutcomeExt, headers::GRPC_STATUS};
+
+pin_project! {
+    /// The future of a [`ProxyService`](super::ProxyService).
+    #[derive(Debug)]
+    pub struct ProxyFuture<F> {
+        #[pin]
+        pub(super) inner: Option<F>,
+        pub(super) unready: Option<Error>,
+        pub(super) grpc: bool,
+    }
+}
+
+impl<F, R, E> Future for ProxyFuture<F>
+where
+    F: Future<Output = Result<Response<R>, E>>,
+    E: Into<BoxError>,
+{
+    type Output = Result<Response<ProxyBody<R>>, Infallible>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let result = match this.inner.as_pin_mut() {
+            Some(inner) => ready!(inner.poll(cx)).map_err(Error::new),
+            None => Err(this.unready.take().expect("polled after completion")),
+        };
+        Poll::Ready(Ok(answer(result, *this.grpc)))
+    }
+}
+
+fn answer<R>(result: Result<Response<R>, Error>, grpc: bool) -> Response<ProxyBody<R>> {
+    let report = result.report();
+    let (mut head, body) = match result {
+        Ok(response) => response.map(Buffered::new).into_parts(),
+        Err(error) => {
+            failure::stand_in(&error, &report, grpc).map(Buffered::from_bytes).into_parts()
+        }
+    };
+    head.version = Version::default();
+    super::strip(&mut head.headers, |_| false);
+    let is_open = grpc && head.status == StatusCode::OK && !head.headers.contains_key(GRPC_STATUS);
+    let open = is_open.then(|| mem::take(&mut head.extensions));
+    if is_open {
+        // Trailers may have to end it early.
+        head.headers.remove(CONTENT_LENGTH);
+    } else {
+        // An inbound layer would take a response with a report for a child's, and doubt it.
+        head.extensions.remove::<Report>();
+        failure::describe(&mut head.headers, &report);
+    }
+    Response::from_parts(head, ProxyBody { body, open })
+}
