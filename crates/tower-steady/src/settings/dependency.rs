@@ -3,6 +3,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use http::{HeaderName, Method};
 use serde::{Deserialize, Serialize};
 use tower_steady_budget::{Budget, BudgetBuilder};
@@ -33,6 +34,7 @@ pub struct Dependency {
     honours_preconditions: Option<bool>,
     refuses_before_work: Option<bool>,
     replay: Option<ReplayTable>,
+    collect_up_to: Option<ByteSize>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     route: BTreeMap<String, Overrides>,
 }
@@ -48,6 +50,8 @@ struct Overrides {
     hedge: Option<HedgeTable>,
     safety: Option<SafetyName>,
     keyed: Option<bool>,
+    collect_up_to: Option<ByteSize>,
+    retryable_codes: Option<Vec<u8>>,
 }
 
 impl Dependency {
@@ -74,9 +78,14 @@ impl Dependency {
     fn checked_policy(&self, name: &str) -> Result<Policy, SettingsError> {
         self.budget().build().map_err(|error| SettingsError::from(error).under(&["budget"]))?;
         let Self { deadline, attempt_timeout, max_attempts, backoff, hedge, .. } = *self;
-        let (safety, keyed) = (None, None);
-        let own =
-            Overrides { deadline, attempt_timeout, max_attempts, backoff, hedge, safety, keyed };
+        let own = Overrides {
+            deadline,
+            attempt_timeout,
+            max_attempts,
+            backoff,
+            hedge,
+            ..Overrides::default()
+        };
         let retry = own.retry(&RetryPolicy::default())?;
         let plain = self.declare(own.policy(name, &retry))?;
         plain.check()?;
@@ -85,8 +94,9 @@ impl Dependency {
         for (pattern, overrides) in &self.route {
             // Each route is checked alone, so that an error can say which one it is about.
             let route = overrides.route(pattern, &retry).and_then(|route| {
-                let is_new = taken.insert((route.method.clone(), route.path.clone()));
-                ConfigError::check(is_new, "route", "is written twice")?;
+                if !taken.insert((route.method.clone(), route.path.clone())) {
+                    return Err(SettingsError::new(&[], "this route is written twice"));
+                }
                 plain.clone().route(route.clone()).check()?;
                 Ok(route)
             });
@@ -120,7 +130,7 @@ impl Dependency {
                 total.map_or(defaults.replay_total, bytes),
             );
         }
-        Ok(policy)
+        Ok(self.collect_up_to.map(bytes).into_iter().fold(policy, Policy::collect_up_to))
     }
 }
 
@@ -173,6 +183,8 @@ impl Overrides {
         let mut route = Route::new(path);
         (route.method, route.deadline) = (method.flatten(), self.deadline());
         (route.safety, route.keyed) = (self.safety.map(Into::into), self.keyed);
+        route.collect_up_to = self.collect_up_to.map(bytes);
+        route.retryable_codes.clone_from(&self.retryable_codes);
         route.retry = Some(self.retry(inherited)?);
         Ok(route)
     }

@@ -9,7 +9,7 @@ pub struct SettingsError {
     pub(super) file: Option<String>,
     pub(super) line: Option<usize>,
     pub(super) field: Vec<String>,
-    problem: String,
+    pub(super) problem: String,
 }
 
 impl SettingsError {

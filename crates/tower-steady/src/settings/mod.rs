@@ -11,7 +11,7 @@ mod values;
 
 use std::{collections::BTreeMap, fmt, path::Path};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned};
 use toml::de::DeValue;
 
 pub use self::{dependency::Dependency, error::SettingsError};
@@ -59,7 +59,7 @@ pub struct Settings<App = NoFields, Extra = NoFields> {
 }
 
 /// For an application with no fields of its own in the [`Settings`].
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct NoFields {}
 
@@ -106,6 +106,24 @@ impl<App, Extra> Settings<App, Extra> {
     /// `["dependency", "payments", "url"]`. A field that is not set takes its table's line.
     pub fn error(&self, field: &[&str], problem: impl fmt::Display) -> SettingsError {
         self.source.locate(SettingsError::new(field, problem))
+    }
+}
+
+/// Writes what was read, in the shape of the file.
+impl<App: Serialize, Extra: Serialize> Serialize for Settings<App, Extra> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Table<Theirs, Ours> {
+            #[serde(flatten)]
+            theirs: Theirs,
+            #[serde(flatten)]
+            ours: Ours,
+        }
+        let tables = self.dependencies.iter();
+        let tables =
+            tables.map(|(name, ours)| (name, Table { theirs: self.extras.get(name), ours }));
+        let ours = BTreeMap::from([("dependency", BTreeMap::from_iter(tables))]);
+        Table { theirs: &self.app, ours }.serialize(serializer)
     }
 }
 

@@ -60,8 +60,12 @@ impl Source {
         let line_start = before.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         let keys = self.keys().into_iter().filter(|(at, _)| (line_start..end).contains(at));
         // A value follows its key, and a table's header holds it. An inline table holds others.
-        let is_header = before[line_start..].trim_ascii().is_empty();
+        let is_header = matches!(before[line_start..].trim_ascii(), b"" | b"\xef\xbb\xbf");
         error.field = keys.filter(|(at, _)| is_header || *at <= start).max().unwrap_or_default().1;
+        // A key's second use is in no table, but it is the text at fault.
+        if error.problem == "duplicate key" {
+            error.field = self.text.get(start..end).map(Into::into).into_iter().collect();
+        }
         error.line = Some(self.line(start));
         error
     }
