@@ -1,0 +1,102 @@
+//! The admin port: metrics, and the dial that turns retries down in an incident.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{Path, Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use http::{
+    StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
+};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use serde_json::{Value, json};
+use tower_steady::{BoxError, Dial};
+
+use crate::Gateway;
+
+type Shared = State<Arc<Gateway>>;
+/// One dependency, or all of them.
+type Name = Option<Path<String>>;
+type Answer = Result<Json<Value>, (StatusCode, &'static str)>;
+
+pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
+    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let metrics = async move |gateway: Shared| {
+        // A snapshot brings an idle dependency's gauges up to date.
+        _ = read(gateway, None).await;
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], recorder.render())
+    };
+    let dial = get(read).put(turn).delete(reset);
+    Ok(Router::new()
+        .route("/metrics", get(metrics))
+        .route("/dial", dial.clone())
+        .route("/dial/{name}", dial)
+        .layer(from_fn_with_state(gateway.clone(), authorize))
+        .with_state(gateway))
+}
+
+async fn authorize(gateway: Shared, request: Request, next: Next) -> Response {
+    let token = gateway.current.read().unwrap().0.app.admin_token.clone();
+    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let (scheme, given) = header.and_then(|text| text.split_once(' ')).unwrap_or_default();
+    // Hashes compare in constant time.
+    let matches =
+        |token: String| blake3::hash(token.as_ref()) == blake3::hash(given.trim().as_ref());
+    if token.is_none_or(|token| scheme.eq_ignore_ascii_case("bearer") && matches(token)) {
+        return next.run(request).await;
+    }
+    let text = "Send `admin_token` as a bearer token.\n";
+    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+}
+
+async fn read(gateway: Shared, name: Name) -> Answer {
+    dial(&gateway, &name)?;
+    let names = name.map_or_else(|| gateway.registry.names(), |Path(name)| vec![name]);
+    let states = names.into_iter().filter_map(|name| {
+        let now = gateway.registry.stack(&name)?.budget().snapshot();
+        let state = json!({
+            "ratio": now.ratio,
+            "switched_off": now.switched_off,
+            "health": now.health.as_str(),
+            "breaker_open": now.breaker_open,
+            "calls": now.calls,
+            "retries": now.retries,
+            "available": now.available,
+            "waiting": now.waiting,
+            "in_flight": now.in_flight,
+        });
+        Some((name, state))
+    });
+    Ok(Json(states.collect()))
+}
+
+async fn turn(gateway: Shared, name: Name, body: String) -> Answer {
+    let (dial, setting) = (dial(&gateway, &name)?, body.trim());
+    if setting == "off" {
+        dial.switch_off();
+    } else if setting.parse().is_ok_and(|ratio| dial.limit_ratio(ratio).is_ok()) {
+        dial.switch_on();
+    } else {
+        let text = "The body must be `off`, or a ratio from 0 to 1000 such as 0.05.\n";
+        return Err((StatusCode::BAD_REQUEST, text));
+    }
+    tracing::warn!(dependency = name.as_deref(), setting, "the dial was turned");
+    read(gateway, name).await
+}
+
+async fn reset(gateway: Shared, name: Name) -> Answer {
+    dial(&gateway, &name)?.reset();
+    tracing::warn!(dependency = name.as_deref(), "the dial was reset");
+    read(gateway, name).await
+}
+
+fn dial(gateway: &Gateway, name: &Name) -> Result<Dial, (StatusCode, &'static str)> {
+    let Some(Path(name)) = name else { return Ok(gateway.registry.dial().clone()) };
+    let dial = gateway.registry.stack(name).map(|stack| stack.budget().dial().clone());
+    dial.ok_or((StatusCode::NOT_FOUND, "No dependency has that name.\n"))
+}

@@ -1,0 +1,102 @@
+//! Budgets across reloads, and for each authority.
+
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+
+use http::{Request, Response};
+use serde_json::{Value, json};
+use tower::{Layer, ServiceExt, service_fn};
+use tower_steady::{
+    OutcomeExt, Registry, Stack, Verdict,
+    budget::Health,
+    http::{Body, Classifier},
+    settings::Dependency,
+};
+
+fn dependencies(tables: Value) -> BTreeMap<String, Dependency> {
+    serde_json::from_value(tables).unwrap()
+}
+
+/// Makes one call that gets `status`, and gives its attempts.
+async fn call(stack: &Stack, status: u16) -> u32 {
+    let transport = service_fn(move |_: Request<Body>| async move {
+        Ok::<_, Infallible>(Response::builder().status(status).body(String::new()).unwrap())
+    });
+    stack.layer(transport).oneshot(Request::new(Body::empty())).await.report().attempts
+}
+
+fn host(registry: &Registry, host: &str) -> Stack {
+    registry.stack_for("a", &host.parse().unwrap()).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_keeps_health_and_counts_and_changes_the_rest() {
+    let registry = Registry::new();
+    registry.load(&dependencies(json!({ "a": { "max_attempts": 1 }, "gone": {} }))).unwrap();
+    for _ in 0..8 {
+        call(&registry.stack("a").unwrap(), 503).await;
+    }
+    registry.dial().limit_ratio(0.4).unwrap();
+    let tables = json!({ "a": { "budget": { "ratio": 0.3 } }, "b": { "max_attempts": 2, "budget": { "ratio": 1 } } });
+    registry.load(&dependencies(tables)).unwrap();
+
+    assert_eq!(registry.names(), ["a", "b"]);
+    let [a, b] = ["a", "b"].map(|name| registry.stack(name).unwrap());
+    let (kept, new) = (a.budget().snapshot(), b.budget().snapshot());
+    assert_eq!((kept.health, kept.calls, kept.ratio), (Health::Down, 8, 0.3));
+    assert_eq!((new.health, new.calls, new.ratio), (Health::Healthy, 0, 0.4));
+    assert_eq!(call(&b, 503).await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_reload_changes_nothing() {
+    let registry = Registry::new();
+    registry.load(&dependencies(json!({ "a": {} }))).unwrap();
+    let tables = json!({ "a": { "max_attempts": 1, "budget": { "ratio": 0.9 } }, "b": { "max_attempts": 0 } });
+    assert_eq!(
+        registry.load(&dependencies(tables)).unwrap_err().field(),
+        "dependency.b.max_attempts"
+    );
+
+    let stack = registry.stack("a").unwrap();
+    assert_eq!((call(&stack, 503).await, stack.budget().snapshot().ratio), (3, 0.2));
+    assert_eq!(registry.names(), ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn code_adds_what_no_file_can_hold() {
+    let transient = Classifier::new(|_| Some(Verdict::unknown().transient()));
+    let registry = Registry::adjusting(move |_, policy| policy.classifier(transient.clone()));
+    registry.load(&dependencies(json!({ "a": { "max_attempts": 2 } }))).unwrap();
+    assert_eq!(call(&registry.stack("a").unwrap(), 500).await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_authority_has_its_own_budget_under_the_dependencys_settings_and_dial() {
+    let registry = Registry::new();
+    registry.load(&dependencies(json!({ "a": {} }))).unwrap();
+    call(&host(&registry, "one.test"), 200).await;
+    registry.load(&dependencies(json!({ "a": { "budget": { "ratio": 0.5 } } }))).unwrap();
+    registry.stack("a").unwrap().budget().dial().switch_off();
+
+    for (name, calls) in [("ONE.test", 1), ("one.test:81", 0), ("two.test", 0)] {
+        let now = host(&registry, name).budget().snapshot();
+        assert_eq!((now.calls, now.ratio, now.switched_off), (calls, 0.5, true), "{name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn authorities_past_the_limit_share_a_budget_until_others_go_idle() {
+    let registry = Registry::new();
+    registry.load(&dependencies(json!({ "a": {} }))).unwrap();
+    let (shared, busy) = (registry.stack("a").unwrap(), host(&registry, "busy.test"));
+    for number in 1..1_030 {
+        call(&host(&registry, &format!("{number}.test")), 200).await;
+    }
+    assert_eq!(shared.budget().totals().calls, 6);
+
+    tokio::time::advance(Duration::from_secs(61)).await;
+    call(&busy, 200).await;
+    call(&host(&registry, "late.test"), 200).await;
+    assert_eq!(shared.budget().totals().calls, 6);
+    assert_eq!(host(&registry, "busy.test").budget().totals().calls, 1);
+}

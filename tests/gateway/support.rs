@@ -1,0 +1,158 @@
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Output, Stdio},
+    time::Duration,
+};
+
+use axum::{Router, body::Body};
+use http::{Request, Response, request::Builder};
+use hyper::body::Incoming;
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStderr, Command},
+    time::timeout,
+};
+use tower_steady_test::{Fault, Proxy};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_gateway-example");
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const ADDRESSES: &str = "listen = \"127.0.0.1:0\"\nadmin = \"127.0.0.1:0\"\n";
+
+/// The gateway's process, on free loopback ports.
+pub(crate) struct Gateway {
+    pub(crate) process: Child,
+    pub(crate) address: String,
+    pub(crate) admin: String,
+    pub(crate) client: Client<HttpConnector, Body>,
+    log: Lines<BufReader<ChildStderr>>,
+    file: PathBuf,
+    _folder: TempDir,
+}
+
+impl Gateway {
+    pub(crate) async fn start(tables: &str) -> Self {
+        Self::from_file(&format!("{ADDRESSES}{tables}")).await
+    }
+
+    pub(crate) async fn from_file(text: &str) -> Self {
+        let (mut command, file, _folder) = command(text);
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
+        let mut bound = async |label| match output.next_line().await.unwrap() {
+            Some(line) => line.strip_prefix(label).unwrap().to_owned(),
+            None => panic!("the gateway did not start: {:?}", log.next_line().await),
+        };
+        let address = bound("listening on ").await;
+        let admin = if text.contains("admin =") { bound("admin on ").await } else { String::new() };
+        Self { process, address, admin, client: client(false), log, file, _folder }
+    }
+
+    pub(crate) fn request(&self, method: &str, path: &str) -> Builder {
+        Request::builder().method(method).uri(format!("http://{}{path}", self.address))
+    }
+
+    pub(crate) async fn send(&self, head: Builder, body: impl Into<Body>) -> Response<String> {
+        collect(self.client.request(head.body(body.into()).unwrap()).await.unwrap()).await
+    }
+
+    pub(crate) async fn call(&self, method: &str, path: &str) -> Response<String> {
+        self.send(self.request(method, path), ()).await
+    }
+
+    pub(crate) async fn ask_admin(&self, method: &str, path: &str, body: &str) -> Response<String> {
+        let head = self.request(method, "").uri(format!("http://{}{path}", self.admin));
+        self.send(head, body.to_owned()).await
+    }
+
+    /// The value of one series, written as `/metrics` writes it.
+    pub(crate) async fn metric(&self, series: &str) -> u64 {
+        let page = self.ask_admin("GET", "/metrics", "").await.into_body();
+        let value = page.lines().find_map(|line| line.strip_prefix(series));
+        value.unwrap_or_else(|| panic!("no {series} in {page}")).trim().parse().unwrap()
+    }
+
+    pub(crate) async fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+    }
+
+    /// Rewrites the file, sends SIGHUP, and returns what the gateway said to that.
+    pub(crate) async fn reload(&mut self, text: &str) -> String {
+        fs::write(&self.file, text).unwrap();
+        self.signal("HUP").await;
+        loop {
+            let line = timeout(PATIENCE, self.log.next_line()).await.unwrap().unwrap().unwrap();
+            if line.contains("gateway.toml") {
+                return line;
+            }
+        }
+    }
+}
+
+fn command(text: &str) -> (Command, PathBuf, TempDir) {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("gateway.toml");
+    fs::write(&file, text).unwrap();
+    let mut command = Command::new(PROGRAM);
+    command.arg(&file).kill_on_drop(true);
+    (command, file, folder)
+}
+
+/// Runs `--check`, which binds nothing, and returns the parsed settings or the complaint.
+pub(crate) async fn check(text: &str) -> Result<String, String> {
+    let (mut command, _, _folder) = command(text);
+    let Output { status, stdout, stderr } = command.arg("--check").output().await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if status.success() { Ok(text(stdout)) } else { Err(text(stderr)) }
+}
+
+pub(crate) fn client(http2: bool) -> Client<HttpConnector, Body> {
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    Client::builder(TokioExecutor::new()).http2_only(http2).build(connector)
+}
+
+pub(crate) async fn collect(response: Response<Incoming>) -> Response<String> {
+    let (head, body) = response.into_parts();
+    let bytes = axum::body::to_bytes(Body::new(body), usize::MAX).await.unwrap();
+    Response::from_parts(head, String::from_utf8(bytes.into()).unwrap())
+}
+
+/// A dependency that answers with `text`, after `faults`.
+pub(crate) fn answering(
+    text: &'static str,
+    faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>,
+) -> Proxy {
+    Proxy::to_service(Router::new().fallback(async move |_: bytes::Bytes| text), faults)
+}
+
+pub(crate) fn table(name: &str, prefix: &str, url: String, more: &str) -> String {
+    format!("[dependency.{name}]\nurl = \"{url}\"\nprefix = \"{prefix}\"\n{more}\n")
+}
+
+/// A gateway with one dependency, called `api`.
+pub(crate) async fn fronting(dependency: &Proxy, settings: &str) -> Gateway {
+    Gateway::start(&table("api", "/", dependency.url(""), settings)).await
+}
+
+pub(crate) fn header<'a, B>(response: &'a Response<B>, name: &str) -> &'a str {
+    response.headers().get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+/// The status, `request-outcome` and `should-retry`.
+pub(crate) fn verdict<B>(response: &Response<B>) -> (u16, &str, &str) {
+    let status = response.status().as_u16();
+    (status, header(response, "request-outcome"), header(response, "should-retry"))
+}
+
+pub(crate) fn json(response: &Response<String>) -> Value {
+    serde_json::from_str(response.body()).unwrap()
+}
