@@ -15,7 +15,6 @@ mod timer;
 
 use std::{
     cell::Cell,
-    mem,
     sync::{Mutex, MutexGuard, PoisonError},
     thread::LocalKey,
 };
@@ -34,25 +33,22 @@ pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Lends `value` to `slot` while `work` runs, and takes back what is left, even on a panic.
-#[inline]
-fn lend<T: Default, R>(
-    slot: &'static LocalKey<Cell<T>>,
-    value: &mut T,
-    work: impl FnOnce() -> R,
-) -> R {
-    struct Loan<'a, T: Default> {
-        slot: &'a Cell<T>,
-        lender: &'a mut T,
-        outer: T,
-    }
-    impl<T: Default> Drop for Loan<'_, T> {
-        #[inline]
-        fn drop(&mut self) {
-            *self.lender = self.slot.replace(mem::take(&mut self.outer));
+#[inline(always)]
+fn lend<T, R>(slot: &'static LocalKey<Cell<T>>, value: &mut T, work: impl FnOnce() -> R) -> R {
+    struct Loan<'a, T: 'static>(&'static LocalKey<Cell<T>>, &'a mut T);
+    impl<T> Loan<'_, T> {
+        #[inline(always)]
+        fn swap(&mut self) {
+            self.0.with(|slot| slot.swap(Cell::from_mut(self.1)));
         }
     }
-    slot.with(|slot| {
-        let _loan = Loan { outer: slot.replace(mem::take(value)), slot, lender: value };
-        work()
-    })
+    impl<T> Drop for Loan<'_, T> {
+        #[inline(always)]
+        fn drop(&mut self) {
+            self.swap();
+        }
+    }
+    let mut loan = Loan(slot, value);
+    loan.swap();
+    work()
 }

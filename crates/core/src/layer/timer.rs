@@ -7,6 +7,7 @@
 use std::{
     cell::RefCell,
     pin::{Pin, pin},
+    ptr,
     task::{Context, Poll, ready},
 };
 
@@ -26,7 +27,8 @@ thread_local! {
 struct Pool {
     /// The runtime of the idle timers, and the task that was last seen to be on it.
     owner: Option<(runtime::Id, Option<task::Id>)>,
-    idle: Vec<Pin<Box<Sleep>>>,
+    #[expect(clippy::vec_box, reason = "a timer in use is one word")]
+    idle: Vec<Box<Alarm>>,
 }
 
 impl Pool {
@@ -51,45 +53,72 @@ impl Pool {
 
 /// A timer that costs nothing until it is first polled.
 #[derive(Debug, Default)]
-pub struct Timer(Option<(Pin<Box<Sleep>>, runtime::Id)>);
+pub struct Timer(Option<Box<Alarm>>);
+
+#[derive(Debug)]
+struct Alarm {
+    sleep: Pin<Box<Sleep>>,
+    runtime: runtime::Id,
+    /// The waker that `sleep` was last given. It holds a clone, so the address is not reused.
+    waker: Option<(usize, usize)>,
+}
 
 impl Timer {
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
     pub fn poll_until(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
-        let (sleep, _) = self.0.get_or_insert_with(|| {
-            POOL.with_borrow_mut(|pool| {
-                let runtime = pool.adopt_runtime();
-                (pool.idle.pop().unwrap_or_else(|| Box::pin(sleep_until(at))), runtime)
-            })
-        });
-        if sleep.deadline() > at {
-            sleep.as_mut().reset(at);
+        let alarm = self.0.get_or_insert_with(|| borrow(at));
+        let waker = Some((cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr()));
+        if alarm.waker == waker && alarm.sleep.deadline() <= at && !alarm.sleep.is_elapsed() {
+            return Poll::Pending;
+        }
+        alarm.waker = waker;
+        alarm.arm(at, cx)
+    }
+}
+
+impl Alarm {
+    fn arm(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        if self.sleep.deadline() > at {
+            self.sleep.as_mut().reset(at);
         }
         loop {
             // A future that always uses up the task's turn must not starve its own timeout.
-            ready!(pin!(coop::unconstrained(sleep.as_mut())).poll(cx));
-            if sleep.deadline() == at {
+            ready!(pin!(coop::unconstrained(self.sleep.as_mut())).poll(cx));
+            if self.sleep.deadline() == at {
                 return Poll::Ready(());
             }
-            sleep.as_mut().reset(at);
+            self.sleep.as_mut().reset(at);
         }
     }
+}
+
+fn borrow(at: Instant) -> Box<Alarm> {
+    POOL.with_borrow_mut(|pool| {
+        let runtime = pool.adopt_runtime();
+        let new = || Box::new(Alarm { sleep: Box::pin(sleep_until(at)), runtime, waker: None });
+        pool.idle.pop().unwrap_or_else(new)
+    })
+}
+
+fn give_back(alarm: Box<Alarm>) {
+    // A thread that is ending has no pool, and the timer is simply dropped.
+    let _ = POOL.try_with(|pool| {
+        if let Ok(mut pool) = pool.try_borrow_mut()
+            && pool.owner.is_some_and(|(owner, _)| owner == alarm.runtime)
+            && pool.idle.len() < POOL_SIZE
+        {
+            pool.idle.push(alarm);
+        }
+    });
 }
 
 impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
-        let Some((sleep, runtime)) = self.0.take() else { return };
-        // A thread that is ending has no pool, and the timer is simply dropped.
-        let _ = POOL.try_with(|pool| {
-            if let Ok(mut pool) = pool.try_borrow_mut()
-                && pool.owner.is_some_and(|(owner, _)| owner == runtime)
-                && pool.idle.len() < POOL_SIZE
-            {
-                pool.idle.push(sleep);
-            }
-        });
+        if let Some(alarm) = self.0.take() {
+give_back(alarm);
+}
     }
 }
 
