@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep_until};
 use tower::retry::budget::{Budget, TpsBudget};
 use tower_steady_core::{
     Stop,
-    layer::{Admission, Ask, Permit, RetryBudget, Signal, lock},
+    layer::{Admission, Ask, Moment, Permit, RetryBudget, Signal, lock},
 };
 
 /// What decides whether a retry goes.
@@ -109,7 +109,7 @@ impl Peer {
 }
 
 impl RetryBudget for Peer {
-    fn record_call(&self, _: Instant, signal: Signal) {
+    fn record_call(&self, _: Moment, signal: Signal) {
         self.tower.deposit();
         self.attempt_ended(signal, 1.0);
     }

@@ -11,7 +11,7 @@ use loom::sync::{Mutex, atomic::AtomicBool};
 use tokio::time::Instant;
 use tower_steady_core::{
     ConfigError, Report,
-    layer::{Admission, Allowance, Ask, RetryBudget, Signal},
+    layer::{Admission, Allowance, Ask, Moment, RetryBudget, Signal},
 };
 
 use crate::{BudgetBuilder, Dial, Snapshot, Totals, admission, gate::Gate, meter::Meter, news};
@@ -166,7 +166,7 @@ impl RetryBudget for Inner {
         !self.watchful.load(Relaxed) || self.with(Gate::admit_call)
     }
 
-    fn record_call(&self, started: Instant, signal: Signal) {
+    fn record_call(&self, started: Moment, signal: Signal) {
         if signal != Signal::Healthy {
             self.meter.start();
             self.with(|gate, now| gate.call_ended(now, signal));

@@ -4,13 +4,12 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
     layer::{
-        Child, Deadline, RetryBudget, Shared, Signal,
+        Child, Deadline, Moment, RetryBudget, Shared, Signal,
         handoff::{self, Watch},
     },
 };
@@ -93,7 +92,7 @@ where
         }
         let mut offer = Some(self.budget.lend());
         let future = Some(handoff::offer_budget(&mut offer, || self.inner.call(request)));
-        let unwatched = || Watch { now: Instant::now(), own_deadline: false };
+        let unwatched = || Watch { now: Moment::now(), own_deadline: false };
         let untaken = offer.map(|budget| (budget, handoff::watch().unwrap_or_else(unwatched)));
         ResponseFuture { future, untaken }
     }

@@ -42,7 +42,7 @@ fn check(settings: BudgetBuilder, scenario: fn(&Budget)) {
 }
 
 fn calls(budget: &Budget, count: usize, signal: Signal) {
-    (0..count).for_each(|_| budget.inner.record_call(Instant::now(), signal));
+    (0..count).for_each(|_| budget.inner.record_call(Instant::now().into(), signal));
 }
 
 fn ask(budget: &Budget) -> Admission {

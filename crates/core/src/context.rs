@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     IdempotencyKey,
-    layer::{Deadline, Enclosure, Frame},
+    layer::{Deadline, Enclosure, Frame, Moment},
 };
 
 /// What a piece of work passes to the calls that it makes: a deadline and stable child keys. It
@@ -50,7 +50,7 @@ impl Context {
 
     /// Shortens the deadline to at most `timeout` from now.
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        let own = Deadline::total(Instant::now(), timeout);
+        let own = Deadline::total(Moment::now(), timeout);
         Self { deadline: Some(own.soonest(self.deadline)), ..self }
     }
 
@@ -62,7 +62,7 @@ impl Context {
 
     /// When the work must be over.
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadline.map(|deadline| deadline.at)
+        self.deadline.map(|deadline| deadline.at.into())
     }
 
     /// Whether a write called under this context took effect, may have, or is still under way.

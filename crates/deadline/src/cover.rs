@@ -1,7 +1,6 @@
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_steady_core::layer::Deadline;
+use tower_steady_core::layer::{Deadline, Moment};
 
 use crate::{Activity, Expiry};
 
@@ -78,7 +77,7 @@ impl Terms {
 
     /// The deadline of a call that began at `start`, and whether it is the dependency's own.
     #[inline]
-    pub(crate) fn deadline(&self, start: Instant) -> (Deadline, bool) {
+    pub(crate) fn deadline(&self, start: Moment) -> (Deadline, bool) {
         let per_call =
             self.caller.map(|limit| Deadline::total(start, limit).soonest(self.inherited));
         let own = self.dependency.map(|limit| Deadline::total(start, limit));
@@ -86,7 +85,7 @@ impl Terms {
             (Some(own), Some(callers)) if callers.at < own.at => (callers, false),
             (Some(own), _) => (own, true),
             (None, Some(callers)) => (callers, false),
-            (None, None) => (Deadline { idle: true, ..Deadline::total(start, IDLE_LIMIT) }, true),
+            (None, None) => (Deadline::idle(start, IDLE_LIMIT), true),
         }
     }
 }

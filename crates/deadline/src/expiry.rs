@@ -3,20 +3,19 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::time::Instant;
 use tower_steady_core::{
     TimedOut,
-    layer::{Deadline, Timer, later, lock},
+    layer::{Deadline, Moment, Timer, lock},
 };
 
 /// When a request's body last moved.
 #[derive(Clone, Debug, Default)]
-pub struct Activity(Arc<Mutex<Option<Instant>>>);
+pub struct Activity(Arc<Mutex<Option<Moment>>>);
 
 impl Activity {
     /// Notes that it just did.
     pub fn touch(&self) {
-        *lock(&self.0) = Some(Instant::now());
+        *lock(&self.0) = Some(Moment::now());
     }
 }
 
@@ -42,16 +41,16 @@ impl Expiry {
         cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, TimedOut>> {
-        if !self.deadline.idle && Instant::now() >= self.deadline.at {
+        if !self.deadline.is_idle() && Moment::now() >= self.deadline.at {
             return Poll::Ready(Err(self.deadline.timed_out()));
         }
         if let Poll::Ready(piece) = poll(cx) {
             self.waiting = false;
             return Poll::Ready(Ok(piece));
         }
-        if self.deadline.idle && !self.waiting {
+        if self.deadline.is_idle() && !self.waiting {
             self.waiting = true;
-            self.deadline.at = later(Instant::now(), self.deadline.limit);
+            self.deadline.at = Moment::now() + self.deadline.limit();
         }
         self.poll_expired(cx).map(Err)
     }
@@ -60,7 +59,7 @@ impl Expiry {
     #[inline]
     pub(crate) fn follow_upload(&mut self) -> bool {
         let touched = self.upload.as_ref().and_then(|upload| *lock(&upload.0));
-        let moved = touched.map(|at| later(at, self.deadline.limit));
+        let moved = touched.map(|at| at + self.deadline.limit());
         moved.filter(|&at| at > self.deadline.at).map(|at| self.deadline.at = at).is_some()
     }
 

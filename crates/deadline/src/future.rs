@@ -38,10 +38,11 @@ where
             return Poll::Ready(Err(Error::not_sent(expiry.deadline.timed_out(), Stop::Deadline)));
         };
         expiry.follow_upload();
+        let mut expired = false;
         let result = loop {
             match Deadline::scope(Some(expiry.deadline), || inner.as_mut().poll(cx)) {
                 Poll::Ready(result) => break result.map_err(Error::new),
-                Poll::Pending if expiry.deadline.expired => {
+                Poll::Pending if expired => {
                     this.inner.set(None);
                     let report =
                         Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
@@ -49,7 +50,7 @@ where
                 }
                 Poll::Pending => {
                     ready!(expiry.poll_expired(cx));
-                    expiry.deadline.expired = true;
+                    (expiry.deadline, expired) = (expiry.deadline.expired(), true);
                 }
             }
         };

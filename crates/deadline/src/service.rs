@@ -6,15 +6,13 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
     layer::{
-        Deadline, Timer,
+        Deadline, Moment, Timer,
         handoff::{self, Watch},
-        later,
     },
 };
 
@@ -87,7 +85,7 @@ pub struct DeadlineService<S, C = Plain> {
 
 #[derive(Debug)]
 enum Wait {
-    Running { since: Instant, deadline: Deadline, timer: Timer, wake: Instant },
+    Running { since: Moment, deadline: Deadline, timer: Timer, wake: Moment },
     Over(Duration),
     Expired(Deadline),
 }
@@ -97,16 +95,16 @@ enum Wait {
 const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 
 fn tick(deadline: Deadline) -> Duration {
-    (deadline.limit / 10).max(ABANDONED_AFTER)
+    (deadline.limit() / 10).max(ABANDONED_AFTER)
 }
 
 impl<S, C> DeadlineService<S, C> {
     #[cold]
     fn poll_wait(&mut self, inner_ready: bool, cx: &mut Context<'_>) -> Poll<()> {
-        let now = Instant::now();
+        let now = Moment::now();
         self.wait.take_if(|wait| match **wait {
             Wait::Running { deadline, wake, .. } => {
-                now > later(wake, tick(deadline)).min(deadline.at + ABANDONED_AFTER)
+                now > (wake + tick(deadline)).min(deadline.at + ABANDONED_AFTER)
             }
             Wait::Expired(deadline) => now > deadline.at + ABANDONED_AFTER,
             Wait::Over(_) => !inner_ready,
@@ -124,7 +122,7 @@ impl<S, C> DeadlineService<S, C> {
             Box::new(Wait::Running { since: now, deadline, timer: Timer::default(), wake: now })
         });
         if let Wait::Running { deadline, timer, wake, .. } = &mut **wait {
-            *wake = later(now, tick(*deadline)).min(deadline.at);
+            *wake = (now + tick(*deadline)).min(deadline.at);
             ready!(timer.poll_until(*wake, cx));
             **wait = Wait::Expired(*deadline);
         }
@@ -155,12 +153,14 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let now = Instant::now();
+        let now = Moment::now();
         let mut terms = Terms::new(self.layer.limit);
         let request = self.layer.cover.prepare(request, &mut terms);
         let (deadline, own_deadline) = match self.wait.take().as_deref() {
             Some(&Wait::Over(waited)) => terms.deadline(now - waited),
-            Some(&Wait::Expired(deadline)) => (Deadline { at: now, ..deadline }, false),
+            Some(&Wait::Expired(deadline)) => {
+                (Deadline::total(now - deadline.limit(), deadline.limit()), false)
+            }
             Some(Wait::Running { .. }) | None => terms.deadline(now),
         };
         let inner = (now < deadline.at).then(|| {

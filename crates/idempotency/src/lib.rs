@@ -34,7 +34,10 @@ use tower_service::Service;
 pub use tower_steady_core::layer::next_key;
 use tower_steady_core::{
     IdempotencyKey,
-    layer::handoff::{self, Keyed},
+    layer::{
+        Pooled,
+        handoff::{self, Keyed},
+    },
 };
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
@@ -94,8 +97,10 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
 
     #[inline]
     fn call(&mut self, mut request: Req) -> S::Future {
-        let key = self.layer.stamp.stamp(&mut request);
-        let keyed = key.map(|key| Keyed { key, window: self.layer.window });
+        let mut keyed = Pooled::<Keyed>::default();
+        keyed.key = self.layer.stamp.stamp(&mut request);
+        keyed.window = self.layer.window;
+        let keyed = keyed.key.is_some().then_some(keyed);
         handoff::offer_key(keyed, || self.inner.call(request))
     }
 }

@@ -5,11 +5,12 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::time::Instant;
 use tower::{Service, load_shed::error::Overloaded};
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Safety, Stop, TimedOut, Verdict,
-    layer::{Ask, Child, Deadline, Enclosure, Permit, RetryBudget, Shared, Signal, handoff},
+    layer::{
+        Ask, Child, Deadline, Enclosure, Moment, Permit, RetryBudget, Shared, Signal, handoff,
+    },
 };
 
 use crate::{
@@ -43,7 +44,7 @@ pub(crate) struct Call<S, P: Replay<Req>, Req> {
 pub(crate) struct Judged<H> {
     pub(crate) result: Result<H, Error>,
     pub(crate) verdict: Verdict,
-    pub(crate) sent_at: Instant,
+    pub(crate) sent_at: Moment,
     pub(crate) permit: Option<Box<dyn Permit>>,
 }
 
@@ -59,8 +60,10 @@ where
         let (request, saved, safety) = config.protocol.save(request);
         let course = Course {
             safety,
-            keyed: keyed.filter(|keyed| config.protocol.carries(&request, &keyed.key)),
-            started: watch.map_or_else(Instant::now, |watch| watch.now),
+            keyed: keyed.filter(|keyed| {
+                keyed.key.as_ref().is_some_and(|key| config.protocol.carries(&request, key))
+            }),
+            started: watch.map_or_else(Moment::now, |watch| watch.now),
             deadline: Deadline::current(),
             own_deadline: watch.is_some_and(|watch| watch.own_deadline),
             history: History::default(),
@@ -101,13 +104,13 @@ where
     }
 
     #[inline]
-    fn fixed_deadline(&self) -> Option<Instant> {
-        self.course.deadline.filter(|deadline| !deadline.idle).map(|deadline| deadline.at)
+    fn fixed_deadline(&self) -> Option<Moment> {
+        self.course.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
     }
 
     /// The deadline, if it falls to this layer to enforce it.
     #[inline]
-    pub(crate) fn unwatched_deadline(&self) -> Option<Instant> {
+    pub(crate) fn unwatched_deadline(&self) -> Option<Moment> {
         self.fixed_deadline().filter(|_| !self.watched)
     }
 
@@ -117,7 +120,7 @@ where
         &mut self,
         first: Option<&mut S>,
         mut request: P::Request,
-        now: Instant,
+        now: Moment,
         permit: Option<Box<dyn Permit>>,
     ) -> Flight<S::Future, P::Held> {
         let earlier = self.course.history.attempts;
@@ -187,16 +190,14 @@ where
     fn time_out(&mut self, flight: Pin<&mut Flight<S::Future, P::Held>>) -> Option<TimedOut> {
         self.course.follow_idle_limit();
         match self.course.deadline {
-            Some(deadline) if Deadline::has_expired() || Instant::now() >= deadline.at => {
+            Some(deadline) if Deadline::has_expired() || Moment::now() >= deadline.at => {
                 Some(deadline.timed_out())
             }
             Some(_) if !self.config.protocol.can_rebuild(&self.saved) => {
                 flight.set_until(self.unwatched_deadline());
                 None
             }
-            _ => {
-                Some(TimedOut::Attempt(flight.until.unwrap_or_else(Instant::now) - flight.sent_at))
-            }
+            _ => Some(TimedOut::Attempt(flight.until.unwrap_or_else(Moment::now) - flight.sent_at)),
         }
     }
 
@@ -217,7 +218,7 @@ where
             Ended { verdict, sent_at, answered: result.is_ok(), below: self.enclosure.below() };
         self.course.follow_idle_limit();
         self.course.absorb(&ended);
-        self.record(permit, self.course.signal(&ended, Instant::now()));
+        self.record(permit, self.course.signal(&ended, Moment::now()));
         (result, ended)
     }
 
@@ -226,7 +227,7 @@ where
     pub(crate) fn retry(&mut self, ended: &Ended) -> Result<Launch, Stop> {
         let protocol = &self.config.protocol;
         let policy = protocol.policy(&self.saved).unwrap_or(&self.config.policy);
-        let ask = self.course.next(policy, ended, Instant::now(), self.config.draw())?;
+        let ask = self.course.next(policy, ended, Moment::now(), self.config.draw())?;
         if !protocol.can_rebuild(&self.saved) {
             return Err(Stop::BodyNotReplayable);
         }
@@ -236,7 +237,7 @@ where
     }
 
     pub(crate) fn ask(&self, ask: Ask) -> Launch {
-        Launch::new(self.budget().to_arc().admit(ask), ask.not_after)
+        Launch::new(self.budget().to_arc().admit(ask), ask.not_after.into())
     }
 
     #[inline]

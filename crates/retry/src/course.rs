@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tower_steady_core::{
     Advice, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
-    layer::{Ask, Below, Child, Deadline, Signal, handoff::Keyed, later},
+    layer::{Ask, Below, Deadline, Moment, Pooled, Signal, handoff::Keyed},
 };
 
 use crate::RetryPolicy;
@@ -18,8 +17,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub(crate) struct Course {
     pub(crate) safety: Safety,
-    pub(crate) keyed: Option<Keyed>,
-    pub(crate) started: Instant,
+    pub(crate) keyed: Option<Pooled<Keyed>>,
+    pub(crate) started: Moment,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) own_deadline: bool,
     pub(crate) history: History,
@@ -40,7 +39,7 @@ pub(crate) struct History {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ended {
     pub(crate) verdict: Verdict,
-    pub(crate) sent_at: Instant,
+    pub(crate) sent_at: Moment,
     /// Whether a response came, as opposed to an error or a timeout.
     pub(crate) answered: bool,
     pub(crate) below: Below,
@@ -55,7 +54,7 @@ impl Course {
 
     #[inline]
     pub(crate) fn key(&self) -> Option<&IdempotencyKey> {
-        self.keyed.as_ref().map(|keyed| &keyed.key)
+        self.keyed.as_ref()?.key.as_ref()
     }
 
     #[inline]
@@ -70,8 +69,8 @@ impl Course {
 
     /// When to give up on the attempt just counted, so that another can follow.
     #[inline]
-    pub(crate) fn attempt_timeout(&self, policy: &RetryPolicy, now: Instant) -> Option<Instant> {
-        let until = later(now, policy.attempt_timeout?);
+    pub(crate) fn attempt_timeout(&self, policy: &RetryPolicy, now: Moment) -> Option<Moment> {
+        let until = now + policy.attempt_timeout?;
         let Some(deadline) = self.deadline else { return Some(until) };
         let could_follow = self.is_repeatable()
             && self.has_attempts_left(policy)
@@ -82,18 +81,18 @@ impl Course {
     /// Catches up with an idle limit, which moves on while the request's body does.
     pub(crate) fn follow_idle_limit(&mut self) {
         if let (Some(known), Some(current)) = (&mut self.deadline, Deadline::current())
-            && known.idle
-            && current.idle
+            && known.is_idle()
+            && current.is_idle()
         {
             *known = current;
         }
     }
 
     /// Refuses to send once the deadline or the dependency's memory of the key is over.
-    pub(crate) fn check_in_time(&self, now: Instant) -> Result<(), Stop> {
+    pub(crate) fn check_in_time(&self, now: Moment) -> Result<(), Stop> {
         if self.deadline.is_some_and(|deadline| now >= deadline.at) {
             Err(Stop::Deadline)
-        } else if self.window().is_some_and(|window| now >= later(self.started, window)) {
+        } else if self.window().is_some_and(|window| now >= self.started + window) {
             Err(Stop::UnsafeToRepeat)
         } else {
             Ok(())
@@ -131,7 +130,7 @@ impl Course {
     }
 
     /// What a failed attempt says of the dependency's health.
-    pub(crate) fn signal(&self, ended: &Ended, now: Instant) -> Signal {
+    pub(crate) fn signal(&self, ended: &Ended, now: Moment) -> Signal {
         // A server that is told our deadline gives up just ahead of it.
         let out_of_callers_time = !self.own_deadline
             && self.deadline.is_some_and(|deadline| deadline.at - now <= (now - ended.sent_at) / 4);
@@ -149,7 +148,7 @@ impl Course {
         &mut self,
         policy: &RetryPolicy,
         ended: &Ended,
-        now: Instant,
+        now: Moment,
         draws: [f64; 2],
     ) -> Result<Ask, Stop> {
         let Ended { verdict, below, .. } = *ended;
@@ -172,14 +171,14 @@ impl Course {
         let backoff = policy.backoff.delay(retry, self.history.last_delay, draws[0]);
         let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
         let hint = verdict.hint.unwrap_or_default().max(floor);
-        let earliest = later(now, hint.max(backoff));
+        let earliest = now + hint.max(backoff);
         let not_after = self.last_useful_moment(ended, now, hint, earliest)?;
         // Clients that were all told the same time must not all return at it.
         let spread = (hint / 10).min(not_after - earliest).mul_f64(draws[1]);
 
         self.history.last_delay = backoff;
         self.history.polls += u32::from(polling);
-        let mut ask = Ask::between((earliest + spread).min(not_after), not_after);
+        let mut ask = Ask::between((earliest + spread).min(not_after).into(), not_after.into());
         ask.never_sent = !self.history.left_process;
         ask.invited = !hint.is_zero();
         Ok(ask)
@@ -188,18 +187,19 @@ impl Course {
     fn last_useful_moment(
         &self,
         ended: &Ended,
-        now: Instant,
+        now: Moment,
         hint: Duration,
-        earliest: Instant,
-    ) -> Result<Instant, Stop> {
+        earliest: Moment,
+    ) -> Result<Moment, Stop> {
         let in_time = match self.deadline {
             Some(deadline) => {
                 // Another answer will take about as long as the last one did.
                 let mut answer_time =
                     if ended.answered { now - ended.sent_at } else { Duration::ZERO };
-                if deadline.idle {
+                if deadline.is_idle() {
                     // The time spent uploading does not count against an idle limit.
-                    answer_time = answer_time.min(deadline.limit.saturating_sub(deadline.at - now));
+                    answer_time =
+                        answer_time.min(deadline.limit().saturating_sub(deadline.at - now));
                 }
                 now + (deadline.at - now)
                     .checked_sub(answer_time.max(least_useful_time(deadline)))
@@ -211,7 +211,7 @@ impl Course {
         };
         let in_window = self.window().map_or(in_time, |window| {
             // The dependency must still remember the key when the attempt arrives.
-            later(self.started, window - window / 20)
+            self.started + (window - window / 20)
         });
         if earliest > in_time {
             Err(Stop::Deadline)
@@ -247,9 +247,9 @@ impl Course {
 /// An attempt with less time than this is only load: a twentieth of the deadline, up to 100 ms.
 #[inline]
 fn least_useful_time(deadline: Deadline) -> Duration {
-    if deadline.limit >= Duration::from_secs(2) {
+    if deadline.limit() >= Duration::from_secs(2) {
         Duration::from_millis(100)
     } else {
-        deadline.limit / 20
+        deadline.limit() / 20
     }
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use tokio::time::{Instant, sleep_until};
 use tower_steady_core::{
     Stop,
-    layer::{Admission, Allowance, Ask, Permit, RetryBudget, Signal},
+    layer::{Admission, Allowance, Ask, Moment, Permit, RetryBudget, Signal},
 };
 
 /// The budget of a retry layer with no budget layer outside it: the default allowance, no gate.
@@ -11,7 +11,7 @@ use tower_steady_core::{
 pub(crate) struct Fallback(Allowance);
 
 impl RetryBudget for Fallback {
-    fn record_call(&self, started: Instant, _: Signal) {
+    fn record_call(&self, started: Moment, _: Signal) {
         self.0.deposit(started);
     }
 

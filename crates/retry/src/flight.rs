@@ -5,10 +5,9 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower_steady_core::{
     BoxError, Error, Verdict,
-    layer::{Permit, Timer, later},
+    layer::{Moment, Permit, Timer},
 };
 use tracing::Span;
 
@@ -22,8 +21,8 @@ pin_project! {
         reading: Option<Box<H>>,
         timer: Timer,
         span: Traced,
-        pub(crate) sent_at: Instant,
-        pub(crate) until: Option<Instant>,
+        pub(crate) sent_at: Moment,
+        pub(crate) until: Option<Moment>,
         // `None` for a call's first attempt.
         pub(crate) permit: Option<Box<dyn Permit>>,
     }
@@ -40,8 +39,8 @@ where
     #[inline]
     pub(crate) fn new(
         future: F,
-        sent_at: Instant,
-        until: Option<Instant>,
+        sent_at: Moment,
+        until: Option<Moment>,
         permit: Option<Box<dyn Permit>>,
         span: Traced,
     ) -> Self {
@@ -65,7 +64,7 @@ where
                 Ok((held, None)) => return Poll::Ready(Some(Ok(held))),
                 Err(error) => return Poll::Ready(Some(Err(Error::new(error)))),
                 Ok((held, Some(patience))) => {
-                    let read_until = later(Instant::now(), patience);
+                    let read_until = Moment::now() + patience;
                     *this.until =
                         Some(this.until.map_or(read_until, |until| until.min(read_until)));
                     *this.reading = Some(Box::new(held));
@@ -80,7 +79,7 @@ where
         Poll::Ready(this.reading.take().map(|held| Ok(*held)))
     }
 
-    pub(crate) fn set_until(self: Pin<&mut Self>, until: Option<Instant>) {
+    pub(crate) fn set_until(self: Pin<&mut Self>, until: Option<Moment>) {
         *self.project().until = until;
     }
 

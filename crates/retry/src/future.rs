@@ -5,9 +5,11 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower::Service;
-use tower_steady_core::{Advice, BoxError, Effect, Error, Stop, layer::Signal};
+use tower_steady_core::{
+    Advice, BoxError, Effect, Error, Stop,
+    layer::{Moment, Signal},
+};
 
 use crate::{
     Judge, Replay,
@@ -80,7 +82,7 @@ where
             }
             this.flight.set(None);
             if let (None, Some(hedge)) = (stop, &this.call.policy().hedge) {
-                hedge.observe(Instant::now() - this.call.course.started);
+                hedge.observe(Moment::now() - this.call.course.started);
             }
         }
     }

@@ -1,10 +1,9 @@
 use std::task::{Context, Poll, ready};
 
-use tokio::time::Instant;
 use tower::Service;
 use tower_steady_core::{
     BoxError, Stop,
-    layer::{Admission, Deadline, Permit, Timer},
+    layer::{Admission, Deadline, Moment, Permit, Timer},
 };
 
 use crate::{Judge, Replay, call::Call, flight::Flight};
@@ -13,12 +12,12 @@ use crate::{Judge, Replay, call::Call, flight::Flight};
 pub(crate) struct Launch {
     admission: Admission,
     permit: Option<Box<dyn Permit>>,
-    not_after: Instant,
+    not_after: Moment,
     timer: Timer,
 }
 
 impl Launch {
-    pub(crate) fn new(admission: Admission, not_after: Instant) -> Self {
+    pub(crate) fn new(admission: Admission, not_after: Moment) -> Self {
         Self { admission, permit: None, not_after, timer: Timer::default() }
     }
 }
@@ -49,7 +48,7 @@ where
             }
         }
         // A starved task can wake long after the moment that it asked for.
-        let now = Instant::now();
+        let now = Moment::now();
         self.course.check_in_time(now)?;
         let request =
             self.config.protocol.rebuild(&mut self.saved).ok_or(Stop::BodyNotReplayable)?;

@@ -3,8 +3,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
-use tower_steady_core::{Error, IdempotencyKey, Report, Safety, Verdict};
+use tower_steady_core::{Error, IdempotencyKey, Report, Safety, Verdict, layer::Moment};
 use tracing::{Span, field::Empty};
 
 use crate::{RetryPolicy, Sequel};
@@ -16,9 +15,9 @@ pub struct Attempt {
     /// How many came before it.
     pub earlier: u32,
     /// When it is sent.
-    pub sent_at: Instant,
+    pub sent_at: Moment,
     /// When it will be given up, if that is fixed.
-    pub until: Option<Instant>,
+    pub until: Option<Moment>,
 }
 
 /// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.

@@ -4,11 +4,10 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
 use tower::Service;
 use tower_steady_core::{
     BoxError, Safety,
-    layer::{Ask, Timer, later},
+    layer::{Ask, Moment, Timer},
 };
 
 use crate::{
@@ -22,7 +21,7 @@ use crate::{
 pub(crate) struct Race<F, H> {
     flights: Vec<Pin<Box<Flight<F, H>>>>,
     /// When the next hedge is due, and how long after it the one that follows.
-    next: Option<(Instant, Duration)>,
+    next: Option<(Moment, Duration)>,
     launch: Option<Launch>,
     timer: Timer,
 }
@@ -46,7 +45,7 @@ where
     pub(crate) fn start_race(&self) -> Option<Box<Race<S::Future, P::Held>>> {
         let hedge = self.policy().hedge.as_ref()?;
         (self.course.safety == Safety::Read && self.course.history.attempts > 0).then(|| {
-            let next = hedge.delay().map(|delay| (later(self.course.started, delay), delay));
+            let next = hedge.delay().map(|delay| (self.course.started + delay, delay));
             Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
         })
     }
@@ -71,13 +70,14 @@ where
                 race.stop_hedging();
                 continue;
             }
-            let now = Instant::now();
-            let launch = race.launch.get_or_insert_with(|| self.ask(Ask::between(now, now)));
+            let now = Moment::now();
+            let launch =
+                race.launch.get_or_insert_with(|| self.ask(Ask::between(now.into(), now.into())));
             let launched = ready!(self.poll_launch(launch, cx));
             race.stop_hedging();
             if let Ok(flight) = launched {
                 race.flights.push(Box::pin(flight));
-                race.next = Some((later(now, delay), delay));
+                race.next = Some((now + delay, delay));
             }
         }
     }

@@ -15,7 +15,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Tally, lock};
+use super::{Moment, Tally, lock};
 
 const WINDOW: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
@@ -26,8 +26,7 @@ const MOST_SLOTS: usize = (WINDOW.as_millis() / TICK.as_millis()) as usize + 2;
 /// Time is kept in steps of 100 ms, rounded against the retry: a call stops counting up to two
 /// steps early, and a retry up to one step late.
 pub struct Allowance {
-    origin: Instant,
-    /// Nanoseconds from `origin` to the deposit that next moves the window on.
+    /// The moment of the deposit that next moves the window on.
     next_tick: AtomicU64,
     calls: Tally,
     window: Box<Mutex<Window>>,
@@ -75,7 +74,6 @@ impl Allowance {
     pub fn new(ratio: f64, reserve: u32) -> Self {
         let slots = VecDeque::with_capacity(MOST_SLOTS);
         Self {
-            origin: Instant::now(),
             next_tick: AtomicU64::new(0),
             calls: Tally::default(),
             window: Box::new(Mutex::new(Window { ratio, reserve, slots, retries: 0 })),
@@ -91,16 +89,11 @@ impl Allowance {
     /// Counts one call, and says whether the window moved on. `now` may be as old as the call's
     /// start: it only paces the window.
     #[inline]
-    pub fn deposit(&self, now: Instant) -> bool {
-        // One deposit a tick moves the window on. `origin` is ahead of a clock that was paused
-        // before another runtime made this allowance, so the difference is signed.
-        let nanos = match now.checked_duration_since(self.origin) {
-            Some(since) => (1 << 63) + since.as_nanos() as u64,
-            None => (1 << 63) - (self.origin - now).as_nanos() as u64,
-        };
-        let ticked = nanos >= self.next_tick.load(Relaxed);
+    pub fn deposit(&self, now: impl Into<Moment>) -> bool {
+        let now = now.into();
+        let ticked = now.ticks() >= self.next_tick.load(Relaxed);
         if ticked {
-            self.tick(nanos, now);
+            self.tick(now);
         }
         self.calls.add();
         ticked
@@ -128,10 +121,10 @@ impl Allowance {
     }
 
     #[cold]
-    fn tick(&self, nanos: u64, now: Instant) {
+    fn tick(&self, now: Moment) {
         // The clock is read here so that calls longer than the window still count.
-        drop(self.window_at(now.max(Instant::now())));
-        self.next_tick.store(nanos.saturating_add(TICK.as_nanos() as u64), Relaxed);
+        drop(self.window_at(Instant::now().max(now.into())));
+        self.next_tick.store((now + TICK).ticks(), Relaxed);
     }
 
     fn window_at(&self, now: Instant) -> MutexGuard<'_, Window> {

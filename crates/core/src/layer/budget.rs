@@ -2,6 +2,7 @@ use std::{fmt::Debug, pin::Pin, sync::Arc};
 
 use tokio::time::Instant;
 
+use super::Moment;
 use crate::{Report, Stop};
 
 /// What an attempt says of the dependency's health.
@@ -49,7 +50,7 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     }
 
     /// Counts a call that began at `started` and whose first attempt has just ended.
-    fn record_call(&self, started: Instant, signal: Signal);
+    fn record_call(&self, started: Moment, signal: Signal);
 
     /// Waits out the backoff and admits one retry. A hopeless one is refused at once.
     fn admit(self: Arc<Self>, ask: Ask) -> Admission;

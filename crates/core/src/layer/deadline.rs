@@ -1,37 +1,58 @@
 use std::{cell::Cell, time::Duration};
 
-use tokio::time::Instant;
-
+use super::{Moment, moment::nanos};
 use crate::TimedOut;
 
 thread_local! {
     static CURRENT: Cell<Option<Deadline>> = const { Cell::new(None) };
 }
 
-/// `from + wait`, where a wait too long to represent is thirty years.
-#[inline]
-pub fn later(from: Instant, wait: Duration) -> Instant {
-    from + wait.min(Duration::from_secs(30 * 365 * 86_400))
-}
+const IDLE: u64 = 1 << 63;
+const EXPIRED: u64 = 1 << 62;
 
-/// When a call must be over.
+/// When a call must be over. It is two words, so that it travels in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
     /// The moment itself.
-    pub at: Instant,
-    /// How long it was when it was set.
-    pub limit: Duration,
-    /// Whether it moves on while a body flows. Such a limit is not passed to other calls.
-    pub idle: bool,
-    /// Set for one last poll after the moment, so that a retry layer can give its report.
-    pub expired: bool,
+    pub at: Moment,
+    /// The limit in nanoseconds, under the two flags.
+    terms: u64,
 }
 
 impl Deadline {
     /// A fixed deadline, `limit` after `start`.
     #[inline]
-    pub fn total(start: Instant, limit: Duration) -> Self {
-        Self { at: later(start, limit), limit, idle: false, expired: false }
+    pub fn total(start: Moment, limit: Duration) -> Self {
+        Self { at: start + limit, terms: nanos(limit) }
+    }
+
+    /// A limit on silence, which moves on while a body flows and is not passed to other calls.
+    #[inline]
+    pub fn idle(start: Moment, limit: Duration) -> Self {
+        Self { at: start + limit, terms: nanos(limit) | IDLE }
+    }
+
+    /// How long it was when it was set.
+    #[inline]
+    pub fn limit(self) -> Duration {
+        Duration::from_nanos(self.terms & !(IDLE | EXPIRED))
+    }
+
+    /// Whether it is [a limit on silence](Self::idle).
+    #[inline]
+    pub fn is_idle(self) -> bool {
+        self.terms & IDLE != 0
+    }
+
+    /// Marks it for one last poll after its moment, in which a retry layer gives its report.
+    pub fn expired(self) -> Self {
+        Self { terms: self.terms | EXPIRED, ..self }
+    }
+
+    /// Whether this is the last poll that the deadline in scope allows.
+    #[inline]
+    pub fn has_expired() -> bool {
+        Self::current().is_some_and(|deadline| deadline.terms & EXPIRED != 0)
     }
 
     /// The deadline in scope.
@@ -43,13 +64,7 @@ impl Deadline {
     /// The deadline in scope, if it binds calls to other dependencies.
     #[inline]
     pub fn inherited() -> Option<Self> {
-        Self::current().filter(|deadline| !deadline.idle)
-    }
-
-    /// Whether this is the last poll that the deadline in scope allows.
-    #[inline]
-    pub fn has_expired() -> bool {
-        Self::current().is_some_and(|deadline| deadline.expired)
+        Self::current().filter(|deadline| !deadline.is_idle())
     }
 
     /// Whichever of the two ends first.
@@ -60,11 +75,11 @@ impl Deadline {
 
     /// The error for having passed it.
     pub fn timed_out(self) -> TimedOut {
-        if self.idle { TimedOut::Idle(self.limit) } else { TimedOut::Deadline(self.limit) }
+        if self.is_idle() { TimedOut::Idle(self.limit()) } else { TimedOut::Deadline(self.limit()) }
     }
 
     /// Puts `deadline` in scope while `work` runs.
-    #[inline]
+    #[inline(always)]
     pub fn scope<R>(mut deadline: Option<Self>, work: impl FnOnce() -> R) -> R {
         super::lend(&CURRENT, &mut deadline, work)
     }

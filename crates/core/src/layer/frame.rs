@@ -134,7 +134,7 @@ impl Enclosure {
     }
 
     /// Puts the frame in scope while `work` runs.
-    #[inline]
+    #[inline(always)]
     pub fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
         lend(&CURRENT, self, work)
     }

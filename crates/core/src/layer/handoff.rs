@@ -4,16 +4,15 @@
 //! `call` reaches takes it. So one dependency's key or budget cannot reach a client nested inside
 //! it, and a layer that defers its inner `call` cuts the offer off instead of misdirecting it.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, thread::LocalKey, time::Duration};
 
-use tokio::time::Instant;
-
-use super::{RetryBudget, Shared, lend};
+use super::{Moment, Pool, Pooled, Recycle, RetryBudget, Shared, lend};
 use crate::IdempotencyKey;
 
 thread_local! {
     static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
-    static KEY: Cell<Option<Keyed>> = const { Cell::new(None) };
+    static KEY: Cell<Option<Pooled<Keyed>>> = const { Cell::new(None) };
+    static SPARE_KEYS: Pool<Keyed> = const { Pool::new(Vec::new()) };
     static BUDGET: Cell<Option<Shared<dyn RetryBudget>>> = const { Cell::new(None) };
 }
 
@@ -21,34 +20,43 @@ thread_local! {
 #[derive(Clone, Copy, Debug)]
 pub struct Watch {
     /// The present, which saves reading the clock again.
-    pub now: Instant,
+    pub now: Moment,
     /// Whether the deadline is the dependency's own, and not a caller's shorter one.
     pub own_deadline: bool,
 }
 
 /// A key layer's word that the request carries a key.
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub struct Keyed {
     /// The key.
-    pub key: IdempotencyKey,
+    pub key: Option<IdempotencyKey>,
     /// How long the dependency remembers it, if it is declared to.
     pub window: Option<Duration>,
 }
 
+impl Recycle for Keyed {
+    const POOL: &'static LocalKey<Pool<Self>> = &SPARE_KEYS;
+
+    #[inline]
+    fn clear(&mut self) {
+        self.key = None;
+    }
+}
+
 /// Offers `watch` while `call` runs.
-#[inline]
+#[inline(always)]
 pub fn offer_watch<R>(watch: Watch, call: impl FnOnce() -> R) -> R {
     lend(&WATCH, &mut Some(watch), call)
 }
 
 /// Offers `keyed`, and hides any outer offer, while `call` runs.
-#[inline]
-pub fn offer_key<R>(mut keyed: Option<Keyed>, call: impl FnOnce() -> R) -> R {
+#[inline(always)]
+pub fn offer_key<R>(mut keyed: Option<Pooled<Keyed>>, call: impl FnOnce() -> R) -> R {
     lend(&KEY, &mut keyed, call)
 }
 
 /// Offers `budget` while `call` runs. It is `None` afterwards if a retry layer took it.
-#[inline]
+#[inline(always)]
 pub fn offer_budget<R>(
     budget: &mut Option<Shared<dyn RetryBudget>>,
     call: impl FnOnce() -> R,
@@ -57,13 +65,13 @@ pub fn offer_budget<R>(
 }
 
 /// The standing watch, left in place.
-#[inline]
+#[inline(always)]
 pub fn watch() -> Option<Watch> {
     WATCH.get()
 }
 
 /// Takes every standing offer.
-#[inline]
-pub fn take() -> (Option<Watch>, Option<Keyed>, Option<Shared<dyn RetryBudget>>) {
+#[inline(always)]
+pub fn take() -> (Option<Watch>, Option<Pooled<Keyed>>, Option<Shared<dyn RetryBudget>>) {
     (WATCH.take(), KEY.take(), BUDGET.take())
 }

@@ -9,20 +9,25 @@ mod budget;
 mod deadline;
 mod frame;
 pub mod handoff;
+mod moment;
+mod pooled;
 mod shared;
 mod tally;
 mod timer;
 
 use std::{
     cell::Cell,
+    mem,
     sync::{Mutex, MutexGuard, PoisonError},
     thread::LocalKey,
 };
 
 pub use allowance::{Allowance, Balance};
 pub use budget::{Admission, Ask, Permit, RetryBudget, Signal};
-pub use deadline::{Deadline, later};
+pub use deadline::Deadline;
 pub use frame::{Below, Child, Enclosure, Frame, next_key};
+pub use moment::{Moment, later};
+pub use pooled::{Pool, Pooled, Recycle};
 pub use shared::Shared;
 pub use tally::Tally;
 pub use timer::Timer;
@@ -34,21 +39,24 @@ pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Lends `value` to `slot` while `work` runs, and takes back what is left, even on a panic.
 #[inline(always)]
-fn lend<T, R>(slot: &'static LocalKey<Cell<T>>, value: &mut T, work: impl FnOnce() -> R) -> R {
-    struct Loan<'a, T: 'static>(&'static LocalKey<Cell<T>>, &'a mut T);
-    impl<T> Loan<'_, T> {
-        #[inline(always)]
-        fn swap(&mut self) {
-            self.0.with(|slot| slot.swap(Cell::from_mut(self.1)));
-        }
+fn lend<T: Default, R>(
+    slot: &'static LocalKey<Cell<T>>,
+    value: &mut T,
+    work: impl FnOnce() -> R,
+) -> R {
+    struct Loan<'a, T: Default + 'static> {
+        slot: &'static LocalKey<Cell<T>>,
+        lender: &'a mut T,
+        outer: T,
     }
-    impl<T> Drop for Loan<'_, T> {
+    impl<T: Default> Drop for Loan<'_, T> {
         #[inline(always)]
         fn drop(&mut self) {
-            self.swap();
+            let outer = mem::take(&mut self.outer);
+            *self.lender = self.slot.with(|slot| slot.replace(outer));
         }
     }
-    let mut loan = Loan(slot, value);
-    loan.swap();
+    let lent = mem::take(value);
+    let _loan = Loan { outer: slot.with(|slot| slot.replace(lent)), slot, lender: value };
     work()
 }

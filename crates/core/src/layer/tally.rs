@@ -15,7 +15,8 @@ static SHARDS: LazyLock<usize> = LazyLock::new(|| {
     (2 * cores + 1).clamp(8, 129)
 });
 
-static VACANT: LazyLock<Mutex<Vec<usize>>> = LazyLock::new(|| Mutex::new((1..*SHARDS).rev().collect()));
+static VACANT: LazyLock<Mutex<Vec<usize>>> =
+    LazyLock::new(|| Mutex::new((1..*SHARDS).rev().collect()));
 
 thread_local! {
     static SEAT: Seat = Seat(lock(&VACANT).pop());

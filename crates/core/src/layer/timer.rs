@@ -14,8 +14,10 @@ use std::{
 use tokio::{
     runtime::{self, Handle},
     task::{self, coop},
-    time::{Instant, Sleep, sleep_until},
+    time::{Sleep, sleep_until},
 };
+
+use super::Moment;
 
 /// The most idle timers a thread keeps. Each holds its last user's waker until it fires.
 const POOL_SIZE: usize = 4096;
@@ -58,6 +60,7 @@ pub struct Timer(Option<Box<Alarm>>);
 #[derive(Debug)]
 struct Alarm {
     sleep: Pin<Box<Sleep>>,
+    at: Moment,
     runtime: runtime::Id,
     /// The waker that `sleep` was last given. It holds a clone, so the address is not reused.
     waker: Option<(usize, usize)>,
@@ -66,10 +69,11 @@ struct Alarm {
 impl Timer {
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
-    pub fn poll_until(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+    pub fn poll_until(&mut self, at: impl Into<Moment>, cx: &mut Context<'_>) -> Poll<()> {
+        let at = at.into();
         let alarm = self.0.get_or_insert_with(|| borrow(at));
         let waker = Some((cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr()));
-        if alarm.waker == waker && alarm.sleep.deadline() <= at && !alarm.sleep.is_elapsed() {
+        if alarm.waker == waker && alarm.at <= at && !alarm.sleep.is_elapsed() {
             return Poll::Pending;
         }
         alarm.waker = waker;
@@ -78,25 +82,32 @@ impl Timer {
 }
 
 impl Alarm {
-    fn arm(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
-        if self.sleep.deadline() > at {
-            self.sleep.as_mut().reset(at);
+    fn reset(&mut self, at: Moment) {
+        self.at = at;
+        self.sleep.as_mut().reset(at.into());
+    }
+
+    fn arm(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
+        if self.at > at {
+            self.reset(at);
         }
         loop {
             // A future that always uses up the task's turn must not starve its own timeout.
             ready!(pin!(coop::unconstrained(self.sleep.as_mut())).poll(cx));
-            if self.sleep.deadline() == at {
+            if self.at == at {
                 return Poll::Ready(());
             }
-            self.sleep.as_mut().reset(at);
+            self.reset(at);
         }
     }
 }
 
-fn borrow(at: Instant) -> Box<Alarm> {
+fn borrow(at: Moment) -> Box<Alarm> {
     POOL.with_borrow_mut(|pool| {
         let runtime = pool.adopt_runtime();
-        let new = || Box::new(Alarm { sleep: Box::pin(sleep_until(at)), runtime, waker: None });
+        let new = || {
+            Box::new(Alarm { sleep: Box::pin(sleep_until(at.into())), at, runtime, waker: None })
+        };
         pool.idle.pop().unwrap_or_else(new)
     })
 }
@@ -117,14 +128,16 @@ impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
         if let Some(alarm) = self.0.take() {
-give_back(alarm);
-}
+            give_back(alarm);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::{future::poll_fn, time::Duration};
+
+    use tokio::time::Instant;
 
     use super::*;
 

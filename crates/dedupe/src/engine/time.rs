@@ -59,7 +59,7 @@ impl Patience {
     /// When the wait ends: after its own time, or just before the caller's deadline.
     pub(super) fn until(&mut self) -> Instant {
         *self.until.get_or_insert_with(|| {
-            let caller = Deadline::inherited().and_then(|due| due.at.checked_sub(REPLY_MARGIN));
+            let caller = Deadline::inherited().map(|due| Instant::from(due.at - REPLY_MARGIN));
             from_now(caller.map_or(self.wait, |at| self.wait.min(at - Instant::now())))
         })
     }

@@ -1,0 +1,114 @@
+use std::{
+    num::NonZero,
+    ops::{Add, Sub},
+    sync::LazyLock,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+/// The longest wait, which stands for any that is longer: thirty years, in nanoseconds.
+const FOREVER: u64 = 30 * 365 * 86_400 * 1_000_000_000;
+
+/// Any instant will do. It lies mid-range, since a paused clock can be behind it.
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+const AT_EPOCH: u64 = 1 << 62;
+
+/// `from + wait`, where a wait too long to represent is thirty years.
+#[inline]
+pub fn later(from: Instant, wait: Duration) -> Instant {
+    from + Duration::from_nanos(nanos(wait))
+}
+
+#[inline]
+pub(super) fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().min(FOREVER.into()) as u64
+}
+
+/// An instant of tokio's clock in one word, whose arithmetic is inlined and never panics.
+///
+/// A call holds several. As `Instant`s, copying them was a fifth of the stack's cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(NonZero<u64>);
+
+impl Moment {
+    /// The present.
+    #[inline]
+    pub fn now() -> Self {
+        Instant::now().into()
+    }
+
+    #[inline]
+    pub(super) fn ticks(self) -> u64 {
+        self.0.get()
+    }
+
+    #[inline]
+    fn from_ticks(ticks: u64) -> Self {
+        Self(NonZero::new(ticks).unwrap_or(NonZero::<u64>::MIN))
+    }
+}
+
+impl From<Instant> for Moment {
+    #[inline]
+    fn from(instant: Instant) -> Self {
+        let ticks = |span: Duration| span.as_nanos().min(AT_EPOCH.into()) as u64;
+        Self::from_ticks(match instant.into_std().checked_duration_since(EPOCH.into_std()) {
+            Some(since) => AT_EPOCH + ticks(since),
+            None => AT_EPOCH - ticks(*EPOCH - instant),
+        })
+    }
+}
+
+impl From<Moment> for Instant {
+    fn from(moment: Moment) -> Self {
+        let span = Duration::from_nanos(moment.ticks().abs_diff(AT_EPOCH));
+        if moment.ticks() >= AT_EPOCH {
+            *EPOCH + span
+        } else {
+            EPOCH.checked_sub(span).unwrap_or(*EPOCH)
+        }
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, wait: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(wait)))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, wait: Duration) -> Self {
+        Self::from_ticks(self.ticks().saturating_sub(nanos(wait)))
+    }
+}
+
+/// Zero if `earlier` is in fact later.
+impl Sub for Moment {
+    type Output = Duration;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.ticks().saturating_sub(earlier.ticks()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn instants_on_both_sides_of_the_epoch_convert_exactly() {
+        let span = Duration::new(3, 7);
+        for instant in [*EPOCH - span, *EPOCH, *EPOCH + span, later(*EPOCH, Duration::MAX)] {
+            assert_eq!(Instant::from(Moment::from(instant)), instant);
+            assert_eq!(Moment::from(instant + span) - Moment::from(instant), span);
+        }
+    }
+}
