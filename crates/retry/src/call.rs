@@ -56,7 +56,7 @@ where
     /// Takes the outer layers' offers and splits off the first attempt's request.
     #[inline]
     pub(crate) fn begin(service: S, config: Shared<Config<P>>, request: Req) -> (Self, P::Request) {
-        let (watch, keyed, budget) = handoff::take();
+        let handoff::Offers { watch, keyed, budget } = handoff::take();
         let (request, saved, safety) = config.protocol.save(request);
         let course = Course {
             safety,

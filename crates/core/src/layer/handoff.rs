@@ -70,8 +70,19 @@ pub fn watch() -> Option<Watch> {
     WATCH.get()
 }
 
+/// Every standing offer.
+#[derive(Debug)]
+pub struct Offers {
+    /// From a deadline layer.
+    pub watch: Option<Watch>,
+    /// From a key layer.
+    pub keyed: Option<Pooled<Keyed>>,
+    /// From a budget layer.
+    pub budget: Option<Shared<dyn RetryBudget>>,
+}
+
 /// Takes every standing offer.
 #[inline(always)]
-pub fn take() -> (Option<Watch>, Option<Pooled<Keyed>>, Option<Shared<dyn RetryBudget>>) {
-    (WATCH.take(), KEY.take(), BUDGET.take())
+pub fn take() -> Offers {
+    Offers { watch: WATCH.take(), keyed: KEY.take(), budget: BUDGET.take() }
 }

@@ -151,7 +151,7 @@ async fn attempt<T, F>(start: impl FnOnce() -> F) -> Result<T, Reason>
 where
     F: Future<Output = Result<T, BoxError>>,
 {
-    if let Some(deadline) = Deadline::inherited().filter(|due| due.at <= Instant::now()) {
+    if let Some(deadline) = Deadline::inherited().filter(|due| due.at <= Instant::now().into()) {
         return Err(Reason::NotApplied(deadline.timed_out().into()));
     }
     let returned = AssertUnwindSafe(async { start().await }).catch_unwind().await;
