@@ -50,9 +50,13 @@ impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     type Saved = Req;
 
     #[inline]
-    fn save(&self, request: Req) -> (Req, Req, Safety) {
-        let safety = (self.safety)(&request);
-        (request.clone(), request, safety)
+    fn convert(&self, request: Req) -> Req {
+        request
+    }
+
+    #[inline]
+    fn save(&self, request: &mut Req) -> (Req, Safety) {
+        (request.clone(), (self.safety)(request))
     }
 
     fn rebuild(&self, saved: &mut Req) -> Option<Req> {

@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is known of one call so far.
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Course {
     pub(crate) safety: Safety,
     pub(crate) keyed: Option<Pooled<Keyed>>,
@@ -24,7 +24,7 @@ pub(crate) struct Course {
     pub(crate) history: History,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
     /// Attempts that only asked after running work, and do not count against the limit.
@@ -101,21 +101,8 @@ impl Course {
 
     /// Whether too little time is left for any attempt. A server that is told the deadline gives
     /// up at about this moment.
-    pub(crate) fn is_out_of_time(&self, now: Instant) -> bool {
+    pub(crate) fn is_out_of_time(&self, now: Moment) -> bool {
         self.deadline.is_some_and(|deadline| now + least_useful_time(deadline) >= deadline.at)
-    }
-
-    /// Takes a write that had no effect out of the enclosing work's count.
-    #[inline]
-    pub(crate) fn withdraw_unapplied(&self, child: &Child, report: &Report) {
-        if self.safety != Safety::Read
-            && matches!(report.outcome, Outcome::NotSent | Outcome::Failed)
-        {
-            child.tell(|below| {
-                below.writes -= 1;
-                below.unrepeatable -= usize::from(!self.is_repeatable());
-            });
-        }
     }
 
     /// Takes in an attempt that did not succeed.
@@ -222,12 +209,9 @@ impl Course {
         }
     }
 
-    /// The report of a call that was dropped, perhaps with an attempt under way.
-    #[cold]
-    pub(crate) fn cancel(&mut self, in_flight: bool, below: Below) -> Report {
-        self.history.may_have_applied |= in_flight;
-        self.history.reached_application |= in_flight;
-        self.report(Stop::Cancelled, below)
+    /// Takes in an attempt that was given up while under way.
+    pub(crate) fn doubt(&mut self) {
+        (self.history.may_have_applied, self.history.reached_application) = (true, true);
     }
 
     /// The report of a call that stopped without a success.

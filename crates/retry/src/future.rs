@@ -48,16 +48,16 @@ where
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>>,
 {
     /// Sends the first attempt to `ready`, unless the deadline has already passed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(mut call: Call<S, P, Req>, ready: &mut S, request: P::Request) -> Self {
-        let now = call.course.started;
-        let in_time = call.unwatched_deadline().is_none_or(|deadline| now < deadline);
+        let now = call.ledger.course.started;
+        let in_time = call.ledger.unwatched_deadline().is_none_or(|deadline| now < deadline);
         let flight = in_time.then(|| call.send(Some(ready), request, now, None));
         Self { flight, race: call.start_race(), call, waiting: None }
     }
 
     /// Drives the attempts under way until one of them ends.
-    #[inline]
+    #[inline(always)]
     fn poll_attempts(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Judged<P::Held>> {
         let mut this = self.project();
         if let Some(flight) = this.flight.as_mut().as_pin_mut()
@@ -77,17 +77,22 @@ where
     fn end_race(self: Pin<&mut Self>, stop: Option<Stop>) {
         let mut this = self.project();
         if this.race.take().is_some() {
-            if this.flight.as_ref().as_pin_ref().is_some_and(|flight| flight.permit.is_none()) {
-                this.call.record(None, Signal::Neutral);
+            if this
+                .flight
+                .as_mut()
+                .as_pin_mut()
+                .is_some_and(|flight| flight.plan().permit.is_none())
+            {
+                this.call.ledger.record(None, Signal::Neutral);
             }
             this.flight.set(None);
             if let (None, Some(hedge)) = (stop, &this.call.policy().hedge) {
-                hedge.observe(Moment::now() - this.call.course.started);
+                hedge.observe(Moment::now() - this.call.ledger.course.started);
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(
         mut self: Pin<&mut Self>,
         result: Result<P::Held, Error>,
@@ -97,7 +102,7 @@ where
         self.project().call.finish(result, stop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn succeed(mut self: Pin<&mut Self>, judged: Judged<P::Held>) -> Result<P::Response, Error> {
         self.as_mut().end_race(None);
         let call = self.project().call;
@@ -106,7 +111,7 @@ where
                 Ok(call.leave_open(held, judged.sent_at, judged.permit))
             }
             result => {
-                call.record(judged.permit, Signal::Healthy);
+                call.ledger.record(judged.permit, Signal::Healthy);
                 call.finish(result, None)
             }
         }
@@ -145,8 +150,12 @@ where
     ) -> Poll<Option<Result<P::Response, Error>>> {
         let mut this = self.as_mut().project();
         let Some(waiting) = this.waiting else {
-            let deadline =
-                this.call.course.deadline.filter(|_| this.call.course.history.attempts == 0);
+            let deadline = this
+                .call
+                .ledger
+                .course
+                .deadline
+                .filter(|_| this.call.ledger.course.history.attempts == 0);
             let cause = Error::new(deadline.expect("polled after completion").timed_out());
             return Poll::Ready(Some(self.finish(Err(cause), Some(Stop::Deadline))));
         };
@@ -200,6 +209,8 @@ where
     S: Service<<P as Replay<Req>>::Request>,
 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").field("course", &self.call.course).finish_non_exhaustive()
+        f.debug_struct("ResponseFuture")
+            .field("course", &self.call.ledger.course)
+            .finish_non_exhaustive()
     }
 }

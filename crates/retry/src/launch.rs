@@ -39,7 +39,7 @@ where
         if launch.permit.is_none() {
             launch.permit = Some(ready!(launch.admission.as_mut().poll(cx))?);
         }
-        match self.enclosure.enter(|| self.service.poll_ready(cx)) {
+        match self.ledger.enclosure.enter(|| self.service.poll_ready(cx)) {
             Poll::Ready(Ok(())) => {}
             // The earlier attempt's result says more than the end of the service does.
             Poll::Ready(Err(_)) => return Poll::Ready(Err(Stop::NotRetryable)),
@@ -49,7 +49,7 @@ where
         }
         // A starved task can wake long after the moment that it asked for.
         let now = Moment::now();
-        self.course.check_in_time(now)?;
+        self.ledger.course.check_in_time(now)?;
         let request =
             self.config.protocol.rebuild(&mut self.saved).ok_or(Stop::BodyNotReplayable)?;
         Poll::Ready(Ok(self.send(None, request, now, launch.permit.take())))

@@ -28,6 +28,7 @@ mod flight;
 mod future;
 mod hedge;
 mod launch;
+mod ledger;
 mod policy;
 mod protocol;
 mod race;

@@ -27,8 +27,11 @@ pub trait Replay<Req> {
     /// What is kept to make it again.
     type Saved;
 
-    /// Splits a request into its first attempt, what later ones need, and its safety.
-    fn save(&self, request: Req) -> (Self::Request, Self::Saved, Safety);
+    /// Turns the caller's request into the first attempt's.
+    fn convert(&self, request: Req) -> Self::Request;
+
+    /// Keeps what later attempts need, and says what a repeat would do.
+    fn save(&self, request: &mut Self::Request) -> (Self::Saved, Safety);
 
     /// Makes the same request again, or `None` if it was not kept whole.
     fn rebuild(&self, saved: &mut Self::Saved) -> Option<Self::Request>;
@@ -43,8 +46,8 @@ pub trait Replay<Req> {
         self.can_rebuild(saved)
     }
 
-    /// Whether `request` really carries the key that the key layer outside reported.
-    fn carries(&self, _request: &Self::Request, _key: &IdempotencyKey) -> bool {
+    /// Whether the request really carries the key that the key layer outside reported.
+    fn carries(&self, _saved: &Self::Saved, _key: &IdempotencyKey) -> bool {
         true
     }
 

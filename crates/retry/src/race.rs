@@ -44,10 +44,12 @@ where
     #[inline]
     pub(crate) fn start_race(&self) -> Option<Box<Race<S::Future, P::Held>>> {
         let hedge = self.policy().hedge.as_ref()?;
-        (self.course.safety == Safety::Read && self.course.history.attempts > 0).then(|| {
-            let next = hedge.delay().map(|delay| (self.course.started + delay, delay));
-            Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
-        })
+        (self.ledger.course.safety == Safety::Read && self.ledger.course.history.attempts > 0).then(
+            || {
+                let next = hedge.delay().map(|delay| (self.ledger.course.started + delay, delay));
+                Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
+            },
+        )
     }
 
     /// Sends hedges as they fall due, until one of them ends.
@@ -63,7 +65,7 @@ where
                     return Poll::Ready(judged);
                 }
             }
-            let allowed = self.course.has_attempts_left(self.policy());
+            let allowed = self.ledger.course.has_attempts_left(self.policy());
             let Some((due, delay)) = race.next.filter(|_| allowed) else { return Poll::Pending };
             ready!(race.timer.poll_until(due, cx));
             if !self.config.protocol.can_hedge(&self.saved) {

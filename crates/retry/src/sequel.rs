@@ -1,38 +1,41 @@
-use std::sync::Arc;
-
-use tokio::time::Instant;
 use tower_steady_core::{
     Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Child, Enclosure, RetryBudget, Signal},
+    layer::{Moment, Permit, Pooled, Signal},
 };
 
-use crate::{
-    course::{Course, Ended},
-    trace::Traced,
-};
+use crate::ledger::Ledger;
 
 /// The rest of a call whose response is handed over before its verdict, as a gRPC stream is. There
 /// are no more attempts, but the verdict still makes the report and tells the budget.
 #[derive(Debug)]
 pub struct Sequel {
-    pub(crate) course: Course,
-    pub(crate) child: Child,
-    pub(crate) enclosure: Enclosure,
-    pub(crate) budget: Arc<dyn RetryBudget>,
-    pub(crate) span: Traced,
-    pub(crate) sent_at: Instant,
-    pub(crate) replayed: bool,
+    ledger: Pooled<Ledger>,
+    sent_at: Moment,
+    replayed: bool,
     /// Whether the budget has yet to hear of the attempt.
-    pub(crate) unrecorded: bool,
-    pub(crate) ended: Option<Report>,
+    unrecorded: bool,
+    ended: Option<Report>,
 }
 
 impl Sequel {
+    pub(crate) fn new(
+        mut ledger: Pooled<Ledger>,
+        sent_at: Moment,
+        permit: Option<Box<dyn Permit>>,
+        replayed: bool,
+    ) -> Self {
+        ledger.tell_retrying(false);
+        ledger.flying = 1;
+        // A stream must not keep a retry's place for as long as it lives.
+        let unrecorded = permit.map(|permit| permit.finish(Signal::Healthy)).is_none();
+        Self { ledger, sent_at, replayed, unrecorded, ended: None }
+    }
+
     /// The call's report. Until there is a verdict, its outcome is unknown.
     pub fn report(&self) -> Report {
         self.ended.clone().unwrap_or_else(|| {
-            let outcome = Outcome::Unknown { key: self.course.key().cloned() };
-            Report::new(outcome, self.course.history.attempts, None)
+            let outcome = Outcome::Unknown { key: self.ledger.course.key().cloned() };
+            Report::new(outcome, self.ledger.course.history.attempts, None)
         })
     }
 
@@ -65,13 +68,13 @@ impl Sequel {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.course.deadline.is_some_and(|deadline| !deadline.idle)
-            && self.course.is_out_of_time(Instant::now())
+        self.ledger.course.deadline.is_some_and(|deadline| !deadline.is_idle())
+            && self.ledger.course.is_out_of_time(Moment::now())
     }
 
     fn record(&mut self, signal: Signal) {
         if std::mem::take(&mut self.unrecorded) {
-            self.budget.record_call(self.course.started, signal);
+            self.ledger.record(None, signal);
         }
     }
 
@@ -79,22 +82,11 @@ impl Sequel {
         if self.ended.is_some() {
             return;
         }
-        let report = if let Some(stop) = stop {
-            let below = self.enclosure.below();
-            let ended = Ended { verdict, sent_at: self.sent_at, answered: true, below };
-            self.course.absorb(&ended);
-            self.record(self.course.signal(&ended, Instant::now()));
-            self.course.report(stop, below)
-        } else {
-            self.record(Signal::Healthy);
-            Report::new(Outcome::Succeeded, self.course.history.attempts, None)
+        let signal = match stop {
+            Some(_) => self.ledger.absorb(verdict, self.sent_at, true).1,
+            None => Signal::Healthy,
         };
-        if report.retries_spent() {
-            self.child.tell(|below| below.retrying += 1);
-        }
-        self.course.withdraw_unapplied(&self.child, &report);
-        self.span.finished(&report);
-        self.budget.record_end(&report, self.replayed);
-        self.ended = Some(report);
+        self.record(signal);
+        self.ended = Some(self.ledger.close(stop, self.replayed));
     }
 }

@@ -21,6 +21,14 @@ pub(crate) struct Config<P> {
 }
 
 impl<P> Config<P> {
+    #[inline]
+    pub(crate) fn policy_for<Req>(&self, saved: &P::Saved) -> &RetryPolicy
+    where
+        P: Replay<Req>,
+    {
+        self.protocol.policy(saved).unwrap_or(&self.policy)
+    }
+
     pub(crate) fn draw(&self) -> [f64; 2] {
         lock(&self.jitter).random()
     }
@@ -106,7 +114,8 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (call, request) = Call::begin(self.inner.clone(), self.config.lend(), request);
+        let mut request = self.config.protocol.convert(request);
+        let call = Call::begin(self.inner.clone(), self.config.lend(), &mut request);
         ResponseFuture::start(call, &mut self.inner, request)
     }
 }

@@ -48,7 +48,7 @@ impl Traced {
         attempt
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
         let _entered = self.0.as_deref().map(Span::enter);
         work()

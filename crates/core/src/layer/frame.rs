@@ -159,7 +159,7 @@ impl Enclosure {
 }
 
 /// A call's place under the work that encloses it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Child {
     parent: Option<Arc<Frame>>,
 }

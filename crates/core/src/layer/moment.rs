@@ -49,6 +49,13 @@ impl Moment {
     }
 }
 
+/// The distant past.
+impl Default for Moment {
+    fn default() -> Self {
+        Self::from_ticks(0)
+    }
+}
+
 impl From<Instant> for Moment {
     #[inline]
     fn from(instant: Instant) -> Self {

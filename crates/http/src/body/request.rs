@@ -214,6 +214,7 @@ impl fmt::Debug for Body {
 }
 
 /// What is kept of a [`Body`] for later attempts.
+#[derive(Default)]
 pub(crate) struct SavedBody {
     kept: Kept,
     activity: Option<Activity>,
@@ -222,6 +223,12 @@ pub(crate) struct SavedBody {
 enum Kept {
     Memory(Bytes),
     Recorded(Recording),
+}
+
+impl Default for Kept {
+    fn default() -> Self {
+        Self::Memory(Bytes::new())
+    }
 }
 
 impl SavedBody {

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue, Response, StatusCode, request::Parts};
-use tokio::time::Instant;
-use tower_steady_core::{Advice, Effect, Error, Verdict};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Moment};
 use tower_steady_retry::Attempt;
 
 use super::{
@@ -77,17 +76,18 @@ pub(super) struct Rpc {
     /// A server would end an endless stream at any timeout that it was told.
     announces_time: bool,
     /// From then on, a server that gives up is only obeying the timeout that it was told.
-    echo_from: Option<Instant>,
+    echo_from: Option<Moment>,
 }
 
 impl Rpc {
     #[inline]
-    pub(super) fn of(head: &Parts, rules: &Rules, route: Option<usize>) -> Option<Box<Self>> {
-        headers::is_grpc(&head.headers).then(|| {
+    pub(super) fn of<B>(request: &Request<B>, rules: &Rules, route: Option<usize>) -> Option<Self> {
+        headers::is_grpc(request.headers()).then(|| {
             let declared = route.is_some_and(|route| rules.routes[route].keyed == Some(true));
-            let endless = head.extensions.get::<CallOptions>().is_some_and(|call| call.endless);
-            let keyed = declared && head.headers.contains_key(&rules.key_header);
-            Box::new(Self { route, keyed, announces_time: !endless, echo_from: None })
+            let endless =
+                request.extensions().get::<CallOptions>().is_some_and(|call| call.endless);
+            let keyed = declared && request.headers().contains_key(&rules.key_header);
+            Self { route, keyed, announces_time: !endless, echo_from: None }
         })
     }
 
@@ -103,7 +103,7 @@ impl Rpc {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.echo_from.is_some_and(|from| Instant::now() >= from)
+        self.echo_from.is_some_and(|from| Moment::now() >= from)
     }
 
     /// tonic's servers call a timeout `CANCELLED`.

@@ -30,7 +30,11 @@ where
     type Response = Self::Held;
 
     #[inline]
-    fn hold(&self, saved: &Saved, mut response: Response<R>) -> (Self::Held, Option<Duration>) {
+    fn hold(
+        &self,
+        saved: &Self::Saved,
+        mut response: Response<R>,
+    ) -> (Self::Held, Option<Duration>) {
         if let Some(rpc) = &saved.rpc {
             rpc.name_timeout(response.headers_mut());
         }
@@ -51,7 +55,7 @@ where
     }
 
     #[inline]
-    fn classify(&self, saved: &Saved, result: Result<&Self::Held, &Error>) -> Verdict {
+    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict {
         if let Some(rpc) = &saved.rpc {
             return rpc.classify(&self.rules, &saved.body, result);
         }
@@ -84,13 +88,13 @@ where
     }
 
     #[inline]
-    fn is_open(&self, saved: &Saved, _: &Self::Held) -> bool {
+    fn is_open(&self, saved: &Self::Saved, _: &Self::Held) -> bool {
         saved.rpc.is_some()
     }
 
-    fn follow(&self, saved: &Saved, mut held: Self::Held, mut sequel: Sequel) -> Self::Held {
+    fn follow(&self, saved: &Self::Saved, mut held: Self::Held, mut sequel: Sequel) -> Self::Held {
         if let (Some(rpc), None) = (&saved.rpc, grpc::ending(&held)) {
-            let watch = Watch::start(sequel, self.rules.clone(), **rpc, held.extensions_mut());
+            let watch = Watch::start(sequel, self.rules.clone(), *rpc, held.extensions_mut());
             held.body_mut().watch(watch);
         } else {
             sequel.end(Verdict::succeeded());
@@ -151,6 +155,6 @@ pub(super) fn heed_inner(mut verdict: Verdict, extensions: &Extensions) -> Verdi
 
 impl Http {
     fn is_keyed(&self, saved: &Saved) -> bool {
-        saved.head.headers.contains_key(&self.rules.key_header)
+        saved.head.get(&self.rules.key_header).is_some()
     }
 }

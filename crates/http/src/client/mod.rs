@@ -2,6 +2,7 @@
 
 mod collect;
 pub(crate) mod grpc;
+mod head;
 mod hint;
 mod judge;
 mod options;

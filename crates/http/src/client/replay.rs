@@ -1,18 +1,20 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{fmt, time::Duration};
+use std::{fmt, thread::LocalKey, time::Duration};
 
 use bytes::Bytes;
 use http::{
     HeaderMap, Request,
     header::{IF_MATCH, IF_NONE_MATCH},
-    request::Parts,
 };
-use tower_steady_core::{BoxError, IdempotencyKey, Safety};
+use tower_steady_core::{
+    BoxError, IdempotencyKey, Safety,
+    layer::{Pool, Pooled, Recycle},
+};
 use tower_steady_retry::{Attempt, Replay, RetryPolicy};
 use tracing::Span;
 
-use super::{CallOptions, Http, grpc::Rpc};
+use super::{CallOptions, Http, grpc::Rpc, head::SavedHead};
 use crate::{
     Body,
     body::SavedBody,
@@ -20,11 +22,26 @@ use crate::{
 };
 
 /// A request, kept for later attempts.
+#[derive(Default)]
 pub struct Saved {
-    pub(super) head: Parts,
+    pub(super) head: SavedHead,
     pub(super) body: SavedBody,
     pub(super) route: Option<usize>,
-    pub(super) rpc: Option<Box<Rpc>>,
+    pub(super) rpc: Option<Rpc>,
+}
+
+thread_local! {
+    static SPARE: Pool<Saved> = const { Pool::new(Vec::new()) };
+}
+
+impl Recycle for Saved {
+    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
+
+    #[inline]
+    fn clear(&mut self) {
+        self.head.clear();
+        self.body = SavedBody::default();
+    }
 }
 
 impl fmt::Debug for Saved {
@@ -38,56 +55,62 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Request = Request<Body>;
-    type Saved = Saved;
+    type Saved = Pooled<Saved>;
 
     #[inline]
-    fn save(&self, request: Request<B>) -> (Request<Body>, Saved, Safety) {
-        let route = self.rules.route_index(&request);
-        let (head, mut body) = request.map(Body::new).into_parts();
-        let per_call = head.extensions.get::<CallOptions>().and_then(|options| options.safety);
+    fn convert(&self, request: Request<B>) -> Request<Body> {
+        request.map(Body::new)
+    }
+
+    #[inline]
+    fn save(&self, request: &mut Request<Body>) -> (Self::Saved, Safety) {
+        let route = self.rules.route_index(request);
+        let per_call = request.extensions().get::<CallOptions>().and_then(|options| options.safety);
         let safety = per_call.or_else(|| self.rules.routes[route?].safety).unwrap_or_else(|| {
-            let conditional = self.rules.honours_preconditions && applies_once(&head.headers);
-            match &head.method {
+            let conditional = self.rules.honours_preconditions && applies_once(request.headers());
+            match request.method() {
                 method if method.is_safe() => Safety::Read,
                 method if method.is_idempotent() || conditional => Safety::Repeatable,
                 _ => Safety::Write,
             }
         });
-        let rpc = Rpc::of(&head, &self.rules, route);
-        let saved = Saved { head: head.clone(), body: body.save(&self.quota), route, rpc };
-        (Request::from_parts(head, body), saved, safety)
+        let mut saved = Pooled::<Saved>::default();
+        saved.head.copy(request);
+        saved.body = request.body_mut().save(&self.quota);
+        (saved.route, saved.rpc) = (route, Rpc::of(request, &self.rules, route));
+        (saved, safety)
     }
 
-    fn rebuild(&self, saved: &mut Saved) -> Option<Request<Body>> {
-        Some(Request::from_parts(saved.head.clone(), saved.body.replay()?))
+    fn rebuild(&self, saved: &mut Self::Saved) -> Option<Request<Body>> {
+        saved.head.rebuild(saved.body.replay()?)
     }
 
-    fn can_rebuild(&self, saved: &Saved) -> bool {
+    fn can_rebuild(&self, saved: &Self::Saved) -> bool {
         saved.body.is_replayable()
     }
 
-    fn can_hedge(&self, saved: &Saved) -> bool {
+    fn can_hedge(&self, saved: &Self::Saved) -> bool {
         saved.body.is_complete()
     }
 
     #[inline]
-    fn carries(&self, request: &Request<Body>, key: &IdempotencyKey) -> bool {
-        let (headers, name) = (request.headers(), &self.rules.key_header);
-        headers.get(name).is_some_and(|value| value == key.as_bytes())
-            || headers::read_key(headers, name).is_ok_and(|carried| carried.as_ref() == Some(key))
+    fn carries(&self, saved: &Self::Saved, key: &IdempotencyKey) -> bool {
+        let name = &self.rules.key_header;
+        let quoted = || headers::read_key(&saved.head.headers()?, name).ok()?;
+        saved.head.get(name) == Some(key.as_bytes()) || quoted().as_ref() == Some(key)
     }
 
     #[inline]
-    fn policy(&self, saved: &Saved) -> Option<&RetryPolicy> {
+    fn policy(&self, saved: &Self::Saved) -> Option<&RetryPolicy> {
         self.rules.routes[saved.route?].retry.as_ref()
     }
 
-    fn span(&self, saved: &Saved, earlier: u32) -> Span {
-        super::trace::attempt(&saved.head, earlier)
+    fn span(&self, saved: &Self::Saved, earlier: u32) -> Span {
+        super::trace::attempt(&saved.head, saved.rpc.is_some(), earlier)
     }
 
     #[inline]
-    fn stamp(&self, saved: &mut Saved, request: &mut Request<Body>, attempt: Attempt) {
+    fn stamp(&self, saved: &mut Self::Saved, request: &mut Request<Body>, attempt: Attempt) {
         if let Some(rpc) = &mut saved.rpc {
             rpc.stamp(request.headers_mut(), attempt);
         }
@@ -100,10 +123,10 @@ where
                 RETRY_ATTEMPT,
                 Some(attempt.earlier).filter(|&earlier| earlier > 0),
             );
-        } else if request
-            .headers()
-            .keys()
-            .any(|name| name == REQUEST_TIMEOUT_MS || name == RETRY_ATTEMPT)
+        } else if saved
+            .head
+            .fields()
+            .any(|(name, ..)| matches!(name, b"request-timeout-ms" | b"retry-attempt"))
         {
             // A forwarded request holds its own caller's figures. The scan is cheaper than hashing.
             request.headers_mut().remove(REQUEST_TIMEOUT_MS);

@@ -1,14 +1,15 @@
 //! An attempt's span, by OpenTelemetry's conventions. It leaves out `url.full` and the path, which
 //! can hold secrets.
 
-use http::{HeaderMap, StatusCode, request::Parts};
+use http::{HeaderMap, StatusCode};
 use tracing::{Span, field::Empty};
 
-use super::status;
+use super::{head::SavedHead, status};
 use crate::headers::{self, GRPC_STATUS};
 
-pub(super) fn attempt(head: &Parts, earlier: u32) -> Span {
-    let rpc = headers::is_grpc(&head.headers).then(|| head.uri.path().trim_start_matches('/'));
+pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
+    let uri = head.uri.as_ref();
+    let rpc = uri.filter(|_| grpc).map(|uri| uri.path().trim_start_matches('/'));
     tracing::info_span!(
         "steady.attempt",
         otel.kind = "client",
@@ -17,8 +18,8 @@ pub(super) fn attempt(head: &Parts, earlier: u32) -> Span {
         http.request.method = head.method.as_str(),
         http.request.resend_count = (earlier > 0).then_some(i64::from(earlier)),
         rpc.method = rpc,
-        server.address = head.uri.host(),
-        server.port = head.uri.port_u16().map(i64::from),
+        server.address = uri.and_then(|uri| uri.host()),
+        server.port = uri.and_then(|uri| uri.port_u16()).map(i64::from),
         operation_id = Empty,
         http.response.status_code = Empty,
         rpc.grpc.status_code = Empty,
