@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 use tower::retry::budget::{Budget, TpsBudget};
 use tower_steady_core::{
     Stop,
