@@ -8,10 +8,10 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use tower::{
-    Layer,
+    Layer, service_fn,
     util::{BoxCloneSyncService, MapResponse},
 };
-use tower_steady::{Error, Policy, Stack, http::Body};
+use tower_steady::{CallOptions, Error, Policy, Stack, http::Body};
 
 use crate::wire::client_tls;
 
@@ -44,11 +44,60 @@ pub(crate) fn hyper(stack: Stack, http2: bool) -> Client {
     }))
 }
 
+pub(crate) fn reqwest_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().no_proxy().tls_backend_preconfigured(client_tls())
+}
+
+pub(crate) fn reqwest(stack: Stack, http2: bool) -> Client {
+    let client = stack.reqwest(speaking(http2)).unwrap();
+    over_reqwest(move |request, options| {
+        let client = client.clone();
+        async move { client.execute(request, options).await }
+    })
+}
+
+pub(crate) fn middleware(stack: Stack, http2: bool) -> Client {
+    let transport = tower_steady::reqwest::transport(speaking(http2)).unwrap();
+    let client = reqwest_middleware::ClientBuilder::new(transport);
+    let client = client.with(stack.reqwest_middleware()).build();
+    over_reqwest(move |request, options| {
+        let (client, mut extensions) = (client.clone(), http::Extensions::new());
+        options.map(|options| extensions.insert(options));
+        async move {
+            let result = client.execute_with_extensions(request, &mut extensions).await;
+            result.map_err(|error| match error {
+                reqwest_middleware::Error::Middleware(error) => error.downcast().unwrap(),
+                reqwest_middleware::Error::Reqwest(error) => panic!("no report: {error}"),
+            })
+        }
+    })
+}
+
+/// Like hyper's client, it follows no redirect.
+fn speaking(http2: bool) -> reqwest::ClientBuilder {
+    let builder = reqwest_builder().redirect(reqwest::redirect::Policy::none());
+    if http2 { builder.http2_prior_knowledge() } else { builder.http1_only() }
+}
+
+fn over_reqwest<F: Future<Output = Result<reqwest::Response, Error>> + Send + 'static>(
+    execute: impl Fn(reqwest::Request, Option<CallOptions>) -> F + Clone + Send + Sync + 'static,
+) -> Client {
+    Client::new(service_fn(move |request: Request<Body>| {
+        let options = request.extensions().get().cloned();
+        let request = request
+            .map(|body| body.to_bytes().map_or_else(|| reqwest::Body::wrap(body), Into::into));
+        let call = execute(request.try_into().unwrap(), options);
+        async { Ok(Response::from(call.await?).map(Body::new)) }
+    }))
+}
+
 /// Makes tests of each `async fn name(via: Via)`: one for every adapter and listed version.
 macro_rules! on_sockets {
     ($versions:tt: $($test:ident),+ $(,)?) => {
         $(mod $test {
             on_sockets!(@adapter hyper, $test, $versions);
+            on_sockets!(@adapter reqwest, $test, $versions);
+            on_sockets!(@adapter middleware, $test, $versions);
         })+
     };
     (@adapter $adapter:ident, $test:ident, [$($version:ident),+]) => {

@@ -14,6 +14,7 @@ mod hints;
 mod layering;
 mod outcomes;
 mod repeats;
+mod reqwest;
 mod settings;
 mod unsent;
 mod waits;

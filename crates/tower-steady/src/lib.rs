@@ -34,6 +34,8 @@ pub mod journal;
 mod policy;
 #[cfg(feature = "settings")]
 mod registry;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
 #[cfg(feature = "settings")]
 pub mod settings;
 mod stack;

@@ -78,6 +78,15 @@ impl Body {
         Bytes::new().into()
     }
 
+    /// A share of the whole body, if it is in memory and its progress need not be watched.
+    #[inline]
+    pub fn to_bytes(&self) -> Option<Bytes> {
+        match (&self.kind, &self.watched) {
+            (Kind::Memory(bytes), None) => Some(bytes.clone()),
+            _ => None,
+        }
+    }
+
     /// Wraps `body`, without reading from a stream.
     #[inline]
     pub fn new<B>(mut body: B) -> Self

@@ -42,7 +42,7 @@ impl CallOptions {
 
     /// Gives the call at most `limit`. A sooner deadline still wins.
     pub fn deadline(self, limit: Duration) -> Self {
-        Self { deadline: Some(limit), ..self }
+        Self { deadline: Some(limit.min(self.deadline.unwrap_or(limit))), ..self }
     }
 
     /// Ends the deadline at the response's head, for a stream that may stay open or silent.

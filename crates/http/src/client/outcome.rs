@@ -1,4 +1,4 @@
-use http::{Extensions, Response};
+use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported, Stop};
 
 use super::{grpc, status, tail::Tail};
@@ -41,11 +41,30 @@ pub trait OutcomeExt {
 /// A gRPC response is `Unknown` until its status has been read.
 impl<B> OutcomeExt for Response<B> {
     fn report(&self) -> Report {
-        reported(self.extensions()).unwrap_or_else(|| {
-            let head = self.headers();
-            let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
-            if rpc_ok && !status::is_failure(self.status()) { PLAIN_SUCCESS } else { UNJUDGED }
-        })
+        report_of(self.status(), self.headers(), self.extensions())
+    }
+}
+
+fn report_of(status: StatusCode, head: &HeaderMap, extensions: &Extensions) -> Report {
+    reported(extensions).unwrap_or_else(|| {
+        let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
+        if rpc_ok && !status::is_failure(status) { PLAIN_SUCCESS } else { UNJUDGED }
+    })
+}
+
+#[cfg(feature = "reqwest")]
+impl OutcomeExt for reqwest::Response {
+    fn report(&self) -> Report {
+        report_of(self.status(), self.headers(), self.extensions())
+    }
+}
+
+/// An error that did not come through a stack is `Unknown`.
+#[cfg(feature = "reqwest-middleware")]
+impl OutcomeExt for reqwest_middleware::Error {
+    fn report(&self) -> Report {
+        let Self::Middleware(error) = self else { return UNJUDGED };
+        error.downcast_ref().map_or(UNJUDGED, Error::report)
     }
 }
 

@@ -40,6 +40,10 @@ pub(crate) fn is_timeout(error: &Error) -> bool {
     if error.find::<tonic::TimeoutExpired>().is_some() {
         return true;
     }
+    #[cfg(feature = "reqwest")]
+    if error.find::<reqwest::Error>().is_some_and(reqwest::Error::is_timeout) {
+        return true;
+    }
     error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some()
 }
 

@@ -1,0 +1,228 @@
+//! What is particular to reqwest: its builder, its redirects, its errors and its middleware.
+
+use std::{
+    iter::repeat,
+    sync::{Arc, Mutex},
+};
+
+use futures_util::stream;
+use http::Extensions;
+use reqwest::{Request, Response, multipart::Form, redirect};
+use reqwest_middleware::{ClientBuilder, Next};
+use tower_steady::{
+    CallOptions, IdempotencyKey, Outcome, OutcomeExt, Policy, Report, reqwest::Client,
+};
+use tower_steady_test::{Fault, Proxy};
+
+use crate::{
+    adapters::reqwest_builder,
+    support::{HANG, answer, deduping, drip, millis, plain, reply, streamed},
+};
+
+fn client(policy: Policy) -> Client {
+    policy.build().unwrap().reqwest(reqwest_builder()).unwrap()
+}
+
+fn server(faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>) -> Proxy {
+    Proxy::to_service(axum::Router::new().fallback(async |_: bytes::Bytes| "done"), faults)
+}
+
+async fn closed_port() -> Proxy {
+    let mut closed = server([]);
+    closed.go_down().await;
+    closed
+}
+
+fn redirect(status: u16, to: &str) -> Fault {
+    answer(status, &[("location", to)])
+}
+
+fn told(report: Report) -> (&'static str, u32) {
+    (report.outcome.as_str(), report.attempts)
+}
+
+/// Each request's method and target.
+fn requests(server: &Proxy) -> Vec<String> {
+    let seen = server.seen().into_iter().map(|seen| seen.request);
+    seen.map(|request| format!("{} {}", request.method(), request.uri())).collect()
+}
+
+#[tokio::test]
+async fn each_kind_of_body_is_sent_again_with_the_callers_key() {
+    let (client, key) = (client(deduping()), IdempotencyKey::derive("charge", "17"));
+    let chunks = || reqwest::Body::wrap(streamed(stream::iter(["am", "ount"])));
+    for kind in ["json", "form", "multipart", "stream"] {
+        let server = server([Fault::DropReply, Fault::status(503)]);
+        let request = client.post(server.url("/charges")).query(&[("page", 2)]);
+        let request = match kind {
+            "json" => request.json(&serde_json::json!({ "amount": 5 })),
+            "form" => request.form(&[("amount", 5)]),
+            "multipart" => request.multipart(Form::new().text("amount", "5")),
+            _ => request.body(chunks()),
+        };
+        let request = request.idempotency_key(key.clone()).options(CallOptions::new());
+        let response = request.bearer_auth("token").send().await.unwrap();
+        assert_eq!(told(response.report()), ("succeeded", 3), "{kind}");
+        assert_eq!(response.url().as_str(), server.url("/charges?page=2"));
+        assert_eq!(response.content_length(), Some(4));
+        assert_eq!(response.text().await.unwrap(), "done");
+
+        let seen = server.seen();
+        assert!(String::from_utf8_lossy(seen[0].request.body()).contains("amount"));
+        assert_eq!(seen[0].header("idempotency-key"), Some(key.as_str()));
+        for again in &seen[1..] {
+            let (first, again) = (&seen[0].request, &again.request);
+            assert_eq!((first.uri(), first.headers()), (again.uri(), again.headers()));
+            assert_eq!(first.body(), again.body());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_requests_timeout_covers_all_attempts_and_the_body() {
+    let hangs = server(repeat(HANG));
+    let options = CallOptions::new().deadline(millis(60_000));
+    let call = client(plain()).get(hangs.url("/")).timeout(millis(200)).options(options).send();
+    let error = call.await.unwrap_err();
+    assert!(error.is_timeout());
+    assert_eq!(hangs.seen().len(), 1);
+
+    let slow = async || axum::body::Body::new(streamed(drip(100, millis(100))));
+    let slow = Proxy::to_service(axum::Router::new().fallback(slow), []);
+    let response = client(plain()).get(slow.url("/")).timeout(millis(500)).send().await.unwrap();
+    assert!(response.bytes().await.unwrap_err().is_timeout());
+}
+
+#[tokio::test]
+async fn the_clients_own_timeout_is_an_attempt_timeout() {
+    let (server, builder) = (server([HANG]), reqwest_builder().timeout(millis(300)));
+    let client = plain().build().unwrap().reqwest(builder).unwrap();
+    assert_eq!(told(client.get(server.url("/")).send().await.report()), ("succeeded", 2));
+}
+
+#[tokio::test]
+async fn redirects_are_followed_as_reqwest_follows_them() {
+    for (status, length, next) in [(303, 5, "GET"), (307, 5, "POST"), (308, 1 << 20, "POST")] {
+        let target = server([]);
+        // This origin reads the whole upload before it answers.
+        let moved = reply(status, &[("location", &target.url("/next"))]);
+        let origin = server(repeat(Fault::ReplaceReply(moved)));
+        let request = client(plain()).post(origin.url("/")).bearer_auth("token");
+        let response = request.body(vec![7; length]).send().await.unwrap();
+        assert_eq!(told(response.report()), ("succeeded", 1));
+        assert_eq!(response.url().as_str(), target.url("/next"));
+        assert_eq!(requests(&target), [format!("{next} /next")]);
+        let arrived = target.seen().remove(0);
+        assert_eq!(arrived.request.body().len(), if next == "GET" { 0 } else { length });
+        assert_eq!(arrived.header("authorization"), None);
+    }
+
+    let origin = server([redirect(303, "/next")]);
+    let builder = reqwest_builder().redirect(redirect::Policy::none());
+    let client = plain().build().unwrap().reqwest(builder).unwrap();
+    assert_eq!(client.post(origin.url("/")).send().await.unwrap().status(), 303);
+}
+
+#[tokio::test]
+async fn a_failure_after_a_redirect_repeats_no_write_and_proves_nothing() {
+    let closed = closed_port().await;
+    for (location, then) in [
+        (closed.url("/"), Fault::Pass),
+        ("/poll".to_owned(), Fault::status(429)),
+        ("/charges".to_owned(), Fault::status(404)),
+    ] {
+        for streams in [false, true] {
+            let origin = server([redirect(303, &location), then.clone()]);
+            let body = match streams {
+                true => reqwest::Body::wrap(streamed(stream::iter(["a", "b"]))),
+                false => "ab".into(),
+            };
+            let request = client(plain().refuses_before_work()).post(origin.url("/charges"));
+            assert_eq!(
+                told(request.body(body).send().await.report()),
+                ("unknown", 1),
+                "{location}"
+            );
+            assert_eq!(requests(&origin).iter().filter(|line| line.contains("POST")).count(), 1);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_keyed_write_is_repeated_after_a_redirect_with_its_key() {
+    let origin = server([redirect(303, "/poll"), Fault::status(429), redirect(303, "/poll")]);
+    let result = client(deduping()).post(origin.url("/charges")).send().await;
+    assert_eq!(told(result.report()), ("succeeded", 2));
+    assert_eq!(requests(&origin), ["POST /charges", "GET /poll", "POST /charges", "GET /poll"]);
+    let seen = origin.seen();
+    assert_eq!(
+        seen[0].header("idempotency-key").unwrap(),
+        seen[2].header("idempotency-key").unwrap()
+    );
+}
+
+#[tokio::test]
+async fn an_error_shows_no_url() {
+    let (closed, looping) = (closed_port().await, server(repeat(redirect(302, "/?token=hunter2"))));
+    for (url, outcome) in [
+        (format!("http://me:hunter2@{}/?token=hunter2", closed.address()), "not-sent"),
+        (looping.url("/?token=hunter2"), "unknown"),
+        ("ftp://127.0.0.1/?token=hunter2".to_owned(), "not-sent"),
+        ("no url?token=hunter2".to_owned(), "not-sent"),
+    ] {
+        let error = client(plain()).post(url).send().await.unwrap_err();
+        assert_eq!(error.outcome().as_str(), outcome, "{error}");
+        assert!(!format!("{error} {error:?}").contains("hunter2"), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn middleware_on_any_other_client_claims_only_what_it_can_prove() {
+    let client = |policy: Policy| {
+        let middleware = policy.build().unwrap().reqwest_middleware();
+        ClientBuilder::new(reqwest_builder().build().unwrap()).with(middleware).build()
+    };
+    let closed = closed_port().await;
+    for location in [closed.url("/"), "/".to_owned()] {
+        let origin = server([redirect(303, &location), Fault::status(429)]);
+        let result = client(plain().refuses_before_work()).post(origin.url("/")).send().await;
+        assert_eq!(told(result.report()), ("unknown", 1));
+    }
+    assert_eq!(told(client(plain()).get(closed.url("/")).send().await.report()), ("failed", 3));
+
+    let (origin, key) = (server(repeat(Fault::DropReply)), IdempotencyKey::derive("charge", "17"));
+    let request = client(deduping()).post(origin.url("/"));
+    let result = request.with_extension(CallOptions::new().key(key.clone())).send().await;
+    assert_eq!((result.outcome(), origin.seen().len()), (Outcome::Unknown { key: Some(key) }, 3));
+}
+
+#[tokio::test]
+async fn later_middleware_runs_for_each_attempt_and_keeps_its_extensions() {
+    struct Signer(Arc<Mutex<Vec<u32>>>);
+    #[async_trait::async_trait]
+    impl reqwest_middleware::Middleware for Signer {
+        async fn handle(
+            &self,
+            mut request: Request,
+            extensions: &mut Extensions,
+            next: Next<'_>,
+        ) -> reqwest_middleware::Result<Response> {
+            let nonce = extensions.get_or_insert(0_u32);
+            *nonce += 1;
+            self.0.lock().unwrap().push(*nonce);
+            assert_eq!(request.body().and_then(reqwest::Body::as_bytes), Some(&b"hello"[..]));
+            request.headers_mut().append("authorization", (*nonce).into());
+            next.run(request, extensions).await
+        }
+    }
+    let (origin, nonces) = (server([Fault::status(503), Fault::status(503)]), Arc::default());
+    let client = ClientBuilder::new(tower_steady::reqwest::transport(reqwest_builder()).unwrap())
+        .with(plain().build().unwrap().reqwest_middleware())
+        .with(Signer(Arc::clone(&nonces)))
+        .build();
+    let result = client.put(origin.url("/")).body("hello").send().await;
+    assert_eq!(told(result.report()), ("succeeded", 3));
+    assert_eq!(*nonces.lock().unwrap(), [1, 2, 3]);
+    let last = origin.seen().remove(2).request;
+    assert_eq!(Vec::from_iter(last.headers().get_all("authorization")), ["3"]);
+}
