@@ -20,7 +20,7 @@ use tower_steady_http::server::{DedupeLayer, Scope};
 
 pub(crate) const CHARGE: &str = r#"{"amount":1200,"currency":"eur","customer":"cus_17"}"#;
 const CHARGED: &str = r#"{"id":"ch_1","object":"charge","amount":1200,"currency":"eur"}"#;
-const ROUNDS: usize = 15;
+pub(crate) const ROUNDS: usize = 15;
 
 pub(crate) fn charged() -> Response {
     let headers = [(header::CONTENT_TYPE, "application/json"), (header::LOCATION, "/charges/ch_1")];
@@ -148,11 +148,13 @@ pub(crate) async fn race<const N: usize>(
             times.push(round(&make(index).await, load).await);
         }
     }
-    times.map(|mut times| {
-        // The first round only warms up.
-        times[1..].sort_by(f64::total_cmp);
-        times[1 + ROUNDS / 2]
-    })
+    times.map(median)
+}
+
+/// The first round only warms up.
+pub(crate) fn median(mut times: Vec<f64>) -> f64 {
+    times[1..].sort_by(f64::total_cmp);
+    times[1 + ROUNDS / 2]
 }
 
 pub(crate) fn per_second(nanos: f64) -> f64 {

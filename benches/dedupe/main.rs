@@ -4,6 +4,7 @@
 //! its own PostgreSQL and Redis, and builds `benches/peers`.
 
 mod harness;
+mod once;
 mod scale;
 #[path = "../../tests/services.rs"]
 #[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
@@ -55,6 +56,9 @@ async fn main() {
     }
     if wanted("sqlite") {
         sql::sqlite(table).await;
+    }
+    if wanted("once") {
+        once::all(table, &postgres.url).await;
     }
     if wanted("scale") {
         scale::all(table, &postgres.url, &redis.url).await;

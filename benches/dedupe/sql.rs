@@ -62,6 +62,19 @@ pub(crate) async fn new_sqlite(
     (pool.clone(), SqliteStore::new(pool).await.unwrap())
 }
 
+pub(crate) fn count_commits(
+    options: SqlitePoolOptions,
+    counted: Arc<AtomicU64>,
+) -> SqlitePoolOptions {
+    options.after_connect(move |connection, _| {
+        let counted = counted.clone();
+        Box::pin(async move {
+            let count = move || counted.fetch_add(1, Ordering::Relaxed) < u64::MAX;
+            connection.lock_handle().await.map(|mut handle| handle.set_commit_hook(count))
+        })
+    })
+}
+
 /// The usual design at its leanest: no fingerprint, no fencing, no renewal.
 async fn three_commits(pool: PgPool) -> Router {
     const KEYS: &str = "CREATE TABLE keys (key TEXT PRIMARY KEY, expires TIMESTAMPTZ, reply BYTEA);
@@ -111,14 +124,7 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
 pub(crate) async fn sqlite(table: &mut Table) {
     table.row("\nSQLite, transactional, synchronous = FULL: requests a second");
     let (folder, commits) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU64::new(0)));
-    let counted = commits.clone();
-    let counting = SqlitePoolOptions::new().after_connect(move |connection, _| {
-        let counted = counted.clone();
-        Box::pin(async move {
-            let count = move || counted.fetch_add(1, Ordering::Relaxed) < u64::MAX;
-            connection.lock_handle().await.map(|mut handle| handle.set_commit_hook(count))
-        })
-    });
+    let counting = count_commits(SqlitePoolOptions::new(), commits.clone());
     let (pool, store) = new_sqlite(counting, &folder).await;
     // One connection is SQLite's best for writers, which otherwise sleep on each other's lock.
     let writer = SqlitePoolOptions::new().max_connections(1);
