@@ -3,7 +3,6 @@
 use std::{cmp::Reverse, convert::Infallible, sync::LazyLock, time::Duration};
 
 use axum::{
-    body::Body,
     extract::Request,
     response::{IntoResponse, Response},
 };
