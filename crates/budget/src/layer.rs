@@ -81,7 +81,7 @@ where
         self.inner.poll_ready(cx).map_err(Error::new)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request) -> Self::Future {
         if !self.budget.admit_call() {
             // Callers above must not retry what the breaker refused.

@@ -151,7 +151,7 @@ where
         self.poll_wait(ready.is_ready(), cx).map(Ok)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let now = Moment::now();
         let mut terms = Terms::new(self.layer.limit);

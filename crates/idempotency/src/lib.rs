@@ -34,10 +34,7 @@ use tower_service::Service;
 pub use tower_steady_core::layer::next_key;
 use tower_steady_core::{
     IdempotencyKey,
-    layer::{
-        Pooled,
-        handoff::{self, Keyed},
-    },
+    layer::handoff::{self, Keyed},
 };
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
@@ -95,12 +92,10 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, mut request: Req) -> S::Future {
-        let mut keyed = Pooled::<Keyed>::default();
-        keyed.key = self.layer.stamp.stamp(&mut request);
-        keyed.window = self.layer.window;
-        let keyed = keyed.key.is_some().then_some(keyed);
+        let key = self.layer.stamp.stamp(&mut request);
+        let keyed = key.map(|key| Keyed { key, window: self.layer.window });
         handoff::offer_key(keyed, || self.inner.call(request))
     }
 }

@@ -47,7 +47,7 @@ where
         let (saved, safety) = config.protocol.save(request);
         let ledger = Ledger::open(
             safety,
-            |keyed| keyed.key.as_ref().is_some_and(|key| config.protocol.carries(&saved, key)),
+            |keyed| config.protocol.carries(&saved, &keyed.key),
             &config.fallback,
         );
         Self { service, config, saved, ledger }

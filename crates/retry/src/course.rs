@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tower_steady_core::{
     Advice, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
-    layer::{Ask, Below, Deadline, Moment, Pooled, Signal, handoff::Keyed},
+    layer::{Ask, Below, Deadline, Moment, Signal, handoff::Keyed},
 };
 
 use crate::RetryPolicy;
@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(crate) struct Course {
     pub(crate) safety: Safety,
-    pub(crate) keyed: Option<Pooled<Keyed>>,
+    pub(crate) keyed: Option<Keyed>,
     pub(crate) started: Moment,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) own_deadline: bool,
@@ -54,7 +54,7 @@ impl Course {
 
     #[inline]
     pub(crate) fn key(&self) -> Option<&IdempotencyKey> {
-        self.keyed.as_ref()?.key.as_ref()
+        self.keyed.as_ref().map(|keyed| &keyed.key)
     }
 
     #[inline]

@@ -50,7 +50,8 @@ impl Ledger {
         let (ledger, offers) = (&mut *pooled, handoff::take());
         let course = &mut ledger.course;
         course.safety = safety;
-        course.keyed = offers.keyed.filter(|keyed| carries(keyed));
+        course.keyed = offers.keyed;
+        course.keyed.take_if(|keyed| !carries(keyed));
         course.started = offers.watch.map_or_else(Moment::now, |watch| watch.now);
         course.deadline = Deadline::current();
         course.own_deadline = offers.watch.is_some_and(|watch| watch.own_deadline);

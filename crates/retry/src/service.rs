@@ -112,7 +112,7 @@ where
         self.inner.poll_ready(cx).map_err(|error| Error::not_sent(error, Stop::NotRetryable))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let mut request = self.config.protocol.convert(request);
         let call = Call::begin(self.inner.clone(), self.config.lend(), &mut request);

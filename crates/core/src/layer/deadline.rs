@@ -1,11 +1,13 @@
-use std::{cell::Cell, time::Duration};
+use std::time::Duration;
 
-use super::{Moment, moment::nanos};
+use super::{
+    Moment,
+    moment::nanos,
+    slot::{Slot, peek, slot},
+};
 use crate::TimedOut;
 
-thread_local! {
-    static CURRENT: Cell<Option<Deadline>> = const { Cell::new(None) };
-}
+slot!(Option<Deadline> = None);
 
 const IDLE: u64 = 1 << 63;
 const EXPIRED: u64 = 1 << 62;
@@ -58,7 +60,7 @@ impl Deadline {
     /// The deadline in scope.
     #[inline]
     pub fn current() -> Option<Self> {
-        CURRENT.get()
+        peek()
     }
 
     /// The deadline in scope, if it binds calls to other dependencies.
@@ -81,6 +83,6 @@ impl Deadline {
     /// Puts `deadline` in scope while `work` runs.
     #[inline(always)]
     pub fn scope<R>(mut deadline: Option<Self>, work: impl FnOnce() -> R) -> R {
-        super::lend(&CURRENT, &mut deadline, work)
+        deadline.lend(work)
     }
 }

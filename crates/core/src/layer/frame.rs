@@ -2,18 +2,18 @@
 //! writes and retries flows up.
 
 use std::{
-    cell::Cell,
     collections::HashMap,
     fmt, iter,
     sync::{Arc, Mutex},
 };
 
-use super::{lend, lock};
+use super::{
+    lock,
+    slot::{Slot, slot},
+};
 use crate::{IdempotencyKey, key::digest};
 
-thread_local! {
-    static CURRENT: Cell<Enclosure> = const { Cell::new(Enclosure { frame: None, unborn: false }) };
-}
+slot!(Enclosure = Enclosure { frame: None, unborn: false });
 
 type Step = [u8; 16];
 
@@ -68,17 +68,20 @@ impl Frame {
         Self::new(Some(parent), Keys::Derived { seed, occurrences: HashMap::new() })
     }
 
+    #[cold]
+    fn attempt(parent: Option<Arc<Self>>) -> Arc<Self> {
+        Self::new(parent, Keys::Remembered(HashMap::new()))
+    }
+
     /// The innermost frame. A retry layer's is only made now that something needs it.
     #[inline]
     pub(crate) fn current() -> Option<Arc<Self>> {
-        CURRENT.with(|slot| {
-            let Enclosure { mut frame, unborn } = slot.take();
-            if unborn {
-                frame = Some(Self::new(frame, Keys::Remembered(HashMap::new())));
-            }
-            slot.set(Enclosure { frame: frame.clone(), unborn: false });
-            frame
-        })
+        let Enclosure { mut frame, unborn } = Enclosure::default().exchange();
+        if unborn {
+            frame = Some(Self::attempt(frame));
+        }
+        Enclosure { frame: frame.clone(), unborn: false }.exchange();
+        frame
     }
 
     pub(crate) fn below(&self) -> Below {
@@ -136,7 +139,7 @@ impl Enclosure {
     /// Puts the frame in scope while `work` runs.
     #[inline(always)]
     pub fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        lend(&CURRENT, self, work)
+        self.lend(work)
     }
 
     fn own(&self) -> Option<&Frame> {

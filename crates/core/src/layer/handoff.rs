@@ -4,17 +4,17 @@
 //! `call` reaches takes it. So one dependency's key or budget cannot reach a client nested inside
 //! it, and a layer that defers its inner `call` cuts the offer off instead of misdirecting it.
 
-use std::{cell::Cell, thread::LocalKey, time::Duration};
+use std::time::Duration;
 
-use super::{Moment, Pool, Pooled, Recycle, RetryBudget, Shared, lend};
+use super::{
+    Moment, RetryBudget, Shared,
+    slot::{Slot, peek, slot},
+};
 use crate::IdempotencyKey;
 
-thread_local! {
-    static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
-    static KEY: Cell<Option<Pooled<Keyed>>> = const { Cell::new(None) };
-    static SPARE_KEYS: Pool<Keyed> = const { Pool::new(Vec::new()) };
-    static BUDGET: Cell<Option<Shared<dyn RetryBudget>>> = const { Cell::new(None) };
-}
+slot!(Option<Watch> = None);
+slot!(Option<Keyed> = None);
+slot!(Option<Shared<dyn RetryBudget>> = None);
 
 /// A deadline layer's word that it is timing the call.
 #[derive(Clone, Copy, Debug)]
@@ -26,33 +26,24 @@ pub struct Watch {
 }
 
 /// A key layer's word that the request carries a key.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Keyed {
     /// The key.
-    pub key: Option<IdempotencyKey>,
+    pub key: IdempotencyKey,
     /// How long the dependency remembers it, if it is declared to.
     pub window: Option<Duration>,
-}
-
-impl Recycle for Keyed {
-    const POOL: &'static LocalKey<Pool<Self>> = &SPARE_KEYS;
-
-    #[inline]
-    fn clear(&mut self) {
-        self.key = None;
-    }
 }
 
 /// Offers `watch` while `call` runs.
 #[inline(always)]
 pub fn offer_watch<R>(watch: Watch, call: impl FnOnce() -> R) -> R {
-    lend(&WATCH, &mut Some(watch), call)
+    Some(watch).lend(call)
 }
 
 /// Offers `keyed`, and hides any outer offer, while `call` runs.
 #[inline(always)]
-pub fn offer_key<R>(mut keyed: Option<Pooled<Keyed>>, call: impl FnOnce() -> R) -> R {
-    lend(&KEY, &mut keyed, call)
+pub fn offer_key<R>(mut keyed: Option<Keyed>, call: impl FnOnce() -> R) -> R {
+    keyed.lend(call)
 }
 
 /// Offers `budget` while `call` runs. It is `None` afterwards if a retry layer took it.
@@ -61,13 +52,13 @@ pub fn offer_budget<R>(
     budget: &mut Option<Shared<dyn RetryBudget>>,
     call: impl FnOnce() -> R,
 ) -> R {
-    lend(&BUDGET, budget, call)
+    budget.lend(call)
 }
 
 /// The standing watch, left in place.
 #[inline(always)]
 pub fn watch() -> Option<Watch> {
-    WATCH.get()
+    peek()
 }
 
 /// Every standing offer.
@@ -76,7 +67,7 @@ pub struct Offers {
     /// From a deadline layer.
     pub watch: Option<Watch>,
     /// From a key layer.
-    pub keyed: Option<Pooled<Keyed>>,
+    pub keyed: Option<Keyed>,
     /// From a budget layer.
     pub budget: Option<Shared<dyn RetryBudget>>,
 }
@@ -84,5 +75,5 @@ pub struct Offers {
 /// Takes every standing offer.
 #[inline(always)]
 pub fn take() -> Offers {
-    Offers { watch: WATCH.take(), keyed: KEY.take(), budget: BUDGET.take() }
+    Offers { watch: None.exchange(), keyed: None.exchange(), budget: None.exchange() }
 }

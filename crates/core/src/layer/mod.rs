@@ -12,15 +12,11 @@ pub mod handoff;
 mod moment;
 mod pooled;
 mod shared;
+mod slot;
 mod tally;
 mod timer;
 
-use std::{
-    cell::Cell,
-    mem,
-    sync::{Mutex, MutexGuard, PoisonError},
-    thread::LocalKey,
-};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use allowance::{Allowance, Balance};
 pub use budget::{Admission, Ask, Permit, RetryBudget, Signal};
@@ -35,28 +31,4 @@ pub use timer::Timer;
 /// Locks `mutex` even after a panic elsewhere; no state here is left half-written by one.
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Lends `value` to `slot` while `work` runs, and takes back what is left, even on a panic.
-#[inline(always)]
-fn lend<T: Default, R>(
-    slot: &'static LocalKey<Cell<T>>,
-    value: &mut T,
-    work: impl FnOnce() -> R,
-) -> R {
-    struct Loan<'a, T: Default + 'static> {
-        slot: &'static LocalKey<Cell<T>>,
-        lender: &'a mut T,
-        outer: T,
-    }
-    impl<T: Default> Drop for Loan<'_, T> {
-        #[inline(always)]
-        fn drop(&mut self) {
-            let outer = mem::take(&mut self.outer);
-            *self.lender = self.slot.with(|slot| slot.replace(outer));
-        }
-    }
-    let lent = mem::take(value);
-    let _loan = Loan { outer: slot.with(|slot| slot.replace(lent)), slot, lender: value };
-    work()
 }

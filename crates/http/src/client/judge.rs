@@ -29,7 +29,7 @@ where
     type Held = Response<Buffered<R>>;
     type Response = Self::Held;
 
-    #[inline]
+    #[inline(always)]
     fn hold(
         &self,
         saved: &Self::Saved,
@@ -80,7 +80,8 @@ where
 
     #[inline]
     fn is_replay(&self, held: &Self::Held) -> bool {
-        crate::headers::says(held.headers(), crate::headers::IDEMPOTENT_REPLAYED, "true")
+        held.headers().contains_key(headers::IDEMPOTENT_REPLAYED)
+            && headers::says(held.headers(), headers::IDEMPOTENT_REPLAYED, "true")
     }
 
     fn describe(&self, held: &Self::Held, span: &tracing::Span) {
@@ -103,7 +104,7 @@ where
         held
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&self, mut held: Self::Held, mut report: Report) -> Self::Held {
         if collect::shortfall(held.body()).is_some()
             && report.outcome.is_unknown()

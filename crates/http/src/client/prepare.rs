@@ -15,7 +15,7 @@ where
 {
     type Request = Request<Body>;
 
-    #[inline]
+    #[inline(always)]
     fn prepare(&self, request: Request<B>, terms: &mut Terms) -> Request<Body> {
         terms.dependency =
             self.rules.route(&request).and_then(|route| route.deadline).or(terms.dependency);
@@ -25,16 +25,18 @@ where
         if let Some(timeout) = grpc::callers_timeout(request.headers()) {
             terms.caller = Some(timeout.min(terms.caller.unwrap_or(timeout)));
         }
-        let mut request = request.map(Body::new);
-        request.body_mut().watch(|| terms.watch_upload());
-        request
+        request.map(|body| {
+            let mut body = Body::new(body);
+            body.watch(|| terms.watch_upload());
+            body
+        })
     }
 }
 
 impl<B: http_body::Body> CoverResponse<Response<B>> for Http {
     type Response = Response<Timed<B>>;
 
-    #[inline]
+    #[inline(always)]
     fn cover(response: Response<B>, expiry: Option<Expiry>) -> Self::Response {
         response.map(|body| Timed::new(body, expiry))
     }
@@ -47,31 +49,25 @@ impl<B> Stamp<Request<B>> for Http {
         let declared = rules.route(request).and_then(|route| route.keyed);
         // Every gRPC call is a POST, and a server dedupes only some of its methods.
         let declared = declared.or_else(|| headers::is_grpc(request.headers()).then_some(false));
+        // Most requests have no key yet, and a scan of the names finds that sooner than hashing does.
+        if request.headers().keys().any(|name| name == rules.key_header) {
+            // A malformed header goes as the caller wrote it, and makes nothing safe to repeat.
+            let key = headers::read_key(request.headers(), &rules.key_header).ok()?;
+            return key.filter(|_| declared != Some(false));
+        }
         let options = request.extensions().get::<CallOptions>();
-        // A malformed header goes as the caller wrote it, and makes nothing safe to repeat.
-        let key = match headers::read_key(request.headers(), &rules.key_header).ok()? {
-            Some(key) => key,
-            None => {
-                let wanted =
-                    rules.makes_keys && declared.unwrap_or(!request.method().is_idempotent());
-                let key = options.and_then(|options| options.key.clone()).or_else(|| {
-                    let name = rules.name.as_bytes();
-                    wanted.then(|| match options.and_then(|options| options.step.as_deref()) {
-                        Some(step) => next_key(&[name, step.as_bytes()]),
-                        None => next_key(&[
-                            name,
-                            request.method().as_str().as_bytes(),
-                            request.uri().path().as_bytes(),
-                        ]),
-                    })
-                })?;
-                request
-                    .headers_mut()
-                    .try_insert(&rules.key_header, headers::key_value(&key))
-                    .ok()?;
-                key
+        let key = match options.and_then(|options| options.key.as_ref()) {
+            Some(key) => key.clone(),
+            None if rules.makes_keys && declared.unwrap_or(!request.method().is_idempotent()) => {
+                let (name, method) = (rules.name.as_bytes(), request.method().as_str().as_bytes());
+                match options.and_then(|options| options.step.as_deref()) {
+                    Some(step) => next_key(&[name, step.as_bytes()]),
+                    None => next_key(&[name, method, request.uri().path().as_bytes()]),
+                }
             }
+            None => return None,
         };
-        Some(key).filter(|_| declared != Some(false))
+        request.headers_mut().try_insert(&rules.key_header, headers::key_value(&key)).ok()?;
+        (declared != Some(false)).then_some(key)
     }
 }

@@ -57,7 +57,7 @@ where
     type Request = Request<Body>;
     type Saved = Pooled<Saved>;
 
-    #[inline]
+    #[inline(always)]
     fn convert(&self, request: Request<B>) -> Request<Body> {
         request.map(Body::new)
     }
