@@ -12,7 +12,7 @@ use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
 use tower_steady_budget::BudgetLayer;
 use tower_steady_core::{
     Error, Safety, Verdict,
-    layer::{RetryBudget, Shared, handoff, lock},
+    layer::{Loan, RetryBudget, Shared, lock},
 };
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
@@ -72,7 +72,10 @@ impl Client {
     /// Makes one call, and says whether it succeeded.
     pub(super) async fn call(mut self, counted: bool) -> bool {
         let Ok(service) = self.service.ready().await else { return false };
-        let call = handoff::offer_budget(&mut self.peer, || service.call(counted));
+        let call = {
+            let _offer = Loan::new(self.peer);
+            service.call(counted)
+        };
         matches!(call.await, Ok(Answer::Ok))
     }
 }

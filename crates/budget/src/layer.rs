@@ -9,7 +9,7 @@ use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
     layer::{
-        Child, Deadline, Moment, RetryBudget, Shared, Signal,
+        Child, Deadline, Loan, Moment, RetryBudget, Shared, Signal,
         handoff::{self, Watch},
     },
 };
@@ -90,10 +90,11 @@ where
                 .record_end(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)), false);
             return ResponseFuture { future: None, untaken: None };
         }
-        let mut offer = Some(self.budget.lend());
-        let future = Some(handoff::offer_budget(&mut offer, || self.inner.call(request)));
+        let offer = Loan::new(Some(self.budget.lend()));
+        let future = Some(self.inner.call(request));
         let unwatched = || Watch { now: Moment::now(), own_deadline: false };
-        let untaken = offer.map(|budget| (budget, handoff::watch().unwrap_or_else(unwatched)));
+        let untaken =
+            offer.end().map(|budget| (budget, handoff::watch().unwrap_or_else(unwatched)));
         ResponseFuture { future, untaken }
     }
 }

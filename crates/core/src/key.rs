@@ -21,9 +21,14 @@ pub struct IdempotencyKey(Repr);
 /// The length alone picks the variant, so the derived comparisons hold.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Repr {
-    UuidSized([u8; Hyphenated::LENGTH]),
+    UuidSized(Inline),
     Other(Arc<str>),
 }
+
+/// Aligned, so that it is copied in whole words.
+#[derive(Clone, PartialEq, Eq, Hash)]
+#[repr(align(8))]
+struct Inline([u8; Hyphenated::LENGTH]);
 
 impl IdempotencyKey {
     /// The most bytes in a key.
@@ -41,7 +46,7 @@ impl IdempotencyKey {
         if !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
             return Err(InvalidKey::Character);
         }
-        let inline = text.as_bytes().try_into();
+        let inline = text.as_bytes().try_into().map(Inline);
         Ok(Self(inline.map_or_else(|_| Repr::Other(text.into()), Repr::UuidSized)))
     }
 
@@ -71,7 +76,7 @@ impl IdempotencyKey {
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         match &self.0 {
-            Repr::UuidSized(bytes) => bytes,
+            Repr::UuidSized(Inline(bytes)) => bytes,
             Repr::Other(text) => text.as_bytes(),
         }
     }
@@ -89,7 +94,7 @@ impl IdempotencyKey {
     fn from_uuid(uuid: uuid::Builder) -> Self {
         let mut text = [0; Hyphenated::LENGTH];
         uuid.into_uuid().hyphenated().encode_lower(&mut text);
-        Self(Repr::UuidSized(text))
+        Self(Repr::UuidSized(Inline(text)))
     }
 }
 

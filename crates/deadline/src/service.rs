@@ -10,10 +10,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
-    layer::{
-        Deadline, Moment, Timer,
-        handoff::{self, Watch},
-    },
+    layer::{Deadline, Loan, Moment, Timer, handoff::Watch},
 };
 
 use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms};
@@ -163,16 +160,20 @@ where
             }
             Some(Wait::Running { .. }) | None => terms.deadline(now),
         };
-        let inner = (now < deadline.at).then(|| {
-            Deadline::scope(Some(deadline), || {
-                handoff::offer_watch(Watch { now, own_deadline }, || self.inner.call(request))
-            })
-        });
-        if let (None, Some(observer)) = (&inner, &self.layer.on_refusal) {
-            observer.0(&Report::new(Outcome::NotSent, 0, Some(Stop::Deadline)));
+        let (expiry, head_only) = (Some(Expiry::new(deadline, terms.upload)), terms.head_only);
+        if now >= deadline.at {
+            let report = Report::new(Outcome::NotSent, 0, Some(Stop::Deadline));
+            self.layer.on_refusal.iter().for_each(|observer| observer.0(&report));
+            return ResponseFuture { inner: None, expiry, head_only, cover: PhantomData };
         }
-        let expiry = Some(Expiry::new(deadline, terms.upload));
-        ResponseFuture { inner, expiry, head_only: terms.head_only, cover: PhantomData }
+        let (_scope, _offer) =
+            (Loan::new(Some(deadline)), Loan::new(Some(Watch { now, own_deadline })));
+        ResponseFuture {
+            inner: Some(self.inner.call(request)),
+            expiry,
+            head_only,
+            cover: PhantomData,
+        }
     }
 }
 

@@ -34,7 +34,7 @@ use tower_service::Service;
 pub use tower_steady_core::layer::next_key;
 use tower_steady_core::{
     IdempotencyKey,
-    layer::handoff::{self, Keyed},
+    layer::{Loan, handoff::Keyed},
 };
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
@@ -96,6 +96,8 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
     fn call(&mut self, mut request: Req) -> S::Future {
         let key = self.layer.stamp.stamp(&mut request);
         let keyed = key.map(|key| Keyed { key, window: self.layer.window });
-        handoff::offer_key(keyed, || self.inner.call(request))
+        // An unkeyed request hides any outer layer's offer.
+        let _offer = Loan::new(keyed);
+        self.inner.call(request)
     }
 }

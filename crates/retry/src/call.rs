@@ -8,7 +8,7 @@ use std::{
 
 use tower::{Service, load_shed::error::Overloaded};
 use tower_steady_core::{
-    BoxError, Error, Stop, TimedOut, Verdict,
+    BoxError, Effect, Error, Stop, TimedOut, Verdict,
     layer::{Ask, Deadline, Moment, Permit, Pooled, Shared},
 };
 
@@ -32,7 +32,8 @@ pub(crate) struct Call<S, P: Replay<Req>, Req> {
 /// An attempt that is over.
 pub(crate) struct Judged<H> {
     pub(crate) result: Result<H, Error>,
-    pub(crate) verdict: Verdict,
+    /// `None` for a success.
+    pub(crate) failure: Option<Box<Verdict>>,
     pub(crate) sent_at: Moment,
     pub(crate) permit: Option<Box<dyn Permit>>,
 }
@@ -109,7 +110,8 @@ where
         plan.span.judged(&verdict, |span| {
             result.iter().for_each(|held| self.config.protocol.describe(held, span))
         });
-        Poll::Ready(Judged { result, verdict, sent_at: plan.sent_at, permit: plan.permit.take() })
+        let failure = (verdict.effect != Effect::Succeeded).then(|| Box::new(verdict));
+        Poll::Ready(Judged { result, failure, sent_at: plan.sent_at, permit: plan.permit.take() })
     }
 
     #[cold]
@@ -136,15 +138,6 @@ where
             }
             _ => Some(TimedOut::Attempt(plan.until.unwrap_or_else(Moment::now) - plan.sent_at)),
         }
-    }
-
-    /// Takes in an attempt that did not succeed.
-    #[cold]
-    pub(crate) fn absorb(&mut self, judged: Judged<P::Held>) -> (Result<P::Held, Error>, Ended) {
-        let (ended, signal) =
-            self.ledger.absorb(judged.verdict, judged.sent_at, judged.result.is_ok());
-        self.ledger.record(judged.permit, signal);
-        (judged.result, ended)
     }
 
     /// Asks for a retry, if the rules allow one.

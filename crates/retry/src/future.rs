@@ -7,8 +7,8 @@ use std::{
 use pin_project_lite::pin_project;
 use tower::Service;
 use tower_steady_core::{
-    Advice, BoxError, Effect, Error, Stop,
-    layer::{Moment, Signal},
+    Advice, BoxError, Error, Stop, Verdict,
+    layer::{Moment, Permit, Signal},
 };
 
 use crate::{
@@ -52,8 +52,11 @@ where
     pub(crate) fn start(mut call: Call<S, P, Req>, ready: &mut S, request: P::Request) -> Self {
         let now = call.ledger.course.started;
         let in_time = call.ledger.unwatched_deadline().is_none_or(|deadline| now < deadline);
-        let flight = in_time.then(|| call.send(Some(ready), request, now, None));
-        Self { flight, race: call.start_race(), call, waiting: None }
+        if !in_time {
+            return Self { flight: None, call, waiting: None, race: None };
+        }
+        let race = call.start_race();
+        Self { flight: Some(call.send(Some(ready), request, now, None)), call, waiting: None, race }
     }
 
     /// Drives the attempts under way until one of them ends.
@@ -103,15 +106,20 @@ where
     }
 
     #[inline(always)]
-    fn succeed(mut self: Pin<&mut Self>, judged: Judged<P::Held>) -> Result<P::Response, Error> {
+    fn succeed(
+        mut self: Pin<&mut Self>,
+        result: Result<P::Held, Error>,
+        sent_at: Moment,
+        permit: Option<Box<dyn Permit>>,
+    ) -> Result<P::Response, Error> {
         self.as_mut().end_race(None);
         let call = self.project().call;
-        match judged.result {
+        match result {
             Ok(held) if call.config.protocol.is_open(&call.saved, &held) => {
-                Ok(call.leave_open(held, judged.sent_at, judged.permit))
+                Ok(call.leave_open(held, sent_at, permit))
             }
             result => {
-                call.ledger.record(judged.permit, Signal::Healthy);
+                call.ledger.record(permit, Signal::Healthy);
                 call.finish(result, None)
             }
         }
@@ -121,10 +129,14 @@ where
     #[cold]
     fn fail(
         mut self: Pin<&mut Self>,
-        judged: Judged<P::Held>,
+        last: Result<P::Held, Error>,
+        verdict: Verdict,
+        sent_at: Moment,
+        permit: Option<Box<dyn Permit>>,
     ) -> Option<Result<P::Response, Error>> {
         let this = self.as_mut().project();
-        let (last, ended) = this.call.absorb(judged);
+        let (ended, signal) = this.call.ledger.absorb(verdict, sent_at, last.is_ok());
+        this.call.ledger.record(permit, signal);
         let racing =
             this.flight.is_some() || this.race.as_ref().is_some_and(|race| race.has_flights());
         if racing && ended.verdict.advice != Advice::Final {
@@ -190,11 +202,12 @@ where
             let result = if self.flight.is_none() && self.race.is_none() {
                 ready!(self.as_mut().poll_waiting(cx))
             } else {
-                let judged = ready!(self.as_mut().poll_attempts(cx));
-                if judged.verdict.effect == Effect::Succeeded {
-                    return Poll::Ready(self.succeed(judged));
-                }
-                self.as_mut().fail(judged)
+                let Judged { result, failure, sent_at, permit } =
+                    ready!(self.as_mut().poll_attempts(cx));
+                let Some(verdict) = failure else {
+                    return Poll::Ready(self.succeed(result, sent_at, permit));
+                };
+                self.as_mut().fail(result, *verdict, sent_at, permit)
             };
             if let Some(result) = result {
                 return Poll::Ready(result);

@@ -44,12 +44,10 @@ where
     #[inline]
     pub(crate) fn start_race(&self) -> Option<Box<Race<S::Future, P::Held>>> {
         let hedge = self.policy().hedge.as_ref()?;
-        (self.ledger.course.safety == Safety::Read && self.ledger.course.history.attempts > 0).then(
-            || {
-                let next = hedge.delay().map(|delay| (self.ledger.course.started + delay, delay));
-                Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
-            },
-        )
+        (self.ledger.course.safety == Safety::Read).then(|| {
+            let next = hedge.delay().map(|delay| (self.ledger.course.started + delay, delay));
+            Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
+        })
     }
 
     /// Sends hedges as they fall due, until one of them ends.

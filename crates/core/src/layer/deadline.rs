@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::{
     Moment,
     moment::nanos,
-    slot::{Slot, peek, slot},
+    slot::{Loan, peek, slot},
 };
 use crate::TimedOut;
 
@@ -82,7 +82,8 @@ impl Deadline {
 
     /// Puts `deadline` in scope while `work` runs.
     #[inline(always)]
-    pub fn scope<R>(mut deadline: Option<Self>, work: impl FnOnce() -> R) -> R {
-        deadline.lend(work)
+    pub fn scope<R>(deadline: Option<Self>, work: impl FnOnce() -> R) -> R {
+        let _loan = Loan::new(deadline);
+        work()
     }
 }

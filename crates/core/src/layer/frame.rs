@@ -3,13 +3,13 @@
 
 use std::{
     collections::HashMap,
-    fmt, iter,
+    fmt, iter, mem,
     sync::{Arc, Mutex},
 };
 
 use super::{
     lock,
-    slot::{Slot, slot},
+    slot::{Loan, Slot, slot},
 };
 use crate::{IdempotencyKey, key::digest};
 
@@ -139,7 +139,10 @@ impl Enclosure {
     /// Puts the frame in scope while `work` runs.
     #[inline(always)]
     pub fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        self.lend(work)
+        let loan = Loan::new(mem::take(self));
+        let result = work();
+        *self = loan.end();
+        result
     }
 
     fn own(&self) -> Option<&Frame> {

@@ -1,6 +1,6 @@
 //! What the outer layers hand to the retry layer.
 //!
-//! An offer stands only during the offering layer's `call`, and the first retry layer that this
+//! An offer is a [`Loan`](super::Loan) of an optional [`Watch`], [`Keyed`] or budget. It stands only during the offering layer's `call`, and the first retry layer that this
 //! `call` reaches takes it. So one dependency's key or budget cannot reach a client nested inside
 //! it, and a layer that defers its inner `call` cuts the offer off instead of misdirecting it.
 
@@ -32,27 +32,6 @@ pub struct Keyed {
     pub key: IdempotencyKey,
     /// How long the dependency remembers it, if it is declared to.
     pub window: Option<Duration>,
-}
-
-/// Offers `watch` while `call` runs.
-#[inline(always)]
-pub fn offer_watch<R>(watch: Watch, call: impl FnOnce() -> R) -> R {
-    Some(watch).lend(call)
-}
-
-/// Offers `keyed`, and hides any outer offer, while `call` runs.
-#[inline(always)]
-pub fn offer_key<R>(mut keyed: Option<Keyed>, call: impl FnOnce() -> R) -> R {
-    keyed.lend(call)
-}
-
-/// Offers `budget` while `call` runs. It is `None` afterwards if a retry layer took it.
-#[inline(always)]
-pub fn offer_budget<R>(
-    budget: &mut Option<Shared<dyn RetryBudget>>,
-    call: impl FnOnce() -> R,
-) -> R {
-    budget.lend(call)
 }
 
 /// The standing watch, left in place.

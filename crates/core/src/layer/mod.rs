@@ -25,6 +25,7 @@ pub use frame::{Below, Child, Enclosure, Frame, next_key};
 pub use moment::{Moment, later};
 pub use pooled::{Pool, Pooled, Recycle};
 pub use shared::Shared;
+pub use slot::Loan;
 pub use tally::Tally;
 pub use timer::Timer;
 

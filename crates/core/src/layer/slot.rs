@@ -1,32 +1,46 @@
 //! Thread-local slots that hold a value for the length of a `call` or a `poll`.
 
+use std::{
+    marker::PhantomData,
+    mem::{self, ManuallyDrop},
+};
+
 /// A type with a slot of its own.
-pub(super) trait Slot: Default {
+pub trait Slot: Default {
     /// Puts `self` in the slot, and returns what was there.
     fn exchange(self) -> Self;
+}
 
-    /// Lends `self` to the slot while `work` runs, and takes back what is left, even on a panic.
+/// Keeps a value in its slot until dropped, even by a panic. It must not outlive the `call` or
+/// `poll` that made it.
+///
+/// It is a guard, and not a function that takes a closure, because a request that passes through
+/// a closure is copied on the way.
+#[derive(Debug)]
+#[must_use]
+pub struct Loan<T: Slot> {
+    outer: T,
+    thread_bound: PhantomData<*const ()>,
+}
+
+impl<T: Slot> Loan<T> {
+    /// Puts `value` in its slot.
     #[inline(always)]
-    fn lend<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        /// While it lives, the lender's place holds what was in the slot before.
-        struct Loan<'a, T: Slot>(&'a mut T);
-        impl<T: Slot> Loan<'_, T> {
-            #[inline(always)]
-            fn swap(&mut self) {
-                let outgoing = std::mem::take(self.0);
-                // What this replaces is the empty default, so there is nothing to drop.
-                std::mem::forget(std::mem::replace(self.0, outgoing.exchange()));
-            }
-        }
-        impl<T: Slot> Drop for Loan<'_, T> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.swap();
-            }
-        }
-        let mut loan = Loan(self);
-        loan.swap();
-        work()
+    pub fn new(value: T) -> Self {
+        Self { outer: value.exchange(), thread_bound: PhantomData }
+    }
+
+    /// Ends the loan, and returns what is left in the slot.
+    #[inline(always)]
+    pub fn end(self) -> T {
+        mem::take(&mut ManuallyDrop::new(self).outer).exchange()
+    }
+}
+
+impl<T: Slot> Drop for Loan<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        mem::take(&mut self.outer).exchange();
     }
 }
 
