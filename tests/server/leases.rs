@@ -142,6 +142,18 @@ async fn an_operator_lists_and_resolves_what_is_unknown() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_resolved_grpc_reply_ends_with_its_status() {
+    let (store, _link) = after_a_crash().await;
+    let layer = layer(peer(&store));
+    let reply =
+        Response::builder().header("content-type", "application/grpc").body(vec![0; 5].into());
+    let id = layer.record_id("acme", &"k".parse().unwrap());
+    assert!(layer.resolve(&id, Reconciled::Applied(reply.unwrap())).await.unwrap());
+    let replay = send(&charging(layer, secs(0)).0, post("k")).await;
+    assert_eq!(replay.trailers.unwrap()["grpc-status"], "0");
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_status_route_tells_a_tenant_what_became_of_its_key() {
     let (store, _link) = after_a_crash().await;
     let layer = layer(peer(&store));

@@ -1,5 +1,6 @@
 //! The server's half: the dedupe layer, its engine and its stores.
 
+mod client;
 mod crash;
 mod databases;
 mod duplicates;

@@ -10,13 +10,15 @@ use axum::{
 };
 use futures_util::future::join_all;
 use http::StatusCode;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use tokio::time::{sleep, timeout};
 use tower_steady_core::layer::{Child, next_key};
 use tower_steady_dedupe::{Dedupe, Status};
 use tower_steady_http::server::Tx;
+use tower_steady_store::PgStore;
 
 use crate::{
-    databases::{Database, on_each_database},
+    databases::{Database, Postgres, on_each_database},
     support::*,
 };
 
@@ -30,6 +32,7 @@ on_each_database! {
     a_handlers_own_transaction_nests,
     a_refusal_after_a_failed_statement_is_recorded,
     a_rerun_repeats_its_child_keys_and_never_claims_to_have_failed,
+    a_handlers_own_doubt_is_passed_on,
     a_transaction_kept_past_the_reply_commits_nothing,
     a_flood_of_duplicates_holds_no_connections,
 }
@@ -192,6 +195,13 @@ async fn a_rerun_repeats_its_child_keys_and_never_claims_to_have_failed<D: Datab
     assert!(first.body == rerun.body && first.body != other.body);
 }
 
+async fn a_handlers_own_doubt_is_passed_on<D: Database>(database: D) {
+    let doubt =
+        |_: &mut _| (StatusCode::BAD_GATEWAY, [("request-outcome", "unknown")]).into_response();
+    let (app, _) = writing::<D>(database.instance().await, millis(0), doubt);
+    assert_eq!(send(&app, post("k")).await.header("request-outcome"), "unknown");
+}
+
 async fn a_transaction_kept_past_the_reply_commits_nothing<D: Database>(database: D) {
     let dedupe = database.instance().await;
     let impatient = dedupe.clone().store_timeout(millis(500)).unwrap();
@@ -225,4 +235,24 @@ async fn a_flood_of_duplicates_holds_no_connections<D: Database>(database: D) {
     release.notify_one();
     assert!(flood.await.unwrap().iter().all(|reply| reply.status == 200));
     assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn nothing_outlives_a_transaction_on_a_postgres_connection() {
+    let database = Postgres::new().await;
+    let options = PgConnectOptions::clone(&database.pool.connect_options());
+    let pool = PgPoolOptions::new()
+        .max_connections(1)
+        .connect_lazy_with(options.statement_cache_capacity(0));
+    let dedupe = Dedupe::transactional(PgStore::new(pool.clone()).await.unwrap());
+    let (app, _) =
+        writing::<Postgres>(dedupe, millis(0), |_| StatusCode::BAD_GATEWAY.into_response());
+    for expected in ["502", "201", "201 replayed"] {
+        assert_eq!(ask(&app, "k").await, expected);
+        let leftovers = "SELECT (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()) \
+            + (SELECT count(*) FROM pg_prepared_statements) \
+            + (SELECT count(*) FROM pg_settings WHERE source = 'session')";
+        assert_eq!(sqlx::query_scalar::<_, i64>(leftovers).fetch_one(&pool).await.unwrap(), 0);
+    }
 }

@@ -89,7 +89,7 @@ macro_rules! bind_record {
     };
 }
 
-/// Implements `Store` for a type whose `reader` and `writer` methods lend connections. `$unlocked`
+/// Implements `Store` for a type with a `pool`, whose `reader` and `writer` lend connections. `$unlocked`
 /// makes a subquery lock its rows, and pass over those that others have locked.
 macro_rules! impl_store {
     ($store:ty, $connection:ty, $unlocked:literal) => {
@@ -167,7 +167,7 @@ macro_rules! impl_store {
                 paged(Vec::new(), move |after: Vec<u8>| async move {
                     let query = sqlx::query(sql).bind(after).bind(namespace).bind(PAGE as i64);
                     let mut records = Vec::new();
-                    for row in query.fetch_all(&mut *self.reader().await?).await.map_err(failed)? {
+                    for row in query.fetch_all(&self.pool).await.map_err(failed)? {
                         let scope: &[u8] = row.try_get("scope").map_err(failed)?;
                         let key: &str = row.try_get("key").map_err(failed)?;
                         let id = RecordId::new(namespace, scope, &key.parse().map_err(|_| damaged())?);

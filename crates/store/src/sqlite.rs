@@ -1,15 +1,6 @@
-use std::{
-    fmt, mem,
-    ops::{Deref, DerefMut},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, mem, path::Path, sync::Arc, time::Duration};
 
-use sqlx::{
-    Connection, Executor, Sqlite, SqliteConnection, SqlitePool, pool::PoolConnection,
-    sqlite::SqliteConnectOptions,
-};
+use sqlx::{Connection, Executor, SqliteConnection, SqlitePool, sqlite::SqliteConnectOptions};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard, OwnedMutexGuard};
 use tower_steady_dedupe::{
     Listing, Record, RecordId, Store, StoreError, TransactionalStore,
@@ -26,8 +17,8 @@ macro_rules! now {
 
 /// Records in a SQLite database, which the processes of one host may share.
 ///
-/// It puts the database in WAL mode, and writes through one connection of its own with
-/// `synchronous = FULL`. SQLite has one writer, so transactions queue, in order, from the moment
+/// It puts the database in WAL mode, and takes two connections out of the pool for itself. It writes
+/// through one, with `synchronous = FULL`. SQLite has one writer, so transactions queue, in order, from the moment
 /// that their work asks for them.
 ///
 /// ```
@@ -46,6 +37,8 @@ pub struct SqliteStore {
     /// A transaction takes the connection out, and puts it back only if it ends cleanly.
     /// Otherwise the connection is closed, which rolls back, and the next writer opens another.
     writer: Arc<Mutex<Option<SqliteConnection>>>,
+    /// The pool would test a connection before and after each look-up, which triples its cost.
+    reader: Arc<Mutex<Option<SqliteConnection>>>,
 }
 
 impl SqliteStore {
@@ -70,12 +63,10 @@ impl SqliteStore {
     /// If the database cannot be opened or changed, or a later release has migrated it.
     pub async fn new(pool: SqlitePool) -> Result<Self, StoreError> {
         const EXISTS: &str = "SELECT count(*) > 0 FROM sqlite_schema WHERE name = 'steady_schema'";
-        let store = Self { pool, writer: Arc::default() };
-        let mut connection = store.reader().await?;
+        let mut connection = pool.acquire().await.map_err(failed)?;
         use_wal(&mut connection).await?;
         migrate(&mut connection, EXISTS, "BEGIN IMMEDIATE").await?;
-        drop(connection);
-        Ok(store)
+        Ok(Self { pool, writer: Arc::default(), reader: Arc::default() })
     }
 
     /// The pool, for the application's other queries.
@@ -83,36 +74,43 @@ impl SqliteStore {
         &self.pool
     }
 
-    /// The writer if it is idle, since its cache is warm and the pool would test a connection.
-    async fn reader(&self) -> Result<Reader<'_>, StoreError> {
-        if let Ok(writer) = self.writer.try_lock()
-            && let Ok(writer) = MutexGuard::try_map(writer, Option::as_mut)
-        {
-            return Ok(Reader::Writer(writer));
+    /// The writer if it is idle, since its cache is warm.
+    async fn reader(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, StoreError> {
+        match self.writer.try_lock().ok().filter(|writer| writer.is_some()) {
+            Some(writer) => self.lend(writer).await,
+            None => self.lend(self.reader.lock().await).await,
         }
-        self.pool.acquire().await.map(Reader::Pooled).map_err(StoreError::unwritten)
     }
 
     async fn writer(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, StoreError> {
-        let mut writer = self.writer.lock().await;
-        let connection = self.take_or_connect(&mut writer).await?;
-        Ok(MutexGuard::map(writer, |writer| writer.insert(connection)))
+        self.lend(self.writer.lock().await).await
+    }
+
+    async fn lend<'a>(
+        &self,
+        mut place: MutexGuard<'a, Option<SqliteConnection>>,
+    ) -> Result<MappedMutexGuard<'a, SqliteConnection>, StoreError> {
+        let connection = self.take_or_connect(&mut place).await?;
+        Ok(MutexGuard::map(place, |place| place.insert(connection)))
     }
 
     async fn take_or_connect(
         &self,
-        writer: &mut Option<SqliteConnection>,
+        place: &mut Option<SqliteConnection>,
     ) -> Result<SqliteConnection, StoreError> {
         let connect = async {
             let mut connection = self.pool.acquire().await?.detach();
-            connection.execute("PRAGMA synchronous = FULL").await?;
+            // Keys are random, so each commit dirties another page for a checkpoint to write.
+            connection
+                .execute("PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 4000")
+                .await?;
             // Transactions begin and end below in batches of statements, which sqlx does not
             // count. Left believing that one is open, it nests the work's own as savepoints.
             mem::forget(connection.begin().await?);
             connection.execute("COMMIT").await?;
             Ok::<_, sqlx::Error>(connection)
         };
-        match writer.take() {
+        match place.take() {
             Some(connection) => Ok(connection),
             None => Box::pin(connect).await.map_err(StoreError::unwritten),
         }
@@ -131,31 +129,6 @@ async fn use_wal(connection: &mut SqliteConnection) -> Result<(), StoreError> {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     Ok(())
-}
-
-enum Reader<'a> {
-    Writer(MappedMutexGuard<'a, SqliteConnection>),
-    Pooled(PoolConnection<Sqlite>),
-}
-
-impl Deref for Reader<'_> {
-    type Target = SqliteConnection;
-
-    fn deref(&self) -> &SqliteConnection {
-        match self {
-            Self::Writer(connection) => connection,
-            Self::Pooled(connection) => connection,
-        }
-    }
-}
-
-impl DerefMut for Reader<'_> {
-    fn deref_mut(&mut self) -> &mut SqliteConnection {
-        match self {
-            Self::Writer(connection) => connection,
-            Self::Pooled(connection) => connection,
-        }
-    }
 }
 
 impl_store!(SqliteStore, SqliteConnection, "");

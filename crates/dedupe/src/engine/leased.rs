@@ -1,6 +1,6 @@
 //! Leased mode: renew while the work runs, then complete behind the fence.
 
-use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 use tower_steady_core::Context;
@@ -11,7 +11,7 @@ use super::{
     flights::Flight,
     rules::{self, Fate},
     time::{from_now, poll_until},
-    work::perform,
+    work,
 };
 use crate::{Answer, Finished, Intent, Operation, Record, RecordId, store::Fence};
 
@@ -43,15 +43,16 @@ impl<C: Send + 'static> Engine<C> {
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
         let operation = Operation::leased(intent.id.clone(), lease.abandoned.clone());
-        let mut work = pin!(perform(context, || work(operation)));
-        let mut ended = match poll_until(|| from_now(self.settings.lease / 3), work.as_mut()).await
-        {
-            Some(ended) => ended,
-            None => tokio::select! {
-                biased;
-                ended = work => ended,
-                never = Box::pin(self.renew(&intent.id, &lease)) => match never {},
-            },
+        let mut ended = {
+            let mut work = pin!(work::start(context, || work(operation)));
+            // Most work ends before its first renewal, and needs only this one timer.
+            let first_due = || from_now(self.settings.lease / 3).min(work::limit(context));
+            match poll_until(first_due, work.as_mut()).await {
+                Some(ended) => ended,
+                None => {
+                    Box::pin(self.renewing(&intent.id, &lease, work::finish(context, work))).await
+                }
+            }
         };
         let fate = rules::leased(ended.exit, lease.abandoned.is_some());
         let next = match fate {
@@ -75,14 +76,17 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     /// Work that loses its lease is left to finish: cancelling it would only be a second crash.
-    async fn renew(&self, id: &RecordId, lease: &Lease) -> Infallible {
-        loop {
-            match self.swap(id, lease.fence(), Some(&lease.record)).await {
-                Ok(true) => sleep(self.settings.lease / 3).await,
-                Ok(false) => pending().await,
-                Err(_) => sleep(self.settings.lease / 10).await,
+    async fn renewing<F: Future>(&self, id: &RecordId, lease: &Lease, work: F) -> F::Output {
+        let renew = async {
+            loop {
+                match self.swap(id, lease.fence(), Some(&lease.record)).await {
+                    Ok(true) => sleep(self.settings.lease / 3).await,
+                    Ok(false) => return pending().await,
+                    Err(_) => sleep(self.settings.lease / 10).await,
+                }
             }
-        }
+        };
+        tokio::select! { biased; ended = work => ended, never = renew => never }
     }
 
     pub(super) fn swap_later(

@@ -1,6 +1,6 @@
 //! What the engine shows of its work.
 
-use std::{collections::BTreeMap, sync::OnceLock};
+use std::{collections::BTreeMap, fmt, sync::OnceLock};
 
 use metrics::{Counter, counter};
 use tower_steady_core::layer::Tally;
@@ -43,5 +43,7 @@ impl Meter {
 }
 
 pub(super) fn span(id: &RecordId) -> Span {
-    tracing::info_span!("steady.dedupe", operation_id = %id.key().operation_id(), dedupe.result = field::Empty)
+    // Hashed only if shown: with tracing's `log` feature, even a disabled span evaluates its fields.
+    let operation_id = fmt::from_fn(|f| write!(f, "{}", id.key().operation_id()));
+    tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty)
 }

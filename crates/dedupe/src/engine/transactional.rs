@@ -11,7 +11,7 @@ use super::{
     flights::Flight,
     rules::{self, Fate},
     time::{Patience, within},
-    work::perform,
+    work,
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
@@ -40,7 +40,7 @@ impl<C: Send + 'static> Engine<C> {
         let slot = Slot { hold: Some(hold), stage: Stage::Untaken, keep_writes: false, patience };
         let slot = Arc::new(Mutex::new(slot));
         let operation = Operation::transactional(intent.id.clone(), slot.clone());
-        let mut ended = perform(context, || work(operation)).await;
+        let mut ended = work::finish(context, work::start(context, || work(operation))).await;
 
         let (hold, stage, keep_writes) = match self.take_back(slot).await {
             Ok(parts) => parts,
@@ -110,7 +110,11 @@ impl<C: Send + 'static> Engine<C> {
         let error = match within(timeout, hold.commit(record, undo)).await {
             Ok(()) => return Ok(()),
             Err(error) if error.may_have_written() => error,
-            Err(error) => return Err(Uncommitted::Failed(error)),
+            // Under snapshot isolation, a rival's record may show only now.
+            Err(error) => {
+                let rival = self.get(&intent.id).await.ok().flatten();
+                return Err(rival.map_or(Uncommitted::Failed(error), Uncommitted::Lost));
+            }
         };
         // The commit got no reply. Whoever can hold the key knows that the transaction is over,
         // and then the record says how it ended.

@@ -4,6 +4,7 @@ use std::{mem, panic::AssertUnwindSafe, pin::pin};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use tokio::time::Instant;
 use tower_steady_core::Context;
 
 use super::{
@@ -19,25 +20,35 @@ pub(super) struct Ended<T> {
     value: Option<T>,
 }
 
-/// Runs work under `context` until it returns, panics or reaches the context's deadline.
-pub(super) async fn perform<T, F: Future<Output = Finished<T>>>(
+/// Runs work under `context` until it returns or panics.
+pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     context: &Context,
-    start: impl FnOnce() -> F,
+    work: impl FnOnce() -> F,
 ) -> Ended<T> {
-    let work = pin!(AssertUnwindSafe(context.scope(async { start().await })).catch_unwind());
-    let deadline = || context.deadline().expect("all work has a limit");
-    let exit = match poll_until(deadline, work).await {
-        Some(Ok(Finished { ending, data, value })) => {
-            return Ended { exit: Exit::Returned(ending), data, value: Some(value) };
+    match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
+        Ok(Finished { ending, data, value }) => {
+            Ended { exit: Exit::Returned(ending), data, value: Some(value) }
         }
-        Some(Err(_)) => Exit::Panicked,
-        None => Exit::TimedOut,
-    };
-    tracing::error!(?exit, "an operation's work did not return");
-    Ended { exit, data: Bytes::new(), value: None }
+        Err(_) => Ended::early(Exit::Panicked),
+    }
+}
+
+/// Awaits what [`start`] gave, and cancels it at the context's deadline.
+pub(super) async fn finish<T>(context: &Context, work: impl Future<Output = Ended<T>>) -> Ended<T> {
+    let ended = poll_until(|| limit(context), pin!(work)).await;
+    ended.unwrap_or_else(|| Ended::early(Exit::TimedOut))
+}
+
+pub(super) fn limit(context: &Context) -> Instant {
+    context.deadline().expect("all work has a limit")
 }
 
 impl<T> Ended<T> {
+    fn early(exit: Exit) -> Self {
+        tracing::error!(?exit, "an operation's work did not return");
+        Self { exit, data: Bytes::new(), value: None }
+    }
+
     pub(super) fn record(&mut self, state: State, intent: &Intent) -> Record {
         Record::new(state, intent.fingerprint, mem::take(&mut self.data), intent.retention)
     }

@@ -1,6 +1,6 @@
-use std::future::poll_fn;
+use std::{future::poll_fn, pin::pin};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tower_steady_core::BoxError;
@@ -27,24 +27,35 @@ impl Content {
         if size.lower() > limit as u64 {
             return Ok(Self::TooLarge(Box::new(Body::new(body))));
         }
-        // Most bodies are one chunk of a known size, which this does not copy.
         if size.upper().is_some_and(|upper| upper <= limit as u64) {
-            return Self::collect(body).await;
+            return Self::read_all(body).await;
         }
-        let mut body = Buffered::new(body);
-        poll_fn(|cx| body.poll_fill(limit, cx)).await;
-        if !body.is_drained() {
-            return Ok(Self::TooLarge(Box::new(Body::new(body))));
-        }
-        Box::pin(Self::collect(body)).await
+        Box::pin(async move {
+            let mut body = Buffered::new(body);
+            poll_fn(|cx| body.poll_fill(limit, cx)).await;
+            if body.is_drained() {
+                return Self::read_all(body).await;
+            }
+            Ok(Self::TooLarge(Box::new(Body::new(body))))
+        })
+        .await
     }
 
-    async fn collect(body: impl AnyBody) -> Result<Self, BoxError> {
-        let whole = body.collect().await.map_err(Into::into)?;
-        Ok(Self::Whole {
-            trailers: whole.trailers().cloned().map(Box::new),
-            data: whole.to_bytes(),
-        })
+    /// Most bodies are one chunk, which this neither copies nor queues.
+    async fn read_all(body: impl AnyBody) -> Result<Self, BoxError> {
+        let (mut body, mut data, mut trailers) = (pin!(body), Bytes::new(), None);
+        while let Some(frame) = body.frame().await {
+            match frame.map_err(Into::into)?.into_data() {
+                Ok(chunk) if data.is_empty() => data = chunk,
+                Ok(chunk) => {
+                    let mut joined = BytesMut::from(data);
+                    joined.extend_from_slice(&chunk);
+                    data = joined.freeze();
+                }
+                Err(frame) => trailers = frame.into_trailers().ok().map(Box::new),
+            }
+        }
+        Ok(Self::Whole { data, trailers })
     }
 
     /// The data, unless it is too large.

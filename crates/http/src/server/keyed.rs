@@ -12,7 +12,10 @@ use super::{
     respond::{self, Rejection},
     transaction::Unkeyed,
 };
-use crate::{Body, Problem, headers::is_grpc};
+use crate::{
+    Body, Problem,
+    headers::{GRPC_STATUS, is_grpc},
+};
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
 const GRPC_READ_AHEAD: usize = 16;
@@ -113,12 +116,19 @@ where
 fn settle<E>(finding: Reconciled, grpc: bool) -> Option<Handled<E>> {
     match finding {
         Reconciled::NotApplied => None,
-        Reconciled::Applied(reply) => Some(finish(reply.map(Content::from), usize::MAX, false)),
+        Reconciled::Applied(reply) => Some(vouched_for(reply)),
         Reconciled::Unknown => {
             let value = Ok(Box::new(respond::outcome_unknown(grpc)));
             Some(Finished { ending: Ending::Unknown, data: Bytes::new(), value })
         }
     }
+}
+
+/// A reply given in a crashed handler's place. It has no trailers, so gRPC's `OK` is added.
+pub(super) fn vouched_for<E>(reply: Response<Bytes>) -> Handled<E> {
+    let needs_status = is_grpc(reply.headers()) && !reply.headers().contains_key(GRPC_STATUS);
+    let trailers = needs_status.then(|| Box::new([(GRPC_STATUS, 0.into())].into_iter().collect()));
+    finish(reply.map(|data| Content::Whole { data, trailers }), usize::MAX, false)
 }
 
 fn finish<E>(reply: Response<Content>, max_reply: usize, unrouted: bool) -> Handled<E> {

@@ -4,9 +4,11 @@ use bytes::Bytes;
 use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
-use tower_steady_dedupe::{Dedupe, Listing, RecordId, Resolution, StoreError, store::Records};
+use tower_steady_dedupe::{
+    Dedupe, Ending, Finished, Listing, RecordId, Resolution, StoreError, store::Records,
+};
 
-use super::{Deduped, KeyRule, Scope, StatusRoute, recorded};
+use super::{Deduped, KeyRule, Scope, StatusRoute, keyed};
 use crate::headers::IDEMPOTENCY_KEY;
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
@@ -56,7 +58,8 @@ pub(super) struct Settings {
 
 /// What was found to have become of a request whose handler crashed.
 pub enum Reconciled {
-    /// It took effect, or was refused. This becomes its recorded reply.
+    /// It took effect, or was refused. This becomes its recorded reply. For gRPC, give the content
+    /// type and the framed message; the status is `OK` unless a header says otherwise.
     Applied(Response<Bytes>),
     /// It had no effect, so it may run.
     NotApplied,
@@ -160,14 +163,10 @@ impl<C: Send + 'static> DedupeLayer<C> {
         let resolution = match finding {
             Reconciled::Unknown => return Ok(false),
             Reconciled::NotApplied => Resolution::NotApplied,
-            Reconciled::Applied(reply) => {
-                let data =
-                    recorded::encode(reply.status(), reply.headers(), Some(reply.body()), None);
-                match reply.status().as_u16() {
-                    ..400 => Resolution::Succeeded(data),
-                    _ => Resolution::Refused(data),
-                }
-            }
+            Reconciled::Applied(reply) => match keyed::vouched_for::<()>(reply) {
+                Finished { ending: Ending::Success, data, .. } => Resolution::Succeeded(data),
+                Finished { data, .. } => Resolution::Refused(data),
+            },
         };
         self.0.dedupe.resolve(id, resolution, self.0.settings.retention).await
     }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Body, Problem,
-    headers::{GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, forbid_retry, is_grpc},
+    headers::{GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, forbid_retry, is_grpc, says},
 };
 
 /// A request that the layer refuses, and why.
@@ -79,7 +79,9 @@ fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Respons
         Ending::Refusal | Ending::Deferral => annotate(&mut response, None, true),
         Ending::NotApplied | Ending::Failure | Ending::Unknown => {
             let futile = ran.retries_spent || !ran.key_is_free;
-            annotate(&mut response, Some(ran.may_have_applied), futile);
+            // The handler may know of an effect that no rollback reaches.
+            let admitted = says(response.headers(), REQUEST_OUTCOME, "unknown");
+            annotate(&mut response, Some(ran.may_have_applied || admitted), futile);
         }
     }
     Ok(response)
