@@ -98,7 +98,7 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
     let writer = pool.clone();
     let bare = Router::new().route("/charges", post(async move |_: Bytes| write_charge!(&writer)));
     let apps = [bare.with_state(()), three_commits(pool.clone()).await, on_postgres(&store)];
-    for (clients, requests) in [(1, 300), (16, 640)] {
+    for (clients, requests) in [(1, 200), (16, 480)] {
         let load = Load::new(Keys::New, clients, requests);
         let [bare, three, ours] =
             race(load, async |n| apps[n].clone().into()).await.map(per_second);

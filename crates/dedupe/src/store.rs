@@ -84,6 +84,11 @@ pub trait TransactionalStore: Store {
         id: &RecordId,
         limit: Duration,
     ) -> Result<Begun<Self::Connection>, StoreError>;
+
+    /// Whether `begin` would find the key busy. This is what a waiting duplicate keeps asking.
+    async fn is_held(&self, _id: &RecordId) -> Result<bool, StoreError> {
+        Ok(false)
+    }
 }
 
 /// What [`TransactionalStore::begin`] came to.

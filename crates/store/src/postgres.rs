@@ -1,7 +1,7 @@
 use std::{fmt, time::Duration};
 
 use sqlx::{
-    AssertSqlSafe, Connection, Executor, FromRow, PgConnection, PgPool, Postgres, Row, Transaction,
+    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, Transaction,
     pool::PoolConnection,
 };
 use tower_steady_dedupe::{
@@ -9,7 +9,7 @@ use tower_steady_dedupe::{
     store::{Begun, Fence, Hold, Records, async_trait},
 };
 
-use crate::sql::{self, bind_record, columns, failed, impl_store, insert, live, select};
+use crate::sql::{bind_record, columns, failed, impl_store, insert, live, select};
 
 /// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
 /// compared against an index.
@@ -76,39 +76,33 @@ impl TransactionalStore for PgStore {
         id: &RecordId,
         limit: Duration,
     ) -> Result<Begun<PgConnection>, StoreError> {
-        // A statement of its own, so that it sees whatever the lock's last holder committed.
-        const LOOK: &str = concat!(
-            "SELECT found.*, current_setting('steady.held')::bool AS held, ",
-            "current_setting('transaction_read_only')::bool AS read_only ",
-            "FROM (SELECT) AS one LEFT JOIN (",
-            select!(),
-            ") AS found ON true"
-        );
-        let lock = i64::from_be_bytes(*id.digest().first_chunk().expect("16 bytes"));
+        const DUPLICATE: &str = "ST001";
+        let (digest, lock) = (u128::from_be_bytes(*id.digest()), lock_key(id));
         let idle = limit.as_millis().clamp(1, i32::MAX as u128);
-        // One round trip, and only numbers are written into it. The table's id keeps the locks of
-        // two schemas apart. The timeout frees the key of a host that vanished without a word.
+        // One round trip, with only numbers written into it. sqlx gives no rows back from the
+        // start of a transaction, so a duplicate can only be told by an error.
         let begin = format!(
-            "BEGIN; SET LOCAL idle_in_transaction_session_timeout = {idle}; \
-             SELECT set_config('steady.held', pg_try_advisory_xact_lock(\
-                '{lock}'::bigint # 'steady_records'::regclass::oid::bigint)::text, true); \
-             SAVEPOINT steady"
+            r"BEGIN; CALL steady_hold(E'\\x{digest:032x}', '{lock}', '{idle}'); SAVEPOINT steady"
         );
-        let mut transaction =
-            self.pool.begin_with(AssertSqlSafe(begin)).await.map_err(StoreError::unwritten)?;
-        let look = sqlx::query(LOOK).bind(&id.digest()[..]).fetch_one(&mut *transaction);
-        let row = look.await.map_err(failed)?;
-        if row.try_get::<Option<i16>, _>("version").map_err(failed)?.is_some() {
-            return sql::record(FromRow::from_row(&row).map_err(failed)?).map(Begun::Found);
+        match self.pool.begin_with(AssertSqlSafe(begin)).await {
+            Ok(transaction) => Ok(Begun::Held(Box::new(PgHold { id: id.clone(), transaction }))),
+            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(DUPLICATE) => {
+                Ok(self.get(id).await?.map_or(Begun::Busy, Begun::Found))
+            }
+            Err(error) => Err(StoreError::unwritten(error)),
         }
-        if row.try_get("read_only").map_err(failed)? {
-            return Err(StoreError::unwritten("the database is read-only"));
-        }
-        if !row.try_get::<bool, _>("held").map_err(failed)? {
-            return Ok(Begun::Busy);
-        }
-        Ok(Begun::Held(Box::new(PgHold { id: id.clone(), transaction })))
     }
+
+    async fn is_held(&self, id: &RecordId) -> Result<bool, StoreError> {
+        const PROBE: &str = "SELECT NOT pg_try_advisory_xact_lock_shared(\
+            $1 # 'steady_records'::regclass::oid::bigint)";
+        let probe = sqlx::query_scalar(PROBE).bind(lock_key(id));
+        probe.fetch_one(&self.pool).await.map_err(StoreError::unwritten)
+    }
+}
+
+fn lock_key(id: &RecordId) -> i64 {
+    i64::from_be_bytes(*id.digest().first_chunk().expect("a digest has 16 bytes"))
 }
 
 #[derive(Debug)]

@@ -44,36 +44,37 @@ impl<C: Send + 'static> Engine<C> {
             }
         };
         loop {
-            let found = if let Some(store) = &self.transactions {
+            let record = if let Some(store) = &self.transactions {
                 match Box::pin(self.begin(&**store, &intent.id)).await? {
                     Begun::Held(hold) => return Ok((flight, Claim::Hold(hold))),
-                    Begun::Busy => None,
-                    Begun::Found(record) => Some(record),
+                    Begun::Busy => {
+                        Box::pin(self.await_holder(&intent.id, &mut patience)).await?;
+                        continue;
+                    }
+                    Begun::Found(record) => record,
                 }
             } else {
                 let lease = self.new_lease(intent, None);
                 match self.claim(&intent.id, &lease.record).await {
                     // A driver that resends a claim finds the first copy.
-                    Ok(Some(record)) if record.token != lease.record.token => Some(record),
+                    Ok(Some(record)) if record.token != lease.record.token => record,
                     Ok(_) => return Ok((flight, Claim::Lease(lease))),
                     Err(error) => return Err(self.withdraw(intent, flight, lease, error)),
                 }
             };
-            if let Some(record) = found {
-                match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
-                    Found::Answer(answer) => {
-                        flight.land(record);
-                        return Err(answer);
-                    }
-                    Found::Wait => {}
-                    Found::TakeOver => {
-                        let fence = Fence { token: record.token, lapsed: true };
-                        let lease = self.new_lease(intent, Some(record));
-                        match Box::pin(self.swap(&intent.id, fence, Some(&lease.record))).await {
-                            Ok(true) => return Ok((flight, Claim::Lease(lease))),
-                            Ok(false) => {}
-                            Err(error) => return Err(self.withdraw(intent, flight, lease, error)),
-                        }
+            match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
+                Found::Answer(answer) => {
+                    flight.land(record);
+                    return Err(answer);
+                }
+                Found::Wait => {}
+                Found::TakeOver => {
+                    let fence = Fence { token: record.token, lapsed: true };
+                    let lease = self.new_lease(intent, Some(record));
+                    match Box::pin(self.swap(&intent.id, fence, Some(&lease.record))).await {
+                        Ok(true) => return Ok((flight, Claim::Lease(lease))),
+                        Ok(false) => {}
+                        Err(error) => return Err(self.withdraw(intent, flight, lease, error)),
                     }
                 }
             }
@@ -91,6 +92,24 @@ impl<C: Send + 'static> Engine<C> {
         let timeout = self.settings.store_timeout;
         let limit = self.settings.work_limit.saturating_add(timeout);
         within(timeout, store.begin(id, limit)).await
+    }
+
+    pub(super) async fn is_held(&self, id: &RecordId) -> Result<bool, StoreError> {
+        let Some(store) = &self.transactions else { return Ok(false) };
+        within(self.settings.store_timeout, store.is_held(id)).await
+    }
+
+    async fn await_holder<T>(
+        &self,
+        id: &RecordId,
+        patience: &mut Patience,
+    ) -> Result<(), Answer<T>> {
+        while patience.pause().await {
+            if !self.is_held(id).await? {
+                return Ok(());
+            }
+        }
+        Err(Answer::InProgress)
     }
 
     fn new_lease(&self, intent: &Intent, abandoned: Option<Record>) -> Lease {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Dedupe;
 use crate::{
     Listing, Record, RecordId, Resolution, State, Status, StoreError,
-    store::{Begun, Fence, Records},
+    store::{Fence, Records},
 };
 
 impl<C: Send + 'static> Dedupe<C> {
@@ -25,20 +25,12 @@ impl<C: Send + 'static> Dedupe<C> {
     ///
     /// If the store fails.
     pub async fn status(&self, id: &RecordId) -> Result<Status, StoreError> {
-        let running_here = self.0.shared.flights.has(id);
-        let found = match &self.0.transactions {
-            Some(store) if !running_here => match self.0.begin(&**store, id).await? {
-                Begun::Held(_) => None,
-                Begun::Busy => return Ok(Status::Running),
-                Begun::Found(record) => Some(record),
-            },
-            _ => self.get(id).await?,
-        };
-        Ok(match found {
+        let held = self.0.shared.flights.has(id) || self.0.is_held(id).await?;
+        Ok(match self.get(id).await? {
             Some(record) if record.state != State::Running || record.is_abandoned() => {
                 Status::Recorded(record)
             }
-            None if !running_here => Status::Absent,
+            None if !held => Status::Absent,
             _ => Status::Running,
         })
     }

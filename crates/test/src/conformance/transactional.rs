@@ -39,7 +39,13 @@ pub async fn check_transactions<S: TransactionalStore>(
                     assert_same(hold.open().await.expect("opening"), &done, "a key has one holder");
                 }
                 Begun::Found(found) => assert_same(Some(found), &done, "a rival gets the record"),
-                Begun::Busy => {}
+                Begun::Busy => {
+                    let held = store.is_held(&id).await.expect("probing");
+                    assert!(
+                        held || get(store, &id).await.is_some(),
+                        "a busy key is seen to be held"
+                    );
+                }
             }
         };
         let commit = async {
@@ -52,6 +58,7 @@ pub async fn check_transactions<S: TransactionalStore>(
             panic!("a committed key cannot be held again");
         };
         assert_same(Some(found), &done, "the record commits");
+        assert!(!store.is_held(&new_id()).await.expect("probing"), "a free key is not held");
     }
 
     for dropped in [false, true] {
