@@ -3,12 +3,15 @@ use std::{
     time::Duration,
 };
 
-use tower_steady_core::{ConfigError, layer::lock};
+use tower_steady_core::{ConfigError, Safety, layer::lock};
 
 /// When to send another copy of a read that has not answered. The first answer wins and the
 /// others are cancelled. Each copy is an attempt, charged to the budget like a retry.
 #[derive(Clone, Debug)]
-pub struct Hedge(Trigger);
+pub struct Hedge {
+    trigger: Trigger,
+    repeatable_writes: bool,
+}
 
 #[derive(Clone, Debug)]
 enum Trigger {
@@ -29,30 +32,40 @@ struct Latencies {
 impl Hedge {
     /// After a fixed `delay`.
     pub fn after(delay: Duration) -> Self {
-        Self(Trigger::Delay(delay))
+        Self { trigger: Trigger::Delay(delay), repeatable_writes: false }
     }
 
     /// Once a read is slower than `percentile` (such as 95.0) of the last 2,000. Nothing is
     /// hedged until 100 have answered.
     pub fn at_percentile(percentile: f64) -> Self {
-        Self(Trigger::Percentile(percentile, Arc::default()))
+        Self { trigger: Trigger::Percentile(percentile, Arc::default()), repeatable_writes: false }
+    }
+
+    /// Also hedges writes that are safe to repeat, for a dependency whose owner allows their
+    /// copies to overlap.
+    pub fn including_repeatable_writes(self) -> Self {
+        Self { repeatable_writes: true, ..self }
+    }
+
+    pub(crate) fn covers(&self, safety: Safety) -> bool {
+        safety == Safety::Read || self.repeatable_writes && safety == Safety::Repeatable
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        let Trigger::Percentile(percentile, _) = self.0 else { return Ok(()) };
+        let Trigger::Percentile(percentile, _) = self.trigger else { return Ok(()) };
         let problem = format_args!("must be a percentile from 50 to below 100, not {percentile}");
         ConfigError::check((50.0..100.0).contains(&percentile), "hedge", problem)
     }
 
     pub(crate) fn delay(&self) -> Option<Duration> {
-        match &self.0 {
+        match &self.trigger {
             Trigger::Delay(delay) => Some(*delay),
             Trigger::Percentile(_, latencies) => lock(latencies).threshold,
         }
     }
 
     pub(crate) fn observe(&self, latency: Duration) {
-        let Trigger::Percentile(percentile, latencies) = &self.0 else { return };
+        let Trigger::Percentile(percentile, latencies) = &self.trigger else { return };
         let Latencies { ring, seen, threshold } = &mut *lock(latencies);
         match ring.get_mut(*seen % SAMPLES) {
             Some(oldest) => *oldest = latency,

@@ -150,7 +150,8 @@ impl Ledger {
 
     #[cold]
     fn stopped(&mut self, stop: Stop) -> Report {
-        if stop == Stop::Cancelled && self.flying > 0 {
+        // The call was dropped, or a hedge was.
+        if self.flying > 0 {
             self.course.doubt();
         }
         let report = self.course.report(stop, self.enclosure.below());

@@ -6,7 +6,7 @@ use std::{
 
 use tower::Service;
 use tower_steady_core::{
-    BoxError, Safety,
+    BoxError,
     layer::{Ask, Moment, Timer},
 };
 
@@ -44,7 +44,7 @@ where
     #[inline]
     pub(crate) fn start_race(&self) -> Option<Box<Race<S::Future, P::Held>>> {
         let hedge = self.policy().hedge.as_ref()?;
-        (self.ledger.course.safety == Safety::Read).then(|| {
+        hedge.covers(self.ledger.course.safety).then(|| {
             let next = hedge.delay().map(|delay| (self.ledger.course.started + delay, delay));
             Box::new(Race { flights: Vec::new(), next, launch: None, timer: Timer::default() })
         })
@@ -66,11 +66,14 @@ where
             let allowed = self.ledger.course.has_attempts_left(self.policy());
             let Some((due, delay)) = race.next.filter(|_| allowed) else { return Poll::Pending };
             ready!(race.timer.poll_until(due, cx));
+            let now = Moment::now();
             if !self.config.protocol.can_hedge(&self.saved) {
-                race.stop_hedging();
+                // The first attempt may yet send the rest of the body: look again, ever less often.
+                let pause = (now - self.ledger.course.started).max(Duration::from_millis(1));
+                let may_yet = self.config.protocol.can_rebuild(&self.saved);
+                race.next = may_yet.then_some((now + pause, delay));
                 continue;
             }
-            let now = Moment::now();
             let launch =
                 race.launch.get_or_insert_with(|| self.ask(Ask::between(now.into(), now.into())));
             let launched = ready!(self.poll_launch(launch, cx));

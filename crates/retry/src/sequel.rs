@@ -25,7 +25,7 @@ impl Sequel {
         replayed: bool,
     ) -> Self {
         ledger.tell_retrying(false);
-        ledger.flying = 1;
+        ledger.flying += 1;
         // A stream must not keep a retry's place for as long as it lives.
         let unrecorded = permit.map(|permit| permit.finish(Signal::Healthy)).is_none();
         Self { ledger, sent_at, replayed, unrecorded, ended: None }
@@ -82,6 +82,7 @@ impl Sequel {
         if self.ended.is_some() {
             return;
         }
+        self.ledger.flying -= 1;
         let signal = match stop {
             Some(_) => self.ledger.absorb(verdict, self.sent_at, true).1,
             None => Signal::Healthy,
