@@ -3,5 +3,7 @@
 mod calls;
 mod collection;
 mod deadlines;
+mod grpcio;
+mod service_config;
 mod streams;
 mod support;

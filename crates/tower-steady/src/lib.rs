@@ -43,6 +43,8 @@ mod stack;
 mod tonic;
 
 pub use policy::{Policy, Retrier};
+#[cfg(feature = "service-config")]
+pub use policy::{ServiceConfig, ServiceConfigError};
 #[cfg(feature = "settings")]
 pub use registry::Registry;
 pub use stack::{ResponseBody, Stack, Steady};

@@ -1,4 +1,6 @@
 mod retrier;
+#[cfg(feature = "service-config")]
+mod service_config;
 
 use std::time::Duration;
 
@@ -11,6 +13,8 @@ use tower_steady_idempotency::IdempotencyKeyLayer;
 use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
 
 pub use self::retrier::Retrier;
+#[cfg(feature = "service-config")]
+pub use self::service_config::{ServiceConfig, ServiceConfigError};
 use crate::Stack;
 
 /// What you know of one HTTP or gRPC dependency. See the [crate's example](crate).
@@ -25,6 +29,8 @@ pub struct Policy {
     dedupe_window: Option<Duration>,
     budget: Option<Budget>,
     seed: Option<u64>,
+    #[cfg(feature = "service-config")]
+    service_config: Option<ServiceConfig>,
 }
 
 impl Policy {
@@ -40,6 +46,8 @@ impl Policy {
             dedupe_window: None,
             budget: None,
             seed: None,
+            #[cfg(feature = "service-config")]
+            service_config: None,
         }
     }
 
@@ -178,6 +186,8 @@ impl Policy {
     /// Names a setting that makes no sense, or that contradicts another.
     pub fn build(mut self) -> Result<Stack, ConfigError> {
         self.check()?;
+        #[cfg(feature = "service-config")]
+        self.apply_service_config()?;
         let budget = self.budget.unwrap_or_default().or_named(&self.rules.name);
         self.rules.dedupes = self.dedupe_window.is_some();
         self.rules.makes_keys = self.rules.dedupes;

@@ -144,9 +144,14 @@ impl Route {
         Self { path: path.into(), ..Self::default() }
     }
 
-    fn matches<B>(&self, request: &Request<B>) -> bool {
-        let below = request.uri().path().strip_prefix(&self.path);
+    /// Whether `path` is this route's, or under it.
+    pub fn covers(&self, path: &str) -> bool {
+        let below = path.strip_prefix(&self.path);
         below.is_some_and(|below| below.is_empty() || self.path.ends_with('/'))
+    }
+
+    fn matches<B>(&self, request: &Request<B>) -> bool {
+        self.covers(request.uri().path())
             && self.method.as_ref().is_none_or(|method| method == request.method())
     }
 
