@@ -11,6 +11,8 @@ use crate::RetryPolicy;
 
 /// With no deadline, the longest that a server's hint, an "in progress" or the budget may hold a call.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// What a chain of services may lose of a timeout by writing it in whole milliseconds.
+const ROUNDING: Duration = Duration::from_millis(10);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is known of one call so far.
@@ -118,9 +120,12 @@ impl Course {
 
     /// What a failed attempt says of the dependency's health.
     pub(crate) fn signal(&self, ended: &Ended, now: Moment) -> Signal {
-        // A server that is told our deadline gives up just ahead of it.
+        // A server that is told our deadline gives up ahead of it, by a margin and a rounding
+        // for each hop below. A failure that leaves no time for another may be only that echo.
         let out_of_callers_time = !self.own_deadline
-            && self.deadline.is_some_and(|deadline| deadline.at - now <= (now - ended.sent_at) / 4);
+            && self
+                .deadline
+                .is_some_and(|deadline| deadline.at - now <= now - ended.sent_at + ROUNDING);
         match (ended.verdict.advice, ended.verdict.effect) {
             (Advice::Final, Effect::NotSent | Effect::Unknown) => Signal::Neutral,
             (Advice::Final | Advice::InProgress, _) => Signal::Healthy,
