@@ -82,6 +82,11 @@ impl Context {
         self.frame.below().retrying > 0
     }
 
+    /// Whether a call made under this context got as far as its retry layer, and did not succeed.
+    pub fn has_failed_calls(&self) -> bool {
+        self.frame.below().failures > 0
+    }
+
     /// Puts this context in scope whenever `future` runs. The deadline binds the calls that it
     /// makes; the future itself is not cancelled.
     pub fn scope<F: Future>(&self, future: F) -> Scoped<F> {

@@ -106,6 +106,15 @@ pub fn forbid_retry(headers: &mut HeaderMap) {
     }
 }
 
+/// Takes from a handler's reply what may be a child's word on its own request. A child that was
+/// not run, or was replayed, says nothing of what the handler did first; only its doubt carries.
+pub(crate) fn disown(fields: &mut HeaderMap) {
+    fields.remove(IDEMPOTENT_REPLAYED);
+    if !says(fields, REQUEST_OUTCOME, "unknown") {
+        fields.remove(REQUEST_OUTCOME);
+    }
+}
+
 /// A header's text, without the white space around it.
 pub(crate) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {
     Some(headers.get(name)?.to_str().unwrap_or_default().trim())

@@ -155,6 +155,7 @@ impl Ledger {
             self.course.doubt();
         }
         let report = self.course.report(stop, self.enclosure.below());
+        self.child.tell(|below| below.failures += 1);
         if self.course.safety != Safety::Read
             && matches!(report.outcome, Outcome::NotSent | Outcome::Failed)
         {

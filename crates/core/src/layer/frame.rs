@@ -52,6 +52,8 @@ pub struct Below {
     pub unrepeatable: usize,
     /// Calls that are retrying, or that failed with their retries spent.
     pub retrying: usize,
+    /// Calls that ended without a success.
+    pub failures: usize,
 }
 
 impl Frame {

@@ -12,6 +12,7 @@ use super::shed::Slot;
 use crate::{
     Buffered, Problem,
     headers::{self, GRPC_STATUS, REQUEST_OUTCOME},
+    proxy::Proxied,
 };
 
 pin_project! {
@@ -93,17 +94,17 @@ fn speak_for_children<B>(response: &mut Response<B>, context: &Context) {
     if !grpc_failure && !crate::client::is_failure(response.status()) {
         return;
     }
-    // A report means that the handler returned a child's response as its own. The child's "not
-    // sent" says nothing of what the handler did first.
-    let child_in_doubt =
-        response.extensions_mut().remove::<Report>().map(|report| report.outcome.is_unknown());
+    // A handler may return a child's response whole, or only copy its headers.
+    let child = response.extensions_mut().remove::<Report>();
+    let proxied = response.extensions().get::<Proxied>().is_some();
     let headers = response.headers_mut();
-    if child_in_doubt == Some(true)
+    if child.as_ref().is_some_and(|report| report.outcome.is_unknown())
         || (headers.contains_key(REQUEST_OUTCOME) && context.may_have_applied())
     {
         headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
-    } else if child_in_doubt.is_some() {
-        headers.remove(REQUEST_OUTCOME);
+    }
+    if child.is_some() || (context.has_failed_calls() && !proxied) {
+        headers::disown(headers);
     }
     if context.retries_spent() {
         headers::forbid_retry(headers);

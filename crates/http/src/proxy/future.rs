@@ -9,7 +9,7 @@ use http::{Response, StatusCode, Version, header::CONTENT_LENGTH};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Report};
 
-use super::{ProxyBody, failure};
+use super::{Proxied, ProxyBody, failure};
 use crate::{Buffered, OutcomeExt, headers::GRPC_STATUS};
 
 pin_project! {
@@ -58,6 +58,9 @@ fn answer<R>(result: Result<Response<R>, Error>, grpc: bool) -> Response<ProxyBo
     } else {
         // An inbound layer would take a response with a report for a child's, and doubt it.
         head.extensions.remove::<Report>();
+        if report.stop.is_some() {
+            head.extensions.insert(Proxied);
+        }
         failure::describe(&mut head.headers, &report);
     }
     Response::from_parts(head, ProxyBody { body, open })

@@ -116,6 +116,10 @@ impl<S: Clone> Clone for ProxyService<S> {
     }
 }
 
+/// Marks a proxy's failure, whose headers are true of the whole request.
+#[derive(Clone, Copy)]
+pub(crate) struct Proxied;
+
 /// Removes the fields that `unwanted` picks, and those that describe only one connection.
 fn strip(fields: &mut http::HeaderMap, unwanted: impl Fn(&http::HeaderName) -> bool) {
     let is_hop_by_hop = headers::hop_by_hop(fields);

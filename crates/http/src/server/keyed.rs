@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Body, Problem,
-    headers::{GRPC_STATUS, is_grpc},
+    headers::{GRPC_STATUS, disown, is_grpc},
 };
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
@@ -133,6 +133,8 @@ pub(super) fn vouched_for<E>(reply: Response<Bytes>) -> Handled<E> {
 
 fn finish<E>(reply: Response<Content>, max_reply: usize, unrouted: bool) -> Handled<E> {
     let (mut head, mut body) = reply.into_parts();
+    disown(&mut head.headers);
+    body.trailers().into_iter().for_each(disown);
     let ending = judge::ending(&mut head, &mut body, unrouted);
     let (kept, trailers) = match &body {
         Content::Whole { data, trailers } => {
