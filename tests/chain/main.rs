@@ -1,0 +1,9 @@
+//! Deadlines, keys, outcomes and retries across a chain of services.
+
+mod deadlines;
+mod health;
+mod keys;
+mod outcomes;
+mod retries;
+mod shedding;
+mod support;
