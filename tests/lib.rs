@@ -1,3 +1,5 @@
 //! What the integration tests share.
 
+#[cfg(doctest)]
+mod manual;
 pub mod services;

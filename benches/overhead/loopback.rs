@@ -38,7 +38,7 @@ fn client<B: http_body::Body<Data: Send> + Send>() -> Client<HttpConnector, B> {
     Client::builder(TokioExecutor::new()).build(connector)
 }
 
-async fn read(
+pub(crate) async fn read(
     response: Response<impl http_body::Body<Error: Into<BoxError>>>,
 ) -> Result<(), BoxError> {
     response.into_body().collect().await.map(drop).map_err(Into::into)

@@ -2,6 +2,7 @@
 //!
 //! `cargo bench --bench overhead -- TEXT` runs only the rows that hold `TEXT`.
 
+mod clients;
 mod generic;
 mod harness;
 mod loopback;
@@ -48,6 +49,10 @@ fn main() {
     table.row("POST, 960 KiB streamed", ONE, Target::None, || web::streamed(60));
     table.row("POST, 1,000 dependencies", ONE, Target::None, || web::dependencies(1_000));
 
+    table.section("Other clients");
+    table.row("reqwest-middleware", ONE, Target::OfFastest(0.5), clients::reqwest_middleware);
+    table.row("tonic, unary", ONE, Target::None, clients::tonic);
+
     table.section("Each part");
     generic::each_layer(&mut table, ONE);
     generic::hedging(&mut table, ONE);
@@ -61,6 +66,9 @@ fn main() {
         let load = Load::new(1, Tasks::InFlight(calls));
         table.row("hyper", load, Target::Throughput(0.97), || loopback::hyper(server.clone()));
     }
+
+    let load = Load::new(1, Tasks::InFlight(32));
+    table.row("reqwest", load, Target::OfFastest(0.5), || clients::reqwest(&server));
 
     // Last, since every clock read in the process is slower once a clock has been paused.
     table.section("The failure path");

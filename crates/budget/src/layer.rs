@@ -34,15 +34,21 @@ use crate::Budget;
 /// assert_eq!(budget.snapshot().calls, 1);
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct BudgetLayer {
-    budget: Budget,
+    budget: Shared<dyn RetryBudget>,
+}
+
+impl Default for BudgetLayer {
+    fn default() -> Self {
+        Self::new(Budget::default())
+    }
 }
 
 impl BudgetLayer {
     /// Every service that this layer makes shares `budget`.
     pub fn new(budget: Budget) -> Self {
-        Self { budget }
+        Self { budget: Shared::new(budget.inner) }
     }
 }
 
@@ -50,7 +56,7 @@ impl<S> Layer<S> for BudgetLayer {
     type Service = BudgetService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BudgetService { inner, budget: Shared::new(self.budget.inner.clone()) }
+        BudgetService { inner, budget: self.budget.clone() }
     }
 }
 

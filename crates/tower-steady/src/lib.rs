@@ -6,7 +6,7 @@
 //! ```
 //! use std::time::Duration;
 //! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-//! use tower::{Layer, ServiceExt};
+//! use tower::Layer;
 //! use tower_steady::{Outcome, OutcomeExt, Policy, http::Body};
 //! # use tower_steady_test::{Fault, Proxy};
 //!
@@ -21,13 +21,22 @@
 //!     .layer(Client::builder(TokioExecutor::new()).build_http());
 //!
 //! // The first reply is lost, and the retry carries the same key.
-//! let result = payments.oneshot(http::Request::post(url).body(Body::from("amount=5"))?).await;
+//! let result = payments.send(http::Request::post(url).body(Body::from("amount=5"))?).await;
 //! assert_eq!((result.outcome(), result.report().attempts), (Outcome::Succeeded, 2));
 //! # Ok(()) }
 //! ```
 //!
 //! The stack is [`DeadlineLayer`], [`IdempotencyKeyLayer`], [`BudgetLayer`] and [`RetryLayer`], in
 //! that order. Each also works alone, on any request type.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `reqwest`, `reqwest-middleware`, `tonic` | Those clients; for tonic, servers too |
+//! | `service-config` | Policies from gRPC service config JSON |
+//! | `settings` | Policies from a TOML file, and a registry that reloads them |
+//! | `dedupe` | Run-once for messages, steps and slots, and the client's journal |
+//! | `server`, `axum` | The dedupe layer for HTTP and gRPC servers, and its axum extractors |
+//! | `sqlite`, `postgres`, `redis` | Durable stores |
 
 #[cfg(feature = "dedupe")]
 pub mod journal;

@@ -5,7 +5,7 @@ mod service_config;
 use std::time::Duration;
 
 use http::HeaderName;
-use tower_steady_budget::Budget;
+use tower_steady_budget::{Budget, BudgetLayer};
 use tower_steady_core::{ConfigError, Safety};
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_http::{Classifier, Http, Route, Rules};
@@ -200,6 +200,7 @@ impl Policy {
             deadline: deadline.covering(http),
             key: self.dedupe_window.into_iter().fold(key, IdempotencyKeyLayer::dedupe_window),
             retry: self.seed.into_iter().fold(retry, RetryLayer::seeded),
+            budget_layer: BudgetLayer::new(budget.clone()),
             budget,
         })
     }

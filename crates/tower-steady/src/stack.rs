@@ -1,13 +1,64 @@
-use tower_layer::Layer;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use tower::{
+    Layer, Service, ServiceExt,
+    util::{Oneshot, Ready},
+};
 use tower_steady_budget::{Budget, BudgetLayer, BudgetService};
+use tower_steady_core::{BoxError, Error};
 use tower_steady_deadline::{DeadlineLayer, DeadlineService};
-use tower_steady_http::{Buffered, Http, Timed};
+use tower_steady_http::{Body, Buffered, Http, Timed};
 use tower_steady_idempotency::{IdempotencyKeyLayer, IdempotencyKeyService};
 use tower_steady_retry::{RetryLayer, RetryService};
 
-/// The transport `S` inside a [`Stack`].
-pub type Steady<S> =
+type Layers<S> =
     DeadlineService<IdempotencyKeyService<BudgetService<RetryService<S, Http>>, Http>, Http>;
+
+/// The transport `S` inside a [`Stack`]: a `Service` for requests with any body. Clones are cheap,
+/// and share one budget.
+#[derive(Clone, Debug)]
+pub struct Steady<S>(Layers<S>);
+
+impl<S> Steady<S> {
+    /// Makes one call on a clone of the service, which suits a client in shared state.
+    pub fn send<B>(&self, request: Request<B>) -> Oneshot<Self, Request<B>>
+    where
+        Self: Service<Request<B>> + Clone,
+    {
+        self.clone().oneshot(request)
+    }
+
+    /// As [`ServiceExt::ready`], which could not tell what body the request will have.
+    pub fn ready(&mut self) -> Ready<'_, Self, Request<Body>>
+    where
+        Self: Service<Request<Body>>,
+    {
+        ServiceExt::ready(self)
+    }
+}
+
+impl<S, B, R> Service<Request<B>> for Steady<S>
+where
+    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = Error;
+    type Future = <Layers<S> as Service<Request<B>>>::Future;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Service::<Request<B>>::poll_ready(&mut self.0, cx)
+    }
+
+    #[inline(always)]
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        self.0.call(request)
+    }
+}
 
 /// A response's body as a [`Steady`] service gives it, where the transport's is `B`.
 pub type ResponseBody<B> = Timed<Buffered<B>>;
@@ -16,12 +67,14 @@ pub type ResponseBody<B> = Timed<Buffered<B>>;
 /// one budget.
 ///
 /// It takes requests with any body, and gives the transport an [`http::Body`](crate::http::Body).
-/// Put signing and authentication between it and the transport, so that they run for each attempt.
+/// Put signing and authentication between it and the transport, so that they run for each attempt,
+/// and anything that follows redirects outside it.
 #[derive(Clone, Debug)]
 pub struct Stack {
     pub(crate) deadline: DeadlineLayer<Http>,
     pub(crate) key: IdempotencyKeyLayer<Http>,
     pub(crate) budget: Budget,
+    pub(crate) budget_layer: BudgetLayer,
     pub(crate) retry: RetryLayer<Http>,
 }
 
@@ -36,7 +89,6 @@ impl<S> Layer<S> for Stack {
     type Service = Steady<S>;
 
     fn layer(&self, transport: S) -> Steady<S> {
-        (&self.deadline, &self.key, BudgetLayer::new(self.budget.clone()), &self.retry)
-            .layer(transport)
+        Steady((&self.deadline, &self.key, &self.budget_layer, &self.retry).layer(transport))
     }
 }

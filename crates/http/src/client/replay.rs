@@ -76,7 +76,7 @@ where
         });
         let mut saved = Pooled::<Saved>::default();
         saved.head.copy(request);
-        saved.body = request.body_mut().save(&self.quota);
+        saved.body = request.body_mut().save(&self.rules.quota);
         (saved.route, saved.rpc) = (route, Rpc::of(request, &self.rules, route));
         (saved, safety)
     }

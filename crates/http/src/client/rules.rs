@@ -27,7 +27,6 @@ use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
 #[derive(Clone, Debug)]
 pub struct Http {
     pub(super) rules: Arc<Rules>,
-    pub(super) quota: Arc<Quota>,
 }
 
 impl Http {
@@ -36,10 +35,10 @@ impl Http {
     /// # Errors
     ///
     /// Names a route's setting that makes no sense.
-    pub fn new(rules: Rules) -> Result<Self, ConfigError> {
+    pub fn new(mut rules: Rules) -> Result<Self, ConfigError> {
         rules.routes.iter().try_for_each(Route::check)?;
-        let quota = Arc::new(Quota::new(rules.replay_per_request, rules.replay_total));
-        Ok(Self { rules: Arc::new(rules), quota })
+        rules.quota = Arc::new(Quota::new(rules.replay_per_request, rules.replay_total));
+        Ok(Self { rules: Arc::new(rules) })
     }
 }
 
@@ -78,6 +77,7 @@ pub struct Rules {
     pub classifiers: Vec<Classifier>,
     /// Exceptions for some requests. The most specific one that matches applies.
     pub routes: Vec<Route>,
+    pub(super) quota: Arc<Quota>,
 }
 
 impl Default for Rules {
@@ -95,6 +95,7 @@ impl Default for Rules {
             collect_up_to: None,
             classifiers: Vec::new(),
             routes: Vec::new(),
+            quota: Arc::new(Quota::new(0, 0)),
         }
     }
 }
@@ -116,8 +117,12 @@ impl Rules {
 }
 
 /// Settings for the requests to one path, in place of the dependency's.
+///
+/// ```
+/// # use {std::time::Duration, tower_steady_http::Route};
+/// let exports = Route { deadline: Some(Duration::from_secs(60)), ..Route::new("/v1/exports/") };
+/// ```
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Route {
     /// Matches this path exactly or, if it ends in `/`, everything under it.
     pub path: String,

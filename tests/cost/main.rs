@@ -1,0 +1,102 @@
+//! What a warm success allocates, and how large its future is. Times are the benchmarks' job.
+
+use std::{convert::Infallible, time::Duration};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{Empty, Full};
+use tokio::task::yield_now;
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use tower_steady::{
+    BudgetLayer, DeadlineLayer, IdempotencyKey, IdempotencyKeyLayer, InboundLayer, Policy,
+    RetryLayer, RetryPolicy, retry::Cloned,
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+const CALLS: u64 = 100;
+
+/// Allocations in each call, once the pools are warm.
+fn allocations<S: Service<R, Error: Into<BoxError>>, R>(
+    mut service: S,
+    request: impl Fn() -> R,
+) -> u64 {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    let mut run = || {
+        runtime.block_on(async {
+            for _ in 0..CALLS {
+                let ready = service.ready().await.map_err(Into::into).unwrap();
+                ready.call(request()).await.map_err(Into::into).unwrap();
+            }
+        });
+    };
+    run();
+    allocation_counter::measure(run).count_total.div_ceil(CALLS)
+}
+
+async fn answer<R, T: Default>(_: R) -> Result<T, Infallible> {
+    yield_now().await;
+    Ok(T::default())
+}
+
+fn future_size<S: Service<R>, R>(_: &S) -> usize {
+    size_of::<S::Future>()
+}
+
+#[test]
+fn the_generic_layers_allocate_nothing_together_or_alone() {
+    type Keyed = Option<IdempotencyKey>;
+    let bare = service_fn(answer::<Keyed, ()>);
+    let policy = RetryPolicy { attempt_timeout: Some(SECOND), ..RetryPolicy::default() };
+    let deadline = DeadlineLayer::new(5 * SECOND);
+    let key = IdempotencyKeyLayer::field("bank", |key: &mut Keyed| key).dedupe_window(60 * SECOND);
+    let (budget, retry) =
+        (BudgetLayer::default(), RetryLayer::with_policy(Cloned::new(), policy).unwrap());
+    let stack = ServiceBuilder::new().layer((&deadline, &key, &budget, &retry)).service(bare);
+    assert!(
+        future_size(&stack) <= future_size(&bare) + size_of::<Keyed>() + 160,
+        "{}",
+        future_size(&stack)
+    );
+
+    let counts = [
+        allocations(stack, || None),
+        allocations(deadline.layer(bare), || None),
+        allocations(key.layer(bare), || None),
+        allocations(budget.layer(bare), || None),
+        allocations(retry.layer(bare), || None),
+    ];
+    assert_eq!(counts, [0; 5]);
+}
+
+#[test]
+fn an_http_call_allocates_only_its_key_however_large_it_is() {
+    let stack =
+        Policy::new("bank").deadline(5 * SECOND).attempt_timeout(SECOND).dedupe_window(60 * SECOND);
+    let stack = stack.build().unwrap();
+    for (method, headers, body, added) in
+        [("GET", 1, 0, 0), ("POST", 1, 0, 1), ("POST", 40, 1 << 20, 1)]
+    {
+        let body: &[u8] = vec![0; body].leak();
+        let uri = http::Uri::from_static("http://bank.test/charges");
+        let request = || {
+            let request = Request::builder().method(method).uri(uri.clone());
+            let request = (0..headers)
+                .fold(request, |request, index| request.header(format!("x-{index}"), index));
+            request.body(Full::new(Bytes::from_static(body))).unwrap()
+        };
+        let bare = allocations(service_fn(answer::<_, Response<Empty<Bytes>>>), request);
+        let steady =
+            allocations(stack.layer(service_fn(answer::<_, Response<Empty<Bytes>>>)), request);
+        assert_eq!(steady - bare, added, "{method} with {headers} headers");
+    }
+}
+
+#[test]
+fn the_inbound_layer_allocates_only_its_context() {
+    let service = InboundLayer::new(SECOND).layer(service_fn(answer::<_, Response<()>>));
+    assert_eq!(allocations(service, || Request::new(())), 1);
+}

@@ -1,0 +1,15 @@
+//! Every Rust snippet in the README and the manual is a doctest.
+
+macro_rules! pages {
+    ($($name:ident $path:literal)*) => { $(#[doc = include_str!($path)] mod $name {})* };
+}
+
+pages! {
+    readme "../README.md"
+    budgets "../docs/budgets.md"
+    clients "../docs/clients.md"
+    queues "../docs/queues.md"
+    servers "../docs/servers.md"
+    stores "../docs/stores.md"
+    testing "../docs/testing.md"
+}
