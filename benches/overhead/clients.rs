@@ -48,6 +48,7 @@ impl Middleware for AttemptTimeout {
 
 fn builder() -> reqwest::ClientBuilder {
     // Another package may have turned on reqwest's TLS, which then wants a provider.
+    #[expect(deprecated, reason = "no connection here uses TLS")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::Client::builder().no_proxy()
 }
@@ -123,7 +124,7 @@ pub(crate) fn tonic() -> Vec<Entrant> {
             + Clone
             + Send
             + 'static,
-        B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send,
+        B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
     {
         let post = web::posts(Uri::from_static("http://ledger.test/ledger.Ledger/Post"), 1, 0);
         entrant(name, service.map_err(Into::into).and_then(crate::loopback::read), move || {
