@@ -34,7 +34,9 @@ fn allocations<S: Service<R, Error: Into<BoxError>>, R>(
         });
     };
     run();
-    allocation_counter::measure(run).count_total.div_ceil(CALLS)
+    let total = allocation_counter::measure(run).count_total;
+    assert!(total % CALLS <= 2, "only the runtime may allocate besides, but there were {total}");
+    total / CALLS
 }
 
 async fn answer<R, T: Default>(_: R) -> Result<T, Infallible> {
