@@ -90,18 +90,19 @@ impl Frame {
         lock(&self.state).below
     }
 
-    fn draw(&self, step: Step) -> IdempotencyKey {
+    fn draw(&self, step: &[&[u8]]) -> IdempotencyKey {
         let from_parent =
             || self.parent.as_ref().map_or_else(IdempotencyKey::random, |parent| parent.draw(step));
         match &mut lock(&self.state).keys {
             Keys::Inherited => from_parent(),
             Keys::Derived { seed, occurrences } => {
+                let step = digest(step);
                 let occurrence = occurrences.entry(step).or_default();
                 *occurrence += 1;
                 IdempotencyKey::from_parts(&[seed, &step, &occurrence.to_le_bytes()])
             }
             Keys::Remembered(steps) => {
-                let drawn = steps.entry(step).or_default();
+                let drawn = steps.entry(digest(step)).or_default();
                 if drawn.used == drawn.keys.len() {
                     drawn.keys.push(from_parent());
                 }
@@ -122,7 +123,7 @@ impl fmt::Debug for Frame {
 /// attempt of an enclosing retry and each run of an enclosing operation, and otherwise random.
 #[inline]
 pub fn next_key(step: &[&[u8]]) -> IdempotencyKey {
-    Frame::current().map_or_else(IdempotencyKey::random, |frame| frame.draw(digest(step)))
+    Frame::current().map_or_else(IdempotencyKey::random, |frame| frame.draw(step))
 }
 
 /// A frame, ready to be put in scope.

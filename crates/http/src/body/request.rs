@@ -2,7 +2,7 @@ use std::{
     any::Any,
     fmt, mem,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, PoisonError},
     task::{Context, Poll, Waker, ready},
 };
 
@@ -59,7 +59,9 @@ impl Kind {
         match self {
             Self::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Memory(bytes) => Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),
-            Self::Stream(stream) => Pin::new(&mut *lock(stream)).poll_frame(cx),
+            Self::Stream(stream) => {
+                Pin::new(stream.get_mut().unwrap_or_else(PoisonError::into_inner)).poll_frame(cx)
+            }
             Self::Recorded(reader) => reader.poll_frame(cx),
         }
     }

@@ -6,7 +6,10 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Response};
 use pin_project_lite::pin_project;
-use tower_steady_core::{Context, Report, Scoped, layer::Timer};
+use tower_steady_core::{
+    Context, Report, Scoped,
+    layer::{Moment, Timer},
+};
 
 use super::shed::Slot;
 use crate::{
@@ -29,6 +32,7 @@ pin_project! {
 #[derive(Debug)]
 struct Running {
     context: Context,
+    deadline: Option<Moment>,
     timer: Timer,
     grpc: bool,
     _slot: Option<Slot>,
@@ -39,7 +43,13 @@ impl<F: Future> InboundFuture<F> {
         let handler = Some(context.scope(handler));
         Self {
             handler,
-            running: Some(Running { context, timer: Timer::default(), grpc, _slot: slot }),
+            running: Some(Running {
+                deadline: context.deadline().map(Moment::from),
+                context,
+                timer: Timer::default(),
+                grpc,
+                _slot: slot,
+            }),
             refusal: None,
         }
     }
@@ -68,7 +78,7 @@ where
             let refusal = this.refusal.take().expect("polled after completion");
             return Poll::Ready(Ok(refusal.map(Buffered::from_bytes)));
         };
-        let mut result = match (handler.poll(cx), running.context.deadline()) {
+        let mut result = match (handler.poll(cx), running.deadline) {
             (Poll::Ready(result), _) => result.map(|response| response.map(Buffered::new)),
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(deadline)) => {
