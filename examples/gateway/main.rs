@@ -51,7 +51,8 @@ struct Gateway {
 async fn main() -> ExitCode {
     // Nothing here exports spans, so none is made.
     let events = filter_fn(|what| what.is_event() && *what.level() <= tracing::Level::INFO);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(events).init();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false);
+    log.finish().with(events).init();
     let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };
     eprintln!("gateway: {error}");
     ExitCode::FAILURE
