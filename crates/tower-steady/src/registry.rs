@@ -7,7 +7,7 @@ use std::{
 
 use http::uri::Authority;
 use tokio::time::Instant;
-use tower_steady_budget::{Budget, BudgetBuilder, Dial};
+use tower_steady_budget::{Budget, BudgetBuilder, BudgetLayer, Dial};
 use tower_steady_core::layer::lock;
 
 use crate::{
@@ -130,7 +130,8 @@ impl Registry {
         let Entry { settings, stack, authorities } = entries.get_mut(name)?;
         let dials = [&self.dial, stack.budget.dial()];
         let budget = authorities.budget(authority, settings.budget().name(name), dials);
-        Some(Stack { budget: budget.unwrap_or_else(|| stack.budget.clone()), ..stack.clone() })
+        let budget = budget.unwrap_or_else(|| stack.budget.clone());
+        Some(Stack { budget_layer: BudgetLayer::new(budget.clone()), budget, ..stack.clone() })
     }
 
     /// The dial of every dependency, present and future.
