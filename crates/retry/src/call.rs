@@ -108,7 +108,7 @@ where
         self.ledger.flying -= 1;
         let plan = flight.plan();
         plan.span.judged(&verdict, |span| {
-            result.iter().for_each(|held| self.config.protocol.describe(held, span))
+            result.as_ref().is_ok_and(|held| self.config.protocol.describe(held, span))
         });
         let failure = (verdict.effect != Effect::Succeeded).then(|| Box::new(verdict));
         Poll::Ready(Judged { result, failure, sent_at: plan.sent_at, permit: plan.permit.take() })

@@ -97,8 +97,11 @@ pub trait Judge<Req, Res>: Replay<Req> {
         false
     }
 
-    /// Records what is safe to show of a response in its attempt's span.
-    fn describe(&self, _held: &Self::Held, _span: &Span) {}
+    /// Records what is safe to show of a response in its attempt's span, and says whether that
+    /// included `error.type`. An exporter would send a field that is recorded twice as two.
+    fn describe(&self, _held: &Self::Held, _span: &Span) -> bool {
+        false
+    }
 
     /// Whether a response that passed has its verdict still to come. It then goes to
     /// [`follow`](Self::follow) in place of [`finish`](Self::finish).

@@ -56,8 +56,9 @@ impl Traced {
 
     /// Closes an attempt's span.
     #[inline]
-    pub(crate) fn judged(&mut self, verdict: &Verdict, describe: impl FnOnce(&Span)) {
+    pub(crate) fn judged(&mut self, verdict: &Verdict, describe: impl FnOnce(&Span) -> bool) {
         let Some(span) = self.0.take() else { return };
+        let named = describe(&span);
         if verdict.effect != Effect::Succeeded {
             let kind = match verdict.advice {
                 Advice::Transient => "transient",
@@ -65,10 +66,9 @@ impl Traced {
                 Advice::InProgress => "in-progress",
                 _ => "final",
             };
-            span.record("otel.status_code", "ERROR").record("error.type", kind);
+            span.record("otel.status_code", "ERROR").record("error.type", (!named).then_some(kind));
             tracing::debug!(parent: &*span, effect = ?verdict.effect, kind, "attempt failed");
         }
-        describe(&span);
     }
 
     /// Closes a call's span.

@@ -84,8 +84,8 @@ where
             && headers::says(held.headers(), headers::IDEMPOTENT_REPLAYED, "true")
     }
 
-    fn describe(&self, held: &Self::Held, span: &tracing::Span) {
-        super::trace::response(span, held.status(), held.headers());
+    fn describe(&self, held: &Self::Held, span: &tracing::Span) -> bool {
+        super::trace::response(span, held.status(), held.headers())
     }
 
     #[inline]

@@ -28,13 +28,13 @@ pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
     )
 }
 
-pub(super) fn response(span: &Span, status: StatusCode, headers: &HeaderMap) {
+pub(super) fn response(span: &Span, status: StatusCode, headers: &HeaderMap) -> bool {
     span.record("http.response.status_code", i64::from(status.as_u16()));
     span.record(
         "rpc.grpc.status_code",
         headers::text(headers, GRPC_STATUS).and_then(|code| code.parse::<i64>().ok()),
     );
-    if status::is_failure(status) {
-        span.record("error.type", status.as_str());
-    }
+    let failed = status::is_failure(status);
+    span.record("error.type", failed.then(|| status.as_str()));
+    failed
 }
