@@ -76,7 +76,8 @@ fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
     Ok(item.bare_item.as_string().ok_or(MalformedKey::Quoting)?.as_str().parse()?)
 }
 
-/// Writes a key bare, as most servers expect, unless only quotes would keep it whole.
+/// Writes a key bare, as most servers expect, unless only quotes would keep it whole. The value is
+/// marked sensitive, so `Debug` hides it.
 pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
     let bytes = key.as_bytes();
     let text = if bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
@@ -85,7 +86,9 @@ pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
     } else {
         Bytes::copy_from_slice(bytes)
     };
-    HeaderValue::from_maybe_shared(text).expect("keys are printable ASCII")
+    let mut value = HeaderValue::from_maybe_shared(text).expect("keys are printable ASCII");
+    value.set_sensitive(true);
+    value
 }
 
 /// Whether these are the headers of a gRPC request or response.
