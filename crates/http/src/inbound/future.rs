@@ -10,8 +10,9 @@ use tower_steady_core::{
     Context, Report, Scoped,
     layer::{Moment, Timer},
 };
+use tracing::Span;
 
-use super::shed::Slot;
+use super::{shed::Slot, trace};
 use crate::{
     Buffered, Problem,
     headers::{self, GRPC_STATUS, REQUEST_OUTCOME},
@@ -26,6 +27,7 @@ pin_project! {
         handler: Option<Scoped<F>>,
         running: Option<Running>,
         refusal: Option<Box<Response<Bytes>>>,
+        span: Span,
     }
 }
 
@@ -39,7 +41,13 @@ struct Running {
 }
 
 impl<F: Future> InboundFuture<F> {
-    pub(super) fn running(handler: F, context: Context, slot: Option<Slot>, grpc: bool) -> Self {
+    pub(super) fn running(
+        handler: F,
+        context: Context,
+        slot: Option<Slot>,
+        grpc: bool,
+        span: Span,
+    ) -> Self {
         let handler = Some(context.scope(handler));
         Self {
             handler,
@@ -51,16 +59,18 @@ impl<F: Future> InboundFuture<F> {
                 _slot: slot,
             }),
             refusal: None,
+            span,
         }
     }
 
-    pub(super) fn refused(problem: Problem, detail: &str, grpc: bool) -> Self {
+    pub(super) fn refused(problem: Problem, detail: &str, grpc: bool, span: Span) -> Self {
         let mut response = problem.response(grpc, detail);
         response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
         if problem == Problem::Overloaded {
             headers::forbid_retry(response.headers_mut());
         }
-        Self { handler: None, running: None, refusal: Some(Box::new(response)) }
+        trace::answered(&span, Some(&response));
+        Self { handler: None, running: None, refusal: Some(Box::new(response)), span }
     }
 }
 
@@ -72,6 +82,7 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
+        let _entered = this.span.enter();
         let (Some(handler), Some(running)) =
             (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
         else {
@@ -92,6 +103,7 @@ where
         if let Ok(response) = &mut result {
             speak_for_children(response, &running.context);
         }
+        trace::answered(this.span, result.as_ref().ok());
         this.handler.set(None);
         *this.running = None;
         Poll::Ready(result)

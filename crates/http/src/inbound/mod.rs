@@ -3,6 +3,7 @@
 mod asked;
 mod future;
 mod shed;
+mod trace;
 
 use std::{
     sync::Arc,
@@ -14,7 +15,6 @@ use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::Context;
-use tracing::{Instrument, instrument::Instrumented};
 
 pub use self::future::InboundFuture;
 use self::shed::{Load, Slot};
@@ -138,7 +138,7 @@ where
 {
     type Response = Response<Buffered<R>>;
     type Error = S::Error;
-    type Future = InboundFuture<Instrumented<S::Future>>;
+    type Future = InboundFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -147,21 +147,14 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (head, body) = request.into_parts();
         let grpc = headers::is_grpc(&head.headers);
+        let span = trace::request(&head, grpc, &self.layer.key_header);
         match self.layer.admit(&head) {
             Ok((context, slot)) => {
-                let span = tracing::info_span!(
-                    "steady.inbound",
-                    attempt = asked::earlier_attempts(&head.headers) + 1,
-                    operation_id = headers::read_key(&head.headers, &self.layer.key_header)
-                        .ok()
-                        .flatten()
-                        .map(|key| tracing::field::display(key.operation_id())),
-                );
                 let request = Request::from_parts(head, body);
                 let handler = span.in_scope(|| context.in_scope(|| self.inner.call(request)));
-                InboundFuture::running(handler.instrument(span), context, slot, grpc)
+                InboundFuture::running(handler, context, slot, grpc, span)
             }
-            Err((problem, detail)) => InboundFuture::refused(problem, &detail, grpc),
+            Err((problem, detail)) => InboundFuture::refused(problem, &detail, grpc, span),
         }
     }
 }

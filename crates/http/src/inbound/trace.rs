@@ -1,0 +1,50 @@
+//! A request's span, by OpenTelemetry's conventions. It leaves out the path and the query, which
+//! can hold secrets.
+
+use http::{HeaderName, Response, request::Parts};
+use tracing::{
+    Span,
+    field::{self, Empty},
+};
+
+use super::asked;
+use crate::{Problem, client::grpc, headers};
+
+pub(super) fn request(head: &Parts, grpc: bool, key_header: &HeaderName) -> Span {
+    let rpc = || grpc.then(|| head.uri.path().trim_start_matches('/'));
+    let key = || headers::read_key(&head.headers, key_header).ok().flatten();
+    tracing::info_span!(
+        "steady.inbound",
+        otel.kind = "server",
+        otel.name = rpc().unwrap_or(head.method.as_str()),
+        attempt = asked::earlier_attempts(&head.headers) + 1,
+        http.request.method = head.method.as_str(),
+        rpc.method = rpc(),
+        operation_id = key().map(|key| field::display(key.operation_id())),
+        http.response.status_code = Empty,
+        rpc.grpc.status_code = Empty,
+        problem = Empty,
+        error.type = Empty,
+        otel.status_code = Empty,
+    )
+}
+
+/// Records the response's head; `None` if the service gave an error. A refusal such as a 404 is
+/// the caller's error and not the server's.
+pub(super) fn answered<B>(span: &Span, response: Option<&Response<B>>) {
+    if span.is_disabled() {
+        return;
+    }
+    let fail = |kind: &str| _ = span.record("otel.status_code", "ERROR").record("error.type", kind);
+    let Some(response) = response else { return fail("_OTHER") };
+    let (status, code) = (response.status(), grpc::code(response.headers()));
+    span.record("http.response.status_code", i64::from(status.as_u16()))
+        .record("rpc.grpc.status_code", code.map(i64::from))
+        .record("problem", Problem::of(response.headers()).map(Problem::name));
+    match code {
+        // UNKNOWN, DEADLINE_EXCEEDED, UNIMPLEMENTED, INTERNAL, UNAVAILABLE, DATA_LOSS
+        Some(code @ (2 | 4 | 12..=15)) => fail(&code.to_string()),
+        _ if status.is_server_error() => fail(status.as_str()),
+        _ => {}
+    }
+}
