@@ -1,5 +1,6 @@
 //! Deadlines, keys, outcomes and retries across a chain of services.
 
+mod buffers;
 mod deadlines;
 mod health;
 mod keys;
