@@ -22,6 +22,7 @@ pub struct Intent {
 impl Intent {
     /// The operation `id`, which asks for `fingerprint`. Duplicates are recognised until
     /// `retention` after it finishes.
+    #[inline]
     pub fn new(id: RecordId, fingerprint: Fingerprint, retention: Duration) -> Self {
         Self { id, fingerprint, retention, note: Bytes::new(), issued: None }
     }

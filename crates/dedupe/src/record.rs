@@ -1,6 +1,7 @@
 use std::{
     fmt,
     hash::{Hash, Hasher},
+    iter,
     sync::Arc,
     time::Duration,
 };
@@ -32,8 +33,16 @@ const END: u8 = 0xff;
 impl RecordId {
     /// The record of `key`, as used by the tenant `scope`.
     pub fn new(namespace: &str, scope: impl AsRef<[u8]>, key: &IdempotencyKey) -> Self {
-        let parts = [namespace.as_bytes(), key.as_bytes(), scope.as_ref()].join(&END);
-        Self { digest: digest(&parts), parts: parts.into() }
+        let pieces = [namespace.as_bytes(), key.as_bytes(), scope.as_ref()];
+        let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 2;
+        // Filled in place, which saves an allocation on every request.
+        let mut parts: Arc<[u8]> = iter::repeat_n(END, length).collect();
+        let (bytes, mut at) = (Arc::make_mut(&mut parts), 0);
+        for piece in pieces {
+            bytes[at..][..piece.len()].copy_from_slice(piece);
+            at += piece.len() + 1;
+        }
+        Self { digest: digest(&parts), parts }
     }
 
     /// Reads back [`as_bytes`](Self::as_bytes).
@@ -48,6 +57,7 @@ impl RecordId {
     }
 
     /// A hash of all three parts, for a store to index by. It is the same in every release.
+    #[inline]
     pub fn digest(&self) -> &[u8; 16] {
         &self.digest
     }
@@ -135,6 +145,7 @@ impl Record {
     pub const MAX_TTL: Duration = Duration::from_secs(100 * 365 * 86_400);
 
     /// A record to be written, with a new token.
+    #[inline]
     pub fn new(state: State, fingerprint: Fingerprint, data: Bytes, ttl: Duration) -> Self {
         let ttl = ttl.min(Self::MAX_TTL);
         Self { state, token: rand::random(), fingerprint, data, ttl, age: Duration::ZERO }

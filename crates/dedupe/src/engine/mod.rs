@@ -240,13 +240,11 @@ impl<C: Send + 'static> Engine<C> {
             let shared = Arc::downgrade(&self.shared);
             tokio::spawn(background::sweep(shared, self.settings.store_timeout));
         });
-        // Each stage has its own box: allocators serve small blocks much faster than one large one.
-        let admitted = Box::pin(self.admit(&mut intent)).await;
-        let answer = match admitted {
+        let answer = match self.admit(&mut intent).await {
             Err(answer) => answer,
             Ok((flight, Claim::Lease(lease))) => {
                 let context = self.context(parent(), &intent.id);
-                Box::pin(self.run_leased(&intent, flight, lease, &context, work)).await
+                self.run_leased(&intent, flight, lease, &context, work).await
             }
             Ok((flight, Claim::Hold(hold))) => {
                 let context = self.context(parent(), &intent.id);

@@ -29,6 +29,7 @@ pub(super) fn poll_until<F: Future>(
     })
 }
 
+#[inline]
 pub(super) fn from_now(wait: Duration) -> Instant {
     later(Instant::now(), wait)
 }
@@ -52,6 +53,7 @@ pub(super) struct Patience {
 }
 
 impl Patience {
+    #[inline]
     pub(super) fn new(wait: Duration) -> Self {
         Self { wait, until: None, pause: FIRST_PAUSE }
     }
