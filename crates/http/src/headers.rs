@@ -92,6 +92,7 @@ pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
 }
 
 /// Whether these are the headers of a gRPC request or response.
+#[inline]
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     let subtype = headers
         .get(CONTENT_TYPE)

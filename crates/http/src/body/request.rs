@@ -97,7 +97,7 @@ impl Body {
     {
         let any: &mut dyn Any = &mut body;
         if let Some(ours) = any.downcast_mut::<Self>()
-            && ours.rest() == 0
+            && ours.is_between_frames()
         {
             return mem::replace(ours, Self::empty());
         }
@@ -117,6 +117,13 @@ impl Body {
         Self { kind: Kind::Stream(Box::new(Mutex::new(stream))), watched: None }
     }
 
+    /// Whether no frame has been left half given out.
+    #[inline]
+    pub(crate) fn is_between_frames(&self) -> bool {
+        self.rest() == 0
+    }
+
+    #[inline]
     fn rest(&self) -> usize {
         self.watched.as_ref().map_or(0, |watched| watched.rest.len())
     }

@@ -1,6 +1,6 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{fmt, thread::LocalKey, time::Duration};
+use std::{any::Any, fmt, thread::LocalKey, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -59,7 +59,13 @@ where
 
     #[inline(always)]
     fn convert(&self, request: Request<B>) -> Request<Body> {
-        request.map(Body::new)
+        // Inside a deadline layer it is ours already, and mapping it would copy the head twice.
+        let mut request = Some(request);
+        let ours = <dyn Any>::downcast_mut::<Option<Request<Body>>>(&mut request);
+        match ours.and_then(|ours| ours.take_if(|request| request.body().is_between_frames())) {
+            Some(ours) => ours,
+            None => request.expect("it was not taken").map(Body::new),
+        }
     }
 
     #[inline]

@@ -8,7 +8,8 @@ use super::{head::SavedHead, status};
 use crate::headers::{self, GRPC_STATUS};
 
 pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
-    let uri = head.uri.as_ref();
+    let uri = head.uri();
+    let uri = uri.as_ref();
     let rpc = uri.filter(|_| grpc).map(|uri| uri.path().trim_start_matches('/'));
     tracing::info_span!(
         "steady.attempt",
