@@ -9,10 +9,12 @@ pages! {
     budgets "../docs/budgets.md"
     clients "../docs/clients.md"
     deadlines "../docs/deadlines.md"
+    gateway "../docs/gateway.md"
     outcomes "../docs/outcomes.md"
     queues "../docs/queues.md"
     retries "../docs/retries.md"
     servers "../docs/servers.md"
+    settings "../docs/settings.md"
     stores "../docs/stores.md"
     testing "../docs/testing.md"
 }

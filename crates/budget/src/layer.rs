@@ -31,7 +31,7 @@ use crate::Budget;
 ///     .service_fn(|n: u32| async move { Ok::<_, BoxError>(n + 1) });
 ///
 /// assert_eq!(client.oneshot(1).await?, 2);
-/// assert_eq!(budget.snapshot().calls, 1);
+/// assert_eq!((budget.snapshot().calls, budget.totals().succeeded), (1, 1));
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
@@ -132,16 +132,16 @@ where
         };
         let poll = future.poll(cx);
         if let Some((budget, watch)) = this.untaken {
-            let signal = match poll {
-                Poll::Ready(Ok(_)) => Signal::Healthy,
-                Poll::Ready(Err(_)) => Signal::Failed,
-                Poll::Pending if !Deadline::has_expired() => {
-                    return Poll::Pending;
-                }
-                Poll::Pending if watch.own_deadline => Signal::Overloaded,
-                Poll::Pending => Signal::Neutral,
+            let (signal, stop) = match poll {
+                Poll::Ready(Ok(_)) => (Signal::Healthy, None),
+                Poll::Ready(Err(_)) => (Signal::Failed, Some(Stop::NotRetryable)),
+                Poll::Pending if !Deadline::has_expired() => return Poll::Pending,
+                Poll::Pending if watch.own_deadline => (Signal::Overloaded, Some(Stop::Deadline)),
+                Poll::Pending => (Signal::Neutral, Some(Stop::Deadline)),
             };
+            let outcome = stop.map_or(Outcome::Succeeded, |_| Outcome::Unknown { key: None });
             budget.record_call(watch.now, signal);
+            budget.record_end(&Report::new(outcome, 1, stop), false);
             *this.untaken = None;
         }
         poll.map_err(Error::new)

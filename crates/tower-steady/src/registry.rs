@@ -7,7 +7,7 @@ use std::{
 
 use http::uri::Authority;
 use tokio::time::Instant;
-use tower_steady_budget::{Budget, BudgetBuilder, BudgetLayer, Dial};
+use tower_steady_budget::{Budget, BudgetBuilder, Dial};
 use tower_steady_core::layer::lock;
 
 use crate::{
@@ -131,7 +131,7 @@ impl Registry {
         let dials = [&self.dial, stack.budget.dial()];
         let budget = authorities.budget(authority, settings.budget().name(name), dials);
         let budget = budget.unwrap_or_else(|| stack.budget.clone());
-        Some(Stack { budget_layer: BudgetLayer::new(budget.clone()), budget, ..stack.clone() })
+        Some(stack.with_budget(budget))
     }
 
     /// The dial of every dependency, present and future.

@@ -2,10 +2,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::{Request, Response};
-use tower::{
-    Layer, Service, ServiceExt,
-    util::{Oneshot, Ready},
-};
+use tower::{Layer, Service, ServiceExt, util::Ready};
 use tower_steady_budget::{Budget, BudgetLayer, BudgetService};
 use tower_steady_core::{BoxError, Error};
 use tower_steady_deadline::{DeadlineLayer, DeadlineService};
@@ -23,10 +20,16 @@ pub struct Steady<S>(Layers<S>);
 
 impl<S> Steady<S> {
     /// Makes one call on a clone of the service, which suits a client in shared state.
-    pub fn send<B>(&self, request: Request<B>) -> Oneshot<Self, Request<B>>
+    pub fn send<B, R>(
+        &self,
+        request: Request<B>,
+    ) -> impl Future<Output = Result<Response<R>, Error>> + Send + use<S, B, R>
     where
-        Self: Service<Request<B>> + Clone,
+        Self:
+            Service<Request<B>, Response = Response<R>, Error = Error, Future: Send> + Clone + Send,
+        B: Send,
     {
+        // Naming the future's type would trip rustc's check of `Send` over a `BoxError` transport.
         self.clone().oneshot(request)
     }
 
@@ -83,6 +86,11 @@ impl Stack {
     pub fn budget(&self) -> &Budget {
         &self.budget
     }
+
+    #[cfg(feature = "settings")]
+    pub(crate) fn with_budget(&self, budget: Budget) -> Self {
+        Self { budget_layer: BudgetLayer::new(budget.clone()), budget, ..self.clone() }
+    }
 }
 
 impl<S> Layer<S> for Stack {
@@ -90,5 +98,23 @@ impl<S> Layer<S> for Stack {
 
     fn layer(&self, transport: S) -> Steady<S> {
         Steady((&self.deadline, &self.key, &self.budget_layer, &self.retry).layer(transport))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tower::service_fn;
+
+    use super::*;
+    use crate::Policy;
+
+    #[tokio::test]
+    async fn a_stack_over_boxed_errors_can_be_used_in_a_spawned_task() {
+        let transport = service_fn(async |_| Ok::<_, BoxError>(Response::new(String::new())));
+        let mut client = Policy::new("any").build().unwrap().layer(transport);
+        let ready = client.ready().await.unwrap().call(Request::new(String::new())).await;
+        let spawned = tokio::spawn(async move { client.send(Request::new(Body::empty())).await });
+
+        assert!(ready.is_ok() && spawned.await.unwrap().is_ok());
     }
 }
