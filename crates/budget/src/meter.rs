@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock},
 };
 
-use metrics::{Counter, Gauge, counter, gauge};
+use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 use tower_steady_core::{
     Outcome, Report, Stop,
     layer::{Tally, lock},
@@ -66,12 +66,25 @@ struct Handles {
 const OUTCOMES: [Outcome; 4] =
     [Outcome::Succeeded, Outcome::NotSent, Outcome::Failed, Outcome::Unknown { key: None }];
 
+fn describe() {
+    describe_counter!("steady_calls_total", "Calls that have ended, by outcome.");
+    describe_counter!("steady_attempts_total", "Attempts, first ones included.");
+    describe_counter!("steady_retries_total", "Attempts after a call's first.");
+    describe_counter!("steady_retry_successes_total", "Calls that succeeded after a retry.");
+    describe_counter!("steady_stops_total", "Calls that did not succeed, by why they stopped.");
+    describe_counter!("steady_dedupe_total", "Keyed requests, by how they were answered.");
+    describe_gauge!("steady_budget_available", "Retries that the budget has room for.");
+    describe_gauge!("steady_retries_waiting", "Retries in their backoff, or held at the gate.");
+    describe_gauge!("steady_retries_in_flight", "Retries under way.");
+}
+
 impl Meter {
     /// Every series starts at zero, since Prometheus cannot see the first rise of one that does not.
     #[inline]
     fn handles(&self) -> &Handles {
         self.handles.get_or_init(|| {
             let name = self.name.get().cloned().unwrap_or_else(|| "unnamed".into());
+            describe();
             let plain = |metric| counter!(metric, "dependency" => name.clone());
             let labelled = |metric, label, value: &'static str| counter!(metric, "dependency" => name.clone(), label => value);
             let gauge = |metric| gauge!(metric, "dependency" => name.clone());
