@@ -41,7 +41,8 @@ impl Table {
 #[tokio::main(worker_threads = 2)]
 async fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let wanted = |section: &str| named.is_empty() || named.iter().any(|name| name == section);
+    let wanted =
+        |section: &str| named.is_empty() || named.iter().any(|name| section.starts_with(name));
     let postgres = LazyLock::new(|| Private::start("postgres"));
     let redis = LazyLock::new(|| Private::start("redis"));
     let table = &mut Table::default();
@@ -60,8 +61,17 @@ async fn main() {
     if wanted("once") {
         once::all(table, &postgres.url).await;
     }
-    if wanted("scale") {
-        scale::all(table, &postgres.url, &redis.url).await;
+    if wanted("scale-memory") {
+        scale::memory(table).await;
+    }
+    if wanted("scale-redis") {
+        scale::redis(table, &redis.url).await;
+    }
+    if wanted("scale-postgres") {
+        scale::postgres(table, &postgres.url).await;
+    }
+    if wanted("scale-sqlite") {
+        scale::sqlite(table).await;
     }
     if wanted("fingerprint") {
         fingerprints(table);

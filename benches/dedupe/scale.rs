@@ -18,14 +18,15 @@ use crate::{
 
 const SIZES: [u32; 3] = [0, 100_000, 1_000_000];
 
-pub(crate) async fn all(table: &mut Table, postgres: &str, redis: &str) {
-    table.row("\nRequests a second from 16 clients, with 0, 100,000 and 1,000,000 records stored");
+pub(crate) async fn memory(table: &mut Table) {
     let stores = each_size(async |size| {
         filled(MemoryStore::with_capacity(usize::MAX, usize::MAX), size).await
     })
     .await;
     compare(table, "memory", 8000, |n| deduped(bare(), Dedupe::leased(stores[n].clone()))).await;
+}
 
+pub(crate) async fn redis(table: &mut Table, redis: &str) {
     let stores = each_size(async |size| {
         let database = SIZES.iter().position(|&other| other == size).unwrap() + 1;
         let client = redis::Client::open(format!("{redis}/{database}")).unwrap();
@@ -33,7 +34,9 @@ pub(crate) async fn all(table: &mut Table, postgres: &str, redis: &str) {
     })
     .await;
     compare(table, "Redis", 3200, |n| deduped(bare(), Dedupe::leased(stores[n].clone()))).await;
+}
 
+pub(crate) async fn sqlite(table: &mut Table) {
     let stores = each_size(async |size| {
         let folder = tempfile::tempdir().unwrap();
         let (pool, store) = new_sqlite(SqlitePoolOptions::new(), &folder).await;
@@ -44,7 +47,9 @@ pub(crate) async fn all(table: &mut Table, postgres: &str, redis: &str) {
     })
     .await;
     compare(table, "SQLite", 1600, |n| on_sqlite(&stores[n].0)).await;
+}
 
+pub(crate) async fn postgres(table: &mut Table, postgres: &str) {
     let stores = each_size(async |size| {
         let (pool, store) = new_postgres(postgres, &format!("size_{size}")).await;
         let fill = fill(size, "uuid_send(gen_random_uuid())", "'0123456789abcdef'");
@@ -65,7 +70,8 @@ async fn compare(table: &mut Table, name: &str, requests: u64, app: impl Fn(usiz
     let load = Load::new(Keys::New, 16, requests);
     let [empty, some, many] = race(load, async |n| app(n).into()).await.map(per_second);
     table.row(format!(
-        "  {name:<10} {empty:>7.0} {some:>7.0} {many:>7.0}: {:.0}% of empty, {:.0}% of a tenth {}",
+        "\n{name} with 0, 100,000 and 1,000,000 records: requests a second from 16 clients\n  \
+         {empty:.0}, {some:.0}, {many:.0}: {:.0}% of empty, {:.0}% of a tenth {}",
         100.0 * many / empty,
         100.0 * many / some,
         verdict(many >= 0.8 * some),
