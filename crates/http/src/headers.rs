@@ -72,8 +72,12 @@ fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
     if !text.starts_with(b"\"") {
         return Ok(str::from_utf8(text).map_err(|_| InvalidKey::Character)?.parse()?);
     }
-    let item: sfv::Item = sfv::Parser::new(text).parse().map_err(|_| MalformedKey::Quoting)?;
-    Ok(item.bare_item.as_string().ok_or(MalformedKey::Quoting)?.as_str().parse()?)
+    let mut key = None;
+    let parsed = sfv::Parser::new(text).parse_item_with_visitor(|item: sfv::BareItemFromInput| {
+        key = item.as_string().map(|string| IdempotencyKey::new(string.as_str()));
+        sfv::visitor::Ignored
+    });
+    Ok(parsed.ok().and(key).ok_or(MalformedKey::Quoting)??)
 }
 
 /// Writes a key bare, as most servers expect, unless only quotes would keep it whole. The value is

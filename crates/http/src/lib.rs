@@ -3,6 +3,8 @@
 //! [`Http`] adapts the client layers to HTTP, and [`InboundLayer`] carries deadlines and keys
 //! through a server. Most programs use both through the `tower-steady` crate.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 mod body;
 mod client;
 pub mod headers;

@@ -6,6 +6,8 @@
 //! | `PgStore` | `postgres` | yes | yes | a fleet |
 //! | `RedisStore` | `redis` | no | yes | a fleet |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod classify;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]

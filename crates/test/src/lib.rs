@@ -8,6 +8,8 @@
 //! - [`serve`] puts a tower service on a loopback port.
 //! - `conformance`, behind the feature of that name, checks a dedupe store of your own.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 mod check;
 #[cfg(feature = "conformance")]
 pub mod conformance;

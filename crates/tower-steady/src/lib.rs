@@ -38,6 +38,8 @@
 //! | `server`, `axum` | The dedupe layer for HTTP and gRPC servers, and its axum extractors |
 //! | `sqlite`, `postgres`, `redis` | Durable stores |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(feature = "dedupe")]
 pub mod journal;
 mod policy;

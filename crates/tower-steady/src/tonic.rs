@@ -1,4 +1,4 @@
-use tower_layer::Layer;
+use tower::Layer;
 use tower_steady_http::tonic::{TonicLayer, TonicService, Transport};
 
 use crate::{Stack, Steady};
