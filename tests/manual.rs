@@ -11,6 +11,7 @@ pages! {
     deadlines "../docs/deadlines.md"
     gateway "../docs/gateway.md"
     outcomes "../docs/outcomes.md"
+    migrating "../docs/migrating.md"
     queues "../docs/queues.md"
     retries "../docs/retries.md"
     servers "../docs/servers.md"
