@@ -251,3 +251,21 @@ async fn no_attempt_starts_after_the_deadline() {
         assert!(mock.now() <= limit.as_millis(), "seed {seed}");
     }
 }
+
+/// As a blocking wrapper does when it is called from async code.
+#[tokio::test]
+async fn one_task_may_make_its_calls_on_several_runtimes() {
+    let calls = || {
+        for threads in [1, 1, 2, 2, 1] {
+            let mut runtime = match threads {
+                1 => tokio::runtime::Builder::new_current_thread(),
+                _ => tokio::runtime::Builder::new_multi_thread(),
+            };
+            runtime.enable_time().build().unwrap().block_on(async {
+                let slow = Mock::new([]).with_latency(millis(1));
+                assert_eq!(slow.story(plain(), get()).await, "200 succeeded, sent 1");
+            });
+        }
+    };
+    tokio::task::spawn_blocking(calls).await.unwrap();
+}

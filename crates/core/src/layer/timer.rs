@@ -5,7 +5,6 @@
 //! pool. Its next user leaves it alone if it fires early enough, and re-arms it when it does.
 
 use std::{
-    cell::RefCell,
     pin::{Pin, pin},
     ptr,
     task::{Context, Poll, ready},
@@ -13,44 +12,17 @@ use std::{
 
 use tokio::{
     runtime::{self, Handle},
-    task::{self, coop},
+    task::coop,
     time::{Sleep, sleep_until},
 };
 
-use super::Moment;
+use super::{Moment, Pool};
 
 /// The most idle timers a thread keeps. Each holds its last user's waker until it fires.
 const POOL_SIZE: usize = 4096;
 
 thread_local! {
-    static POOL: RefCell<Pool> = const { RefCell::new(Pool { owner: None, idle: Vec::new() }) };
-}
-
-struct Pool {
-    /// The runtime of the idle timers, and the task that was last seen to be on it.
-    owner: Option<(runtime::Id, Option<task::Id>)>,
-    #[expect(clippy::vec_box, reason = "a timer in use is one word")]
-    idle: Vec<Box<Alarm>>,
-}
-
-impl Pool {
-    /// The current runtime. Polling another's timer would hang, or panic once it has shut down.
-    #[inline]
-    fn adopt_runtime(&mut self) -> runtime::Id {
-        let task = task::try_id();
-        match self.owner {
-            // Asking for the runtime clones a shared handle, and a task never changes runtime.
-            Some((runtime, seen)) if task.is_some() && seen == task => runtime,
-            owner => {
-                let runtime = Handle::current().id();
-                if owner.is_some_and(|(previous, _)| previous != runtime) {
-                    self.idle.clear();
-                }
-                self.owner = Some((runtime, task));
-                runtime
-            }
-        }
-    }
+    static POOL: Pool<Alarm> = const { Pool::new(Vec::new()) };
 }
 
 /// A timer that costs nothing until it is first polled.
@@ -76,12 +48,24 @@ impl Timer {
         if alarm.waker == waker && alarm.at <= at && !alarm.sleep.is_elapsed() {
             return Poll::Pending;
         }
+        // Another runtime's timer would hang, or panic once that has shut down. One that is still
+        // set to wake this waker is being driven, so the check above need not ask.
+        if Handle::try_current().is_ok_and(|current| current.id() != alarm.runtime) {
+            *alarm = Alarm::new(at);
+            drop(POOL.try_with(Pool::take));
+        }
         alarm.waker = waker;
         alarm.arm(at, cx)
     }
 }
 
 impl Alarm {
+    #[cold]
+    fn new(at: Moment) -> Box<Self> {
+        let (sleep, runtime) = (Box::pin(sleep_until(at.into())), Handle::current().id());
+        Box::new(Self { sleep, at, runtime, waker: None })
+    }
+
     fn reset(&mut self, at: Moment) {
         self.at = at;
         self.sleep.as_mut().reset(at.into());
@@ -103,23 +87,16 @@ impl Alarm {
 }
 
 fn borrow(at: Moment) -> Box<Alarm> {
-    POOL.with_borrow_mut(|pool| {
-        let runtime = pool.adopt_runtime();
-        let new = || {
-            Box::new(Alarm { sleep: Box::pin(sleep_until(at.into())), at, runtime, waker: None })
-        };
-        pool.idle.pop().unwrap_or_else(new)
-    })
+    let spare = POOL.try_with(|pool| pool.borrow_mut().pop());
+    spare.ok().flatten().unwrap_or_else(|| Alarm::new(at))
 }
 
 fn give_back(alarm: Box<Alarm>) {
     // A thread that is ending has no pool, and the timer is simply dropped.
     let _ = POOL.try_with(|pool| {
-        if let Ok(mut pool) = pool.try_borrow_mut()
-            && pool.owner.is_some_and(|(owner, _)| owner == alarm.runtime)
-            && pool.idle.len() < POOL_SIZE
-        {
-            pool.idle.push(alarm);
+        let mut pool = pool.borrow_mut();
+        if pool.len() < POOL_SIZE {
+            pool.push(alarm);
         }
     });
 }
