@@ -184,3 +184,20 @@ async fn classifiers_are_asked_in_order(via: Via) {
     let story = via.story(policy(), post(), [Fault::status(500)]).await;
     assert_eq!(story, "500 unknown, sent 1, stop unsafe-to-repeat, applied 0");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_narrower_route_keeps_the_cautions_of_a_wider_one() {
+    let wider = Route { keyed: Some(false), safety: Some(Safety::Write), ..Route::new("/old/") };
+    let slow = Route { deadline: Some(secs(60)), ..Route::new("/old/export") };
+    let policy = deduping().route(wider).route(slow).keyed("/old/new").idempotent("/old/set");
+    for (head, attempts) in [
+        (post().uri("/old/export"), 1),
+        (put().uri("/old/export"), 1),
+        (post().uri("/old/new"), 2),
+        (put().uri("/old/set"), 2),
+    ] {
+        let mock = crate::mock::Mock::new([Fault::DropReply]);
+        let story = mock.story(policy.clone(), head).await;
+        assert_eq!(mock.seen().len(), attempts, "{story}");
+    }
+}

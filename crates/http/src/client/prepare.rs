@@ -46,7 +46,9 @@ impl<B> Stamp<Request<B>> for Http {
     #[inline]
     fn stamp(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
         let rules = &*self.rules;
-        let declared = rules.route(request).and_then(|route| route.keyed);
+        let declared = rules
+            .route(request)
+            .and_then(|route| rules.declared(request, route, |route| route.keyed, false));
         // Every gRPC call is a POST, and a server dedupes only some of its methods.
         let declared = declared.or_else(|| headers::is_grpc(request.headers()).then_some(false));
         // Most requests have no key yet, and a scan of the names finds that sooner than hashing does.

@@ -72,7 +72,15 @@ where
     fn save(&self, request: &mut Request<Body>) -> (Self::Saved, Safety) {
         let route = self.rules.route_index(request);
         let per_call = request.extensions().get::<CallOptions>().and_then(|options| options.safety);
-        let safety = per_call.or_else(|| self.rules.routes[route?].safety).unwrap_or_else(|| {
+        let declared = || {
+            self.rules.declared(
+                request,
+                &self.rules.routes[route?],
+                |route| route.safety,
+                Safety::Write,
+            )
+        };
+        let safety = per_call.or_else(declared).unwrap_or_else(|| {
             let conditional = self.rules.honours_preconditions && applies_once(request.headers());
             match request.method() {
                 method if method.is_safe() => Safety::Read,
