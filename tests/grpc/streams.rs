@@ -79,3 +79,15 @@ async fn a_dropped_stream_is_not_counted_a_success() {
     let totals = client.stack.budget().totals();
     assert_eq!((totals.succeeded, totals.unknown), (0, 1));
 }
+
+#[tokio::test]
+async fn a_reply_too_large_to_send_is_no_refusal() {
+    // tonic and the other gRPC libraries give these codes after the handler has done its work.
+    for code in [Code::OutOfRange, Code::ResourceExhausted] {
+        for policy in [policy(), policy().collect_up_to(1000)] {
+            let client = Script::new([fail_after(0, code), fail(code)]).client(policy);
+            assert_eq!(client.call(SEND).await.outcome(), UNKNOWN);
+            assert_eq!(client.call(SEND).await.outcome(), Outcome::Failed);
+        }
+    }
+}

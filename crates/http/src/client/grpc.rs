@@ -21,6 +21,8 @@ pub(crate) const OK: u8 = 0;
 const CANCELLED: u8 = 1;
 const UNKNOWN: u8 = 2;
 const DEADLINE_EXCEEDED: u8 = 4;
+const RESOURCE_EXHAUSTED: u8 = 8;
+const OUT_OF_RANGE: u8 = 11;
 const UNAVAILABLE: u8 = 14;
 
 /// The `grpc-status` among these headers or trailers.
@@ -44,7 +46,7 @@ pub(crate) fn code_for(status: StatusCode) -> u8 {
 fn status_for(code: u8) -> StatusCode {
     match code {
         3 | 5..=7 | 9..=12 | 16 => StatusCode::BAD_REQUEST,
-        8 => StatusCode::TOO_MANY_REQUESTS,
+        RESOURCE_EXHAUSTED => StatusCode::TOO_MANY_REQUESTS,
         UNAVAILABLE => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
@@ -145,6 +147,13 @@ impl Rpc {
                     if self.keyed && Problem::of(last.headers) == Some(Problem::BodyNotKept) =>
                 {
                     return Verdict::succeeded();
+                }
+                // In trailers, which have no content type, these may be the server's library
+                // refusing to send the reply of a handler that succeeded.
+                Some(code @ (RESOURCE_EXHAUSTED | OUT_OF_RANGE))
+                    if !headers::is_grpc(last.headers) =>
+                {
+                    (code, StatusCode::INTERNAL_SERVER_ERROR)
                 }
                 Some(code) => (code, status_for(code)),
                 None => (code_for(last.status), last.status),
