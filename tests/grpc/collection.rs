@@ -67,3 +67,16 @@ async fn an_http_body_cut_short_is_retried_only_where_that_is_safe() {
         assert_eq!(length.ok(), (attempts == 2).then_some(100));
     }
 }
+
+#[tokio::test]
+async fn a_cut_body_does_not_turn_a_classifiers_failure_into_a_success() {
+    let pages = Router::new().fallback(any(async || ([("job", "lost")], "x".repeat(100))));
+    let proxy = Proxy::to_service(pages, [Fault::CutBody]);
+    let lost = tower_steady::http::Classifier::new(|reply| {
+        reply.ok()?.headers.contains_key("job").then(tower_steady::Verdict::unknown)
+    });
+    let stack = Policy::new("pages").collect_up_to(1000).classifier(lost).build().unwrap();
+    let client = stack.layer(legacy::Client::builder(TokioExecutor::new()).build_http());
+    let request = http::Request::post(proxy.url("/")).body(Body::empty()).unwrap();
+    assert_eq!(client.oneshot(request).await.outcome(), UNKNOWN);
+}

@@ -59,11 +59,7 @@ where
         if let Some(rpc) = &saved.rpc {
             return rpc.classify(&self.rules, &saved.body, result);
         }
-        let reply = result.map(|held| Reply {
-            status: held.status(),
-            headers: held.headers(),
-            body: held.body().data(),
-        });
+        let reply = result.map(reply_in);
         let cut = result.ok().and_then(|held| collect::shortfall(held.body()));
         let verdict = cut.or_else(|| custom(&self.rules, reply)).unwrap_or_else(|| match reply {
             Ok(reply) if !status::is_failure(reply.status) => Verdict::succeeded(),
@@ -109,6 +105,8 @@ where
         if collect::shortfall(held.body()).is_some()
             && report.outcome.is_unknown()
             && !headers::is_grpc(held.headers())
+            && custom(&self.rules, Ok(reply_in(&held)))
+                .is_none_or(|verdict| verdict.effect == Effect::Succeeded)
         {
             // Only the body is lost: the head said that the write is done.
             report = Report::new(Outcome::Succeeded, report.attempts, None);
@@ -119,6 +117,11 @@ where
         }
         held
     }
+}
+
+#[inline]
+fn reply_in<R>(held: &Response<Buffered<R>>) -> Reply<'_> {
+    Reply { status: held.status(), headers: held.headers(), body: held.body().data() }
 }
 
 /// The verdict of the first of the dependency's classifiers that has one.
