@@ -8,7 +8,7 @@ use std::{
 use futures_util::future::join_all;
 use http::{Request, Version, header::AUTHORIZATION};
 use tower::{Layer, ServiceBuilder, ServiceExt, limit::ConcurrencyLimit};
-use tower_steady::{Policy, http::Body};
+use tower_steady::{BoxError, Error, Policy, Verdict, http::Body};
 use tower_steady_test::Fault;
 
 use crate::{
@@ -99,4 +99,32 @@ async fn load_shed_inside_the_stack_is_not_sent_and_not_retried() {
     limited.ready().await.unwrap();
     let result = send(plain(), shedding, post(), "hello".into()).await;
     assert_eq!(ended(&result), "error not-sent, sent 1, stop not-retryable");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_calls_doubt_crosses_a_spawn_in_its_error() {
+    #[derive(Debug)]
+    struct Wrapped(Error);
+    impl std::fmt::Display for Wrapped {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            self.0.fmt(f)
+        }
+    }
+    impl std::error::Error for Wrapped {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(&self.0)
+        }
+    }
+
+    let hopeful = plain().retrier(|_| Some(Verdict::not_applied().transient())).unwrap();
+    let wrappers: [fn(Error) -> BoxError; 2] = [Into::into, |error| Wrapped(error).into()];
+    for wrap in wrappers {
+        let mock = Mock::new(repeat(Fault::DropReply));
+        let call = hopeful.run(async |_| {
+            let inner = tokio::spawn(send(plain(), mock.clone(), post(), "hello".into()));
+            inner.await.unwrap().map_err(wrap)
+        });
+        assert!(call.await.unwrap_err().outcome().is_unknown());
+        assert_eq!(mock.seen().len(), 1);
+    }
 }

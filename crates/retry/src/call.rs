@@ -1,7 +1,7 @@
 //! The steps of one call: sending an attempt, judging it, asking for another, and finishing.
 
 use std::{
-    mem,
+    iter, mem,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -116,11 +116,14 @@ where
 
     #[cold]
     fn classify_error(&self, error: &Error) -> Verdict {
-        if !error.has_report() && error.find::<Overloaded>().is_some() {
+        // A layer further in knows of attempts that no classifier can see in its last error.
+        let wrapped = error.causes().filter_map(|cause| cause.downcast_ref::<Error>());
+        let inner = iter::once(error).chain(wrapped).find(|error| error.has_report());
+        if inner.is_none() && error.find::<Overloaded>().is_some() {
             return Verdict::not_sent();
         }
         let verdict = self.config.protocol.classify(&self.saved, Err(error));
-        if error.report().retries_spent() { verdict.veto() } else { verdict }
+        inner.map_or(verdict, |inner| verdict.heeding(&inner.report()))
     }
 
     /// Names the limit that a flight has reached, or gives it the rest of the deadline if its

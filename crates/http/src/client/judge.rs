@@ -145,16 +145,8 @@ pub(super) fn heed_server(mut verdict: Verdict, headers: &HeaderMap) -> Verdict 
 
 /// Adds what another retry layer, further in, made of a failure.
 #[inline]
-pub(super) fn heed_inner(mut verdict: Verdict, extensions: &Extensions) -> Verdict {
-    if verdict.effect != Effect::Succeeded
-        && let Some(inner) = extensions.get::<Report>()
-    {
-        if inner.outcome.is_unknown() {
-            verdict.effect = Effect::Unknown;
-        }
-        verdict.vetoed |= inner.retries_spent();
-    }
-    verdict
+pub(super) fn heed_inner(verdict: Verdict, extensions: &Extensions) -> Verdict {
+    extensions.get().map_or(verdict, |inner| verdict.heeding(inner))
 }
 
 impl Http {
