@@ -226,3 +226,22 @@ async fn later_middleware_runs_for_each_attempt_and_keeps_its_extensions() {
     let last = origin.seen().remove(2).request;
     assert_eq!(Vec::from_iter(last.headers().get_all("authorization")), ["3"]);
 }
+
+#[tokio::test]
+async fn a_large_write_is_not_sent_again_for_a_later_hops_307() {
+    let origin = server([Fault::ReplaceReply(reply(303, &[("location", "/")])), answer(307, &[])]);
+    client(plain()).post(origin.url("/")).body(vec![7; 1 << 20]).send().await.unwrap();
+    assert_eq!(requests(&origin), ["POST /", "GET /"]);
+}
+
+#[tokio::test]
+async fn a_classifier_cannot_take_a_later_hops_error_for_proof() {
+    let unsent = tower_steady::http::Classifier::new(|result| {
+        let refused = result.err()?.find::<reqwest::Error>()?.is_connect();
+        refused.then_some(tower_steady::Verdict::not_sent().transient())
+    });
+    let closed = closed_port().await;
+    let origin = server(repeat(redirect(303, &closed.url("/"))));
+    let result = client(plain().classifier(unsent)).post(origin.url("/")).send().await;
+    assert_eq!(told(result.report()), ("unknown", 1));
+}

@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{StatusCode, Uri};
+use http::Uri;
 use http_body_util::BodyExt;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use tower::{Layer, ServiceExt, service_fn};
@@ -101,16 +101,14 @@ where
     });
     *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
 
-    let (result, hops) = hops::counted(async {
-        let response = send(request).await?;
-        match (response.status(), spare) {
-            (StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT, Some(spare)) => {
-                Box::pin(send(*spare)).await
-            }
-            _ => Ok(response),
-        }
-    })
-    .await;
+    let (mut result, mut hops) = hops::counted(send(request)).await;
+    // From a later hop, they say nothing of what the first did.
+    if let (Some(spare), Ok(response), ..=1) = (spare, &result, hops)
+        && matches!(response.status().as_u16(), 307 | 308)
+        && response.url() == spare.url()
+    {
+        (result, hops) = Box::pin(hops::counted(send(*spare))).await;
+    }
     match result.map_err(Error::new) {
         Ok(response) => {
             let mut response = from_reqwest(response);
