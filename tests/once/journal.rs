@@ -158,3 +158,13 @@ fn a_refusal_that_may_pass_does_not_close_the_operation() {
         assert_eq!(judge(Ok(reply)).0, expected, "{status}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unkeyed_write_beside_a_failed_send_leaves_it_unknown() {
+    let journal = journal();
+    let mail = tower_steady::Policy::new("mail").retrier(|_| None).unwrap();
+    let send = async || (Effect::NotSent, mail.run(async |_| Ok::<_, &str>(())).await);
+    let sent = journal.send(&key(), &1, send).await.unwrap();
+    assert!(sent.outcome.is_unknown());
+    assert_eq!(journal.unresolved().await.unwrap().len(), 1);
+}

@@ -76,6 +76,9 @@ async fn only_keyed_calls_are_made_again_after_a_rollback<D: Database>(database:
         };
         assert_eq!(summary(once.run(&task(name), work).await), expected);
     }
+    assert_eq!(summary(once.run(&task("unkeyed"), never).await), "aside Unknown");
+    assert_eq!(once.unresolved().await.unwrap(), [task("unkeyed")]);
+    assert_eq!(database.rows().await, [0; 0]);
 }
 
 async fn a_failure_outside_the_transaction_is_unknown<D: Database>(database: D) {

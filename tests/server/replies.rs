@@ -137,6 +137,16 @@ async fn only_the_handlers_own_not_applied_frees_a_leased_key() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn not_applied_is_not_believed_after_an_unkeyed_call() {
+    let (app, mails) = app(in_memory(), async |mails: State<Runs>| {
+        send_mail(&mails).await;
+        (StatusCode::SERVICE_UNAVAILABLE, NotApplied, ())
+    });
+    assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["503", "500 outcome-unknown"]);
+    assert_eq!(mails.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_leased_panic_is_never_run_again() {
     let (app, runs) = app(in_memory(), async |runs: State<Runs>| assert_eq!(runs.add(), 0));
     for _ in 0..3 {

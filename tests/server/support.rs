@@ -49,6 +49,12 @@ impl Runs {
     }
 }
 
+/// A write to a dependency that ignores keys.
+pub(crate) async fn send_mail(mails: &Runs) {
+    let mail = tower_steady::Policy::new("mail").retrier(|_| None).unwrap();
+    mail.run(async |_| Ok::<_, Infallible>(mails.add())).await.unwrap();
+}
+
 /// The tenant is the `tenant` header.
 pub(crate) fn layer<C: Send + 'static>(dedupe: Dedupe<C>) -> DedupeLayer<C> {
     DedupeLayer::new(dedupe, Scope::from_fn(|head| head.headers.get("tenant").cloned()))

@@ -14,7 +14,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use tokio::time::{sleep, timeout};
 use tower_steady_core::layer::{Child, next_key};
 use tower_steady_dedupe::{Dedupe, Status};
-use tower_steady_http::server::Tx;
+use tower_steady_http::server::{NotApplied, Tx};
 use tower_steady_store::PgStore;
 
 use crate::{
@@ -33,6 +33,7 @@ on_each_database! {
     a_refusal_after_a_failed_statement_is_recorded,
     a_rerun_repeats_its_child_keys_and_never_claims_to_have_failed,
     a_handlers_own_doubt_is_passed_on,
+    no_failure_frees_the_key_after_an_unkeyed_call,
     a_transaction_kept_past_the_reply_commits_nothing,
     a_flood_of_duplicates_holds_no_connections,
 }
@@ -200,6 +201,35 @@ async fn a_handlers_own_doubt_is_passed_on<D: Database>(database: D) {
         |_: &mut _| (StatusCode::BAD_GATEWAY, [("request-outcome", "unknown")]).into_response();
     let (app, _) = writing::<D>(database.instance().await, millis(0), doubt);
     assert_eq!(send(&app, post("k")).await.header("request-outcome"), "unknown");
+}
+
+async fn no_failure_frees_the_key_after_an_unkeyed_call<D: Database>(database: D) {
+    let handler = |runs: State<Runs>, request: Request| async move {
+        let mut tx = Tx::<D::Connection>::take(request.extensions()).await.unwrap();
+        D::write(&mut tx, 1).await;
+        send_mail(&runs).await;
+        match request.headers()["idempotency-key"].to_str().unwrap() {
+            "fails" => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+            "defers" => StatusCode::TOO_MANY_REQUESTS.into_response(),
+            "vouches" => (StatusCode::SERVICE_UNAVAILABLE, NotApplied, ()).into_response(),
+            "cannot commit" => {
+                D::try_on(&mut tx, "DROP TABLE steady_records").await.unwrap().into_response()
+            }
+            _ => panic!("after the mail"),
+        }
+    };
+    let (app, mails) = app(layer(database.instance().await), handler);
+    let unknown = "500 outcome-unknown";
+    for (key, expected) in [
+        ("fails", ["503", "503 replayed"]),
+        ("defers", ["429", "429 replayed"]),
+        ("vouches", ["503", unknown]),
+        ("panics", [unknown; 2]),
+        ("cannot commit", [unknown; 2]),
+    ] {
+        assert_eq!([ask(&app, key).await, ask(&app, key).await], expected, "{key}");
+    }
+    assert_eq!((mails.count(), database.rows().await), (5, vec![]));
 }
 
 async fn a_transaction_kept_past_the_reply_commits_nothing<D: Database>(database: D) {

@@ -57,7 +57,9 @@ impl fmt::Debug for Intent {
 /// | `Failure` | Rolled back | Recorded |
 /// | `Unknown` | Rolled back | Abandoned |
 ///
-/// Work that never took its transaction has a `Failure` or `Unknown` treated as leased.
+/// Work that never took its transaction has a `Failure` or `Unknown` treated as leased. Work that
+/// called an unkeyed write through a tower-steady client never frees its key: its own writes are
+/// undone, its ending is treated as leased, and `NotApplied` is taken for `Unknown`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// It took effect.
@@ -152,7 +154,7 @@ impl<T> From<StoreError> for Answer<T> {
 pub struct Ran<T> {
     /// What it returned.
     pub value: T,
-    /// How it said that it ended.
+    /// How it ended.
     pub ending: Ending,
     /// Whether it left no record, so that a duplicate would run.
     pub key_is_free: bool,

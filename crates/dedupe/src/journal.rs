@@ -9,8 +9,8 @@ use tokio::time::{Instant, timeout};
 use tower_steady_core::{ConfigError, Context, Effect, IdempotencyKey, Outcome};
 
 use crate::{
-    Answer, Dedupe, Ending, Fingerprint, Finished, Intent, Listing, Operation, Record, RecordId,
-    State, Store, StoreError, Unreadable, typed,
+    Answer, Dedupe, Ending, Fingerprint, Finished, Intent, Listing, Operation, Ran, Record,
+    RecordId, State, Store, StoreError, Unreadable, typed,
 };
 
 /// Short enough that a restarted client can wait out its own claim from before the crash.
@@ -265,6 +265,9 @@ impl Journal {
         };
         let intent = Intent::new(self.id(key), fingerprint, self.retention).note(note);
         let outcome = match self.dedupe.run_attached(intent, work).await {
+            Answer::Ran(Ran { value, ending: Ending::Unknown, .. }) => {
+                return Ok(Sent { outcome: unknown(), ..value });
+            }
             Answer::Ran(ran) => return Ok(ran.value),
             Answer::Replayed(record) => outcome_of(record.state, key),
             Answer::Unavailable { error, .. } => return Err(error.into()),

@@ -58,9 +58,11 @@ pub(super) fn leased(exit: Exit, rerun: bool) -> Fate {
     }
 }
 
-/// Work that never took the transaction has its effects elsewhere, where no rollback reaches.
-pub(super) fn transactional(exit: Exit, taken: bool, keep_writes: bool) -> Fate {
+/// Work that never took the transaction, or whose calls are not `repeatable`, has effects
+/// elsewhere, where no rollback reaches.
+pub(super) fn transactional(exit: Exit, taken: bool, keep_writes: bool, repeatable: bool) -> Fate {
     match exit {
+        _ if !repeatable => leased(exit, false),
         Exit::Returned(Ending::Deferral) if !keep_writes => Fate::Free,
         Exit::Returned(Ending::Success | Ending::Refusal | Ending::Deferral) => leased(exit, false),
         _ if taken => Fate::Free,

@@ -42,35 +42,35 @@ impl<C: Send + 'static> Engine<C> {
         let operation = Operation::transactional(intent.id.clone(), slot.clone());
         let mut ended = work::finish(context, work::start(context, || work(operation))).await;
 
+        let give_up = |why, flight| self.uncommitted(why, intent, flight, context);
         let (hold, stage, keep_writes) = match self.take_back(slot).await {
             Ok(parts) => parts,
-            Err(error) => return Uncommitted::Failed(error).answer(intent, context),
+            Err(error) => return give_up(Uncommitted::Failed(error), flight),
         };
         let taken = match stage {
             Stage::Untaken => false,
             Stage::Taken => true,
-            Stage::Lost(record) => return Uncommitted::Lost(record).answer(intent, context),
-            Stage::Failed(error) => return Uncommitted::Failed(error).answer(intent, context),
+            Stage::Lost(record) => return give_up(Uncommitted::Lost(record), flight),
+            Stage::Failed(error) => return give_up(Uncommitted::Failed(error), flight),
         };
-        let fate = rules::transactional(ended.exit, taken, keep_writes);
+        let fate = rules::transactional(ended.exit, taken, keep_writes, context.is_repeatable());
         let record = match fate {
             Fate::Record(state) => ended.record(state, intent),
-            Fate::Abandon => {
-                Record::new(State::Running, intent.fingerprint, intent.note.clone(), Duration::ZERO)
-            }
+            Fate::Abandon => abandoned(intent),
             Fate::Free => {
                 self.rollback(hold).await;
                 return ended.answer(fate, context);
             }
         };
-        let undo = taken && record.state == State::Refused && !keep_writes;
-        match self.commit(intent, hold, &record, undo).await {
+        let kept =
+            record.state == State::Succeeded || (record.state == State::Refused && keep_writes);
+        match self.commit(intent, hold, &record, taken && !kept).await {
             Ok(()) => flight.land(record),
             // Nothing was undone, so the work's result stands, and its record must follow.
             Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {
                 self.claim_later(intent, flight, record);
             }
-            Err(uncommitted) => return uncommitted.answer(intent, context),
+            Err(uncommitted) => return give_up(uncommitted, flight),
         }
         ended.answer(fate, context)
     }
@@ -150,16 +150,28 @@ impl<C: Send + 'static> Engine<C> {
             async move { engine.claim(&id, &record).await }
         });
     }
-}
 
-impl Uncommitted {
-    fn answer<T>(self, intent: &Intent, context: &Context) -> Answer<T> {
-        match self {
-            Self::Lost(record) => rules::answer_from(&record, intent.fingerprint),
-            Self::Failed(error) => {
+    fn uncommitted<T>(
+        self: &Arc<Self>,
+        why: Uncommitted,
+        intent: &Intent,
+        flight: Flight,
+        context: &Context,
+    ) -> Answer<T> {
+        match why {
+            Uncommitted::Lost(record) => rules::answer_from(&record, intent.fingerprint),
+            _ if !context.is_repeatable() => {
+                self.claim_later(intent, flight, abandoned(intent));
+                Answer::Unknown
+            }
+            Uncommitted::Failed(error) => {
                 Answer::Unavailable { error, may_have_applied: context.may_have_applied() }
             }
-            Self::InDoubt(error) => Answer::Unavailable { error, may_have_applied: true },
+            Uncommitted::InDoubt(error) => Answer::Unavailable { error, may_have_applied: true },
         }
     }
+}
+
+fn abandoned(intent: &Intent) -> Record {
+    Record::new(State::Running, intent.fingerprint, intent.note.clone(), Duration::ZERO)
 }

@@ -26,7 +26,11 @@ pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     work: impl FnOnce() -> F,
 ) -> Ended<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
-        Ok(Finished { ending, data, value }) => {
+        Ok(Finished { mut ending, data, value }) => {
+            // Whatever the work says, another run would repeat an unkeyed write that it called.
+            if ending == Ending::NotApplied && !context.is_repeatable() {
+                ending = Ending::Unknown;
+            }
             Ended { exit: Exit::Returned(ending), data, value: Some(value) }
         }
         Err(_) => Ended::early(Exit::Panicked),

@@ -31,7 +31,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
-use tower_steady_core::{BoxError, ConfigError, Context, layer::Deadline};
+use tower_steady_core::{BoxError, ConfigError, layer::Deadline};
 
 use self::handled::reason_of;
 pub use self::{
@@ -87,16 +87,12 @@ impl<C: Send + 'static> RunOnce<C> {
     {
         let intent = Intent::new(self.id(task), task.fingerprint, self.retention);
         let intent = task.issued.into_iter().fold(intent, Intent::issued_at);
-        let calls = Context::current();
-        let work = |operation| attempt(|| work(operation)).map(|result| finish(result, &calls));
-        let reason = match conclude(calls.scope(self.dedupe.run_attached(intent, work)).await) {
+        let work = |operation| attempt(|| work(operation)).map(finish);
+        let reason = match conclude(self.dedupe.run_attached(intent, work).await) {
             Ok(done) => return done,
             Err(reason) => reason,
         };
         match reason {
-            Reason::NotApplied(_) | Reason::Store(_) if !calls.is_repeatable() => {
-                Handled::SetAside(Reason::Unknown(UNKEYED_WRITE.into()))
-            }
             Reason::NotApplied(_) | Reason::Store(_) | Reason::InProgress | Reason::Overloaded => {
                 let jitter = (self.delay / 2).mul_f64(rand::random());
                 Handled::Redeliver { after: self.delay.saturating_add(jitter), reason }
@@ -158,11 +154,11 @@ where
     returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(reason_of)
 }
 
-fn finish<T: Serialize>(value: Result<T, Reason>, calls: &Context) -> Finished<Result<T, Reason>> {
+fn finish<T: Serialize>(value: Result<T, Reason>) -> Finished<Result<T, Reason>> {
     let (ending, data) = match &value {
         Ok(value) => (Ending::Success, typed::encode_or_omit(value)),
         Err(Reason::Permanent(reason)) => (Ending::Refusal, typed::encode_or_omit(reason)),
-        Err(Reason::NotApplied(_)) if calls.is_repeatable() => (Ending::NotApplied, Bytes::new()),
+        Err(Reason::NotApplied(_)) => (Ending::NotApplied, Bytes::new()),
         Err(_) => (Ending::Unknown, Bytes::new()),
     };
     Finished { ending, data, value }
@@ -183,6 +179,9 @@ fn conclude<T: DeserializeOwned>(answer: Answer<Result<T, Reason>>) -> Result<Ha
         }
         Answer::Ran(Ran { value: Err(Reason::Unknown(cause)), key_is_free: true, .. }) => {
             Reason::NotApplied(cause)
+        }
+        Answer::Ran(Ran { value: Err(Reason::NotApplied(_)), ending: Ending::Unknown, .. }) => {
+            Reason::Unknown(UNKEYED_WRITE.into())
         }
         Answer::Ran(Ran { value: Err(reason), .. }) => reason,
         Answer::Aborted { .. } => Reason::NotApplied("it ran out of time".into()),
