@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use axum::{Router, body::Body};
+use axum::{Router, body::Body, extract::State};
+use http::StatusCode;
+use tokio::time::sleep;
 use tower::{Layer, ServiceExt};
-use tower_steady::{Outcome, OutcomeExt, Policy};
+use tower_steady::{Outcome, OutcomeExt, Policy, server::KeyRule};
 use tower_steady_dedupe::{Dedupe, MemoryStore};
 
 use crate::support::*;
@@ -32,8 +34,39 @@ async fn a_reply_that_was_not_kept_is_still_a_success() {
 
 #[tokio::test(start_paused = true)]
 async fn a_recorded_failure_is_unknown_and_a_refused_claim_is_not() {
-    let (failing, _) = app(in_memory(), async || http::StatusCode::SERVICE_UNAVAILABLE);
+    let (failing, _) = app(in_memory(), async || StatusCode::SERVICE_UNAVAILABLE);
     assert!(matches!(call(&failing, secs(1)).await, (Outcome::Unknown { .. }, 1)));
     let (full, _) = charging(layer(Dedupe::leased(MemoryStore::with_capacity(0, 0))), secs(0));
     assert_eq!(call(&full, secs(1)).await, (Outcome::Failed, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_is_in_doubt_is_never_recorded_as_one() {
+    let (slow, _) = app(in_memory().keys(|_| KeyRule::Ignored), async |runs: State<Runs>| {
+        sleep(secs(if runs.add() == 1 { 5 } else { 0 })).await;
+        StatusCode::FORBIDDEN
+    });
+    let policy = Policy::new("child").attempt_timeout(secs(1)).dedupe_window(secs(3600));
+    let child = policy.build().unwrap().layer(slow);
+    let forwards = move || async move { child.oneshot(post("c")).await.unwrap().map(Body::new) };
+    let admits = async || (StatusCode::FORBIDDEN, [("request-outcome", "unknown")]);
+
+    let layers = [in_memory(), in_memory()];
+    let apps = [app(layers[0].clone(), forwards).0, app(layers[1].clone(), admits).0];
+    for (app, layer) in apps.iter().zip(layers) {
+        for expected in ["403", "403 replayed"] {
+            let reply = send(app, post("k")).await;
+            assert_eq!((&*reply.summary(), reply.header("request-outcome")), (expected, "unknown"));
+        }
+        assert_eq!(send(&layer.status_route(), post("k")).await.json()["state"], "unknown");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_childs_rejection_does_not_free_its_parents_key() {
+    let child = Router::new().fallback(async |_: axum::Json<u8>| ());
+    let child = Policy::new("child").build().unwrap().layer(child);
+    let forwards = move || async move { child.oneshot(post("c")).await.unwrap().map(Body::new) };
+    let (app, _) = app(in_memory(), forwards);
+    assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["415", "415 replayed"]);
 }

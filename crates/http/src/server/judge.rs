@@ -1,10 +1,11 @@
 //! How a handler's reply says that it ended.
 
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE, response::Parts};
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, response::Parts};
+use tower_steady_core::Report;
 use tower_steady_dedupe::Ending;
 
 use super::content::Content;
-use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
+use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
 /// recorded, and a retry runs the handler again.
@@ -28,7 +29,7 @@ impl NotApplied {
 const NOT_APPLIED: &str = "steady-not-applied";
 
 /// How the bodies of axum's rejections begin. Nothing else tells them from a handler's refusal.
-const AXUM_REJECTIONS: [&str; 10] = [
+const AXUM_REJECTIONS: [&str; 12] = [
     "Expected request with `Content-Type",
     "Failed to buffer the request body",
     "Failed to deserialize form",
@@ -38,22 +39,38 @@ const AXUM_REJECTIONS: [&str; 10] = [
     "Form requests must have `Content-Type",
     "Invalid URL: ",
     "Invalid `boundary` for `multipart/form-data`",
+    "Missing request extension: ",
     "Request body didn't contain valid UTF-8",
+    "Wrong number of path arguments for `Path`",
 ];
 
-/// Judges a reply, and takes any "not applied" mark off it.
+/// Judges a reply. It takes any "not applied" mark off it, and puts any doubt in its headers.
 pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
+    // A child's response, returned whole, says nothing of what the handler did first.
+    let child = head.extensions.get::<Report>().map(|report| report.outcome.is_unknown());
     let grpc = head.status == StatusCode::OK && is_grpc_reply(&head.headers);
     let (ending, marked) = if grpc {
         let last = body.trailers().unwrap_or(&mut head.headers);
         (by_grpc_status(last), last.remove(NOT_APPLIED).is_some())
-    } else if body.data().is_some_and(|data| is_rejection(head, data, unrouted)) {
+    } else if child.is_none() && body.data().is_some_and(|data| is_rejection(head, data, unrouted))
+    {
         (Ending::NotApplied, false)
     } else {
         (by_status(head.status), false)
     };
-    let vouched = || marked || head.extensions.get::<NotApplied>().is_some();
-    if ending != Ending::Success && vouched() { Ending::NotApplied } else { ending }
+    if ending == Ending::Success {
+        return ending;
+    }
+    let vouched = head.extensions.remove::<NotApplied>().is_some() || marked;
+    let doubts = |fields: &HeaderMap| headers::says(fields, REQUEST_OUTCOME, "unknown");
+    if child == Some(true)
+        || doubts(&head.headers)
+        || body.trailers().is_some_and(|last| doubts(last))
+    {
+        head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+        return Ending::Failure;
+    }
+    if vouched { Ending::NotApplied } else { ending }
 }
 
 pub(super) fn is_grpc_reply(headers: &HeaderMap) -> bool {
@@ -87,7 +104,7 @@ fn is_rejection(head: &Parts, body: &[u8], unrouted: bool) -> bool {
     match head.status.as_u16() {
         404 => unrouted && body.is_empty(),
         405 => body.is_empty(),
-        400 | 413 | 415 | 422 => {
+        400 | 413 | 415 | 422 | 500 => {
             headers::text(&head.headers, CONTENT_TYPE) == Some("text/plain; charset=utf-8")
                 && AXUM_REJECTIONS.iter().any(|start| body.starts_with(start.as_bytes()))
         }
