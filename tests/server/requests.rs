@@ -140,6 +140,37 @@ async fn each_method_has_its_rule_for_keys() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn only_grpcs_own_services_need_no_key() {
+    let (app, _) = charging(in_memory(), secs(0));
+    for (path, expected) in [
+        ("/grpc.health.v1.Health/Watch", "201"),
+        ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "201"),
+        ("/grpc.Payments/Charge", "200 missing-key"),
+        ("/grpc.healthcare.Claims/File", "200 missing-key"),
+    ] {
+        let call = request("POST", path, &[("content-type", "application/grpc")]);
+        assert_eq!(send(&app, call).await.summary(), expected, "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_compression_may_hide_is_not_taken_for_none() {
+    let layer = in_memory().keys(|_| KeyRule::Optional).key_from_body(|_, _| None);
+    let (app, _) = charging(layer, secs(0));
+    let (grpc, gzip) = (("content-type", "application/grpc"), ("content-encoding", "gzip"));
+    for (headers, body, expected) in [
+        (&[grpc][..], "\0\0\0\0\x01x", "201"),
+        (&[grpc], "\x01\0\0\0\x01x", "200 malformed-key"),
+        (&[gzip], "x", "400 malformed-key"),
+        (&[("content-encoding", "identity")], "x", "201"),
+        (&[gzip, ("tenant", "a"), ("idempotency-key", "k")], "x", "201"),
+    ] {
+        let call = request("POST", "/c", headers).map(|_| body.into());
+        assert_eq!(send(&app, call).await.summary(), expected, "{headers:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_key_is_one_key_quoted_or_bare_and_a_bad_one_is_named() {
     let (app, runs) = charging(in_memory(), secs(0));
     assert_eq!(ask(&app, "\"8e03\"").await, "201");
@@ -206,10 +237,12 @@ async fn a_request_that_axum_rejects_leaves_its_key_free() {
             "/small",
             routing::post(async |_: String| ()).layer(axum::extract::DefaultBodyLimit::max(1)),
         )
+        .route("/unwired", routing::post(async |_: axum::Extension<u8>| ()))
+        .route("/pathless", routing::post(async |_: Path<u8>| ()))
         .route("/read", routing::get(async || ()))
         .layer(in_memory());
     let (json, form) = ("application/json", "application/x-www-form-urlencoded");
-    let rejected: [(&str, &str, &[u8], u16); 11] = [
+    let rejected: [(&str, &str, &[u8], u16); 13] = [
         ("/charges", json, b"{", 400),
         ("/charges", json, br#"{"a":"b"}"#, 422),
         ("/charges", form, b"{}", 415),
@@ -219,6 +252,8 @@ async fn a_request_that_axum_rejects_leaves_its_key_free() {
         ("/form/x", form, b"a=1", 400),
         ("/text", json, b"\xff", 400),
         ("/small", json, b"{}", 413),
+        ("/unwired", json, b"", 500),
+        ("/pathless", json, b"", 500),
         ("/read", json, b"", 405),
         ("/absent", json, b"", 404),
     ];

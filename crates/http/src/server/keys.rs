@@ -1,13 +1,13 @@
 //! Whose request it is, and what its key is.
 
-use http::{Method, request::Parts};
+use http::{Method, header::CONTENT_ENCODING, request::Parts};
 use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::RecordId;
 
 use super::{layer::Settings, respond::Rejection};
 use crate::{
     Problem,
-    headers::{is_grpc, read_key},
+    headers::{self, is_grpc, read_key},
 };
 
 /// Whether a request needs a key.
@@ -25,9 +25,9 @@ impl KeyRule {
     /// The default: `Ignored` for safe methods and for gRPC's own health and reflection services,
     /// `Required` for POST and PATCH, and so for other gRPC methods, and otherwise `Optional`.
     pub fn by_method(head: &Parts) -> Self {
-        if head.method.is_safe()
-            || (head.uri.path().starts_with("/grpc.") && is_grpc(&head.headers))
-        {
+        let is_under = |package: &str| head.uri.path().starts_with(package);
+        let grpcs_own = || is_under("/grpc.health.v1.") || is_under("/grpc.reflection.v1");
+        if head.method.is_safe() || (grpcs_own() && is_grpc(&head.headers)) {
             Self::Ignored
         } else if head.method == Method::POST || head.method == Method::PATCH {
             Self::Required
@@ -45,6 +45,11 @@ impl Settings {
         body: Option<&[u8]>,
     ) -> Result<RecordId, Rejection> {
         let key = self.key(head, body)?.ok_or_else(|| {
+            // Taken for a request with no key, it might pass straight through.
+            if self.key_from_body.is_some() && body.is_some_and(|body| is_compressed(head, body)) {
+                let detail = format!("a compressed request needs its key in `{}`", self.key_header);
+                return Rejection(Problem::MalformedKey, detail);
+            }
             let detail = format!("send a unique key for this operation in `{}`", self.key_header);
             Rejection(Problem::MissingKey, detail)
         })?;
@@ -66,6 +71,12 @@ impl Settings {
             None => read_key(&head.headers, &self.key_header).map_err(|error| malformed(&error)),
         }
     }
+}
+
+fn is_compressed(head: &Parts, body: &[u8]) -> bool {
+    let coding = headers::text(&head.headers, CONTENT_ENCODING).unwrap_or_default();
+    !(coding.is_empty() || coding.eq_ignore_ascii_case("identity"))
+        || (is_grpc(&head.headers) && body.starts_with(&[1]))
 }
 
 /// A gRPC message is a byte that is zero unless it is compressed, a length, and the content.

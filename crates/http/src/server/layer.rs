@@ -119,7 +119,8 @@ impl<C: Send + 'static> DedupeLayer<C> {
     }
 
     /// Takes the key from the body where `key` finds one, and otherwise from the header. For
-    /// gRPC it is given the first message, unless that is compressed.
+    /// gRPC it is given the first message, unless that is compressed. A compressed request in
+    /// which no key is found is refused, even where a key is optional.
     pub fn key_from_body(
         self,
         key: impl Fn(&Parts, &[u8]) -> Option<String> + Send + Sync + 'static,
