@@ -7,7 +7,7 @@ use redis::{AsyncCommands, cluster::ClusterClient};
 use tower_steady_dedupe::{
     Dedupe, Fingerprint, Listing, MemoryStore, Record, RecordId, State, Store,
 };
-use tower_steady_store::RedisStore;
+use tower_steady_store::{RedisStore, SqliteStore};
 use tower_steady_test::conformance::{check_store, check_transactions};
 use tower_steady_tests::services::variable;
 
@@ -31,6 +31,17 @@ fn redis_client() -> redis::Client {
 #[tokio::test(start_paused = true)]
 async fn the_memory_store_conforms() {
     check_store(&MemoryStore::new()).await;
+}
+
+#[tokio::test]
+async fn a_sqlite_database_that_each_connection_has_to_itself_is_refused() {
+    for path in [":memory:", ""] {
+        let error = SqliteStore::open(path).await.unwrap_err();
+        assert!(error.to_string().contains("use a file"), "{error}");
+    }
+    let shared = sqlx::sqlite::SqlitePoolOptions::new().max_connections(1);
+    check_store(&SqliteStore::new(shared.connect("sqlite::memory:").await.unwrap()).await.unwrap())
+        .await;
 }
 
 #[tokio::test]

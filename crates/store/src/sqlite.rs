@@ -60,13 +60,24 @@ impl SqliteStore {
     ///
     /// # Errors
     ///
-    /// If the database cannot be opened or changed, or a later release has migrated it.
+    /// If the database cannot be opened or changed, is private to each connection as `:memory:`
+    /// is, or a later release has migrated it.
     pub async fn new(pool: SqlitePool) -> Result<Self, StoreError> {
         const EXISTS: &str = "SELECT count(*) > 0 FROM sqlite_schema WHERE name = 'steady_schema'";
         let mut connection = pool.acquire().await.map_err(failed)?;
         use_wal(&mut connection).await?;
         migrate(&mut connection, EXISTS, "BEGIN IMMEDIATE").await?;
-        Ok(Self { pool, writer: Arc::default(), reader: Arc::default() })
+        drop(connection);
+        let store = Self { pool, writer: Arc::default(), reader: Arc::default() };
+        for place in [&store.writer, &store.reader] {
+            let mut connection = store.lend(place.lock().await).await?;
+            if !pending_migrations(&mut connection, EXISTS).await?.is_empty() {
+                return Err(StoreError::unwritten(
+                    "each connection has its own temporary database, so use a file",
+                ));
+            }
+        }
+        Ok(store)
     }
 
     /// The pool, for the application's other queries.
