@@ -95,6 +95,8 @@ where
     };
     let show = |Extension(Account(account)), Extension::<Pool<Db>>(pool), Path::<String>(id)| async move {
         let sql = "SELECT id, amount, currency FROM charges WHERE account = $1 AND id = $2";
+        // PostgreSQL refuses a NUL in text, and no charge has one.
+        let id = if id.contains('\0') { String::new() } else { id };
         let row = sqlx::query_as(sql).bind(account).bind(id).fetch_optional(&pool).await?;
         row.map(charge).map(Json).ok_or(ApiError(StatusCode::NOT_FOUND, "no such charge".into()))
     };

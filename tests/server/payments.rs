@@ -120,3 +120,10 @@ async fn stripes_sdk_charges_once_through_dropped_replies() {
     assert_eq!(amounts(&app, "sk_test_1").await, [1, 2, 3, 4]);
     assert_eq!(proxy.seen().len(), 9);
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn an_id_that_postgres_cannot_hold_is_no_charge() {
+    let app = payments::app(&postgres_schema().await, Duration::ZERO).await.unwrap().router;
+    assert_eq!(get(&app, "alice", "/v1/charges/%00").await.status, 404);
+}
