@@ -122,6 +122,23 @@ async fn sqlite_records_no_success_for_writes_that_it_rolled_back() {
 }
 
 #[tokio::test]
+async fn sqlite_commits_no_write_of_a_handler_whose_transaction_has_ended() {
+    for ending in ["INSERT OR ROLLBACK INTO effects VALUES (NULL)", "COMMIT"] {
+        let database = Sqlite::new().await;
+        let handler = async move |runs: State<Runs>, mut tx: Tx<sqlx::SqliteConnection>| {
+            Sqlite::write(&mut tx, 1).await;
+            if runs.add() == 1 {
+                let _ = tx.execute(ending).await;
+                let _ = tx.execute("INSERT INTO effects VALUES (2)").await;
+            }
+        };
+        let (app, _) = app(layer(database.instance().await), handler);
+        assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["503 store-unavailable", "200"]);
+        assert_eq!(database.rows().await, [1], "{ending}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs Redis"]
 async fn redis_down_read_only_or_full_runs_nothing_and_recovers() {
     let server = Private::start("redis");

@@ -1,4 +1,12 @@
-use std::{fmt, mem, path::Path, sync::Arc, time::Duration};
+use std::{
+    fmt, mem,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use sqlx::{Connection, Executor, SqliteConnection, SqlitePool, sqlite::SqliteConnectOptions};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard, OwnedMutexGuard};
@@ -39,6 +47,9 @@ pub struct SqliteStore {
     writer: Arc<Mutex<Option<SqliteConnection>>>,
     /// The pool would test a connection before and after each look-up, which triples its cost.
     reader: Arc<Mutex<Option<SqliteConnection>>>,
+    /// Whether work has the writer, which may then commit nothing. Some errors end the whole
+    /// transaction, and each later statement of the work would commit by itself, with no record.
+    working: Arc<AtomicBool>,
 }
 
 impl SqliteStore {
@@ -68,7 +79,8 @@ impl SqliteStore {
         use_wal(&mut connection).await?;
         migrate(&mut connection, EXISTS, "BEGIN IMMEDIATE").await?;
         drop(connection);
-        let store = Self { pool, writer: Arc::default(), reader: Arc::default() };
+        let store =
+            Self { pool, writer: Arc::default(), reader: Arc::default(), working: Arc::default() };
         for place in [&store.writer, &store.reader] {
             let mut connection = store.lend(place.lock().await).await?;
             if !pending_migrations(&mut connection, EXISTS).await?.is_empty() {
@@ -94,7 +106,9 @@ impl SqliteStore {
     }
 
     async fn writer(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, StoreError> {
-        self.lend(self.writer.lock().await).await
+        let place = self.writer.lock().await;
+        self.working.store(false, SeqCst);
+        self.lend(place).await
     }
 
     async fn lend<'a>(
@@ -119,6 +133,8 @@ impl SqliteStore {
             // count. Left believing that one is open, it nests the work's own as savepoints.
             mem::forget(connection.begin().await?);
             connection.execute("COMMIT").await?;
+            let working = self.working.clone();
+            connection.lock_handle().await?.set_commit_hook(move || !working.load(SeqCst));
             Ok::<_, sqlx::Error>(connection)
         };
         match place.take() {
@@ -194,6 +210,7 @@ impl Hold<SqliteConnection> for SqliteHold {
         }
         let mut turn = self.store.writer.clone().lock_owned().await;
         let mut open = Open { connection: self.store.take_or_connect(&mut turn).await?, turn };
+        self.store.working.store(true, SeqCst);
         let query = sqlx::query_as(OPEN).bind(&self.id.digest()[..]);
         let found =
             query.fetch_optional(&mut open.connection).await.map_err(StoreError::unwritten)?;
@@ -218,6 +235,7 @@ impl Hold<SqliteConnection> for SqliteHold {
         const KEEP: &str = concat!("RELEASE steady; ", insert!(), "; COMMIT");
         const UNDO: &str = concat!("ROLLBACK TO steady; ", insert!(), "; COMMIT");
         let mut open = self.open.expect("opened first");
+        self.store.working.store(false, SeqCst);
         let commit = bind_record!(named if undo { UNDO } else { KEEP }, self.id, record);
         commit.execute(&mut open.connection).await.map_err(StoreError::new)?;
         open.give_back();
