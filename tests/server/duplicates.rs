@@ -91,3 +91,21 @@ async fn a_full_memory_store_refuses_new_keys_until_records_expire() {
     let (app, _) = charging(layer(Dedupe::leased(MemoryStore::with_capacity(100, 1))), secs(0));
     assert_eq!([ask(&app, "1").await, ask(&app, "2").await], ["201", "503 store-unavailable"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_inbound_layer_on_either_side_leaves_the_key_to_a_retry() {
+    let inbound = || tower_steady::InboundLayer::new(secs(30)).shed_above(1);
+    let work = axum::Router::new().fallback(async || sleep(secs(2)).await);
+    let outside = work.clone().layer(in_memory()).layer(inbound());
+    for app in [outside, work.layer(inbound()).layer(in_memory())] {
+        for (timeout, expected) in [("0", "200"), ("soon", "200"), ("100", "200 replayed")] {
+            let hasty = head(timeout).header("request-timeout-ms", timeout);
+            send(&app, hasty.body(Default::default()).unwrap()).await;
+            assert_eq!(ask(&app, timeout).await, expected, "{timeout}");
+        }
+        let running = start(&app, "first", secs(1)).await;
+        assert_eq!(ask(&app, "shed").await, "503 overloaded");
+        running.await.unwrap();
+        assert_eq!(ask(&app, "shed").await, "200");
+    }
+}

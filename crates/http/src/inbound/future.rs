@@ -4,7 +4,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Response};
+use http::{HeaderValue, Response, request::Parts};
 use pin_project_lite::pin_project;
 use tower_steady_core::{
     Context, Report, Scoped,
@@ -63,8 +63,12 @@ impl<F: Future> InboundFuture<F> {
         }
     }
 
-    pub(super) fn refused(problem: Problem, detail: &str, grpc: bool, span: Span) -> Self {
-        let mut response = problem.response(grpc, detail);
+    pub(super) fn refused(problem: Problem, detail: &str, request: &Parts, span: Span) -> Self {
+        let mut response = problem.response(headers::is_grpc(&request.headers), detail);
+        #[cfg(feature = "server")]
+        if request.extensions.get::<super::UnderDedupe>().is_some() {
+            response.extensions_mut().insert(crate::server::NotApplied);
+        }
         response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
         if problem == Problem::Overloaded {
             headers::forbid_retry(response.headers_mut());

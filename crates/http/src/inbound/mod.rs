@@ -59,6 +59,11 @@ pub struct InboundLayer {
     load: Option<Arc<Load>>,
 }
 
+/// Left on a request by a dedupe layer, whose handler runs under that layer's limit alone.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "server"), expect(dead_code))]
+pub(crate) struct UnderDedupe;
+
 impl InboundLayer {
     /// Gives each request what its caller asks for, up to `max`; and `max` if it does not ask.
     pub fn new(max: Duration) -> Self {
@@ -102,7 +107,7 @@ impl InboundLayer {
         let slot = slot.transpose()?;
 
         let mut context = Context::current();
-        if let Some(timeout) = timeout {
+        if let Some(timeout) = timeout.filter(|_| head.extensions.get::<UnderDedupe>().is_none()) {
             context = context.with_timeout(timeout);
         }
         if let Some(tenant) = self.scope.as_ref().and_then(|scope| scope.tenant(head)) {
@@ -154,7 +159,7 @@ where
                 let handler = span.in_scope(|| context.in_scope(|| self.inner.call(request)));
                 InboundFuture::running(handler, context, slot, grpc, span)
             }
-            Err((problem, detail)) => InboundFuture::refused(problem, &detail, grpc, span),
+            Err((problem, detail)) => InboundFuture::refused(problem, &detail, &head, span),
         }
     }
 }

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     Body, Problem,
     headers::{GRPC_STATUS, disown, is_grpc},
+    inbound::UnderDedupe,
 };
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
@@ -78,6 +79,7 @@ where
                     }
                 }
                 self.head.extensions.insert(operation);
+                self.head.extensions.insert(UnderDedupe);
                 self.handle(body, max_reply, grpc).await
             })
         };
