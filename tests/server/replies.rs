@@ -147,6 +147,14 @@ async fn not_applied_is_not_believed_after_an_unkeyed_call() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_route_that_has_moved_can_leave_its_key_to_the_new_one() {
+    let moved = axum::routing::post((NotApplied, axum::response::Redirect::permanent("/charges")));
+    let app = axum::Router::new().route("/old", moved).fallback(()).layer(in_memory());
+    assert_eq!(send(&app, head("k").uri("/old").body(Body::empty()).unwrap()).await.status, 308);
+    assert_eq!(ask(&app, "k").await, "200");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_leased_panic_is_never_run_again() {
     let (app, runs) = app(in_memory(), async |runs: State<Runs>| assert_eq!(runs.add(), 0));
     for _ in 0..3 {

@@ -8,7 +8,8 @@ use super::content::Content;
 use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
-/// recorded, and a retry runs the handler again.
+/// recorded, and a retry runs the handler again. On a 307 or 308, it leaves the key free for the
+/// new location.
 ///
 /// With axum, put it in the response's tuple: `(StatusCode::SERVICE_UNAVAILABLE, NotApplied, "…")`.
 /// With tonic, return `NotApplied::status(Status::unavailable("…"))`.
@@ -58,7 +59,8 @@ pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> En
     } else {
         (by_status(head.status), false)
     };
-    if ending == Ending::Success {
+    let asks_for_a_resend = matches!(head.status.as_u16(), 307 | 308);
+    if ending == Ending::Success && !asks_for_a_resend {
         return ending;
     }
     let vouched = head.extensions.remove::<NotApplied>().is_some() || marked;
