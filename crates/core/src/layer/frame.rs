@@ -31,6 +31,8 @@ struct State {
 enum Keys {
     /// Whatever the parent gives.
     Inherited,
+    /// To be derived from this operation. Most work makes no keyed call, and never hashes it.
+    Unseeded { scope: Box<[u8]>, key: IdempotencyKey },
     /// Derived from an operation, and the number of times that each step has occurred.
     Derived { seed: [u8; 32], occurrences: HashMap<Step, u64> },
     /// Drawn from the parent once, and given out again in each attempt.
@@ -65,9 +67,14 @@ impl Frame {
         Self::new(parent, Keys::Inherited)
     }
 
-    pub(crate) fn seeded(parent: Arc<Self>, scope: &[u8], key: &IdempotencyKey) -> Arc<Self> {
-        let seed = digest(&[b"scope", scope, key.as_bytes()]);
-        Self::new(Some(parent), Keys::Derived { seed, occurrences: HashMap::new() })
+    pub(crate) fn seeded(mut frame: Arc<Self>, scope: &[u8], key: &IdempotencyKey) -> Arc<Self> {
+        let keys = Keys::Unseeded { scope: scope.into(), key: key.clone() };
+        // A frame that nothing else holds can become the seeded one.
+        match Arc::get_mut(&mut frame).and_then(|frame| frame.state.get_mut().ok()) {
+            Some(state) => state.keys = keys,
+            None => return Self::new(Some(frame), keys),
+        }
+        frame
     }
 
     #[cold]
@@ -93,8 +100,13 @@ impl Frame {
     fn draw(&self, step: &[&[u8]]) -> IdempotencyKey {
         let from_parent =
             || self.parent.as_ref().map_or_else(IdempotencyKey::random, |parent| parent.draw(step));
-        match &mut lock(&self.state).keys {
-            Keys::Inherited => from_parent(),
+        let keys = &mut lock(&self.state).keys;
+        if let Keys::Unseeded { scope, key } = keys {
+            let seed = digest(&[b"scope", scope, key.as_bytes()]);
+            *keys = Keys::Derived { seed, occurrences: HashMap::new() };
+        }
+        match keys {
+            Keys::Inherited | Keys::Unseeded { .. } => from_parent(),
             Keys::Derived { seed, occurrences } => {
                 let step = digest(step);
                 let occurrence = occurrences.entry(step).or_default();
