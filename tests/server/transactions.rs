@@ -213,7 +213,8 @@ async fn no_failure_frees_the_key_after_an_unkeyed_call<D: Database>(database: D
             "defers" => StatusCode::TOO_MANY_REQUESTS.into_response(),
             "vouches" => (StatusCode::SERVICE_UNAVAILABLE, NotApplied, ()).into_response(),
             "cannot commit" => {
-                D::try_on(&mut tx, "DROP TABLE steady_records").await.unwrap().into_response()
+                D::try_on(&mut tx, "DROP TABLE steady_records").await.unwrap();
+                StatusCode::CREATED.into_response()
             }
             _ => panic!("after the mail"),
         }
