@@ -72,8 +72,7 @@ impl Patience {
         if Instant::now() >= until {
             return false;
         }
-        let pause = self.pause.mul_f32(rand::random_range(0.5..=1.0));
-        Box::pin(sleep_until(until.min(from_now(pause)))).await;
+        Box::pin(sleep_until(until.min(from_now(self.pause)))).await;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
         true
     }
