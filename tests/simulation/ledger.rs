@@ -1,0 +1,99 @@
+//! What really happened, seen from outside the product, and the promises checked against it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tower_steady::Outcome;
+
+pub(crate) const RATIO: f64 = 0.2;
+const WINDOW: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    pub(crate) operations: Vec<Operation>,
+    /// Each stack's reserve of retries. A restarted gateway has new stacks.
+    pub(crate) reserves: Vec<u32>,
+    pub(crate) calls: Vec<Call>,
+    pub(crate) attempts: Vec<Attempt>,
+    pub(crate) panics: usize,
+    pub(crate) story: Vec<String>,
+    pub(crate) tally: BTreeMap<&'static str, usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Operation {
+    pub(crate) effects: u32,
+    pub(crate) outcome: Option<Outcome>,
+}
+
+/// One trip through one stack, a client's or the gateway's.
+pub(crate) struct Call {
+    pub(crate) stack: usize,
+    pub(crate) started: Duration,
+    pub(crate) due: Duration,
+    pub(crate) last_was_refused: bool,
+}
+
+pub(crate) struct Attempt {
+    pub(crate) call: usize,
+    pub(crate) sent: Duration,
+    pub(crate) arrived: bool,
+}
+
+#[derive(Debug)]
+#[expect(dead_code, reason = "the fields are for the failure's message")]
+pub(crate) enum Broken {
+    AppliedTwice { operation: usize },
+    DeniedEffect { operation: usize },
+    MissingEffect { operation: usize },
+    NoOutcome { operation: usize },
+    LateAttempt { call: usize },
+    OverAllowance { call: usize },
+    Panicked,
+}
+
+impl Ledger {
+    pub(crate) fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
+
+    pub(crate) fn broken(&self) -> Vec<Broken> {
+        let untrue = self.operations.iter().enumerate().filter_map(|(operation, seen)| {
+            Some(match (&seen.outcome, seen.effects) {
+                (_, 2..) => Broken::AppliedTwice { operation },
+                (Some(Outcome::NotSent | Outcome::Failed), 1) => Broken::DeniedEffect { operation },
+                (Some(Outcome::Succeeded), 0) => Broken::MissingEffect { operation },
+                (None, _) => Broken::NoOutcome { operation },
+                _ => return None,
+            })
+        });
+        let late = self.attempts.iter().filter(|it| it.sent >= self.calls[it.call].due);
+        untrue
+            .chain(late.map(|attempt| Broken::LateAttempt { call: attempt.call }))
+            .chain(self.over_allowance())
+            .chain((self.panics > 0).then_some(Broken::Panicked))
+            .collect()
+    }
+
+    /// Attempts that arrived although an earlier one of their call did too.
+    pub(crate) fn repeats(&self) -> Vec<&Attempt> {
+        let mut arrived = vec![false; self.calls.len()];
+        let arrivals = self.attempts.iter().filter(|attempt| attempt.arrived);
+        arrivals.filter(|attempt| std::mem::replace(&mut arrived[attempt.call], true)).collect()
+    }
+
+    fn over_allowance(&self) -> Option<Broken> {
+        let repeats = self.repeats();
+        let over = repeats.iter().find(|last| {
+            let stack = self.calls[last.call].stack;
+            let counts = |call: &Call, from, to| {
+                call.stack == stack && from <= last.sent && last.sent < to + WINDOW
+            };
+            // A call earns its share when its first attempt ends, at the latest when it is due.
+            let calls = self.calls.iter().filter(|it| counts(it, it.started, it.due)).count();
+            let sent = repeats.iter().filter(|it| counts(&self.calls[it.call], it.sent, it.sent));
+            let sent = sent.count();
+            sent as f64 > calls as f64 * RATIO + f64::from(self.reserves[stack]) + 1e-9
+        });
+        over.map(|attempt| Broken::OverAllowance { call: attempt.call })
+    }
+}
