@@ -136,7 +136,9 @@ async fn a_write_followed_by_an_error_status_commits_nothing() {
         assert_eq!((received.len(), first.code()), (messages as usize, code));
         let (_, again) = ledger.post(&key, code, messages).await;
         let recorded = metadata(&again, "grpc-retry-pushback-ms") == "-1";
-        assert_eq!((again.code(), recorded), (code, [3, 5, 6, 9, 11].contains(&number)), "{key}");
+        // After the head, `OUT_OF_RANGE` may only mean that the reply was too large to send.
+        let refusal = [3, 5, 6, 9].contains(&number) || (number, messages) == (11, 0);
+        assert_eq!((again.code(), recorded), (code, refusal), "{key}");
         if code == Code::Unavailable {
             assert_eq!(metadata(&first, "request-outcome"), "failed");
         }

@@ -30,6 +30,12 @@ pub(crate) fn code(fields: &HeaderMap) -> Option<u8> {
     headers::text(fields, GRPC_STATUS).map(|code| code.parse().unwrap_or(UNKNOWN))
 }
 
+/// Whether these last fields may be a gRPC library's refusal to send the reply of a handler that
+/// succeeded. That comes in trailers, which have no content type.
+pub(crate) fn may_be_oversized_reply(last: &HeaderMap) -> bool {
+    matches!(code(last), Some(RESOURCE_EXHAUSTED | OUT_OF_RANGE)) && !headers::is_grpc(last)
+}
+
 /// The code that stands for an answer with no `grpc-status`, such as a proxy's.
 pub(crate) fn code_for(status: StatusCode) -> u8 {
     match status.as_u16() {
@@ -148,11 +154,7 @@ impl Rpc {
                 {
                     return Verdict::succeeded();
                 }
-                // In trailers, which have no content type, these may be the server's library
-                // refusing to send the reply of a handler that succeeded.
-                Some(code @ (RESOURCE_EXHAUSTED | OUT_OF_RANGE))
-                    if !headers::is_grpc(last.headers) =>
-                {
+                Some(code) if may_be_oversized_reply(last.headers) => {
                     (code, StatusCode::INTERNAL_SERVER_ERROR)
                 }
                 Some(code) => (code, status_for(code)),

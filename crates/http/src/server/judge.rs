@@ -91,6 +91,7 @@ fn by_status(status: StatusCode) -> Ending {
 fn by_grpc_status(last: &HeaderMap) -> Ending {
     match headers::text(last, GRPC_STATUS).and_then(|code| code.parse().ok()) {
         Some(0) => Ending::Success,
+        _ if crate::client::grpc::may_be_oversized_reply(last) => Ending::Failure,
         // INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, FAILED_PRECONDITION, OUT_OF_RANGE
         Some(3 | 5 | 6 | 9 | 11) => Ending::Refusal,
         // PERMISSION_DENIED, RESOURCE_EXHAUSTED, ABORTED, UNAUTHENTICATED
