@@ -133,3 +133,48 @@ impl Monitor {
         self.run.as_ref().map_or(Duration::ZERO, |run| now - run.began)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn throttling_counts_for_less_as_it_ages() {
+        for (seconds_apart, needed) in [(0, Some(3)), (1, Some(4)), (10, None)] {
+            let (mut monitor, start) = (Monitor::default(), Instant::now());
+            let tripped = (1..100).find(|count| {
+                monitor.failed(start + Duration::from_secs(count * seconds_apart), true);
+                monitor.is_throttled()
+            });
+            assert_eq!(tripped, needed, "{seconds_apart} s apart");
+        }
+    }
+
+    #[test]
+    fn a_busy_client_sheds_at_a_fifth_throttled_and_not_at_a_tenth() {
+        for (successes_between, health) in [(4, Health::Shedding), (9, Health::Healthy)] {
+            let (mut monitor, now) = (Monitor::default(), Instant::now());
+            for _ in 0..200 {
+                monitor.succeeded(now, successes_between);
+                monitor.failed(now, true);
+            }
+            assert_eq!(monitor.health(), health);
+        }
+    }
+
+    #[test]
+    fn brief_outages_that_keep_coming_are_overload_and_others_are_forgiven() {
+        for (lasting, period, health) in [
+            (Duration::ZERO, RECURRING / 2, Health::Shedding),
+            (Duration::ZERO, RECURRING, Health::Healthy),
+            (BRIEF, RECURRING / 2, Health::Healthy),
+        ] {
+            let (mut monitor, start) = (Monitor::default(), Instant::now());
+            for began in (0..5).map(|outage| start + period * outage) {
+                (0..20).for_each(|_| monitor.failed(began, false));
+                monitor.succeeded(began + lasting, 1);
+            }
+            assert_eq!(monitor.health(), health, "{lasting:?} in every {period:?}");
+        }
+    }
+}

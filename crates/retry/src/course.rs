@@ -242,3 +242,6 @@ fn least_useful_time(deadline: Deadline) -> Duration {
         deadline.limit() / 20
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -163,3 +163,6 @@ impl Gate {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

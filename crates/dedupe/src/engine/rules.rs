@@ -69,3 +69,15 @@ pub(super) fn transactional(exit: Exit, taken: bool, keep_writes: bool, repeatab
         _ => leased(exit, false),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only what is abandoned can be taken over.
+    #[test]
+    fn a_first_run_that_panics_is_not_left_for_a_rerun() {
+        assert_eq!(leased(Exit::Panicked, false), Fate::Record(State::Panicked));
+        assert_eq!(leased(Exit::Panicked, true), Fate::Abandon);
+    }
+}
