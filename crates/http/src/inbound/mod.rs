@@ -61,7 +61,6 @@ pub struct InboundLayer {
 
 /// Left on a request by a dedupe layer, whose handler runs under that layer's limit alone.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "server"), expect(dead_code))]
 pub(crate) struct UnderDedupe;
 
 impl InboundLayer {
