@@ -12,6 +12,15 @@ fn with_reserve(reserve: u32) -> (Gate, Instant) {
     (Gate::new(Budget::builder(), Arc::new(Allowance::new(0.0, reserve))), Instant::now())
 }
 
+fn failing_in_runs_of(failures_in_a_row: u32) -> (Gate, Instant) {
+    let (mut gate, start) = with_reserve(100);
+    for _ in 0..20 {
+        gate.monitor.succeeded(start, 1);
+        gate.fail(start, failures_in_a_row);
+    }
+    (gate, start)
+}
+
 fn ticket(not_before: Instant, not_after: Instant) -> Ticket {
     Ticket::new(Ask::between(not_before, not_after))
 }
@@ -63,11 +72,7 @@ fn a_retry_that_is_late_blames_the_gate_only_if_it_was_held() {
 #[test]
 fn in_lasting_trouble_only_an_unsent_call_goes_and_only_if_some_calls_succeed() {
     for (failures_in_a_row, answer) in [(3, GOES), (8, refused(Stop::Shedding))] {
-        let (mut gate, start) = with_reserve(100);
-        for _ in 0..20 {
-            gate.monitor.succeeded(start, 1);
-            gate.fail(start, failures_in_a_row);
-        }
+        let (mut gate, start) = failing_in_runs_of(failures_in_a_row);
         let now = start + PATIENCE;
         let mut retry = ticket(now, now + SECOND);
         assert_eq!(gate.ask(now, &mut retry), refused(Stop::Shedding));
@@ -98,4 +103,14 @@ fn a_turn_that_is_not_taken_is_given_back() {
     assert_eq!(gate.in_flight, 1);
     gate.leave(now + SECOND, &mut waiter);
     assert_eq!(gate.in_flight, 0);
+}
+
+#[test]
+fn an_invitation_passes_shedding_and_waits_out_an_outage() {
+    for (failures_in_a_row, answer) in [(3, GOES), (8, Poll::Pending)] {
+        let (mut gate, now) = failing_in_runs_of(failures_in_a_row);
+        let mut retry = ticket(now, now + SECOND);
+        retry.ask.invited = true;
+        assert_eq!(gate.ask(now, &mut retry), answer);
+    }
 }
