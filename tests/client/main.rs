@@ -11,6 +11,7 @@ mod bodies;
 mod deadlines;
 mod headers;
 mod hints;
+mod late;
 mod layering;
 mod outcomes;
 mod repeats;

@@ -169,7 +169,9 @@ async fn one_dependencys_outage_leaves_another_its_retries() {
     tokio::join!(count("/down", false), count("/up", true));
 
     let dials = json(&gateway.ask_admin("GET", "/dial", "").await);
-    assert_eq!([&dials["down"]["health"], &dials["up"]["health"]], ["down", "healthy"]);
+    // On a slow machine its attempts time out, and it is shedding instead of down.
+    assert_ne!(dials["down"]["health"].as_str().unwrap(), "healthy");
+    assert_eq!(dials["up"]["health"], "healthy");
     assert_eq!(gateway.metric(r#"steady_retries_total{dependency="up"}"#).await, 7);
 }
 

@@ -55,6 +55,11 @@ impl Expiry {
         self.poll_expired(cx).map(Err)
     }
 
+    #[inline]
+    pub(crate) fn has_passed(&mut self) -> bool {
+        self.timer.has_come(self.deadline.at)
+    }
+
     /// Moves an idle limit on past the upload's last progress, and says whether it moved.
     #[inline]
     pub(crate) fn follow_upload(&mut self) -> bool {

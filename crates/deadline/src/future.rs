@@ -1,5 +1,6 @@
 use std::{
     marker::PhantomData,
+    mem,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -18,6 +19,9 @@ pin_project! {
         pub(crate) inner: Option<F>,
         pub(crate) expiry: Option<Expiry>,
         pub(crate) head_only: bool,
+        pub(crate) polled: bool,
+        // Whether a retry layer inside knows of the deadline, and will report on its last poll.
+        pub(crate) judged: bool,
         pub(crate) cover: PhantomData<fn(C)>,
     }
 }
@@ -38,9 +42,13 @@ where
             return Poll::Ready(Err(Error::not_sent(expiry.deadline.timed_out(), Stop::Deadline)));
         };
         expiry.follow_upload();
-        let mut expired = false;
+        // Most transports send on the first poll, which a caller can put off past the deadline.
+        let mut expired = !mem::replace(this.polled, true) && expiry.has_passed();
+        let may_poll = !expired || *this.judged;
         let result = loop {
-            match Deadline::scope(Some(expiry.deadline), || inner.as_mut().poll(cx)) {
+            let deadline = if expired { expiry.deadline.expired() } else { expiry.deadline };
+            let mut poll = || if may_poll { inner.as_mut().poll(cx) } else { Poll::Pending };
+            match Deadline::scope(Some(deadline), &mut poll) {
                 Poll::Ready(result) => break result.map_err(Error::new),
                 Poll::Pending if expired => {
                     this.inner.set(None);
@@ -50,7 +58,7 @@ where
                 }
                 Poll::Pending => {
                     ready!(expiry.poll_expired(cx));
-                    (expiry.deadline, expired) = (expiry.deadline.expired(), true);
+                    expired = true;
                 }
             }
         };

@@ -164,14 +164,23 @@ where
         if now >= deadline.at {
             let report = Report::new(Outcome::NotSent, 0, Some(Stop::Deadline));
             self.layer.on_refusal.iter().for_each(|observer| observer.0(&report));
-            return ResponseFuture { inner: None, expiry, head_only, cover: PhantomData };
+            return ResponseFuture {
+                inner: None,
+                expiry,
+                head_only,
+                polled: false,
+                judged: false,
+                cover: PhantomData,
+            };
         }
-        let (_scope, _offer) =
-            (Loan::new(Some(deadline)), Loan::new(Some(Watch { now, own_deadline })));
+        let _scope = Loan::new(Some(deadline));
+        let offer = Loan::new(Some(Watch { now, own_deadline }));
         ResponseFuture {
             inner: Some(self.inner.call(request)),
+            judged: offer.end().is_none(),
             expiry,
             head_only,
+            polled: false,
             cover: PhantomData,
         }
     }

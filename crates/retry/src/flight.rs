@@ -1,4 +1,5 @@
 use std::{
+    mem,
     pin::Pin,
     task::{Context, Poll, ready},
     thread::LocalKey,
@@ -36,6 +37,7 @@ pub(crate) struct Plan {
     pub(crate) permit: Option<Box<dyn Permit>>,
     pub(crate) span: Traced,
     timer: Timer,
+    polled: bool,
 }
 
 impl Recycle for Plan {
@@ -43,7 +45,7 @@ impl Recycle for Plan {
 
     #[inline]
     fn clear(&mut self) {
-        (self.permit, self.span, self.timer) = Default::default();
+        (self.permit, self.span, self.timer, self.polled) = Default::default();
     }
 }
 
@@ -70,12 +72,16 @@ where
     pub(crate) fn poll(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        expired: impl FnOnce() -> bool,
+        expired: impl Fn() -> bool,
         hold: impl FnOnce(Res) -> (H, Option<Duration>),
         read: impl FnOnce(&mut H, &mut Context<'_>) -> Poll<()>,
     ) -> Poll<Landing<H>> {
         let this = self.project();
         let plan = &mut **this.plan;
+        // A first poll would send it.
+        if !mem::replace(&mut plan.polled, true) && expired() {
+            return Poll::Ready(None);
+        }
         if this.reading.is_none()
             && let Poll::Ready(result) = plan.span.enter(|| this.future.poll(cx))
         {

@@ -39,11 +39,21 @@ struct Alarm {
 }
 
 impl Timer {
+    /// Whether `at` has come. A timer that is due no later and has not fired spares the clock.
+    #[inline]
+    pub fn has_come(&mut self, at: Moment) -> bool {
+        if self.0.is_none() {
+            self.0 = spare();
+        }
+        let ahead = |alarm: &Alarm| alarm.at <= at && !alarm.sleep.is_elapsed();
+        !self.0.as_deref().is_some_and(ahead) && Moment::now() >= at
+    }
+
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
     pub fn poll_until(&mut self, at: impl Into<Moment>, cx: &mut Context<'_>) -> Poll<()> {
         let at = at.into();
-        let alarm = self.0.get_or_insert_with(|| borrow(at));
+        let alarm = self.0.get_or_insert_with(|| spare().unwrap_or_else(|| Alarm::new(at)));
         let waker = Some((cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr()));
         if alarm.waker == waker && alarm.at <= at && !alarm.sleep.is_elapsed() {
             return Poll::Pending;
@@ -86,9 +96,8 @@ impl Alarm {
     }
 }
 
-fn borrow(at: Moment) -> Box<Alarm> {
-    let spare = POOL.try_with(|pool| pool.borrow_mut().pop());
-    spare.ok().flatten().unwrap_or_else(|| Alarm::new(at))
+fn spare() -> Option<Box<Alarm>> {
+    POOL.try_with(|pool| pool.borrow_mut().pop()).ok()?
 }
 
 fn give_back(alarm: Box<Alarm>) {
