@@ -160,8 +160,10 @@ impl<S: Send + Sync> FromRequest<S> for NewCharge {
         };
         let complaint = match parsed {
             Ok(new) if new.amount <= 0 => "`amount` must be positive".into(),
-            Ok(new) if new.currency.is_empty() || new.currency.contains(char::is_control) => {
-                "`currency` must be printable and not empty".into()
+            Ok(new)
+                if new.currency.trim().is_empty() || new.currency.contains(char::is_control) =>
+            {
+                "`currency` must be printable and not blank".into()
             }
             Ok(new) => return Ok(new),
             Err(complaint) => complaint,

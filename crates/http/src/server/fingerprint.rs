@@ -13,8 +13,7 @@ pub(super) fn of(head: &Parts, body: &[u8]) -> Fingerprint {
     if content_type == b"application/json" {
         return parts.bytes(content_type).json(body).finish();
     }
-    let Some(media) = str::from_utf8(content_type).ok().and_then(|text| text.parse::<Mime>().ok())
-    else {
+    let Some(media) = parse(content_type) else {
         return parts.bytes(content_type).bytes(body).finish();
     };
     parts.bytes(media_type(&media));
@@ -26,6 +25,12 @@ pub(super) fn of(head: &Parts, body: &[u8]) -> Fingerprint {
         None => parts.bytes(body),
     }
     .finish()
+}
+
+/// HTTP allows white space around a semicolon, and nothing after one; `Mime` does not.
+fn parse(content_type: &[u8]) -> Option<Mime> {
+    let pieces = str::from_utf8(content_type).ok()?.split(';').map(str::trim);
+    pieces.filter(|piece| !piece.is_empty()).collect::<Vec<_>>().join(";").parse().ok()
 }
 
 /// A nested axum router sees only the end of the path.
@@ -60,4 +65,27 @@ fn multipart<'a>(
         start = at + delimiter.len();
     }
     parts.bytes(&body[start..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn json_sent_as(media: &str) -> Fingerprint {
+        let request = http::Request::post("/").header(CONTENT_TYPE, media).body(());
+        of(&request.unwrap().into_parts().0, b"{ }")
+    }
+
+    #[test]
+    fn white_space_and_case_in_a_media_type_do_not_matter() {
+        let plain = json_sent_as("application/json");
+        for media in [
+            "application/json ; charset=utf-8",
+            "Application/JSON;",
+            "application/json\t;;charset=UTF-8",
+        ] {
+            assert_eq!(json_sent_as(media), plain, "{media}");
+        }
+        assert_ne!(json_sent_as("application/json ; version=2"), plain);
+    }
 }
