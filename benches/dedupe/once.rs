@@ -1,12 +1,6 @@
 //! Messages, steps, slots, the journal and a retried closure, each around the same one write.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Database, Executor, Pool, sqlite::SqlitePoolOptions};
@@ -23,7 +17,7 @@ use tower_steady_store::classify_sqlx;
 use crate::{
     Table,
     harness::{CHARGE, ROUNDS, median, per_second, verdict},
-    sql::{count_commits, new_postgres, new_sqlite},
+    sql::{commit_counter, new_postgres, new_sqlite},
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -66,10 +60,10 @@ const KINDS: [(Kind, &str); 8] = [
 
 pub(crate) async fn all(table: &mut Table, postgres: &str) {
     table.row("\nRun-once on SQLite, 1 client: operations a second");
-    let (folder, commits) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU64::new(0)));
-    let counting = count_commits(SqlitePoolOptions::new().max_connections(1), commits.clone());
-    let (pool, store) = new_sqlite(counting, &folder).await;
-    let recount = async || commits.swap(0, Ordering::Relaxed);
+    let folder = tempfile::tempdir().unwrap();
+    let (pool, store) = new_sqlite(SqlitePoolOptions::new().max_connections(1), &folder).await;
+    let commits = commit_counter(&folder);
+    let recount = async || commits();
     compare(table, &pool, store, write_charge!(), recount).await;
 
     table.row("\nRun-once on PostgreSQL, 1 client: operations a second");

@@ -1,9 +1,6 @@
 //! Transactional mode beside the bare write, and beside claim, write and complete as three commits.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
-};
+use std::{cell::Cell, fs::File, os::unix::fs::FileExt};
 
 use axum::{Router, body::Bytes, http::HeaderMap, routing::post};
 use sqlx::{
@@ -62,17 +59,17 @@ pub(crate) async fn new_sqlite(
     (pool.clone(), SqliteStore::new(pool).await.unwrap())
 }
 
-pub(crate) fn count_commits(
-    options: SqlitePoolOptions,
-    counted: Arc<AtomicU64>,
-) -> SqlitePoolOptions {
-    options.after_connect(move |connection, _| {
-        let counted = counted.clone();
-        Box::pin(async move {
-            let count = move || counted.fetch_add(1, Ordering::Relaxed) < u64::MAX;
-            connection.lock_handle().await.map(|mut handle| handle.set_commit_hook(count))
-        })
-    })
+/// Gives the commits since it was last called, from the counter at byte 8 of the WAL index. A
+/// commit hook would be replaced by the store's own. Keep it while the database is in use, since
+/// closing any handle on the file drops this process's locks on it.
+pub(crate) fn commit_counter(folder: &tempfile::TempDir) -> impl Fn() -> u64 {
+    let (index, last) = (File::open(folder.path().join("db-shm")).unwrap(), Cell::new(0));
+    move || {
+        let mut changes = [0; 4];
+        index.read_exact_at(&mut changes, 8).unwrap();
+        let changes = u32::from_ne_bytes(changes);
+        (changes - last.replace(changes)).into()
+    }
 }
 
 /// The usual design at its leanest: no fingerprint, no fencing, no renewal.
@@ -123,9 +120,8 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
 
 pub(crate) async fn sqlite(table: &mut Table) {
     table.row("\nSQLite, transactional, synchronous = FULL: requests a second");
-    let (folder, commits) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU64::new(0)));
-    let counting = count_commits(SqlitePoolOptions::new(), commits.clone());
-    let (pool, store) = new_sqlite(counting, &folder).await;
+    let folder = tempfile::tempdir().unwrap();
+    let (pool, store) = new_sqlite(SqlitePoolOptions::new(), &folder).await;
     // One connection is SQLite's best for writers, which otherwise sleep on each other's lock.
     let writer = SqlitePoolOptions::new().max_connections(1);
     let writer = writer.connect_lazy_with((*pool.connect_options()).clone());
@@ -140,9 +136,10 @@ pub(crate) async fn sqlite(table: &mut Table) {
             verdict(ours >= 0.7 * bare),
         ));
     }
-    commits.store(0, Ordering::Relaxed);
+    let recount = commit_counter(&folder);
+    recount();
     round(&apps[1].clone().into(), Load::new(Keys::New, 1, 100)).await;
-    let commits = commits.load(Ordering::Relaxed);
+    let commits = recount();
     table.row(format!("  commits for 100 requests: {commits} {}", verdict(commits == 100)));
     duplicates(table, &apps[1]).await;
 }

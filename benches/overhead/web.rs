@@ -3,7 +3,7 @@
 use std::{hint::black_box, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Uri};
+use http::{HeaderName, HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use tower::{BoxError, Layer, Service, ServiceBuilder, service_fn};
 use tower_steady::{InboundLayer, Policy, Stack, http::headers::IDEMPOTENCY_KEY};
@@ -42,14 +42,16 @@ pub(crate) fn posts(
     body: usize,
 ) -> impl Fn() -> Post + Clone + Send + 'static {
     let name = |index| HeaderName::from_static(format!("x-header-{index}").leak());
-    let headers: HeaderMap =
-        (0..headers).map(|index| (name(index), HeaderValue::from_static("some value"))).collect();
+    let names: &[HeaderName] = (0..headers).map(name).collect::<Vec<_>>().leak();
     let (uri, body): (&str, &[u8]) = (uri.to_string().leak(), vec![b'x'; body].leak());
     let uri = Uri::from_static(uri);
     move || {
         let mut request = Request::new(Full::new(Bytes::from_static(body)));
         (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, uri.clone());
-        *request.headers_mut() = headers.clone();
+        // A cloned map is exactly full, which a map built as users build it seldom is.
+        for name in names {
+            request.headers_mut().insert(name, const { HeaderValue::from_static("some value") });
+        }
         request
     }
 }
