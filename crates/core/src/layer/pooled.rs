@@ -10,6 +10,22 @@ const POOL_SIZE: usize = 1024;
 /// A thread's spare values of one type.
 pub type Pool<T> = RefCell<Vec<Box<T>>>;
 
+#[inline(always)]
+pub(super) fn take_spare<T>(pool: &'static LocalKey<Pool<T>>) -> Option<Box<T>> {
+    pool.try_with(|pool| pool.borrow_mut().pop()).ok()?
+}
+
+/// Drops `value` instead if the pool holds `most`, or if the thread is ending and has none.
+#[inline(always)]
+pub(super) fn keep_spare<T>(pool: &'static LocalKey<Pool<T>>, value: Box<T>, most: usize) {
+    let _ = pool.try_with(|pool| {
+        let mut pool = pool.borrow_mut();
+        if pool.len() < most {
+            pool.push(value);
+        }
+    });
+}
+
 /// A type whose boxes are reused, so that a call keeps it behind one word and allocates nothing.
 pub trait Recycle: Default + 'static {
     /// Where spare ones are kept.
@@ -26,9 +42,7 @@ pub struct Pooled<T: Recycle>(Option<Box<T>>);
 impl<T: Recycle> Default for Pooled<T> {
     #[inline]
     fn default() -> Self {
-        Self(Some(
-            T::POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten().unwrap_or_default(),
-        ))
+        Self(Some(take_spare(T::POOL).unwrap_or_default()))
     }
 }
 
@@ -53,12 +67,6 @@ impl<T: Recycle> Drop for Pooled<T> {
     fn drop(&mut self) {
         let Some(mut value) = self.0.take() else { return };
         value.clear();
-        // A thread that is ending has no pool, and the value is simply dropped.
-        let _ = T::POOL.try_with(|pool| {
-            let mut pool = pool.borrow_mut();
-            if pool.len() < POOL_SIZE {
-                pool.push(value);
-            }
-        });
+        keep_spare(T::POOL, value, POOL_SIZE);
     }
 }

@@ -16,7 +16,10 @@ use tokio::{
     time::{Sleep, sleep_until},
 };
 
-use super::{Moment, Pool};
+use super::{
+    Moment, Pool,
+    pooled::{keep_spare, take_spare},
+};
 
 /// The most idle timers a thread keeps. Each holds its last user's waker until it fires.
 const POOL_SIZE: usize = 4096;
@@ -43,19 +46,19 @@ impl Timer {
     #[inline]
     pub fn has_come(&mut self, at: Moment) -> bool {
         if self.0.is_none() {
-            self.0 = spare();
+            self.0 = take_spare(&POOL);
         }
-        let ahead = |alarm: &Alarm| alarm.at <= at && !alarm.sleep.is_elapsed();
-        !self.0.as_deref().is_some_and(ahead) && Moment::now() >= at
+        !self.0.as_deref().is_some_and(|alarm| alarm.will_fire_by(at)) && Moment::now() >= at
     }
 
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
     pub fn poll_until(&mut self, at: impl Into<Moment>, cx: &mut Context<'_>) -> Poll<()> {
         let at = at.into();
-        let alarm = self.0.get_or_insert_with(|| spare().unwrap_or_else(|| Alarm::new(at)));
+        let alarm =
+            self.0.get_or_insert_with(|| take_spare(&POOL).unwrap_or_else(|| Alarm::new(at)));
         let waker = Some((cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr()));
-        if alarm.waker == waker && alarm.at <= at && !alarm.sleep.is_elapsed() {
+        if alarm.waker == waker && alarm.will_fire_by(at) {
             return Poll::Pending;
         }
         // Another runtime's timer would hang, or panic once that has shut down. One that is still
@@ -74,6 +77,11 @@ impl Alarm {
     fn new(at: Moment) -> Box<Self> {
         let (sleep, runtime) = (Box::pin(sleep_until(at.into())), Handle::current().id());
         Box::new(Self { sleep, at, runtime, waker: None })
+    }
+
+    #[inline]
+    fn will_fire_by(&self, at: Moment) -> bool {
+        self.at <= at && !self.sleep.is_elapsed()
     }
 
     fn reset(&mut self, at: Moment) {
@@ -96,25 +104,11 @@ impl Alarm {
     }
 }
 
-fn spare() -> Option<Box<Alarm>> {
-    POOL.try_with(|pool| pool.borrow_mut().pop()).ok()?
-}
-
-fn give_back(alarm: Box<Alarm>) {
-    // A thread that is ending has no pool, and the timer is simply dropped.
-    let _ = POOL.try_with(|pool| {
-        let mut pool = pool.borrow_mut();
-        if pool.len() < POOL_SIZE {
-            pool.push(alarm);
-        }
-    });
-}
-
 impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
         if let Some(alarm) = self.0.take() {
-            give_back(alarm);
+            keep_spare(&POOL, alarm, POOL_SIZE);
         }
     }
 }
