@@ -82,7 +82,11 @@ async fn run() -> Result<(), BoxError> {
     let ledger = Router::new()
         .route("/entries", get("[]").post(async move || _ = written.fetch_add(1, Relaxed)))
         .route("/audit", get(audit))
-        .layer(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant()))
+        .layer(DedupeLayer::new(
+            Dedupe::leased(MemoryStore::new()),
+            "ledger",
+            Scope::single_tenant(),
+        ))
         .layer(inbound());
 
     // Faults are injected in front of the first service and the last.

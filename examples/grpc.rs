@@ -55,7 +55,8 @@ async fn run() -> Result<(), BoxError> {
     // The server obeys its callers' deadlines, and applies each key of `Post` once.
     let ledger = Ledger::default();
     let service = ledger_server::LedgerServer::new(ledger.clone());
-    let dedupe = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+    let dedupe =
+        DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "ledger", Scope::single_tenant());
     let server = Routes::new(service.clone())
         .into_axum_router()
         .route_service("/ledger.Ledger/Post", tower::Layer::layer(&dedupe, service))

@@ -34,7 +34,8 @@ async fn run() -> Result<(), BoxError> {
     let orders = Arc::new(Mutex::new(Vec::new()));
     let recorded = orders.clone();
     let place = post(async move |Json(order): Json<u32>| recorded.lock().unwrap().push(order));
-    let dedupe = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+    let dedupe =
+        DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "payments", Scope::single_tenant());
     let server =
         Router::new().route("/orders", place.clone().layer(dedupe)).route("/legacy", place);
     let mut network = Proxy::to_service(server, []);

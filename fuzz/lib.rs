@@ -20,7 +20,7 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 /// A dedupe layer over `store`.
 pub fn layer(store: &MemoryStore) -> DedupeLayer {
-    DedupeLayer::new(Dedupe::leased(store.clone()), Scope::single_tenant())
+    DedupeLayer::new(Dedupe::leased(store.clone()), "requests", Scope::single_tenant())
 }
 
 /// Posts under one key, to a handler that answers 201.

@@ -45,7 +45,11 @@ pub(crate) fn bare() -> Router {
 }
 
 pub(crate) fn deduped<C: Send + 'static>(app: Router, dedupe: Dedupe<C>) -> Router {
-    app.layer(DedupeLayer::new(dedupe, Scope::from_fn(|head| head.headers.get("tenant").cloned())))
+    app.layer(DedupeLayer::new(
+        dedupe,
+        "requests",
+        Scope::from_fn(|head| head.headers.get("tenant").cloned()),
+    ))
 }
 
 /// Which keys are sent.

@@ -60,7 +60,7 @@ impl Client {
             Ok(body) => journal::read_status(&body),
             Err(_) => unknown(),
         };
-        let outcome = self.journal.settle(entry, status).await?;
+        let outcome = self.journal.resolve(entry, status).await?;
         if !outcome.is_unknown() {
             return Ok((outcome, "the status route"));
         }
@@ -77,7 +77,7 @@ impl Client {
             Ok(_) => Outcome::Failed,
             Err(_) => unknown(),
         };
-        Ok((self.journal.settle(entry, search).await?, "a search of the account"))
+        Ok((self.journal.resolve(entry, search).await?, "a search of the account"))
     }
 
     pub(crate) async fn amounts_charged(&self) -> Result<Vec<u32>, BoxError> {

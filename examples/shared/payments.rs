@@ -101,7 +101,7 @@ where
         row.map(charge).map(Json).ok_or(ApiError(StatusCode::NOT_FOUND, "no such charge".into()))
     };
 
-    let layer = DedupeLayer::new(dedupe.clone(), Scope::from_extension::<Account>());
+    let layer = DedupeLayer::new(dedupe.clone(), "payments", Scope::from_extension::<Account>());
     let router = Router::new()
         .route("/v1/charges", post(create).get(list))
         .route("/v1/charges/{id}", get(show))

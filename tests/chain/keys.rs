@@ -56,7 +56,9 @@ fn posting(keys: &Log<String>) -> Router {
 /// Both layers that can give a handler its keys.
 const LAYERS: [fn(Router) -> Router; 2] = [
     |router| router.layer(inbound().scope(scope())),
-    |router| router.layer(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), scope())),
+    |router| {
+        router.layer(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "requests", scope()))
+    },
 ];
 
 async fn child_keys(layer: fn(Router) -> Router, request: Request) -> Vec<String> {
@@ -144,7 +146,8 @@ async fn counts_rewind_for_each_attempt_of_an_enclosing_retry() {
 async fn a_lost_reply_reruns_a_chain_and_its_last_service_applies_once() {
     let effects = Log::new();
     let log = effects.clone();
-    let dedupe = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+    let dedupe =
+        DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "requests", Scope::single_tenant());
     let ledger = Router::new().fallback(async move || log.push(())).layer(dedupe);
     let last = Proxy::to_service(ledger, []);
     let client = |origin| Dependency::at(policy("next").dedupe_window(WINDOW), origin);

@@ -53,7 +53,11 @@ async fn a_childs_not_sent_or_failed_never_describes_its_parent() {
 #[tokio::test(start_paused = true)]
 async fn nor_does_it_behind_a_dedupe_layer() {
     for (forward, status) in itertools::iproduct!(FORWARDINGS, [429, 503]) {
-        let dedupe = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+        let dedupe = DedupeLayer::new(
+            Dedupe::leased(MemoryStore::new()),
+            "requests",
+            Scope::single_tenant(),
+        );
         let server = parent(child(status, "not-sent"), forward, Log::new()).layer(dedupe);
         let caller = Dependency::on(policy("parent").dedupe_window(WINDOW), server);
         assert_ne!(caller.call(Method::POST).await.outcome(), Outcome::NotSent);

@@ -44,8 +44,11 @@ impl Via {
             (StatusCode::CREATED, "done")
         }));
         let dedupe = Dedupe::leased(MemoryStore::new());
-        let keyed =
-            unkeyed.clone().layer(DedupeLayer::new(dedupe, Scope::from_fn(|_| Some("one"))));
+        let keyed = unkeyed.clone().layer(DedupeLayer::new(
+            dedupe,
+            "requests",
+            Scope::from_fn(|_| Some("one")),
+        ));
         let server = service_fn(move |request: Request<_>| {
             let has_key = request.headers().contains_key("idempotency-key");
             if has_key { &keyed } else { &unkeyed }.clone().oneshot(request)

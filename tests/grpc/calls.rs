@@ -189,7 +189,7 @@ async fn a_keyed_method_waits_for_its_first_run_and_applies_once() {
         response
     }));
     let dedupe = Dedupe::leased(MemoryStore::new()).wait(Duration::ZERO);
-    let layer = DedupeLayer::new(dedupe, Scope::single_tenant());
+    let layer = DedupeLayer::new(dedupe, "requests", Scope::single_tenant());
     let (address, incoming) = bind();
     let server = Server::builder().layer(layer).add_routes(Routes::from(slow));
     tokio::spawn(server.serve_with_incoming(incoming));

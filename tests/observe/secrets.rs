@@ -202,7 +202,7 @@ async fn check_server<C: Send + 'static>(dedupe: Dedupe<C>) {
     let (recorder, _) = (recorder(), Tracing::start());
     let _recording = metrics::set_default_local_recorder(&recorder);
     let scope = Scope::from_fn(|head| head.headers.get("cookie").cloned());
-    let layer = DedupeLayer::new(dedupe.work_limit(ms(1_000)).unwrap(), scope.clone());
+    let layer = DedupeLayer::new(dedupe.work_limit(ms(1_000)).unwrap(), "requests", scope.clone());
     let inbound = InboundLayer::new(ms(30_000)).scope(scope);
     let pay = async |Extension(operation): Extension<Operation<C>>| {
         check(&(&operation, operation.id(), Context::current()));

@@ -22,7 +22,7 @@ async fn each_keyed_request_is_counted_once_under_its_result() {
     // The body is how many milliseconds the work takes.
     let server = Router::new()
         .fallback(async |work: String| sleep(ms(work.parse().unwrap_or(0))).await)
-        .layer(DedupeLayer::new(dedupe.clone(), Scope::single_tenant()));
+        .layer(DedupeLayer::new(dedupe.clone(), "requests", Scope::single_tenant()));
     let send = async |method: &str, key: &str, work: u64| {
         let request = Request::builder().method(method).header("idempotency-key", key);
         let response = server.clone().oneshot(request.body(Body::from(work.to_string())).unwrap());

@@ -60,7 +60,11 @@ async fn a_call_its_attempts_and_its_server_share_an_operation_id() {
         async move || _ = bank.oneshot(Request::post("/").body(Body::empty()).unwrap()).await;
     let server = Router::new()
         .fallback(charge)
-        .layer(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant()))
+        .layer(DedupeLayer::new(
+            Dedupe::leased(MemoryStore::new()),
+            "requests",
+            Scope::single_tenant(),
+        ))
         .layer(InboundLayer::new(ms(30_000)));
     let hop = Proxy::to_service(server, [Fault::status(503), Fault::DropReply]);
     let shop = keyed_policy("shop").build().unwrap();

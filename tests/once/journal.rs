@@ -80,9 +80,9 @@ async fn past_the_window_it_is_kept_and_never_resent() {
         let repeated = journal.repeat(&entry, async || (Effect::Succeeded, ())).await.unwrap();
         assert!(repeated.outcome.is_unknown() && repeated.response.is_none());
     }
-    let found = journal.settle(&entry, async || Outcome::Succeeded).await.unwrap();
+    let found = journal.resolve(&entry, async || Outcome::Succeeded).await.unwrap();
     assert_eq!(found, Outcome::Succeeded);
-    assert_eq!(journal.settle(&entry, async || Outcome::Failed).await.unwrap(), found);
+    assert_eq!(journal.resolve(&entry, async || Outcome::Failed).await.unwrap(), found);
 }
 
 #[tokio::test(start_paused = true)]

@@ -123,8 +123,11 @@ fn a_server_takes_and_keeps_two_mib() {
     ] {
         let handler = move |_| async move { Response::builder().body(streamed(replied)) };
         within_memory(16 * MIB, async {
-            let layer =
-                DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+            let layer = DedupeLayer::new(
+                Dedupe::leased(MemoryStore::new()),
+                "requests",
+                Scope::single_tenant(),
+            );
             let ask = async || {
                 let request =
                     Request::post("/").header("idempotency-key", "k").body(streamed(sent));

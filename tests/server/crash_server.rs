@@ -53,5 +53,5 @@ async fn app(mode: &str, store: &str, ledger: String) -> Result<Router, BoxError
         _ => Dedupe::leased(PgStore::new(sqlx::PgPool::connect(store).await?).await?),
     };
     let dedupe = dedupe.lease(Duration::from_millis(500))?;
-    Ok(bare.layer(DedupeLayer::new(dedupe, Scope::single_tenant())))
+    Ok(bare.layer(DedupeLayer::new(dedupe, "requests", Scope::single_tenant())))
 }

@@ -109,3 +109,12 @@ async fn an_inbound_layer_on_either_side_leaves_the_key_to_a_retry() {
         assert_eq!(ask(&app, "shed").await, "200");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn services_that_share_a_store_each_run_the_same_request() {
+    let store = MemoryStore::new();
+    for name in ["billing", "shipping"] {
+        let (app, _) = charging(named(Dedupe::leased(store.clone()), name), secs(0));
+        assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["201", "201 replayed"]);
+    }
+}

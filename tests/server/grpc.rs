@@ -54,7 +54,7 @@ struct Ledger {
 impl Ledger {
     async fn start() -> Self {
         let database = Sqlite::new().await;
-        let layer = DedupeLayer::new(database.instance().await, Scope::single_tenant())
+        let layer = DedupeLayer::new(database.instance().await, "requests", Scope::single_tenant())
             .max_reply(10_000)
             .key_from_body(|_, message| Some(Entry::decode(message).ok()?.request_id));
         let service = service_fn(async |request: http::Request<axum::body::Body>| {

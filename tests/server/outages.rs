@@ -52,7 +52,7 @@ async fn postgres_down_or_read_only_runs_nothing_and_recovers() {
     let leased = Dedupe::leased(database.store().await.unwrap()).store_timeout(secs(1)).unwrap();
     let apps = [
         writing::<Postgres>(database.instance().await, 0),
-        charging(layer(leased).namespace("leased"), secs(0)),
+        charging(named(leased, "leased"), secs(0)),
     ];
     server.control("stop");
     for app in &apps {

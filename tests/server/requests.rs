@@ -35,7 +35,7 @@ async fn tenants_never_share_a_record() {
 async fn a_request_with_no_tenant_does_not_run() {
     let scope = Scope::from_extension::<String>();
     let (app, runs) =
-        charging(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), scope), secs(0));
+        charging(DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "requests", scope), secs(0));
     assert_eq!(ask(&app, "k").await, "401 missing-scope");
     assert_eq!(runs.count(), 0);
     let known = head("k").extension("acme".to_owned()).body(Body::empty()).unwrap();

@@ -114,7 +114,7 @@ async fn the_first_releases_redis_records_still_open() {
 
 /// The fixtures pin the id, the fingerprint, the stored reply and the store's own layout.
 async fn check_fixture(store: impl Store) {
-    let layer = layer(Dedupe::leased(store)).namespace("fixture");
+    let layer = named(Dedupe::leased(store), "fixture");
     let (app, runs) = charging(layer.clone(), secs(0));
     for (key, content_type, body) in fixture_requests() {
         let reply = send(&app, typed(key, content_type, body)).await;

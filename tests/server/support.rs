@@ -57,7 +57,11 @@ pub(crate) async fn send_mail(mails: &Runs) {
 
 /// The tenant is the `tenant` header.
 pub(crate) fn layer<C: Send + 'static>(dedupe: Dedupe<C>) -> DedupeLayer<C> {
-    DedupeLayer::new(dedupe, Scope::from_fn(|head| head.headers.get("tenant").cloned()))
+    named(dedupe, "requests")
+}
+
+pub(crate) fn named<C: Send + 'static>(dedupe: Dedupe<C>, name: &str) -> DedupeLayer<C> {
+    DedupeLayer::new(dedupe, name, Scope::from_fn(|head| head.headers.get("tenant").cloned()))
 }
 
 pub(crate) fn in_memory() -> DedupeLayer {

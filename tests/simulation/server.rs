@@ -35,7 +35,7 @@ async fn serve_with<C: Send + 'static>(world: Arc<World>, dedupe: Dedupe<C>) -> 
         .wait(world.millis(0..600));
     let layers = (
         InboundLayer::new(Duration::from_secs(30)).shed_above(world.pick(&[4, 100])),
-        DedupeLayer::new(dedupe, Scope::single_tenant()).keys(|_| KeyRule::Optional),
+        DedupeLayer::new(dedupe, "requests", Scope::single_tenant()).keys(|_| KeyRule::Optional),
     );
     let shared = world.clone();
     let handler = service_fn(move |request| handle(shared.clone(), request));

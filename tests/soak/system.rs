@@ -152,7 +152,8 @@ fn faulty_server(dedupe: Dedupe) -> Server {
         sleep(Duration::from_millis(5)).await;
         Ok::<_, Infallible>(Response::new(request.into_body()))
     });
-    let layer = DedupeLayer::new(dedupe, Scope::single_tenant()).retention(RETENTION).unwrap();
+    let layer =
+        DedupeLayer::new(dedupe, "requests", Scope::single_tenant()).retention(RETENTION).unwrap();
     let service = (InboundLayer::new(DEADLINE), layer).layer(echo);
     let odds = [
         (0.06, Fault::DropReply),

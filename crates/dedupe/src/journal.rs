@@ -171,13 +171,13 @@ impl Journal {
         self.reopen(entry, async |age| self.resend(age + asked.elapsed(), send).await).await
     }
 
-    /// Settles the entry, at any age, by what `ask` finds out. `Failed` and `NotSent` both close
+    /// Resolves the entry, at any age, by what `ask` finds out. `Failed` and `NotSent` both close
     /// it as failed, and `Unknown` leaves it.
     ///
     /// # Errors
     ///
     /// If the store fails.
-    pub async fn settle<F: Future<Output = Outcome>>(
+    pub async fn resolve<F: Future<Output = Outcome>>(
         &self,
         entry: &Entry,
         ask: impl FnOnce() -> F,

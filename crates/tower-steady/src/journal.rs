@@ -52,7 +52,7 @@ pub fn judge<B>(result: Result<Response<B>, Error>) -> (Effect, Result<Response<
     (effect, result)
 }
 
-/// Reads the body that a server's status route answered with, for [`Journal::settle`].
+/// Reads the body that a server's status route answered with, for [`Journal::resolve`].
 ///
 /// An absent key is unknown: its request may be on its way, or its record may have expired.
 ///

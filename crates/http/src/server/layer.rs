@@ -26,7 +26,8 @@ type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
 /// # use tower_steady_dedupe::{Dedupe, MemoryStore};
 /// # use tower_steady_http::server::{DedupeLayer, Scope};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), http::Error> {
-/// let layer = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), Scope::single_tenant());
+/// let dedupe = Dedupe::leased(MemoryStore::new());
+/// let layer = DedupeLayer::new(dedupe, "payments", Scope::single_tenant());
 /// let service = layer.layer(service_fn(async |_| Response::builder().body(String::new())));
 ///
 /// for replayed in [false, true] {
@@ -69,10 +70,13 @@ pub enum Reconciled {
 
 impl<C: Send + 'static> DedupeLayer<C> {
     /// Deduplicates through `dedupe`, within each request's `scope`.
-    pub fn new(dedupe: Dedupe<C>, scope: Scope) -> Self {
+    ///
+    /// `name` keeps this service's records apart from those of others on the same store. Keep it
+    /// the same across replicas and releases.
+    pub fn new(dedupe: Dedupe<C>, name: &str, scope: Scope) -> Self {
         let settings = Settings {
             scope,
-            namespace: "requests".into(),
+            namespace: name.into(),
             retention: Duration::from_secs(24 * 3600),
             key_header: IDEMPOTENCY_KEY,
             key_rule: Arc::new(KeyRule::by_method),
@@ -99,12 +103,6 @@ impl<C: Send + 'static> DedupeLayer<C> {
     pub fn retention(self, retention: Duration) -> Result<Self, ConfigError> {
         ConfigError::check(!retention.is_zero(), "retention", "must be above zero")?;
         Ok(self.with(|shared| shared.settings.retention = retention))
-    }
-
-    /// Keeps this service's keys apart from those of others on the same store: `requests` unless
-    /// set.
-    pub fn namespace(self, namespace: impl Into<String>) -> Self {
-        self.with(|shared| shared.settings.namespace = namespace.into())
     }
 
     /// The header or metadata that holds the key: `idempotency-key` unless set.
