@@ -106,7 +106,7 @@ impl Rules {
     pub(super) fn route_index<B>(&self, request: &Request<B>) -> Option<usize> {
         let matching = self.routes.iter().enumerate().filter(|(_, route)| route.matches(request));
         matching
-            .max_by_key(|(_, route)| (route.path.len(), route.method.is_some()))
+            .max_by_key(|(_, route)| (route.path.len(), route.method.is_some(), route.grpc_only))
             .map(|(index, _)| index)
     }
 
@@ -142,6 +142,8 @@ pub struct Route {
     pub path: String,
     /// Matches only this method.
     pub method: Option<Method>,
+    /// Matches only gRPC calls.
+    pub grpc_only: bool,
     /// What a repeat would do, whatever the method.
     pub safety: Option<Safety>,
     /// Whether the dependency dedupes these requests. By default, those of any method that is
@@ -172,6 +174,7 @@ impl Route {
     fn matches<B>(&self, request: &Request<B>) -> bool {
         self.covers(request.uri().path())
             && self.method.as_ref().is_none_or(|method| method == request.method())
+            && (!self.grpc_only || crate::headers::is_grpc(request.headers()))
     }
 
     fn check(&self) -> Result<(), ConfigError> {
