@@ -56,7 +56,9 @@ impl Client {
         let (key, charge) = (entry.key(), entry.payload::<Charge>()?);
         let unknown = || Outcome::Unknown { key: Some(key.clone()) };
 
-        let status = async || match self.get("/v1/idempotency-status", key).await {
+        let route = format!("{}/v1/idempotency-status", self.url).parse()?;
+        let question = journal::status_request(self.request(key, &charge)?, route);
+        let status = async || match self.read(question.map(Body::new)).await {
             Ok(body) => journal::read_status(&body),
             Err(_) => unknown(),
         };
@@ -81,8 +83,8 @@ impl Client {
     }
 
     pub(crate) async fn amounts_charged(&self) -> Result<Vec<u32>, BoxError> {
-        let body = self.get("/v1/charges", &IdempotencyKey::random()).await?;
-        let list = serde_json::from_slice::<Value>(&body)?["data"].take();
+        let request = self.head("/v1/charges", &IdempotencyKey::random()).body(Body::empty())?;
+        let list = serde_json::from_slice::<Value>(&self.read(request).await?)?["data"].take();
         let charges: Vec<Charge> = serde_json::from_value(list)?;
         Ok(charges.iter().map(|charge| charge.amount).collect())
     }
@@ -93,18 +95,18 @@ impl Client {
             .header("idempotency-key", key.as_str())
     }
 
-    fn request(&self, key: &IdempotencyKey, charge: &Charge) -> Result<Request<Body>, BoxError> {
+    fn request(&self, key: &IdempotencyKey, charge: &Charge) -> Result<Request<String>, BoxError> {
         let head = self.head("/v1/charges", key).method("POST");
-        let body = Body::from(serde_json::to_string(charge)?);
+        let body = serde_json::to_string(charge)?;
         Ok(head.header("content-type", "application/json").body(body)?)
     }
 
-    async fn send(&self, request: Request<Body>) -> (Effect, impl Sized) {
-        journal::judge(self.http.clone().oneshot(request).await)
+    async fn send(&self, request: Request<String>) -> (Effect, impl Sized) {
+        journal::judge(self.http.clone().oneshot(request.map(Body::from)).await)
     }
 
-    async fn get(&self, path: &str, key: &IdempotencyKey) -> Result<Vec<u8>, BoxError> {
-        let response = self.http.clone().oneshot(self.head(path, key).body(Body::empty())?).await?;
+    async fn read(&self, request: Request<Body>) -> Result<Vec<u8>, BoxError> {
+        let response = self.http.clone().oneshot(request).await?;
         Ok(to_bytes(response.into_body(), 1 << 20).await?.into())
     }
 }

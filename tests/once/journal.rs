@@ -148,6 +148,8 @@ fn a_refusal_that_may_pass_does_not_close_the_operation() {
     for (status, replayed, outcome, expected) in [
         (402, "false", Outcome::Failed, Effect::Refused),
         (402, "true", Outcome::Failed, Effect::RefusalReplayed),
+        (402, " True", Outcome::Failed, Effect::RefusalReplayed),
+        (402, "true, true", Outcome::Failed, Effect::RefusalReplayed),
         (401, "false", Outcome::Failed, Effect::NotApplied),
         (429, "false", Outcome::Failed, Effect::NotApplied),
         (503, "false", Outcome::Failed, Effect::NotApplied),

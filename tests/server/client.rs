@@ -6,7 +6,11 @@ use axum::{Router, body::Body, extract::State};
 use http::StatusCode;
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt};
-use tower_steady::{Outcome, OutcomeExt, Policy, server::KeyRule};
+use tower_steady::{
+    Outcome, OutcomeExt, Policy,
+    journal::{read_status, status_request},
+    server::KeyRule,
+};
 use tower_steady_dedupe::{Dedupe, MemoryStore};
 
 use crate::support::*;
@@ -69,4 +73,20 @@ async fn a_childs_rejection_does_not_free_its_parents_key() {
     let forwards = move || async move { child.oneshot(post("c")).await.unwrap().map(Body::new) };
     let (app, _) = app(in_memory(), forwards);
     assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["415", "415 replayed"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_status_of_another_request_under_the_key_resolves_nothing() {
+    let layer = in_memory();
+    let (app, _) = charging(layer.clone(), secs(0));
+    assert_eq!(send(&app, typed("k", "text/plain", "5")).await.status, 201);
+    let ask_about = async |amount: &str| {
+        let request = head("k").header("content-type", "text/plain").body(amount).unwrap();
+        let question = status_request(request, "/status".parse().unwrap());
+        let told = send(&layer.status_route(), question.map(Body::new)).await;
+        (told.json()["state"].take(), read_status(&told.body).as_str())
+    };
+    assert_eq!(ask_about("5").await, ("succeeded".into(), "succeeded"));
+    assert_eq!(ask_about("7").await, ("mismatch".into(), "unknown"));
+    assert!(read_status(&send(&layer.status_route(), post("k")).await.body).is_unknown());
 }

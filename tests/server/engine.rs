@@ -1,82 +1,93 @@
-//! The engine used directly, for what HTTP never asks of it.
+//! The engine's rules that HTTP never reaches, and its counts of what is rare.
 
-use std::time::Duration;
+use std::{future::pending, time::Duration};
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::{Instant, sleep, timeout};
 use tower_steady_core::Context;
 use tower_steady_dedupe::{
-    Answer, Dedupe, Ending, Fingerprint, Finished, Intent, MemoryStore, RecordId, Store,
+    Dedupe, MemoryStore, Store,
+    once::{Handled, Reason, RunOnce, Task},
+};
+use tower_steady_http::server::Tx;
+
+use crate::{
+    databases::{Database, Sqlite},
+    support::*,
 };
 
-use crate::support::secs;
-
-fn id(key: &str) -> RecordId {
-    RecordId::new("jobs", "", &key.parse().unwrap())
+fn task(key: &str) -> Task {
+    Task::new("", key.parse().unwrap())
 }
 
-fn intent(key: &str, retention: Duration) -> Intent {
-    Intent::new(id(key), Fingerprint::default(), retention)
-}
-
-fn ended(ending: Ending) -> Finished<()> {
-    Finished { ending, data: "result".into(), value: () }
-}
-
-async fn succeed(dedupe: &Dedupe, intent: Intent) -> &'static str {
-    dedupe.run(intent, async |_| ended(Ending::Success)).await.as_str()
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_note_is_stored_before_the_work_and_kept_until_it_is_settled() {
-    let dedupe = Dedupe::leased(MemoryStore::new());
-    let send = async |_| {
-        assert_eq!(dedupe.get(&id("k")).await.unwrap().unwrap().data, "payload");
-        ended(Ending::Unknown)
-    };
-    let answer = dedupe.run_attached(intent("k", secs(1)).note("payload"), send).await;
-    assert!(matches!(answer, Answer::Ran(ran) if !ran.key_is_free));
-    sleep(secs(100)).await;
-    assert_eq!(succeed(&dedupe, intent("k", secs(1))).await, "unknown");
-
-    let dedupe = dedupe.rerun_abandoned();
-    for ending in [Ending::NotApplied, Ending::Unknown, Ending::Success] {
-        let answer = dedupe.run(intent("k", secs(1)), async move |operation| {
-            let abandoned = operation.abandoned().unwrap();
-            assert_eq!((&abandoned.data[..], abandoned.age), (&b"payload"[..], secs(100)));
-            ended(ending)
-        });
-        assert!(matches!(answer.await, Answer::Ran(ran) if ran.may_have_applied));
+fn summary(handled: Handled<()>) -> &'static str {
+    match handled {
+        Handled::Acknowledge { replayed: false, .. } => "ran",
+        Handled::Acknowledge { .. } => "replayed",
+        Handled::Redeliver { reason: Reason::InProgress, .. } => "in-progress",
+        Handled::SetAside(Reason::Unknown(_)) => "unknown",
+        Handled::SetAside(Reason::Expired) => "expired",
+        _ => "other",
     }
-    assert_eq!(dedupe.get(&id("k")).await.unwrap().unwrap().data, "result");
+}
+
+async fn succeed<C: Send + 'static>(jobs: &RunOnce<C>, task: &Task) -> &'static str {
+    summary(jobs.run(task, async |_| Ok(())).await)
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_intent_older_than_its_retention_is_refused_and_never_rerun() {
+async fn a_task_older_than_its_retention_is_refused_and_never_rerun() {
     let store = MemoryStore::new();
-    let (dedupe, now) = (Dedupe::leased(store.clone()), store.now().await.unwrap());
-    let early = intent("early", secs(60)).issued_at(now + secs(100));
-    assert_eq!(succeed(&dedupe, early.clone()).await, "ran");
+    let early = task("early").issued_at(store.now().await.unwrap() + secs(100));
+    let jobs = RunOnce::new(Dedupe::leased(store), "jobs", secs(60)).unwrap();
+    assert_eq!(succeed(&jobs, &early).await, "ran");
     let mut answers = Vec::new();
-    for _ in 0..300 {
-        sleep(secs(1)).await;
-        answers.push(succeed(&dedupe, early.clone()).await);
+    for _ in 0..1000 {
+        sleep(millis(300)).await;
+        answers.push(succeed(&jobs, &early).await);
     }
     answers.dedup();
     assert_eq!(answers, ["replayed", "expired"]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn attached_work_shares_its_callers_deadline_and_fate() {
+async fn a_task_shares_its_callers_deadline_and_fate() {
     let dedupe = Dedupe::leased(MemoryStore::new()).wait(Duration::ZERO);
-    let began = Instant::now();
-    let endless = |key| {
-        dedupe.run_attached(intent(key, secs(60)), |_| std::future::pending::<Finished<()>>())
-    };
+    let (jobs, began) = (RunOnce::new(dedupe, "jobs", secs(60)).unwrap(), Instant::now());
+    let endless = async |key| summary(jobs.run(&task(key), |_| pending()).await);
     let answer = Context::current().with_timeout(secs(2)).scope(endless("late")).await;
-    assert_eq!((answer.as_str(), began.elapsed()), ("unknown", secs(2)));
+    assert_eq!((answer, began.elapsed()), ("unknown", secs(2)));
 
     timeout(secs(1), endless("dropped")).await.unwrap_err();
-    assert_eq!(succeed(&dedupe, intent("dropped", secs(60))).await, "in-progress");
+    assert_eq!(succeed(&jobs, &task("dropped")).await, "in-progress");
     sleep(secs(30)).await;
-    assert_eq!(succeed(&dedupe, intent("dropped", secs(60))).await, "unknown");
+    assert_eq!(succeed(&jobs, &task("dropped")).await, "unknown");
+}
+
+#[tokio::test]
+async fn what_expires_is_aborted_or_finds_no_store_is_counted() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let database = Sqlite::new().await;
+    let dedupe = database.instance().await;
+    let jobs = RunOnce::new(dedupe.clone(), "jobs", secs(60)).unwrap();
+    let (panics, _) =
+        app(layer(dedupe.clone()), async |_: Tx<sqlx::SqliteConnection>| assert_eq!(1, 2));
+
+    succeed(&jobs, &task("old").issued_at(std::time::UNIX_EPOCH)).await;
+    for _ in 0..2 {
+        ask(&panics, "k").await;
+    }
+    database.execute("DROP TABLE steady_records").await;
+    for _ in 0..3 {
+        ask(&panics, "k").await;
+    }
+
+    let expected = [("aborted", 2), ("expired", 1), ("unavailable", 3)];
+    let counted = dedupe.totals().into_iter().filter(|&(_, total)| total > 0);
+    assert_eq!(Vec::from_iter(counted), expected);
+    let scrape = recorder.handle().render();
+    for (result, total) in expected {
+        assert!(scrape.contains(&format!("result=\"{result}\"}} {total}\n")), "{scrape}");
+    }
 }

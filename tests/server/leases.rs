@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use http::Response;
 use tokio::time::sleep;
 use tower_steady_dedupe::{Dedupe, Listing, MemoryStore};
-use tower_steady_http::server::{DedupeLayer, Reconciled};
+use tower_steady_http::server::{DedupeLayer, Resolution};
 
 use crate::support::*;
 
@@ -92,11 +92,11 @@ async fn a_takeover_from_a_stale_read_replays_the_first_owners_result() {
 #[tokio::test(start_paused = true)]
 async fn a_reconcile_callback_decides_what_a_crash_meant() {
     let found =
-        || Reconciled::Applied(Response::builder().status(202).body("found".into()).unwrap());
-    let cases: [(fn() -> Reconciled, _, _); 3] = [
+        || Resolution::Finished(Response::builder().status(202).body("found".into()).unwrap());
+    let cases: [(fn() -> Resolution, _, _); 3] = [
         (found, ["202", "202 replayed"], 0),
-        (|| Reconciled::NotApplied, ["201", "201 replayed"], 1),
-        (|| Reconciled::Unknown, ["500 outcome-unknown"; 2], 0),
+        (|| Resolution::NotApplied, ["201", "201 replayed"], 1),
+        (|| Resolution::Unknown, ["500 outcome-unknown"; 2], 0),
     ];
     for (verdict, expected, reruns) in cases {
         let (store, _link) = after_a_crash().await;
@@ -116,14 +116,14 @@ async fn a_reconcile_callback_that_panics_leaves_the_record_to_be_reconciled() {
     let (store, _link) = after_a_crash().await;
     let layer = layer(peer(&store)).reconcile(async |_, _| panic!("no answer"));
     assert_eq!(ask(&charging(layer.clone(), secs(0)).0, "k").await, "500 outcome-unknown");
-    let layer = layer.reconcile(async |_, _| Reconciled::NotApplied);
+    let layer = layer.reconcile(async |_, _| Resolution::NotApplied);
     assert_eq!(ask(&charging(layer, secs(0)).0, "k").await, "201");
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_operator_lists_and_resolves_what_is_unknown() {
-    let applied = Reconciled::Applied(Response::new("by hand".into()));
-    for (finding, expected) in [(applied, "200 replayed"), (Reconciled::NotApplied, "201")] {
+    let applied = Resolution::Finished(Response::new("by hand".into()));
+    for (finding, expected) in [(applied, "200 replayed"), (Resolution::NotApplied, "201")] {
         let (store, _link) = after_a_crash().await;
         let layer = layer(peer(&store));
         let (app, _) = charging(layer.clone(), secs(1));
@@ -133,9 +133,9 @@ async fn an_operator_lists_and_resolves_what_is_unknown() {
         let [(live, _), (crashed, _)] = &unresolved[..] else { panic!("{unresolved:?}") };
         assert_eq!((crashed.scope(), crashed.key().as_str()), (&b"acme"[..], "k"));
 
-        assert!(!layer.resolve(live, Reconciled::NotApplied).await.unwrap());
+        assert!(!layer.resolve(live, Resolution::NotApplied).await.unwrap());
         running.await.unwrap();
-        assert!(!layer.resolve(live, Reconciled::NotApplied).await.unwrap());
+        assert!(!layer.resolve(live, Resolution::NotApplied).await.unwrap());
         assert!(layer.resolve(crashed, finding).await.unwrap());
         assert_eq!(ask(&app, "k").await, expected);
     }
@@ -148,7 +148,7 @@ async fn a_resolved_grpc_reply_ends_with_its_status() {
     let reply =
         Response::builder().header("content-type", "application/grpc").body(vec![0; 5].into());
     let id = layer.record_id("acme", &"k".parse().unwrap());
-    assert!(layer.resolve(&id, Reconciled::Applied(reply.unwrap())).await.unwrap());
+    assert!(layer.resolve(&id, Resolution::Finished(reply.unwrap())).await.unwrap());
     let replay = send(&charging(layer, secs(0)).0, post("k")).await;
     assert_eq!(replay.trailers.unwrap()["grpc-status"], "0");
 }
@@ -222,4 +222,38 @@ async fn the_longest_settings_never_expire_and_empty_ones_are_refused() {
     ];
     let settings = refused.map(|refused| refused.unwrap_err().setting());
     assert_eq!(settings, ["lease", "work_limit", "store_timeout", "max_running", "retention"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_success_or_a_lasting_refusal_resolves_a_crash() {
+    for (code, resolved) in
+        [(201, true), (402, true), (307, false), (429, false), (500, false), (503, false)]
+    {
+        let found =
+            move || Resolution::Finished(Response::builder().status(code).body("".into()).unwrap());
+        let expected =
+            if resolved { format!("{code} replayed") } else { "500 outcome-unknown".into() };
+        for by_callback in [false, true] {
+            let (store, _link) = after_a_crash().await;
+            let layer = layer(peer(&store));
+            if by_callback {
+                let reconciling = layer.clone().reconcile(move |_, _| async move { found() });
+                ask(&charging(reconciling, secs(0)).0, "k").await;
+            } else {
+                let id = layer.record_id("acme", &"k".parse().unwrap());
+                assert_eq!(layer.resolve(&id, found()).await.unwrap(), resolved, "{code}");
+            }
+            assert_eq!(ask(&charging(layer, secs(0)).0, "k").await, expected, "{by_callback}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rerun_that_is_refused_for_now_leaves_the_first_run_in_doubt() {
+    let (store, _link) = after_a_crash().await;
+    let rerunning = layer(peer(&store).rerun_abandoned());
+    let (limited, _) = app(rerunning.clone(), async || http::StatusCode::TOO_MANY_REQUESTS);
+    let reply = send(&limited, post("k")).await;
+    assert_eq!((&*reply.summary(), reply.header("request-outcome")), ("429", "unknown"));
+    assert_eq!(ask(&charging(rerunning, secs(0)).0, "k").await, "201");
 }

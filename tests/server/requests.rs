@@ -288,3 +288,18 @@ async fn authorization_outside_the_layer_also_guards_replays() {
     let reply = send(&app, post("k")).await;
     assert_eq!((reply.status, reply.body.len()), (403, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_status_is_inside_its_reply_is_refused_unrun() {
+    let (app, runs) = charging(in_memory(), secs(0));
+    for (media, summary, grpc_status) in [
+        ("application/grpc-web", "200 unreadable-request", "3"),
+        ("application/grpc-web-text+proto", "200 unreadable-request", "3"),
+        ("application/connect+json", "400 unreadable-request", ""),
+    ] {
+        let reply = send(&app, typed("k", media, "")).await;
+        assert_eq!((&*reply.summary(), reply.header("grpc-status")), (summary, grpc_status));
+        assert_eq!(reply.header("content-type") == media, !grpc_status.is_empty());
+    }
+    assert_eq!(runs.count(), 0);
+}

@@ -27,6 +27,7 @@ on_each_database! {
     duplicates_on_two_instances_write_once,
     a_caller_that_hangs_up_does_not_stop_the_commit,
     each_reply_commits_what_it_should,
+    a_redirect_that_asks_for_a_resend_commits_and_is_unknown,
     a_panic_or_a_timeout_rolls_back,
     a_failure_that_never_took_the_transaction_is_recorded,
     a_handlers_own_transaction_nests,
@@ -118,6 +119,31 @@ async fn each_reply_commits_what_it_should<D: Database>(database: D) {
         let first = send(&app, post(&key)).await;
         assert_eq!(first.status, status);
         assert_eq!(first.header("request-outcome") == "failed", status >= 500, "{key}");
+        assert_eq!(ask(&app, &key).await, retried, "{key}");
+        assert_eq!(database.rows().await, rows, "{key}");
+        database.execute("DELETE FROM effects").await;
+    }
+}
+
+async fn a_redirect_that_asks_for_a_resend_commits_and_is_unknown<D: Database>(database: D) {
+    let dedupe = database.instance().await;
+    let route = layer(dedupe.clone()).status_route();
+    for (code, marked, state, retried, rows) in [
+        (302, false, "succeeded", "302 replayed", [1]),
+        (303, true, "succeeded", "303 replayed", [1]),
+        (301, false, "unknown", "301 replayed", [1]),
+        (307, false, "unknown", "307 replayed", [1]),
+        (308, false, "unknown", "308 replayed", [1]),
+        (301, true, "absent", "201", [2]),
+        (307, true, "absent", "201", [2]),
+    ] {
+        let (app, _) = writing::<D>(dedupe.clone(), millis(0), move |_| {
+            (StatusCode::from_u16(code).unwrap(), marked.then_some(NotApplied), ()).into_response()
+        });
+        let key = format!("{code}-{marked}");
+        let first = send(&app, post(&key)).await;
+        assert_eq!(send(&route, post(&key)).await.json()["state"], state, "{key}");
+        assert_eq!(first.header("request-outcome") == "unknown", state == "unknown", "{key}");
         assert_eq!(ask(&app, &key).await, retried, "{key}");
         assert_eq!(database.rows().await, rows, "{key}");
         database.execute("DELETE FROM effects").await;

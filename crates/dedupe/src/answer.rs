@@ -29,13 +29,13 @@ impl Intent {
 
     /// In leased mode, stores `note` with the claim, before the work starts. It is the record's
     /// data until the work finishes, for whoever must reconcile it.
-    pub fn note(self, note: impl Into<Bytes>) -> Self {
+    pub(crate) fn note(self, note: impl Into<Bytes>) -> Self {
         Self { note: note.into(), ..self }
     }
 
     /// Says when the operation was first due. Once that is longer ago than the retention, by the
     /// store's clock, its record may be gone: it is then [`Answer::Expired`], and never run.
-    pub fn issued_at(self, time: SystemTime) -> Self {
+    pub(crate) fn issued_at(self, time: SystemTime) -> Self {
         Self { issued: Some(time), ..self }
     }
 }
@@ -51,6 +51,7 @@ impl fmt::Debug for Intent {
 /// | | Transactional | Leased |
 /// |---|---|---|
 /// | `Success` | Committed and recorded | Recorded |
+/// | `Redirect` | Committed; recorded as failed | Recorded as failed |
 /// | `Refusal` | Writes undone, unless kept; recorded | Recorded |
 /// | `Deferral` | Rolled back; as `Refusal` if writes are kept | Recorded as refused |
 /// | `NotApplied` | Rolled back | Released |
@@ -59,11 +60,14 @@ impl fmt::Debug for Intent {
 ///
 /// Work that never took its transaction has a `Failure` or `Unknown` treated as leased. Work that
 /// called an unkeyed write through a tower-steady client never frees its key: its own writes are
-/// undone, its ending is treated as leased, and `NotApplied` is taken for `Unknown`.
+/// undone, its ending is treated as leased, and `NotApplied` is taken for `Unknown`. So are a
+/// rerun's `NotApplied` and `Deferral`, which say nothing of the run before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// It took effect.
     Success,
+    /// It sent its caller elsewhere, so its writes stand but the operation may not be done.
+    Redirect,
     /// It was refused, and would be again.
     Refusal,
     /// It was refused for now, for want of a permission or a quota.
@@ -84,6 +88,13 @@ pub struct Finished<T> {
     pub data: Bytes,
     /// What to give its own caller.
     pub value: T,
+}
+
+impl<T> Finished<T> {
+    /// Changes the value.
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Finished<U> {
+        Finished { ending: self.ending, data: self.data, value: change(self.value) }
+    }
 }
 
 impl<T> fmt::Debug for Finished<T> {
@@ -125,19 +136,36 @@ pub enum Answer<T> {
     Overloaded,
 }
 
+/// The names of the answers, in their order.
+pub(crate) const ANSWERS: [&str; 9] = [
+    "ran",
+    "replayed",
+    "in-progress",
+    "mismatch",
+    "expired",
+    "unknown",
+    "aborted",
+    "unavailable",
+    "overloaded",
+];
+
 impl<T> Answer<T> {
     /// The name used in metrics and logs.
     pub fn as_str(&self) -> &'static str {
+        ANSWERS[self.index()]
+    }
+
+    pub(crate) fn index(&self) -> usize {
         match self {
-            Self::Ran(_) => "ran",
-            Self::Replayed(_) => "replayed",
-            Self::InProgress => "in-progress",
-            Self::Mismatch => "mismatch",
-            Self::Expired => "expired",
-            Self::Unknown => "unknown",
-            Self::Aborted { .. } => "aborted",
-            Self::Unavailable { .. } => "unavailable",
-            Self::Overloaded => "overloaded",
+            Self::Ran(_) => 0,
+            Self::Replayed(_) => 1,
+            Self::InProgress => 2,
+            Self::Mismatch => 3,
+            Self::Expired => 4,
+            Self::Unknown => 5,
+            Self::Aborted { .. } => 6,
+            Self::Unavailable { .. } => 7,
+            Self::Overloaded => 8,
         }
     }
 }
@@ -174,25 +202,4 @@ pub enum Status {
     Running,
     /// It finished, or was abandoned.
     Recorded(Record),
-}
-
-/// What was found to have become of an operation whose outcome was unknown.
-#[derive(Clone)]
-pub enum Resolution {
-    /// It took effect. Duplicates get this data.
-    Succeeded(Bytes),
-    /// It was refused. Duplicates get this data.
-    Refused(Bytes),
-    /// It had no effect. The next duplicate runs.
-    NotApplied,
-}
-
-impl fmt::Debug for Resolution {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Succeeded(_) => "Succeeded(..)",
-            Self::Refused(_) => "Refused(..)",
-            Self::NotApplied => "NotApplied",
-        })
-    }
 }

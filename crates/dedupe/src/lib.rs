@@ -16,11 +16,11 @@ mod record;
 pub mod store;
 mod typed;
 
-pub use answer::{Answer, Ending, Finished, Intent, Ran, Resolution, Status};
+pub use answer::{Answer, Ending, Finished, Intent, Ran, Status};
 pub use engine::Dedupe;
 pub use fingerprint::{Fingerprint, Fingerprinter};
 pub use memory::MemoryStore;
-pub use operation::{NoTransaction, Operation, Transaction};
+pub use operation::{Operation, Tx, TxError};
 pub use record::{Record, RecordId, State};
 pub use store::{Listing, Store, StoreError, TransactionalStore};
 pub use typed::Unreadable;

@@ -70,13 +70,13 @@ impl<C> Operation<C> {
     ///
     /// If the store fails, another process has just finished this operation, or the work has
     /// already returned. Give up: the engine knows, and answers in the work's place.
-    pub async fn transaction(&self) -> Result<Transaction<C>, NoTransaction> {
+    pub async fn transaction(&self) -> Result<Tx<C>, TxError> {
         let Mode::Transactional(slot) = &self.mode else {
-            return Err(NoTransaction("the operation runs in leased mode"));
+            return Err(TxError("the operation runs in leased mode"));
         };
         let mut slot = slot.clone().lock_owned().await;
         let Slot { hold, stage, patience, .. } = &mut *slot;
-        let hold = hold.as_mut().ok_or(NoTransaction("the operation is over"))?;
+        let hold = hold.as_mut().ok_or(TxError("the operation is over"))?;
         if matches!(stage, Stage::Untaken | Stage::Taken) {
             *stage = Stage::Taken;
             match within(*patience, hold.open()).await {
@@ -86,9 +86,9 @@ impl<C> Operation<C> {
             }
         }
         match stage {
-            Stage::Untaken | Stage::Taken => Ok(Transaction(slot)),
-            Stage::Lost(_) => Err(NoTransaction("another process has finished the operation")),
-            Stage::Failed(_) => Err(NoTransaction("the store is unavailable")),
+            Stage::Untaken | Stage::Taken => Ok(Tx(slot)),
+            Stage::Lost(_) => Err(TxError("another process has finished the operation")),
+            Stage::Failed(_) => Err(TxError("the store is unavailable")),
         }
     }
 }
@@ -109,10 +109,10 @@ impl<C> fmt::Debug for Operation<C> {
 }
 
 /// The transaction that an operation's record commits in. It dereferences to the connection, so
-/// pass `&mut *transaction` to a query. The engine commits or rolls back; the work never does.
-pub struct Transaction<C>(OwnedMutexGuard<Slot<C>>);
+/// pass `&mut *tx` to a query. The engine commits or rolls back; the work never does.
+pub struct Tx<C>(OwnedMutexGuard<Slot<C>>);
 
-impl<C> Transaction<C> {
+impl<C> Tx<C> {
     /// Commits the writes even if the work refuses the operation, as for a declined payment that
     /// must be on file. A failure still rolls them back.
     pub fn keep_writes(&mut self) {
@@ -120,7 +120,7 @@ impl<C> Transaction<C> {
     }
 }
 
-impl<C> Deref for Transaction<C> {
+impl<C> Deref for Tx<C> {
     type Target = C;
 
     fn deref(&self) -> &C {
@@ -128,19 +128,19 @@ impl<C> Deref for Transaction<C> {
     }
 }
 
-impl<C> DerefMut for Transaction<C> {
+impl<C> DerefMut for Tx<C> {
     fn deref_mut(&mut self) -> &mut C {
         self.0.hold.as_mut().expect("checked when locked").connection_mut()
     }
 }
 
-impl<C> fmt::Debug for Transaction<C> {
+impl<C> fmt::Debug for Tx<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transaction").finish_non_exhaustive()
+        f.debug_struct("Tx").finish_non_exhaustive()
     }
 }
 
 /// Why [`Operation::transaction`] failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("there is no transaction to take: {0}")]
-pub struct NoTransaction(&'static str);
+pub struct TxError(&'static str);

@@ -109,7 +109,7 @@ pub enum State {
     Succeeded = 1,
     /// The work refused it.
     Refused = 2,
-    /// The work failed, perhaps after taking effect.
+    /// The work failed or redirected its caller, perhaps after taking effect.
     Failed = 3,
     /// The work panicked, perhaps after taking effect, and left no result.
     Panicked = 4,

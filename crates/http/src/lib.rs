@@ -9,6 +9,8 @@ mod body;
 mod client;
 pub mod headers;
 mod inbound;
+#[cfg(feature = "server")]
+pub mod journal;
 mod problem;
 mod proxy;
 mod scope;

@@ -43,8 +43,9 @@ impl<C: Send + 'static> Engine<C> {
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
         let operation = Operation::leased(intent.id.clone(), lease.abandoned.clone());
+        let rerun = lease.abandoned.is_some();
         let mut ended = {
-            let mut work = pin!(work::start(context, || work(operation)));
+            let mut work = pin!(work::start(context, rerun, || work(operation)));
             // Most work ends before its first renewal, and needs only this one timer.
             let first_due = || from_now(self.settings.lease / 3).min(work::limit(context));
             match poll_until(first_due, work.as_mut()).await {
@@ -54,7 +55,7 @@ impl<C: Send + 'static> Engine<C> {
                 }
             }
         };
-        let fate = rules::leased(ended.exit, lease.abandoned.is_some());
+        let fate = rules::leased(ended.exit, rerun);
         let next = match fate {
             Fate::Record(state) => Some(ended.record(state, intent)),
             Fate::Abandon => Some(lease.abandon()),

@@ -6,39 +6,25 @@ use metrics::{Counter, counter};
 use tower_steady_core::layer::Tally;
 use tracing::{Span, field};
 
-use crate::RecordId;
-
-const RESULTS: [&str; 9] = [
-    "ran",
-    "replayed",
-    "in-progress",
-    "mismatch",
-    "expired",
-    "unknown",
-    "aborted",
-    "unavailable",
-    "overloaded",
-];
+use crate::{Answer, RecordId, answer::ANSWERS};
 
 #[derive(Default)]
 pub(super) struct Meter {
-    totals: [Tally; RESULTS.len()],
+    totals: [Tally; ANSWERS.len()],
     /// Registered at first use, so that the recorder may be installed after the engine is made.
-    counters: OnceLock<[Counter; RESULTS.len()]>,
+    counters: OnceLock<[Counter; ANSWERS.len()]>,
 }
 
 impl Meter {
-    pub(super) fn count(&self, result: &str) {
+    pub(super) fn count<T>(&self, answer: &Answer<T>) {
         let register =
             |result| counter!("steady_dedupe_total", "dependency" => "self", "result" => result);
-        if let Some(index) = RESULTS.iter().position(|&known| known == result) {
-            self.totals[index].add();
-            self.counters.get_or_init(|| RESULTS.map(register))[index].increment(1);
-        }
+        self.totals[answer.index()].add();
+        self.counters.get_or_init(|| ANSWERS.map(register))[answer.index()].increment(1);
     }
 
     pub(super) fn totals(&self) -> BTreeMap<&'static str, u64> {
-        RESULTS.into_iter().zip(self.totals.iter().map(Tally::sum)).collect()
+        ANSWERS.into_iter().zip(self.totals.iter().map(Tally::sum)).collect()
     }
 }
 

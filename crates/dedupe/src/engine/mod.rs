@@ -202,7 +202,7 @@ impl<C: Send + 'static> Dedupe<C> {
 
     /// As [`run`](Self::run), but as part of its caller: the work may borrow, it inherits the
     /// caller's deadline, and dropping the future is like a crash.
-    pub async fn run_attached<T, F: Future<Output = Finished<T>>>(
+    pub(crate) async fn run_attached<T, F: Future<Output = Finished<T>>>(
         &self,
         intent: Intent,
         work: impl FnOnce(Operation<C>) -> F,
@@ -256,7 +256,7 @@ impl<C: Send + 'static> Engine<C> {
 
     /// Every answer passes through here, whether or not its caller is still waiting.
     fn observed<T>(&self, span: &Span, answer: Answer<T>) -> Answer<T> {
-        self.shared.meter.count(answer.as_str());
+        self.shared.meter.count(&answer);
         span.record("dedupe.result", answer.as_str());
         answer
     }

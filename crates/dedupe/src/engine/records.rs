@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::Dedupe;
 use crate::{
-    Listing, Record, RecordId, Resolution, State, Status, StoreError,
+    Ending, Listing, Record, RecordId, State, Status, StoreError,
     store::{Fence, Records},
 };
 
@@ -40,8 +42,12 @@ impl<C: Send + 'static> Dedupe<C> {
         self.0.shared.store.list(namespace, listing)
     }
 
-    /// Settles an operation that was abandoned, failed or panicked, and keeps the result for
-    /// `retention`. Returns false, and changes nothing, if its record is in any other state.
+    /// Records how an operation that was abandoned, failed or panicked turned out to have ended,
+    /// with `data` for its duplicates to get until `retention` is over. After `NotApplied`, the
+    /// next duplicate runs.
+    ///
+    /// Returns false, and changes nothing, if its record is in any other state, or if `ending` is
+    /// not `Success`, `Refusal` or `NotApplied`.
     ///
     /// # Errors
     ///
@@ -49,19 +55,21 @@ impl<C: Send + 'static> Dedupe<C> {
     pub async fn resolve(
         &self,
         id: &RecordId,
-        resolution: Resolution,
+        ending: Ending,
+        data: Bytes,
         retention: Duration,
     ) -> Result<bool, StoreError> {
+        let state = match ending {
+            Ending::Success => Some(State::Succeeded),
+            Ending::Refusal => Some(State::Refused),
+            Ending::NotApplied => None,
+            _ => return Ok(false),
+        };
         let doubtful = |record: &Record| {
             record.is_abandoned() || matches!(record.state, State::Failed | State::Panicked)
         };
         let Some(record) = self.get(id).await?.filter(doubtful) else { return Ok(false) };
-        let settled = |state, data| Some(Record::new(state, record.fingerprint, data, retention));
-        let next = match resolution {
-            Resolution::Succeeded(data) => settled(State::Succeeded, data),
-            Resolution::Refused(data) => settled(State::Refused, data),
-            Resolution::NotApplied => None,
-        };
+        let next = state.map(|state| Record::new(state, record.fingerprint, data, retention));
         let fence = Fence { token: record.token, lapsed: record.is_abandoned() };
         self.0.swap(id, fence, next.as_ref()).await
     }

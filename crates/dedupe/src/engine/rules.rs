@@ -44,27 +44,44 @@ pub(super) enum Fate {
     Abandon,
 }
 
-/// A rerun's panic or "not applied" says nothing of the run before it, which stays in doubt.
+/// The ending that the work's word for it comes to. Another run would repeat a call that is not
+/// `repeatable`, and a rerun that did nothing has learned nothing of the run before it.
+pub(super) fn believed(said: Ending, repeatable: impl FnOnce() -> bool, rerun: bool) -> Ending {
+    match said {
+        Ending::NotApplied | Ending::Deferral if rerun => Ending::Unknown,
+        Ending::NotApplied if !repeatable() => Ending::Unknown,
+        _ => said,
+    }
+}
+
+/// A rerun's panic leaves the run before it in doubt, and so still to be taken over.
 pub(super) fn leased(exit: Exit, rerun: bool) -> Fate {
     match exit {
         Exit::Returned(Ending::Success) => Fate::Record(State::Succeeded),
         Exit::Returned(Ending::Refusal | Ending::Deferral) => Fate::Record(State::Refused),
-        Exit::Returned(Ending::Failure) => Fate::Record(State::Failed),
-        Exit::Returned(Ending::NotApplied) if !rerun => Fate::Free,
+        Exit::Returned(Ending::Failure | Ending::Redirect) => Fate::Record(State::Failed),
+        Exit::Returned(Ending::NotApplied) => Fate::Free,
         Exit::Panicked if !rerun => Fate::Record(State::Panicked),
-        Exit::Returned(Ending::NotApplied | Ending::Unknown) | Exit::Panicked | Exit::TimedOut => {
-            Fate::Abandon
-        }
+        Exit::Returned(Ending::Unknown) | Exit::Panicked | Exit::TimedOut => Fate::Abandon,
+    }
+}
+
+/// Whether the work's writes commit. `keep_writes` is whether it asked that they outlast a refusal.
+pub(super) fn commits(exit: Exit, keep_writes: bool) -> bool {
+    match exit {
+        Exit::Returned(Ending::Success | Ending::Redirect) => true,
+        Exit::Returned(Ending::Refusal | Ending::Deferral) => keep_writes,
+        _ => false,
     }
 }
 
 /// Work that never took the transaction, or whose calls are not `repeatable`, has effects
 /// elsewhere, where no rollback reaches.
-pub(super) fn transactional(exit: Exit, taken: bool, keep_writes: bool, repeatable: bool) -> Fate {
+pub(super) fn transactional(exit: Exit, taken: bool, commits: bool, repeatable: bool) -> Fate {
     match exit {
-        _ if !repeatable => leased(exit, false),
-        Exit::Returned(Ending::Deferral) if !keep_writes => Fate::Free,
-        Exit::Returned(Ending::Success | Ending::Refusal | Ending::Deferral) => leased(exit, false),
+        _ if commits || !repeatable => leased(exit, false),
+        Exit::Returned(Ending::Refusal) => leased(exit, false),
+        Exit::Returned(Ending::Deferral) => Fate::Free,
         _ if taken => Fate::Free,
         _ => leased(exit, false),
     }

@@ -40,7 +40,8 @@ impl<C: Send + 'static> Engine<C> {
         let slot = Slot { hold: Some(hold), stage: Stage::Untaken, keep_writes: false, patience };
         let slot = Arc::new(Mutex::new(slot));
         let operation = Operation::transactional(intent.id.clone(), slot.clone());
-        let mut ended = work::finish(context, work::start(context, || work(operation))).await;
+        let work = work::start(context, false, || work(operation));
+        let mut ended = work::finish(context, work).await;
 
         let give_up = |why, flight| self.uncommitted(why, intent, flight, context);
         let (hold, stage, keep_writes) = match self.take_back(slot).await {
@@ -53,7 +54,8 @@ impl<C: Send + 'static> Engine<C> {
             Stage::Lost(record) => return give_up(Uncommitted::Lost(record), flight),
             Stage::Failed(error) => return give_up(Uncommitted::Failed(error), flight),
         };
-        let fate = rules::transactional(ended.exit, taken, keep_writes, context.is_repeatable());
+        let commits = rules::commits(ended.exit, keep_writes);
+        let fate = rules::transactional(ended.exit, taken, commits, context.is_repeatable());
         let record = match fate {
             Fate::Record(state) => ended.record(state, intent),
             Fate::Abandon => abandoned(intent),
@@ -62,9 +64,7 @@ impl<C: Send + 'static> Engine<C> {
                 return ended.answer(fate, context);
             }
         };
-        let kept =
-            record.state == State::Succeeded || (record.state == State::Refused && keep_writes);
-        match self.commit(intent, hold, &record, taken && !kept).await {
+        match self.commit(intent, hold, &record, taken && !commits).await {
             Ok(()) => flight.land(record),
             // Nothing was undone, so the work's result stands, and its record must follow.
             Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {

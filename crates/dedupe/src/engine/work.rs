@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tower_steady_core::Context;
 
 use super::{
-    rules::{Exit, Fate},
+    rules::{self, Exit, Fate},
     time::poll_until,
 };
 use crate::{Answer, Ending, Finished, Intent, Ran, Record, State};
@@ -23,14 +23,12 @@ pub(super) struct Ended<T> {
 /// Runs work under `context` until it returns or panics.
 pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     context: &Context,
+    rerun: bool,
     work: impl FnOnce() -> F,
 ) -> Ended<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
-        Ok(Finished { mut ending, data, value }) => {
-            // Whatever the work says, another run would repeat an unkeyed write that it called.
-            if ending == Ending::NotApplied && !context.is_repeatable() {
-                ending = Ending::Unknown;
-            }
+        Ok(Finished { ending, data, value }) => {
+            let ending = rules::believed(ending, || context.is_repeatable(), rerun);
             Ended { exit: Exit::Returned(ending), data, value: Some(value) }
         }
         Err(_) => Ended::early(Exit::Panicked),

@@ -105,11 +105,11 @@ impl Failure {
     }
 }
 
-/// What a failed run's own error says of it.
-pub(super) fn reason_of(error: BoxError) -> Reason {
-    match error.downcast().map(|failure| *failure) {
-        Ok(Failure::Permanent(reason)) => Reason::Permanent(reason),
-        Ok(Failure::NotApplied(cause)) => Reason::NotApplied(cause),
-        Err(error) => Reason::Unknown(error),
+impl From<Failure> for Reason {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Permanent(reason) => Self::Permanent(reason),
+            Failure::NotApplied(cause) => Self::NotApplied(cause),
+        }
     }
 }

@@ -33,15 +33,14 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 use tower_steady_core::{BoxError, ConfigError, layer::Deadline};
 
-use self::handled::reason_of;
 pub use self::{
     handled::{Failure, Handled, Reason},
     layer::{RunOnceLayer, RunOnceService},
     task::Task,
 };
 use crate::{
-    Answer, Dedupe, Ending, Finished, Intent, Listing, Operation, Ran, RecordId, Resolution, State,
-    StoreError, typed,
+    Answer, Dedupe, Ending, Finished, Intent, Listing, Operation, Ran, RecordId, State, StoreError,
+    typed,
 };
 
 /// Runs each [`Task`] of one consumer, workflow or schedule once. See the [module](self).
@@ -127,12 +126,8 @@ impl<C: Send + 'static> RunOnce<C> {
         task: &Task,
         found: Result<T, Failure>,
     ) -> Result<bool, StoreError> {
-        let resolution = match found {
-            Ok(value) => Resolution::Succeeded(typed::encode_or_omit(&value)),
-            Err(Failure::Permanent(reason)) => Resolution::Refused(typed::encode_or_omit(&reason)),
-            Err(Failure::NotApplied(_)) => Resolution::NotApplied,
-        };
-        self.dedupe.resolve(&self.id(task), resolution, self.retention).await
+        let Finished { ending, data, .. } = finish(found.map_err(Reason::from));
+        self.dedupe.resolve(&self.id(task), ending, data, self.retention).await
     }
 
     fn id(&self, task: &Task) -> RecordId {
@@ -151,7 +146,9 @@ where
         return Err(Reason::NotApplied(deadline.timed_out().into()));
     }
     let returned = AssertUnwindSafe(async { start().await }).catch_unwind().await;
-    returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(reason_of)
+    returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(|error| {
+        error.downcast::<Failure>().map_or_else(Reason::Unknown, |failure| (*failure).into())
+    })
 }
 
 fn finish<T: Serialize>(value: Result<T, Reason>) -> Finished<Result<T, Reason>> {

@@ -1,15 +1,15 @@
 //! How a handler's reply says that it ended.
 
-use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, response::Parts};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
 use tower_steady_core::Report;
-use tower_steady_dedupe::Ending;
+use tower_steady_dedupe::{Ending, Finished};
 
-use super::content::Content;
-use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME};
+use super::{content::Content, recorded};
+use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, disown};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
-/// recorded, and a retry runs the handler again. On a 307 or 308, it leaves the key free for the
-/// new location.
+/// recorded, and a retry runs the handler again. On a 301, 307 or 308, it leaves the key free for
+/// the new location.
 ///
 /// With axum, put it in the response's tuple: `(StatusCode::SERVICE_UNAVAILABLE, NotApplied, "…")`.
 /// With tonic, return `NotApplied::status(Status::unavailable("…"))`.
@@ -45,8 +45,28 @@ const AXUM_REJECTIONS: [&str; 12] = [
     "Wrong number of path arguments for `Path`",
 ];
 
-/// Judges a reply. It takes any "not applied" mark off it, and puts any doubt in its headers.
-pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
+/// Judges a reply, and makes its record, with a body of at most `max_kept` bytes.
+pub(super) fn reply(
+    reply: Response<Content>,
+    max_kept: usize,
+    unrouted: bool,
+) -> Finished<Box<Response<Content>>> {
+    let (mut head, mut body) = reply.into_parts();
+    disown(&mut head.headers);
+    body.trailers().into_iter().for_each(disown);
+    let ending = ending(&mut head, &mut body, unrouted);
+    let (kept, trailers) = match &body {
+        Content::Whole { data, trailers } => {
+            ((data.len() <= max_kept).then_some(&data[..]), trailers.as_deref())
+        }
+        Content::TooLarge(_) => (None, None),
+    };
+    let data = recorded::encode(head.status, &head.headers, kept, trailers);
+    Finished { ending, data, value: Box::new(Response::from_parts(head, body)) }
+}
+
+/// Takes any "not applied" mark off the reply, and puts any doubt in its headers.
+fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
     // A child's response, returned whole, says nothing of what the handler did first.
     let child = head.extensions.get::<Report>().map(|report| report.outcome.is_unknown());
     let grpc = head.status == StatusCode::OK && is_grpc_reply(&head.headers);
@@ -59,8 +79,7 @@ pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> En
     } else {
         (by_status(head.status), false)
     };
-    let asks_for_a_resend = matches!(head.status.as_u16(), 307 | 308);
-    if ending == Ending::Success && !asks_for_a_resend {
+    if ending == Ending::Success {
         return ending;
     }
     let vouched = head.extensions.remove::<NotApplied>().is_some() || marked;
@@ -70,7 +89,7 @@ pub(super) fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> En
         || body.trailers().is_some_and(|last| doubts(last))
     {
         head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
-        return Ending::Failure;
+        return if ending == Ending::Redirect { ending } else { Ending::Failure };
     }
     if vouched { Ending::NotApplied } else { ending }
 }
@@ -79,8 +98,9 @@ pub(super) fn is_grpc_reply(headers: &HeaderMap) -> bool {
     headers::is_grpc(headers) || headers.contains_key(GRPC_STATUS)
 }
 
-fn by_status(status: StatusCode) -> Ending {
+pub(crate) fn by_status(status: StatusCode) -> Ending {
     match status.as_u16() {
+        301 | 307 | 308 => Ending::Redirect,
         ..400 => Ending::Success,
         401 | 403 | 408 | 425 | 429 => Ending::Deferral,
         400..500 => Ending::Refusal,

@@ -1,22 +1,17 @@
 //! A keyed request's way through the layer: read it, name it, and hand it to the engine.
 
-use bytes::Bytes;
 use http::{Request, Response, request::Parts};
 use tower_service::Service;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
 
 use super::{
-    DedupeLayer, KeyRule, Reconciled,
+    DedupeLayer, KeyRule,
     content::{AnyBody, Content},
-    fingerprint, judge, recorded,
+    fingerprint, judge,
     respond::{self, Rejection},
     transaction::Unkeyed,
 };
-use crate::{
-    Body, Problem,
-    headers::{GRPC_STATUS, disown, is_grpc},
-    inbound::UnderDedupe,
-};
+use crate::{Body, Problem, headers::is_grpc, inbound::UnderDedupe};
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
 const GRPC_READ_AHEAD: usize = 16;
@@ -43,6 +38,9 @@ where
     ) -> Result<Response<Body>, S::Error> {
         let (settings, grpc) = (&layer.0.settings, is_grpc(&self.head.headers));
         // What the head alone condemns is refused before the body is read.
+        if let Some(refusal) = respond::to_unjudgeable(&self.head.headers) {
+            return Ok(refusal);
+        }
         let id = settings.key_from_body.is_none().then(|| settings.identify(&self.head, None));
         let id = match id.transpose() {
             Ok(id) => id,
@@ -72,10 +70,10 @@ where
                 if let Some(reconcile) = reconcile.filter(|_| operation.abandoned().is_some()) {
                     let data = body.data().cloned().unwrap_or_default();
                     let copy = Request::from_parts(self.head.clone(), data);
-                    if let Some(settled) =
-                        settle(reconcile(operation.id().clone(), copy).await, grpc)
-                    {
-                        return settled;
+                    let found = reconcile(operation.id().clone(), copy).await.judge();
+                    if found.ending != Ending::NotApplied {
+                        let unknown = || Box::new(respond::outcome_unknown(grpc));
+                        return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
                     }
                 }
                 self.head.extensions.insert(operation);
@@ -99,55 +97,21 @@ where
         let unrouted = judge::is_unrouted(&self.head);
         let (head, body) = match self.call(body).await {
             Ok(reply) => reply.into_parts(),
-            Err(error) => {
-                return Finished { value: Err(error), ..failed(grpc, "the handler failed") };
-            }
+            Err(error) => return failed(grpc, "the handler failed").map(|_| Err(error)),
         };
         let read_ahead = max_reply.saturating_mul(if grpc { GRPC_READ_AHEAD } else { 1 });
         match Content::read(body, read_ahead).await {
             Ok(Content::TooLarge(_)) if grpc => {
                 failed(grpc, "the reply is too long for its status to be awaited")
             }
-            Ok(body) => finish(Response::from_parts(head, body), max_reply, unrouted),
+            Ok(body) => judge::reply(Response::from_parts(head, body), max_reply, unrouted),
             Err(_) => failed(grpc, "the reply's body ended in an error"),
         }
+        .map(Ok)
     }
 }
 
-/// What a reconciled request comes to, unless its handler is to run.
-fn settle<E>(finding: Reconciled, grpc: bool) -> Option<Handled<E>> {
-    match finding {
-        Reconciled::NotApplied => None,
-        Reconciled::Applied(reply) => Some(vouched_for(reply)),
-        Reconciled::Unknown => {
-            let value = Ok(Box::new(respond::outcome_unknown(grpc)));
-            Some(Finished { ending: Ending::Unknown, data: Bytes::new(), value })
-        }
-    }
-}
-
-/// A reply given in a crashed handler's place. It has no trailers, so gRPC's `OK` is added.
-pub(super) fn vouched_for<E>(reply: Response<Bytes>) -> Handled<E> {
-    let needs_status = is_grpc(reply.headers()) && !reply.headers().contains_key(GRPC_STATUS);
-    let trailers = needs_status.then(|| Box::new([(GRPC_STATUS, 0.into())].into_iter().collect()));
-    finish(reply.map(|data| Content::Whole { data, trailers }), usize::MAX, false)
-}
-
-fn finish<E>(reply: Response<Content>, max_reply: usize, unrouted: bool) -> Handled<E> {
-    let (mut head, mut body) = reply.into_parts();
-    disown(&mut head.headers);
-    body.trailers().into_iter().for_each(disown);
-    let ending = judge::ending(&mut head, &mut body, unrouted);
-    let (kept, trailers) = match &body {
-        Content::Whole { data, trailers } => {
-            ((data.len() <= max_reply).then_some(&data[..]), trailers.as_deref())
-        }
-        Content::TooLarge(_) => (None, None),
-    };
-    let data = recorded::encode(head.status, &head.headers, kept, trailers);
-    Finished { ending, data, value: Ok(Box::new(Response::from_parts(head, body))) }
-}
-
-fn failed<E>(grpc: bool, detail: &str) -> Handled<E> {
-    finish(Problem::HandlerFailed.response(grpc, detail).map(Content::from), usize::MAX, false)
+fn failed(grpc: bool, detail: &str) -> Finished<Box<Response<Content>>> {
+    let reply = Problem::HandlerFailed.response(grpc, detail).map(Content::from);
+    judge::reply(reply, usize::MAX, false)
 }

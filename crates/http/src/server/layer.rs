@@ -1,18 +1,16 @@
 use std::{fmt, pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderName, Request, Response, request::Parts};
+use http::{HeaderName, Request, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
-use tower_steady_dedupe::{
-    Dedupe, Ending, Finished, Listing, RecordId, Resolution, StoreError, store::Records,
-};
+use tower_steady_dedupe::{Dedupe, Finished, Listing, RecordId, StoreError, store::Records};
 
-use super::{Deduped, KeyRule, Scope, StatusRoute, keyed};
+use super::{Deduped, KeyRule, Resolution, Scope, StatusRoute};
 use crate::headers::IDEMPOTENCY_KEY;
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
-type Reconciling = Pin<Box<dyn Future<Output = Reconciled> + Send>>;
+type Reconciling = Pin<Box<dyn Future<Output = Resolution> + Send>>;
 type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
 
 /// Runs each keyed request once, and gives its duplicates the recorded reply.
@@ -55,17 +53,6 @@ pub(super) struct Settings {
     pub(super) max_request: usize,
     pub(super) max_reply: usize,
     pub(super) reconcile: Option<Arc<Reconcile>>,
-}
-
-/// What was found to have become of a request whose handler crashed.
-pub enum Reconciled {
-    /// It took effect, or was refused. This becomes its recorded reply. For gRPC, give the content
-    /// type and the framed message; the status is `OK` unless a header says otherwise.
-    Applied(Response<Bytes>),
-    /// It had no effect, so it may run.
-    NotApplied,
-    /// There is no telling yet.
-    Unknown,
 }
 
 impl<C: Send + 'static> DedupeLayer<C> {
@@ -152,22 +139,15 @@ impl<C: Send + 'static> DedupeLayer<C> {
         self.0.dedupe.list(&self.0.settings.namespace, listing)
     }
 
-    /// Settles a request that crashed, panicked or failed. Returns whether it did: a request
+    /// Resolves a request that crashed, panicked or failed. Returns whether it did: a request
     /// that is running, succeeded or was refused is left alone.
     ///
     /// # Errors
     ///
     /// If the store fails.
-    pub async fn resolve(&self, id: &RecordId, finding: Reconciled) -> Result<bool, StoreError> {
-        let resolution = match finding {
-            Reconciled::Unknown => return Ok(false),
-            Reconciled::NotApplied => Resolution::NotApplied,
-            Reconciled::Applied(reply) => match keyed::vouched_for::<()>(reply) {
-                Finished { ending: Ending::Success, data, .. } => Resolution::Succeeded(data),
-                Finished { data, .. } => Resolution::Refused(data),
-            },
-        };
-        self.0.dedupe.resolve(id, resolution, self.0.settings.retention).await
+    pub async fn resolve(&self, id: &RecordId, found: Resolution) -> Result<bool, StoreError> {
+        let Finished { ending, data, .. } = found.judge();
+        self.0.dedupe.resolve(id, ending, data, self.0.settings.retention).await
     }
 }
 
@@ -175,7 +155,7 @@ impl DedupeLayer {
     /// When a duplicate finds that the first request crashed, asks `reconcile` what became of it,
     /// rather than answering that the outcome is unknown. It is given the duplicate, and runs in
     /// one place at a time.
-    pub fn reconcile<F: Future<Output = Reconciled> + Send + 'static>(
+    pub fn reconcile<F: Future<Output = Resolution> + Send + 'static>(
         self,
         reconcile: impl Fn(RecordId, Request<Bytes>) -> F + Send + Sync + 'static,
     ) -> Self {
@@ -208,15 +188,5 @@ impl<C> fmt::Debug for DedupeLayer<C> {
             .field("namespace", &self.0.settings.namespace)
             .field("retention", &self.0.settings.retention)
             .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Reconciled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Applied(reply) => write!(f, "Applied({})", reply.status()),
-            Self::NotApplied => f.write_str("NotApplied"),
-            Self::Unknown => f.write_str("Unknown"),
-        }
     }
 }

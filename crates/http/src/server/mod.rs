@@ -7,20 +7,22 @@
 mod axum;
 mod content;
 mod fingerprint;
-mod judge;
+pub(crate) mod judge;
 mod keyed;
 mod keys;
 mod layer;
 mod recorded;
+mod resolution;
 mod respond;
 mod service;
-mod status;
+pub(crate) mod status;
 mod transaction;
 
 pub use crate::Scope;
 pub use judge::NotApplied;
 pub use keys::KeyRule;
-pub use layer::{DedupeLayer, Reconciled};
+pub use layer::DedupeLayer;
+pub use resolution::Resolution;
 pub use service::{Deduped, ResponseFuture};
 pub use status::StatusRoute;
 pub use transaction::{Tx, TxError};

@@ -23,6 +23,22 @@ impl Rejection {
     }
 }
 
+/// Refuses a call in gRPC-Web or Connect streaming. Their replies are 200 with the status inside
+/// the body, so a failure would commit.
+pub(super) fn to_unjudgeable(request: &HeaderMap) -> Option<Response<Body>> {
+    let media = request.get(header::CONTENT_TYPE)?;
+    let subtype = media.as_bytes().strip_prefix(b"application/")?;
+    let web = subtype.starts_with(b"grpc-web");
+    (web || subtype.starts_with(b"connect+")).then(|| {
+        let detail = "the server must turn this call into gRPC before its dedupe layer sees it";
+        let mut response = Problem::UnreadableRequest.response(web, detail).map(Body::from);
+        if web {
+            response.headers_mut().insert(header::CONTENT_TYPE, media.clone());
+        }
+        response
+    })
+}
+
 pub(super) fn to<E>(
     answer: Answer<Result<Box<Response<Content>>, E>>,
     grpc: bool,
@@ -77,7 +93,7 @@ fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Respons
         Ending::Success => {}
         Ending::Refusal | Ending::Deferral if ran.key_is_free && !ran.retries_spent => {}
         Ending::Refusal | Ending::Deferral => annotate(&mut response, None, true),
-        Ending::NotApplied | Ending::Failure | Ending::Unknown => {
+        Ending::Redirect | Ending::NotApplied | Ending::Failure | Ending::Unknown => {
             let futile = ran.retries_spent || !ran.key_is_free;
             // The handler may know of an effect that no rollback reaches.
             let admitted = says(response.headers(), REQUEST_OUTCOME, "unknown");

@@ -5,25 +5,31 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderName, HeaderValue, Request, Response, header, request::Parts};
 use serde_json::json;
 use tower_service::Service;
-use tower_steady_dedupe::{State, Status};
+use tower_steady_dedupe::{Fingerprint, State, Status};
 
-use super::{DedupeLayer, recorded, respond, service::Responding};
+use super::{DedupeLayer, fingerprint, recorded, respond, service::Responding};
 use crate::Body;
+
+const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerprint");
 
 /// Tells a client what became of the key in its request's header, and runs nothing.
 ///
-/// It answers 200 with JSON such as `{"state":"succeeded","status":201}`.
+/// It answers 200 with JSON such as `{"matched":true,"state":"succeeded","status":201}`. `matched`
+/// says that the key's request is the one whose fingerprint was sent, as
+/// [`status_request`](crate::journal::status_request) does. Without it, the answer is about
+/// whichever request used the key first.
 ///
 /// | `state` | The key's request |
 /// |---|---|
 /// | `absent` | Has not arrived, was rolled back, or is older than the retention |
 /// | `running` | Is running |
+/// | `mismatch` | Is not the one whose fingerprint was sent |
 /// | `succeeded` | Took effect, and was answered with `status` |
 /// | `refused` | Was refused with `status` |
-/// | `unknown` | Crashed or failed, and may have taken effect |
+/// | `unknown` | Crashed, failed or was redirected, and may have taken effect |
 pub struct StatusRoute<C = ()>(pub(super) DedupeLayer<C>);
 
 impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
@@ -36,12 +42,13 @@ impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let layer = self.0.clone();
-        let id = layer.0.settings.identify(&request.into_parts().0, None);
+        let (layer, (mut head, _)) = (self.0.clone(), request.into_parts());
+        let id = layer.0.settings.identify(&head, None);
+        let asked = head.headers.remove(REQUEST_FINGERPRINT);
         Box::pin(async move {
             Ok(match id {
                 Ok(id) => match layer.0.dedupe.status(&id).await {
-                    Ok(status) => document(status),
+                    Ok(status) => document(status, asked),
                     Err(_) => respond::store_unavailable(false, false).map(Body::from),
                 },
                 Err(rejection) => rejection.response(false),
@@ -50,10 +57,28 @@ impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
     }
 }
 
-fn document(status: Status) -> Response<Body> {
+/// Adds the header that names this request to the status route.
+pub(crate) fn name_request(head: &mut Parts, body: &[u8]) {
+    head.headers.insert(REQUEST_FINGERPRINT, header_value(fingerprint::of(head, body)));
+}
+
+/// A request can be guessed from its fingerprint, so the route never sends one.
+fn header_value(Fingerprint(hash): Fingerprint) -> HeaderValue {
+    let hex = format!("{:032x}", u128::from_be_bytes(hash));
+    let mut value = HeaderValue::try_from(hex).expect("hex digits");
+    value.set_sensitive(true);
+    value
+}
+
+fn document(status: Status, asked: Option<HeaderValue>) -> Response<Body> {
+    let matched = match &status {
+        Status::Recorded(record) => asked.map(|asked| asked == header_value(record.fingerprint)),
+        Status::Absent | Status::Running => None,
+    };
     let (state, reply) = match status {
         Status::Absent => ("absent", None),
         Status::Running => ("running", None),
+        Status::Recorded(_) if matched == Some(false) => ("mismatch", None),
         Status::Recorded(record) => match record.state {
             State::Succeeded => ("succeeded", recorded::decode(record.data)),
             State::Refused => ("refused", recorded::decode(record.data)),
@@ -63,6 +88,9 @@ fn document(status: Status) -> Response<Body> {
     let mut document = json!({ "state": state });
     if let Some(reply) = reply {
         document["status"] = reply.status.as_u16().into();
+    }
+    if let Some(matched) = matched {
+        document["matched"] = matched.into();
     }
     let mut response = Response::new(Bytes::from(document.to_string()).into());
     response.headers_mut().extend([

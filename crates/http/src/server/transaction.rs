@@ -1,14 +1,15 @@
 use std::ops::{Deref, DerefMut};
 
 use http::Extensions;
-use tower_steady_dedupe::{NoTransaction, Operation, Transaction};
+use tower_steady_dedupe::{self as dedupe, Operation};
 
 /// The transaction that this request's record will commit in. `C` is the connection, such as
 /// `sqlx::PgConnection`: pass `&mut *tx` to a query.
 ///
-/// With axum, it is an extractor. With tonic or hyper, call [`take`](Self::take).
+/// It is the engine's [`Tx`](dedupe::Tx), as a handler takes it. With axum, it is an extractor.
+/// With tonic or hyper, call [`take`](Self::take).
 #[derive(Debug)]
-pub struct Tx<C>(Transaction<C>);
+pub struct Tx<C>(dedupe::Tx<C>);
 
 /// Left on a request that passed through the layer for want of a key.
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ pub enum TxError {
     MissingLayer,
     /// The layer knows why, and answers in the handler's place.
     #[error(transparent)]
-    Refused(#[from] NoTransaction),
+    Refused(#[from] dedupe::TxError),
 }
 
 #[cfg(feature = "tonic")]
