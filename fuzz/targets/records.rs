@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let data = Bytes::copy_from_slice(data);
 
     assert!(RecordId::from_bytes(&data).is_none_or(|id| id.as_bytes() == data));
-    _ = redis::decode_with_id(data.clone());
+    _ = redis::decode(data.clone(), Some(0));
 
     block_on(async {
         let store = MemoryStore::new();

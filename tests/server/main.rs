@@ -9,6 +9,7 @@ mod grpc;
 mod leases;
 mod outages;
 mod payments;
+mod pools;
 mod replies;
 mod requests;
 mod stores;

@@ -166,9 +166,14 @@ async fn redis_down_read_only_or_full_runs_nothing_and_recovers() {
         assert_recovers(&app, fault).await;
     }
 
+    order("CONFIG SET appendonly no");
+    let refusal = RedisStore::new(client.clone()).await.unwrap_err().to_string();
+    assert!(refusal.contains("appendonly yes"), "{refusal}");
+    RedisStore::volatile(client.clone()).await.unwrap();
+
     for policy in ["allkeys-lru", "volatile-ttl"] {
         order(&format!("CONFIG SET maxmemory-policy {policy}"));
-        let refusal = RedisStore::new(client.clone()).await.unwrap_err().to_string();
+        let refusal = RedisStore::volatile(client.clone()).await.unwrap_err().to_string();
         assert!(refusal.contains(policy) && refusal.contains("noeviction"), "{refusal}");
     }
 }

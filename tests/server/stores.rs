@@ -54,7 +54,7 @@ async fn redis_conforms() {
 #[ignore = "needs a Redis Cluster"]
 async fn a_redis_cluster_conforms() {
     let client = ClusterClient::new(variable("STEADY_REDIS_CLUSTER_URLS").split(',')).unwrap();
-    check_store(&RedisStore::cluster(client).await.unwrap()).await;
+    check_store(&RedisStore::new(client).await.unwrap()).await;
 }
 
 async fn conforms<D: Database>(database: D) {
@@ -104,10 +104,10 @@ async fn the_first_releases_records_still_open<D: Database>(database: D) {
 async fn the_first_releases_redis_records_still_open() {
     let mut connection = redis_client().get_multiplexed_async_connection().await.unwrap();
     for line in include_str!("fixtures/redis-1.txt").lines().filter(|line| !line.starts_with('#')) {
-        let (key, hex) = line.split_once(' ').unwrap();
+        let [key, life, hex] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
         let value: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect();
-        connection.set::<_, _, ()>(key, value).await.unwrap();
+        connection.pset_ex::<_, _, ()>(key, value, life.parse().unwrap()).await.unwrap();
     }
     check_fixture(RedisStore::new(redis_client()).await.unwrap()).await;
 }

@@ -10,15 +10,13 @@ use axum::{
 };
 use futures_util::future::join_all;
 use http::StatusCode;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use tokio::time::{sleep, timeout};
 use tower_steady_core::layer::{Child, next_key};
 use tower_steady_dedupe::{Dedupe, Status};
 use tower_steady_http::server::{NotApplied, Tx};
-use tower_steady_store::PgStore;
 
 use crate::{
-    databases::{Database, Postgres, on_each_database},
+    databases::{Database, on_each_database},
     support::*,
 };
 
@@ -292,24 +290,4 @@ async fn a_flood_of_duplicates_holds_no_connections<D: Database>(database: D) {
     release.notify_one();
     assert!(flood.await.unwrap().iter().all(|reply| reply.status == 200));
     assert_eq!(runs.count(), 1);
-}
-
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn nothing_outlives_a_transaction_on_a_postgres_connection() {
-    let database = Postgres::new().await;
-    let options = PgConnectOptions::clone(&database.pool.connect_options());
-    let pool = PgPoolOptions::new()
-        .max_connections(1)
-        .connect_lazy_with(options.statement_cache_capacity(0));
-    let dedupe = Dedupe::transactional(PgStore::new(pool.clone()).await.unwrap());
-    let (app, _) =
-        writing::<Postgres>(dedupe, millis(0), |_| StatusCode::BAD_GATEWAY.into_response());
-    for expected in ["502", "201", "201 replayed"] {
-        assert_eq!(ask(&app, "k").await, expected);
-        let leftovers = "SELECT (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()) \
-            + (SELECT count(*) FROM pg_prepared_statements) \
-            + (SELECT count(*) FROM pg_settings WHERE source = 'session')";
-        assert_eq!(sqlx::query_scalar::<_, i64>(leftovers).fetch_one(&pool).await.unwrap(), 0);
-    }
 }

@@ -15,8 +15,14 @@ pub struct Intent {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) retention: Duration,
-    pub(crate) note: Bytes,
-    pub(crate) issued: Option<SystemTime>,
+    /// Boxed, since few intents have any, and each future on the way holds a copy.
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Clone, Default)]
+struct Extras {
+    note: Bytes,
+    issued: Option<SystemTime>,
 }
 
 impl Intent {
@@ -24,19 +30,31 @@ impl Intent {
     /// `retention` after it finishes.
     #[inline]
     pub fn new(id: RecordId, fingerprint: Fingerprint, retention: Duration) -> Self {
-        Self { id, fingerprint, retention, note: Bytes::new(), issued: None }
+        Self { id, fingerprint, retention, extras: None }
     }
 
     /// In leased mode, stores `note` with the claim, before the work starts. It is the record's
     /// data until the work finishes, for whoever must reconcile it.
-    pub(crate) fn note(self, note: impl Into<Bytes>) -> Self {
-        Self { note: note.into(), ..self }
+    pub(crate) fn with_note(mut self, note: Bytes) -> Self {
+        self.extras.get_or_insert_default().note = note;
+        self
     }
 
     /// Says when the operation was first due. Once that is longer ago than the retention, by the
     /// store's clock, its record may be gone: it is then [`Answer::Expired`], and never run.
-    pub(crate) fn issued_at(self, time: SystemTime) -> Self {
-        Self { issued: Some(time), ..self }
+    pub(crate) fn issued_at(mut self, time: SystemTime) -> Self {
+        self.extras.get_or_insert_default().issued = Some(time);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn note(&self) -> Bytes {
+        self.extras.as_ref().map_or_else(Bytes::new, |extras| extras.note.clone())
+    }
+
+    #[inline]
+    pub(crate) fn issued(&self) -> Option<SystemTime> {
+        self.extras.as_ref()?.issued
     }
 }
 

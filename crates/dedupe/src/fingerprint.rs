@@ -2,10 +2,11 @@
 //!
 //! Fingerprints are stored, so what is hashed here may never change.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, thread::LocalKey};
 
 use jiter::{Jiter, Peek};
 use sha2::{Digest, Sha256};
+use tower_steady_core::layer::{Pool, Pooled, Recycle};
 
 /// Deeper JSON is compared byte for byte.
 const MAX_DEPTH: usize = 128;
@@ -34,12 +35,16 @@ pub struct Fingerprint(pub [u8; 16]);
 impl Fingerprint {
     /// Starts a fingerprint of a list of parts.
     pub fn builder() -> Fingerprinter {
-        Fingerprinter { text: Vec::with_capacity(256), members: Vec::new() }
+        Fingerprinter(Pooled::default())
     }
 }
 
 /// Gathers the parts of a [`Fingerprint`].
-pub struct Fingerprinter {
+pub struct Fingerprinter(Pooled<Canonical>);
+
+/// The parts, in the form that is hashed.
+#[derive(Default)]
+struct Canonical {
     text: Vec<u8>,
     /// The members of the objects now open.
     members: Vec<Member>,
@@ -50,17 +55,32 @@ struct Member {
     whole: Range<usize>,
 }
 
+thread_local! {
+    static SPARE: Pool<Canonical> = const { Pool::new(Vec::new()) };
+}
+
+impl Recycle for Canonical {
+    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
+
+    fn clear(&mut self) {
+        if self.text.capacity() > 4 * FOLD_ABOVE {
+            *self = Self::default();
+        }
+        self.text.clear();
+    }
+}
+
 impl Fingerprinter {
     /// Adds a part in which every byte matters.
     pub fn bytes(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
-        let part = part.as_ref();
+        let (part, text) = (part.as_ref(), &mut self.0.text);
         if part.len() > FOLD_ABOVE {
-            self.text.push(b'*');
-            self.text.extend(digest(part));
+            text.push(b'*');
+            text.extend(digest(part));
         } else {
-            self.text.push(b'=');
-            self.text.extend((part.len() as u16).to_le_bytes());
-            self.text.extend_from_slice(part);
+            let [low, high] = (part.len() as u16).to_le_bytes();
+            text.extend([b'=', low, high]);
+            text.extend_from_slice(part);
         }
         self
     }
@@ -68,22 +88,24 @@ impl Fingerprinter {
     /// Adds a JSON document. The order of members, white space and the spelling of escapes do not
     /// matter; every digit does. If it is not JSON, every byte matters.
     pub fn json(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
-        let (part, start) = (part.as_ref(), self.text.len());
+        let (part, start) = (part.as_ref(), self.0.text.len());
         let mut json = Jiter::new(part);
-        let read = json.peek().ok().and_then(|first| self.value(&mut json, first, MAX_DEPTH));
+        let read = json.peek().ok().and_then(|first| self.0.value(&mut json, first, MAX_DEPTH));
         if read.is_some() && json.finish().is_ok() {
             return self;
         }
-        self.text.truncate(start);
-        self.members.clear();
+        self.0.text.truncate(start);
+        self.0.members.clear();
         self.bytes(part)
     }
 
     /// The fingerprint of the parts so far.
     pub fn finish(&self) -> Fingerprint {
-        Fingerprint(digest(&self.text))
+        Fingerprint(digest(&self.0.text))
     }
+}
 
+impl Canonical {
     fn value(&mut self, json: &mut Jiter<'_>, first: Peek, depth: usize) -> Option<()> {
         match first {
             Peek::Object => self.object(json, depth.checked_sub(1)?)?,

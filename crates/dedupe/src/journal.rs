@@ -263,7 +263,7 @@ impl Journal {
             };
             Finished { ending, data: Bytes::new(), value: Sent { outcome, response } }
         };
-        let intent = Intent::new(self.id(key), fingerprint, self.retention).note(note);
+        let intent = Intent::new(self.id(key), fingerprint, self.retention).with_note(note);
         let outcome = match self.dedupe.run_attached(intent, work).await {
             Answer::Ran(Ran { value, ending: Ending::Unknown, .. }) => {
                 return Ok(Sent { outcome: unknown(), ..value });

@@ -165,23 +165,11 @@ impl MemoryStore {
             && used.records.try_update(Relaxed, Relaxed, one_more).is_ok()
     }
 
-    fn sweep_now(&self, limit: usize) -> usize {
-        let now = self.clock();
-        let sweep =
-            |swept, shard: &Shard| swept + lock(&shard.0).sweep(limit - swept, now, &self.0.used);
-        self.0.shards.iter().fold(0, sweep)
-    }
-}
-
-impl Default for MemoryStore {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-#[async_trait]
-impl Store for MemoryStore {
-    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+    pub(crate) fn claim_now(
+        &self,
+        id: &RecordId,
+        record: &Record,
+    ) -> Result<Option<Record>, StoreError> {
         loop {
             let mut table = self.table(id);
             let now = self.clock();
@@ -204,18 +192,13 @@ impl Store for MemoryStore {
         }
     }
 
-    async fn swap(
-        &self,
-        id: &RecordId,
-        fence: Fence,
-        next: Option<&Record>,
-    ) -> Result<bool, StoreError> {
+    pub(crate) fn swap_now(&self, id: &RecordId, fence: Fence, next: Option<&Record>) -> bool {
         let mut table = self.table(id);
         let now = self.clock();
         let passes =
             |held: &&Record| held.token == fence.token && (!fence.lapsed || held.ttl <= now);
         let held = table.rows.get(id.digest()).map(|row| &row.record).filter(passes);
-        let Some(claimed) = held.map(|held| held.age) else { return Ok(false) };
+        let Some(claimed) = held.map(|held| held.age) else { return false };
         let next = next.map(|next| table.schedule(id, next, claimed, now));
         if let hash_map::Entry::Occupied(mut row) = table.rows.entry(*id.digest()) {
             match next {
@@ -227,15 +210,44 @@ impl Store for MemoryStore {
                 None => self.0.used.remove(&row.remove()),
             }
         }
-        Ok(true)
+        true
+    }
+
+    pub(crate) fn get_now(&self, id: &RecordId) -> Option<Record> {
+        self.table(id).read(id, || self.clock())
+    }
+
+    fn sweep_now(&self, limit: usize) -> usize {
+        let now = self.clock();
+        let sweep =
+            |swept, shard: &Shard| swept + lock(&shard.0).sweep(limit - swept, now, &self.0.used);
+        self.0.shards.iter().fold(0, sweep)
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+        self.claim_now(id, record)
+    }
+
+    async fn swap(
+        &self,
+        id: &RecordId,
+        fence: Fence,
+        next: Option<&Record>,
+    ) -> Result<bool, StoreError> {
+        Ok(self.swap_now(id, fence, next))
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-        Ok(self.peek(id))
-    }
-
-    fn peek(&self, id: &RecordId) -> Option<Record> {
-        self.table(id).read(id, || self.clock())
+        Ok(self.get_now(id))
     }
 
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {

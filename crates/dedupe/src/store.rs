@@ -19,7 +19,8 @@ use crate::{Record, RecordId};
 /// stays until it is replaced. No other record is ever dropped: a full store refuses claims.
 #[async_trait]
 pub trait Store: fmt::Debug + Send + Sync + 'static {
-    /// Writes `record` if `id` has none. Otherwise returns the one that it has.
+    /// Writes `record` if `id` has none. Otherwise returns the one that it has, whose `ttl` and
+    /// `age` matter only if it is running.
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError>;
 
     /// Replaces the record with `next`, or deletes it, if it passes `fence`. Its age is kept.
@@ -33,11 +34,6 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
 
     /// Reads a record.
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError>;
-
-    /// Reads a record if that takes no I/O, so that a replay can skip all else.
-    fn peek(&self, _id: &RecordId) -> Option<Record> {
-        None
-    }
 
     /// Reads a namespace's records in no particular order, a page at a time. It holds nothing
     /// between pages, so the reader may change records as it goes. A record may come twice.

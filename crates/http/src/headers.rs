@@ -117,6 +117,10 @@ pub fn forbid_retry(headers: &mut HeaderMap) {
 /// Takes from a handler's reply what may be a child's word on its own request. A child that was
 /// not run, or was replayed, says nothing of what the handler did first; only its doubt carries.
 pub(crate) fn disown(fields: &mut HeaderMap) {
+    // Hashing these two names costs more than comparing all of a usual reply's.
+    if !fields.keys().any(|name| name == IDEMPOTENT_REPLAYED || name == REQUEST_OUTCOME) {
+        return;
+    }
     fields.remove(IDEMPOTENT_REPLAYED);
     if !says(fields, REQUEST_OUTCOME, "unknown") {
         fields.remove(REQUEST_OUTCOME);

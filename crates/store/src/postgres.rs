@@ -1,15 +1,15 @@
 use std::{fmt, time::Duration};
 
 use sqlx::{
-    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, Transaction,
-    pool::PoolConnection,
+    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, SqlSafeStr, SqlStr,
+    Transaction, pool::PoolConnection,
 };
 use tower_steady_dedupe::{
     Listing, Record, RecordId, Store, StoreError, TransactionalStore,
     store::{Begun, Fence, Hold, Records, async_trait},
 };
 
-use crate::sql::{bind_record, columns, failed, impl_store, insert, live, select};
+use crate::sql::{bind_record, columns, failed, impl_store, insert, is_going_away, live, select};
 
 /// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
 /// compared against an index.
@@ -19,11 +19,12 @@ macro_rules! now {
     };
 }
 
-/// Records in PostgreSQL 12 or later, on the application's own pool.
+/// Records in PostgreSQL 12 or later.
 ///
 /// In transactional mode a key is held by an advisory lock that ends with the transaction, and
-/// nothing is written until the one commit. Each running operation has one connection. Nothing
-/// outlives a transaction on its connection, so a transaction pooler may sit in front.
+/// nothing is written until the one commit. Each running operation has one connection, from a
+/// second pool with the size, settings and hooks of the one given. Nothing outlives a transaction
+/// on its connection, so a transaction pooler may sit in front.
 ///
 /// ```no_run
 /// # async fn example(pool: sqlx::PgPool) -> Result<(), tower_steady_dedupe::StoreError> {
@@ -34,6 +35,9 @@ macro_rules! now {
 #[derive(Clone)]
 pub struct PgStore {
     pool: PgPool,
+    /// On one pool, work that holds a connection and asks for another could wait for itself. This
+    /// one is also spared the ping before each use, since `BEGIN` is as good a test.
+    transactions: PgPool,
 }
 
 impl PgStore {
@@ -51,7 +55,9 @@ impl PgStore {
             WHERE tablename = 'steady_schema' AND schemaname = ANY (current_schemas(false)))";
         const LOCK: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
             SELECT pg_advisory_xact_lock(hashtext('steady_schema'))";
-        let store = Self { pool };
+        let options = pool.options().clone().min_connections(0).test_before_acquire(false);
+        let transactions = options.connect_lazy_with((*pool.connect_options()).clone());
+        let store = Self { pool, transactions };
         migrate(&mut *store.writer().await?, EXISTS, LOCK).await?;
         Ok(store)
     }
@@ -63,6 +69,29 @@ impl PgStore {
     async fn writer(&self) -> Result<PoolConnection<Postgres>, StoreError> {
         self.pool.acquire().await.map_err(StoreError::unwritten)
     }
+
+    /// Runs `statements`, which must write nothing, on the first connection that is still alive.
+    async fn start(&self, statements: SqlStr) -> sqlx::Result<Transaction<'static, Postgres>> {
+        let mut idle = self.transactions.num_idle();
+        loop {
+            if self.pool.is_closed() {
+                return Err(sqlx::Error::PoolClosed);
+            }
+            if idle == 0 {
+                // The application may have changed its password.
+                self.transactions.set_connect_options((*self.pool.connect_options()).clone());
+            }
+            match self.transactions.begin_with(statements.clone()).await {
+                Err(error) if idle > 0 && is_lost_connection(&error) => idle -= 1,
+                begun => return begun,
+            }
+        }
+    }
+}
+
+fn is_lost_connection(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    matches!(error, sqlx::Error::Io(_)) || code.is_some_and(|code| is_going_away(&code))
 }
 
 impl_store!(PgStore, PgConnection, "FOR UPDATE SKIP LOCKED");
@@ -80,11 +109,12 @@ impl TransactionalStore for PgStore {
         let (digest, lock) = (u128::from_be_bytes(*id.digest()), lock_key(id));
         let idle = limit.as_millis().clamp(1, i32::MAX as u128);
         // One round trip, with only numbers written into it. sqlx gives no rows back from the
-        // start of a transaction, so a duplicate can only be told by an error.
+        // start of a transaction, so a duplicate can only be told by an error. It is no `CALL`,
+        // which `pg_stat_statements` would take for a new statement each time.
         let begin = format!(
-            r"BEGIN; CALL steady_hold(E'\\x{digest:032x}', '{lock}', '{idle}'); SAVEPOINT steady"
+            r"BEGIN; SELECT steady_hold(E'\\x{digest:032x}', '{lock}', '{idle}'); SAVEPOINT steady"
         );
-        match self.pool.begin_with(AssertSqlSafe(begin)).await {
+        match self.start(AssertSqlSafe(begin).into_sql_str()).await {
             Ok(transaction) => Ok(Begun::Held(Box::new(PgHold { id: id.clone(), transaction }))),
             Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(DUPLICATE) => {
                 Ok(self.get(id).await?.map_or(Begun::Busy, Begun::Found))
@@ -132,9 +162,7 @@ impl Hold<PgConnection> for PgHold {
         }
         // Not sent with the commit: only literals could be, and drivers and servers log those.
         let insert = bind_record!(named insert!(), id, record).execute(&mut *transaction);
-        if insert.await.map_err(StoreError::unwritten)?.rows_affected() == 0 {
-            return Err(StoreError::unwritten("the key was recorded by one who did not hold it"));
-        }
+        insert.await.map_err(StoreError::unwritten)?;
         transaction.commit().await.map_err(failed)
     }
 

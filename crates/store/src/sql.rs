@@ -55,14 +55,20 @@ macro_rules! select {
     };
 }
 
-/// Changes no row if the key has a live record. Takes the values of `bind_record!`.
+/// Takes the values of `bind_record!`.
 macro_rules! insert {
     () => {
         concat!(
             "INSERT INTO steady_records (id, version, state, token, expires_at, fingerprint, data, ",
             "namespace, scope, key, created_at) ",
-            "VALUES ($1, $2, $3, $4, ", now!(), " + $5, $6, $7, $8, $9, $10, ", now!(), ") ",
-            "ON CONFLICT (id) DO UPDATE SET version = $2, state = $3, token = $4, ",
+            "VALUES ($1, $2, $3, $4, ", now!(), " + $5, $6, $7, $8, $9, $10, ", now!(), ")"
+        )
+    };
+    // Changes no row if the key has a live record.
+    (unless live) => {
+        concat!(
+            insert!(),
+            " ON CONFLICT (id) DO UPDATE SET version = $2, state = $3, token = $4, ",
             "expires_at = excluded.expires_at, fingerprint = $6, data = $7, ",
             "created_at = excluded.created_at WHERE NOT ", live!()
         )
@@ -114,7 +120,7 @@ macro_rules! impl_store {
                     if let Some(found) = read(&mut connection, id).await? {
                         return Ok(Some(found));
                     }
-                    let insert = bind_record!(named insert!(), id, record);
+                    let insert = bind_record!(named insert!(unless live), id, record);
                     if insert.execute(&mut *connection).await.map_err(failed)?.rows_affected() > 0 {
                         return Ok(None);
                     }

@@ -232,8 +232,8 @@ impl Hold<SqliteConnection> for SqliteHold {
     async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError> {
         // Both start at the savepoint, so both fail if SQLite has rolled back behind the work's
         // back, as it does on a full disk. The record must not be written alone.
-        const KEEP: &str = concat!("RELEASE steady; ", insert!(), "; COMMIT");
-        const UNDO: &str = concat!("ROLLBACK TO steady; ", insert!(), "; COMMIT");
+        const KEEP: &str = concat!("RELEASE steady; ", insert!(unless live), "; COMMIT");
+        const UNDO: &str = concat!("ROLLBACK TO steady; ", insert!(unless live), "; COMMIT");
         let mut open = self.open.expect("opened first");
         self.store.working.store(false, SeqCst);
         let commit = bind_record!(named if undo { UNDO } else { KEEP }, self.id, record);

@@ -1,6 +1,6 @@
 //! From an intent to either the right to run it or an answer.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use tokio::time::timeout_at;
 
@@ -26,8 +26,8 @@ impl<C: Send + 'static> Engine<C> {
         self: &Arc<Self>,
         intent: &mut Intent,
     ) -> Result<(Flight, Claim<C>), Answer<T>> {
-        if intent.issued.is_some() {
-            Box::pin(self.check_age(intent)).await?;
+        if let Some(issued) = intent.issued() {
+            Box::pin(self.check_age(intent, issued)).await?;
         }
         let mut patience = Patience::new(self.settings.wait);
         let flight = loop {
@@ -113,7 +113,7 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     fn new_lease(&self, intent: &Intent, abandoned: Option<Record>) -> Lease {
-        let note = abandoned.as_ref().map_or(&intent.note, |record| &record.data).clone();
+        let note = abandoned.as_ref().map_or_else(|| intent.note(), |record| record.data.clone());
         let record = Record::new(State::Running, intent.fingerprint, note, self.settings.lease);
         Lease { record, abandoned: abandoned.map(Arc::new) }
     }
@@ -131,21 +131,5 @@ impl<C: Send + 'static> Engine<C> {
             self.swap_later(intent, flight, lease.fence(), lease.abandoned.as_deref().cloned());
         }
         error.into()
-    }
-
-    /// Refuses an intent whose record may have been swept, and makes sure that the record of any
-    /// other outlasts every duplicate that could pass this check.
-    async fn check_age<T>(&self, intent: &mut Intent) -> Result<(), Answer<T>> {
-        let (settings, Some(issued)) = (&self.settings, intent.issued) else { return Ok(()) };
-        let now = within(settings.store_timeout, self.shared.store.now()).await?;
-        if now.duration_since(issued).is_ok_and(|age| age >= intent.retention) {
-            let record = self.get(&intent.id).await?.ok_or(Answer::Expired)?;
-            return Err(rules::answer_from(&record, intent.fingerprint));
-        }
-        let early = issued.duration_since(now).unwrap_or_default();
-        let longest_admission = [settings.wait, settings.store_timeout.saturating_mul(2)];
-        let spans = [intent.retention, early].into_iter().chain(longest_admission);
-        intent.retention = spans.fold(Duration::ZERO, Duration::saturating_add);
-        Ok(())
     }
 }

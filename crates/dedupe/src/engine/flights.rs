@@ -58,7 +58,7 @@ impl Flights {
         }
         board.running += 1;
         board.keys.insert(*id.digest(), None);
-        Place::First(Flight { flights: self.clone(), key: Some(*id.digest()), record: None })
+        Place::First(Flight { flights: Some(self.clone()), key: Some(*id.digest()) })
     }
 
     pub(super) fn has(&self, id: &RecordId) -> bool {
@@ -82,38 +82,44 @@ impl Flights {
 
 /// The right to go to the store for a key, and a place among the running operations.
 pub(super) struct Flight {
-    flights: Arc<Flights>,
+    /// `None` once it has ended.
+    flights: Option<Arc<Flights>>,
     key: Option<[u8; 16]>,
-    record: Option<Record>,
 }
 
 impl Flight {
     /// Ends the flight, with the record that the store now holds.
     pub(super) fn land(mut self, record: Record) {
-        self.record = Some(record).filter(|record| record.state != State::Running);
+        if let Some(duplicates) = self.end() {
+            duplicates.send_replace(Some(record).filter(|record| record.state != State::Running));
+        }
     }
 
     /// Lets duplicates go to the store, but keeps the place.
     pub(super) fn give_up_key(&mut self) {
-        if let Some(key) = self.key.take() {
-            lock(&self.flights.board).keys.remove(&key);
+        if let (Some(flights), Some(key)) = (&self.flights, self.key.take()) {
+            lock(&flights.board).keys.remove(&key);
         }
+    }
+
+    /// Gives the channel to its duplicates. If that is dropped unused, they go to the store.
+    fn end(&mut self) -> Option<watch::Sender<Option<Record>>> {
+        let flights = self.flights.take()?;
+        let mut board = lock(&flights.board);
+        let duplicates = self.key.and_then(|key| board.keys.remove(&key)).flatten();
+        board.running -= 1;
+        let drained = board.draining && board.running == 0;
+        drop(board);
+        if drained {
+            flights.idle.notify_waiters();
+        }
+        duplicates
     }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        let mut board = lock(&self.flights.board);
-        let channel = self.key.and_then(|key| board.keys.remove(&key)).flatten();
-        board.running -= 1;
-        let drained = board.draining && board.running == 0;
-        drop(board);
-        if let Some(channel) = channel {
-            channel.send_replace(self.record.take());
-        }
-        if drained {
-            self.flights.idle.notify_waiters();
-        }
+        self.end();
     }
 }
 

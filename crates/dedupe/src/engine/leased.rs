@@ -38,7 +38,7 @@ impl<C: Send + 'static> Engine<C> {
         self: &Arc<Self>,
         intent: &Intent,
         mut flight: Flight,
-        lease: Lease,
+        lease: &Lease,
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
@@ -51,7 +51,7 @@ impl<C: Send + 'static> Engine<C> {
             match poll_until(first_due, work.as_mut()).await {
                 Some(ended) => ended,
                 None => {
-                    Box::pin(self.renewing(&intent.id, &lease, work::finish(context, work))).await
+                    Box::pin(self.renewing(&intent.id, lease, work::finish(context, work))).await
                 }
             }
         };

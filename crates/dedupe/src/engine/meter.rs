@@ -31,5 +31,7 @@ impl Meter {
 pub(super) fn span(id: &RecordId) -> Span {
     // Hashed only if shown: with tracing's `log` feature, even a disabled span evaluates its fields.
     let operation_id = fmt::from_fn(|f| write!(f, "{}", id.key().operation_id()));
-    tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty)
+    let span = tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty);
+    // That feature also makes a disabled span cost something each time that it is entered.
+    if span.is_disabled() { Span::none() } else { span }
 }

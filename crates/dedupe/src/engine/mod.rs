@@ -1,4 +1,5 @@
 mod admit;
+mod age;
 mod background;
 mod flights;
 mod leased;
@@ -10,6 +11,7 @@ mod transactional;
 mod work;
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     fmt,
     sync::{Arc, LazyLock, Once},
@@ -21,9 +23,9 @@ pub(crate) use time::within;
 use tower_steady_core::{ConfigError, Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 
-use self::{admit::Claim, flights::Flights, meter::Meter};
+use self::{admit::Claim, age::StoreClock, flights::Flights, meter::Meter, time::log_failure};
 use crate::{
-    Answer, Finished, Intent, Operation, Record, RecordId, State, Store, StoreError,
+    Answer, Finished, Intent, MemoryStore, Operation, Record, RecordId, State, Store, StoreError,
     TransactionalStore, store::Fence,
 };
 
@@ -57,7 +59,10 @@ struct Engine<C> {
 
 struct Shared {
     store: Arc<dyn Store>,
+    /// The same store if it is in memory, where a call needs no future and no time limit.
+    memory: Option<MemoryStore>,
     flights: Arc<Flights>,
+    clock: StoreClock,
     sweeper: Once,
     meter: Meter,
 }
@@ -87,7 +92,8 @@ impl Dedupe {
     /// For effects outside the store. The key is claimed, the claim is renewed while the work
     /// runs, and the result is recorded after it. A crash between leaves the outcome unknown.
     pub fn leased(store: impl Store) -> Self {
-        Self::new(Arc::new(store), None)
+        let memory = (&store as &dyn Any).downcast_ref().cloned();
+        Self::new(Arc::new(store), memory, None)
     }
 
     /// How long a claim outlives its owner: 30 s unless set. It is renewed every third of that.
@@ -113,16 +119,19 @@ impl<C: Send + 'static> Dedupe<C> {
     /// work's writes, so a crash leaves both or neither.
     pub fn transactional(store: impl TransactionalStore<Connection = C>) -> Self {
         let store = Arc::new(store);
-        Self::new(store.clone(), Some(store))
+        Self::new(store.clone(), None, Some(store))
     }
 
     fn new(
         store: Arc<dyn Store>,
+        memory: Option<MemoryStore>,
         transactions: Option<Arc<dyn TransactionalStore<Connection = C>>>,
     ) -> Self {
         let shared = Arc::new(Shared {
             store,
+            memory,
             flights: Arc::default(),
+            clock: StoreClock::default(),
             sweeper: Once::new(),
             meter: Meter::default(),
         });
@@ -191,7 +200,8 @@ impl<C: Send + 'static> Dedupe<C> {
         T: Send + 'static,
     {
         let span = meter::span(&intent.id);
-        if let Some(record) = self.0.shared.store.peek(&intent.id)
+        if let Some(memory) = &self.0.shared.memory
+            && let Some(record) = memory.get_now(&intent.id)
             && record.state != State::Running
         {
             return self.0.observed(&span, rules::answer_from(&record, intent.fingerprint));
@@ -230,28 +240,34 @@ impl<C: Send + 'static> Engine<C> {
         Self { shared: shared.clone(), transactions: transactions.clone(), settings: *settings }
     }
 
-    async fn run<T, F: Future<Output = Finished<T>>>(
+    /// Its future is boxed for each operation. The allocator is much faster up to 1 KiB, so the
+    /// rarer steps have boxes of their own.
+    fn run<T, F: Future<Output = Finished<T>>>(
         self: Arc<Self>,
         mut intent: Intent,
         parent: fn() -> Context,
         work: impl FnOnce(Operation<C>) -> F,
-    ) -> Answer<T> {
+    ) -> impl Future<Output = Answer<T>> {
         self.shared.sweeper.call_once(|| {
             let shared = Arc::downgrade(&self.shared);
             tokio::spawn(background::sweep(shared, self.settings.store_timeout));
         });
-        let answer = match self.admit(&mut intent).await {
-            Err(answer) => answer,
-            Ok((flight, Claim::Lease(lease))) => {
-                let context = self.context(parent(), &intent.id);
-                self.run_leased(&intent, flight, lease, &context, work).await
-            }
-            Ok((flight, Claim::Hold(hold))) => {
-                let context = self.context(parent(), &intent.id);
-                Box::pin(self.run_transactional(&intent, flight, hold, &context, work)).await
-            }
-        };
-        self.observed(&Span::current(), answer)
+        async move {
+            let (flight, claim) = match self.admit(&mut intent).await {
+                Ok(admitted) => admitted,
+                Err(answer) => return self.observed(&Span::current(), answer),
+            };
+            let context = &self.context(parent(), &intent.id);
+            let answer = match claim {
+                Claim::Lease(ref lease) => {
+                    self.run_leased(&intent, flight, lease, context, work).await
+                }
+                Claim::Hold(hold) => {
+                    Box::pin(self.run_transactional(&intent, flight, hold, context, work)).await
+                }
+            };
+            self.observed(&Span::current(), answer)
+        }
     }
 
     /// Every answer passes through here, whether or not its caller is still waiting.
@@ -272,7 +288,10 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        within(self.settings.store_timeout, self.shared.store.claim(id, record)).await
+        match &self.shared.memory {
+            Some(memory) => memory.claim_now(id, record).inspect_err(log_failure),
+            None => within(self.settings.store_timeout, self.shared.store.claim(id, record)).await,
+        }
     }
 
     async fn swap(
@@ -281,7 +300,13 @@ impl<C: Send + 'static> Engine<C> {
         fence: Fence,
         next: Option<&Record>,
     ) -> Result<bool, StoreError> {
-        within(self.settings.store_timeout, self.shared.store.swap(id, fence, next)).await
+        match &self.shared.memory {
+            Some(memory) => Ok(memory.swap_now(id, fence, next)),
+            None => {
+                let swap = self.shared.store.swap(id, fence, next);
+                Box::pin(within(self.settings.store_timeout, swap)).await
+            }
+        }
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) fn from_now(wait: Duration) -> Instant {
     later(Instant::now(), wait)
 }
 
-/// Makes a call to the store. Every failure is logged here.
+/// Makes a call to the store.
 pub(crate) async fn within<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, StoreError>>,
@@ -42,7 +42,11 @@ pub(crate) async fn within<T>(
     let answered = poll_until(|| from_now(limit), pin!(call)).await;
     answered
         .unwrap_or_else(|| Err(StoreError::new(format!("no answer within {limit:?}"))))
-        .inspect_err(|error| tracing::warn!(%error, "a call to the store failed"))
+        .inspect_err(log_failure)
+}
+
+pub(super) fn log_failure(error: &StoreError) {
+    tracing::warn!(%error, "a call to the store failed");
 }
 
 /// A bounded wait, with pauses that grow. It starts when it is first needed.

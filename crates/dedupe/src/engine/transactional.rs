@@ -173,5 +173,5 @@ impl<C: Send + 'static> Engine<C> {
 }
 
 fn abandoned(intent: &Intent) -> Record {
-    Record::new(State::Running, intent.fingerprint, intent.note.clone(), Duration::ZERO)
+    Record::new(State::Running, intent.fingerprint, intent.note(), Duration::ZERO)
 }

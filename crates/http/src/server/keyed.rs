@@ -1,5 +1,8 @@
 //! A keyed request's way through the layer: read it, name it, and hand it to the engine.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
 use http::{Request, Response, request::Parts};
 use tower_service::Service;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
@@ -8,6 +11,7 @@ use super::{
     DedupeLayer, KeyRule,
     content::{AnyBody, Content},
     fingerprint, judge,
+    layer::{Reconcile, Settings},
     respond::{self, Rejection},
     transaction::Unkeyed,
 };
@@ -19,8 +23,21 @@ const GRPC_READ_AHEAD: usize = 16;
 /// A request and the ready service for it. It is boxed, since each future that it passes through
 /// would otherwise hold a copy.
 pub(super) struct Keyed<S> {
-    pub(super) inner: S,
-    pub(super) head: Parts,
+    inner: S,
+    head: Parts,
+    /// Empty until it has been read.
+    body: Content,
+    grpc: bool,
+    max_reply: usize,
+    reconcile: Option<Arc<Reconcile>>,
+}
+
+impl<S> Keyed<S> {
+    pub(super) fn new(inner: S, head: Parts, settings: &Settings) -> Box<Self> {
+        let (grpc, body) = (is_grpc(&head.headers), Bytes::new().into());
+        let (max_reply, reconcile) = (settings.max_reply, settings.reconcile.clone());
+        Box::new(Self { inner, head, body, grpc, max_reply, reconcile })
+    }
 }
 
 type Handled<E> = Finished<Result<Box<Response<Content>>, E>>;
@@ -36,7 +53,7 @@ where
         rule: KeyRule,
         body: impl AnyBody,
     ) -> Result<Response<Body>, S::Error> {
-        let (settings, grpc) = (&layer.0.settings, is_grpc(&self.head.headers));
+        let (settings, grpc) = (&layer.0.settings, self.grpc);
         // What the head alone condemns is refused before the body is read.
         if let Some(refusal) = respond::to_unjudgeable(&self.head.headers) {
             return Ok(refusal);
@@ -59,43 +76,39 @@ where
             Ok(id) => id,
             Err(Rejection(Problem::MissingKey, _)) if rule == KeyRule::Optional => {
                 self.head.extensions.insert(Unkeyed);
-                return Box::pin(self.call(body)).await.map(|reply| reply.map(Body::new));
+                self.body = body;
+                return Box::pin(self.call()).await.map(|reply| reply.map(Body::new));
             }
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
         let intent = Intent::new(id, fingerprint::of(&self.head, data), settings.retention);
-        let (reconcile, max_reply) = (settings.reconcile.clone(), settings.max_reply);
-        let work = move |operation: Operation<C>| {
-            Box::pin(async move {
-                if let Some(reconcile) = reconcile.filter(|_| operation.abandoned().is_some()) {
-                    let data = body.data().cloned().unwrap_or_default();
-                    let copy = Request::from_parts(self.head.clone(), data);
-                    let found = reconcile(operation.id().clone(), copy).await.judge();
-                    if found.ending != Ending::NotApplied {
-                        let unknown = || Box::new(respond::outcome_unknown(grpc));
-                        return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
-                    }
-                }
-                self.head.extensions.insert(operation);
-                self.head.extensions.insert(UnderDedupe);
-                self.handle(body, max_reply, grpc).await
-            })
-        };
+        self.body = body;
+        let work = move |operation| Box::pin(self.handle(operation));
         respond::to(layer.0.dedupe.run(intent, work).await, grpc)
     }
 
-    fn call(mut self, body: Content) -> S::Future {
-        self.inner.call(Request::from_parts(self.head, body.into()))
+    fn call(mut self) -> S::Future {
+        self.inner.call(Request::from_parts(self.head, self.body.into()))
     }
 
-    async fn handle(
-        self: Box<Self>,
-        body: Content,
-        max_reply: usize,
-        grpc: bool,
+    async fn handle<C: Send + 'static>(
+        mut self: Box<Self>,
+        operation: Operation<C>,
     ) -> Handled<S::Error> {
+        let (grpc, max_reply) = (self.grpc, self.max_reply);
+        if let Some(reconcile) = self.reconcile.take_if(|_| operation.abandoned().is_some()) {
+            let data = self.body.data().cloned().unwrap_or_default();
+            let copy = Request::from_parts(self.head.clone(), data);
+            let found = reconcile(operation.id().clone(), copy).await.judge();
+            if found.ending != Ending::NotApplied {
+                let unknown = || Box::new(respond::outcome_unknown(grpc));
+                return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
+            }
+        }
         let unrouted = judge::is_unrouted(&self.head);
-        let (head, body) = match self.call(body).await {
+        self.head.extensions.insert(operation);
+        self.head.extensions.insert(UnderDedupe);
+        let (head, body) = match self.call().await {
             Ok(reply) => reply.into_parts(),
             Err(error) => return failed(grpc, "the handler failed").map(|_| Err(error)),
         };

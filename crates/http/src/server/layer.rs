@@ -11,7 +11,7 @@ use crate::headers::IDEMPOTENCY_KEY;
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 type Reconciling = Pin<Box<dyn Future<Output = Resolution> + Send>>;
-type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
+pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
 
 /// Runs each keyed request once, and gives its duplicates the recorded reply.
 ///

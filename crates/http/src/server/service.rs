@@ -49,7 +49,7 @@ where
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
-        let keyed = Box::new(Keyed { inner: mem::replace(&mut self.inner, clone), head });
+        let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
         ResponseFuture { way: Way::Keyed { future } }
     }

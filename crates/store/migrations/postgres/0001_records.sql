@@ -16,16 +16,21 @@ CREATE INDEX steady_records_expiry ON steady_records (expires_at) WHERE state <>
 CREATE INDEX steady_records_unresolved ON steady_records (id) WHERE state = 0;
 
 -- Holds a key until the transaction ends, or fails if it is held or recorded already.
-CREATE PROCEDURE steady_hold(wanted bytea, lock_key bigint, idle_millis text) LANGUAGE plpgsql AS $$
+CREATE FUNCTION steady_hold(wanted bytea, lock_key bigint, idle_millis text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    now_millis bigint := date_part('epoch', statement_timestamp()) * 1000;
+    live boolean;
 BEGIN
     -- The table's id keeps the locks of two schemas apart.
     IF pg_try_advisory_xact_lock(lock_key # 'steady_records'::regclass::oid::bigint) THEN
         -- A statement of its own, so that it sees whatever the lock's last holder committed.
-        PERFORM FROM steady_records WHERE id = wanted
-            AND (state = 0 OR expires_at > (date_part('epoch', statement_timestamp()) * 1000)::bigint);
-        IF NOT FOUND THEN
+        SELECT state = 0 OR expires_at > now_millis INTO live FROM steady_records WHERE id = wanted;
+        IF live IS NOT TRUE THEN
             IF current_setting('transaction_read_only')::bool THEN
                 RAISE read_only_sql_transaction;
+            ELSIF FOUND THEN
+                DELETE FROM steady_records WHERE id = wanted AND state <> 0 AND expires_at <= now_millis;
             END IF;
             -- Frees the key of a host that vanishes without a word.
             idle_millis := set_config('idle_in_transaction_session_timeout', idle_millis, true);

@@ -1,3 +1,4 @@
+mod connect;
 mod link;
 mod value;
 
@@ -7,21 +8,22 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use futures_util::future::try_join_all;
-use redis::{Client, Cmd, FromRedisValue, Script, cluster::ClusterClient, cmd};
+use redis::{Cmd, FromRedisValue, Script, cmd};
 use tower_steady_dedupe::{
     Listing, Record, RecordId, State, Store, StoreError,
     store::{Fence, Records, async_trait},
 };
 
-use self::link::{Link, Node, Server};
-use crate::format::{PAGE, Page, paged};
+pub use self::connect::RedisClient;
+use self::link::{Link, Node};
+use crate::format::{PAGE, Page, damaged, paged};
 
 const SOURCE: &str = include_str!("record.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
-/// Records in Redis or Valkey 6 or later, on one node or a cluster, for leased mode.
+/// Records in Redis or Valkey 7 or later, on one node or a cluster, for leased mode.
 ///
 /// A first request costs two round trips, and a replay one. Records are only as durable as the
 /// server makes them: a failover can lose the latest, whose operations could then run again.
@@ -39,22 +41,25 @@ pub struct RedisStore {
 }
 
 impl RedisStore {
-    /// Connects to one server. Its keys start with `steady:`.
+    /// Connects through a [`redis::Client`] or a [`redis::cluster::ClusterClient`]. Its keys start
+    /// with `steady:`.
     ///
     /// # Errors
     ///
-    /// If it cannot be reached, or may evict keys: its `maxmemory-policy` must be `noeviction`.
-    pub async fn new(client: Client) -> Result<Self, StoreError> {
-        Ok(Self { link: Arc::new(Link::connect(Server::Single(client)).await?) })
+    /// If it cannot be reached, or a node may lose records: each must have `appendonly yes` and
+    /// `maxmemory-policy noeviction`.
+    pub async fn new(client: impl Into<RedisClient>) -> Result<Self, StoreError> {
+        Ok(Self { link: Arc::new(Link::connect(client.into(), true).await?) })
     }
 
-    /// Connects to a cluster.
+    /// As [`new`](Self::new), but takes a server without `appendonly`. Unless something else keeps
+    /// its data, a restart lets every operation that it recorded run again.
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new), for any of its nodes.
-    pub async fn cluster(client: ClusterClient) -> Result<Self, StoreError> {
-        Ok(Self { link: Arc::new(Link::connect(Server::Cluster(Box::new(client))).await?) })
+    /// If it cannot be reached, or a node may evict keys.
+    pub async fn volatile(client: impl Into<RedisClient>) -> Result<Self, StoreError> {
+        Ok(Self { link: Arc::new(Link::connect(client.into(), false).await?) })
     }
 
     /// Runs the script on one key.
@@ -64,7 +69,7 @@ impl RedisStore {
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreError> {
         let call = |name, script| {
-            let mut call = Cmd::with_capacity(8, 256);
+            let mut call = Cmd::with_capacity(8, 512);
             arguments(call.arg(name).arg(script).arg(1).arg(key));
             call
         };
@@ -72,9 +77,10 @@ impl RedisStore {
         self.link.eval(&call("EVALSHA", SCRIPT.get_hash()), fallback).await
     }
 
-    async fn read(&self, key: &[u8]) -> Result<Option<(RecordId, Record)>, StoreError> {
-        let found: Option<Bytes> = self.eval(key, |call| call.arg("get")).await?;
-        found.map(value::decode_with_id).transpose()
+    /// The id's bytes, and the record.
+    async fn read(&self, key: &[u8]) -> Result<Option<(Bytes, Record)>, StoreError> {
+        let found: Option<(Bytes, i64)> = self.eval(key, |call| call).await?;
+        found.map(|(value, left)| value::decode(value, Some(left))).transpose()
     }
 
     /// One step of a scan of every primary. `cursor` is `None` before the first.
@@ -96,21 +102,45 @@ impl RedisStore {
             nodes.pop();
         }
         let found = try_join_all(keys.iter().map(|key| self.read(key))).await?;
-        let wanted = found.into_iter().flatten().filter(|(id, record)| {
-            id.namespace() == namespace
+        let mut records = Vec::new();
+        for (id, record) in found.into_iter().flatten() {
+            let id = RecordId::from_bytes(&id).ok_or_else(damaged)?;
+            if id.namespace() == namespace
                 && (listing == Listing::All || record.state == State::Running)
-        });
-        Ok((wanted.collect(), Some(Some((nodes, position)))))
+            {
+                records.push((id, record));
+            }
+        }
+        Ok((records, Some(Some((nodes, position)))))
     }
 }
 
 #[async_trait]
 impl Store for RedisStore {
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        let (key, body) = (value::key(id), value::encode(id, record));
-        let found: Option<Bytes> =
-            self.eval(&key, |call| call.arg("claim").arg(&body).arg(record.ttl_millis())).await?;
-        found.map(value::decode).transpose()
+        let (mut body, life) = (value::encode(id, record), value::life(record));
+        body.put_f64(life as f64);
+        let mut set = Cmd::with_capacity(7, 128 + body.len());
+        set.arg("SET").arg(value::key(id)).arg(body).arg("NX").arg("GET").arg("PX").arg(life);
+        let is_finished = |found: &Record| found.state != State::Running;
+        loop {
+            let found = match self.link.send(&set).await {
+                Ok(None) => return Ok(None),
+                Ok(Some(value)) => value::decode(value, None)?.1,
+                // A server that is full or read-only can still replay.
+                Err(error) => {
+                    let found = self.get(id).await.ok().flatten();
+                    found.filter(is_finished).ok_or(error)?
+                }
+            };
+            if is_finished(&found) {
+                return Ok(Some(found));
+            }
+            // What is left of a lease must be read together with its record.
+            if let Some(found) = self.get(id).await? {
+                return Ok(Some(found));
+            }
+        }
     }
 
     async fn swap(
@@ -119,11 +149,10 @@ impl Store for RedisStore {
         fence: Fence,
         next: Option<&Record>,
     ) -> Result<bool, StoreError> {
-        let body = next.map(|record| value::encode(id, record)).unwrap_or_default();
-        let (ttl, token) = (next.map_or(0, Record::ttl_millis), fence.token.to_be_bytes());
-        let action = if fence.lapsed { "swap-lapsed" } else { "swap" };
-        self.eval(&value::key(id), |call| call.arg(action).arg(&body).arg(ttl).arg(&token[..]))
-            .await
+        let next = next.map(|record| (value::encode(id, record), value::life(record)));
+        let token = fence.token.to_be_bytes();
+        let most_left = if fence.lapsed { value::CENTURY } else { i64::MAX };
+        self.eval(&value::key(id), |call| call.arg(&token[..]).arg(most_left).arg(&next)).await
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {

@@ -1,19 +1,22 @@
 //! A record as a Redis key and string.
 //!
 //! The string is: version (1 byte), state (1), token (8), fingerprint (16), the id's length (4),
-//! the id, the data, and then the times of creation and expiry. The script writes those two, and
-//! adds the present time when it returns a record. Each is a double, in milliseconds since 1970.
-//! Numbers are big-endian.
+//! the id, the data, and the age at which the key expires (8, a double). Numbers are big-endian,
+//! and times are milliseconds.
+//!
+//! The key's own countdown is the record's clock, so a claim needs no script. A finished record
+//! expires with its key. A running one must outlast its lease, so its key gets a century more.
 
 use std::io::Write;
 
 use bytes::{Buf, BufMut, Bytes};
-use tower_steady_dedupe::{Record, RecordId, StoreError};
+use tower_steady_dedupe::{Record, RecordId, State, StoreError};
 
 use crate::format::{Stored, VERSION, check_version, damaged};
 
 const HEAD: usize = 30;
-const TIMES: usize = 24;
+const TAIL: usize = 8;
+pub(super) const CENTURY: i64 = Record::MAX_TTL.as_millis() as i64;
 
 /// The namespace is there for `SCAN` to match, so it keeps only what is plain in a pattern and
 /// cannot choose a cluster slot.
@@ -34,8 +37,18 @@ pub(super) fn pattern(namespace: &str) -> Vec<u8> {
     [&prefix(namespace)[..], b"*"].concat()
 }
 
+/// How long the record's key is to live.
+pub(super) fn life(record: &Record) -> i64 {
+    (record.ttl_millis() + extra_life(record.state as i64)).max(1)
+}
+
+fn extra_life(state: i64) -> i64 {
+    if state == State::Running as i64 { CENTURY } else { 0 }
+}
+
+/// All but the last field.
 pub(super) fn encode(id: &RecordId, record: &Record) -> Vec<u8> {
-    let mut body = Vec::with_capacity(HEAD + id.as_bytes().len() + record.data.len());
+    let mut body = Vec::with_capacity(HEAD + id.as_bytes().len() + record.data.len() + TAIL);
     body.put_slice(&[VERSION, record.state as u8]);
     body.put_u64(record.token);
     body.put_slice(&record.fingerprint.0);
@@ -45,26 +58,19 @@ pub(super) fn encode(id: &RecordId, record: &Record) -> Vec<u8> {
     body
 }
 
-pub(super) fn decode(value: Bytes) -> Result<Record, StoreError> {
-    Ok(split(value)?.1)
-}
-
-pub(super) fn decode_with_id(value: Bytes) -> Result<(RecordId, Record), StoreError> {
-    let (id, record) = split(value)?;
-    Ok((RecordId::from_bytes(&id).ok_or_else(damaged)?, record))
-}
-
-fn split(mut value: Bytes) -> Result<(Bytes, Record), StoreError> {
+/// Gives the id's bytes and the record. Without what is `left` of the key's life, the record
+/// reads as if no time had passed since its key was claimed.
+pub(super) fn decode(mut value: Bytes, left: Option<i64>) -> Result<(Bytes, Record), StoreError> {
     let version = (*value.first().ok_or_else(damaged)?).into();
     check_version("a record", version, VERSION.into())?;
-    if value.len() < HEAD + TIMES {
+    if value.len() < HEAD + TAIL {
         return Err(damaged());
     }
-    let mut times = value.split_off(value.len() - TIMES);
-    let [created, expires, now] = [(); 3].map(|()| times.get_f64());
-    let (ttl, age) = ((expires - now) as i64, (now - created) as i64);
+    let final_age = value.split_off(value.len() - TAIL).get_f64() as i64;
     value.advance(1);
     let (state, token) = (value.get_u8().into(), value.get_i64());
+    let left = left.unwrap_or(final_age);
+    let (ttl, age) = (left.saturating_sub(extra_life(state)), final_age.saturating_sub(left));
     let fingerprint = &value.split_to(16);
     let id_length = value.get_u32() as usize;
     if id_length > value.len() {
