@@ -1,6 +1,6 @@
 //! Budgets across reloads, and for each authority.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, fs, time::Duration};
 
 use http::{Request, Response};
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use tower_steady::{
     OutcomeExt, Registry, Stack, Verdict,
     budget::Health,
     http::{Body, Classifier},
-    settings::Dependency,
+    settings::{Dependency, Settings},
 };
 
 fn dependencies(tables: Value) -> BTreeMap<String, Dependency> {
@@ -99,4 +99,35 @@ async fn authorities_past_the_limit_share_a_budget_until_others_go_idle() {
     call(&host(&registry, "late.test"), 200).await;
     assert_eq!(shared.budget().totals().calls, 6);
     assert_eq!(host(&registry, "busy.test").budget().totals().calls, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_config_is_found_beside_the_file_and_read_again_on_a_reload() {
+    let (folder, registry) = (tempfile::tempdir().unwrap(), Registry::new());
+    let file = folder.path().join("app.toml");
+    let text = "[dependency.a]\nservice_config = 'a.json'\nbudget.reserve = 50\n\
+                route.'/a.B/Get'.safety = 'read'\nroute.'/a.B/Put'.max_attempts = 2";
+    fs::write(&file, text).unwrap();
+    let unavailable = service_fn(async |_: Request<Body>| {
+        Ok::<_, Infallible>(tonic::Status::unavailable("").into_http::<String>())
+    });
+    for (attempts, ratio) in [(4, 0.5), (1, 0.25)] {
+        let policy = json!({ "maxAttempts": attempts, "retryableStatusCodes": [14] });
+        let config = json!({
+            "methodConfig": [{ "name": [{ "service": "a.B" }], "retryPolicy": policy }],
+            "retryThrottling": { "maxTokens": 2, "tokenRatio": ratio },
+        });
+        fs::write(folder.path().join("a.json"), config.to_string()).unwrap();
+        registry.load(&<Settings>::load(&file).unwrap().dependencies).unwrap();
+
+        let stack = registry.stack("a").unwrap();
+        for budget in [stack.budget(), host(&registry, "one.test").budget()] {
+            assert_eq!(budget.snapshot().ratio, ratio);
+        }
+        for (path, expected) in [("/a.B/Get", attempts), ("/a.B/Put", 2)] {
+            let request = Request::post(path).header("content-type", "application/grpc");
+            let call = stack.layer(unavailable).oneshot(request.body(Body::empty()).unwrap());
+            assert_eq!(call.await.report().attempts, expected, "{path}");
+        }
+    }
 }

@@ -6,7 +6,7 @@ use http::{Request, Response};
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{
-    Backoff, Budget, Hedge, Jitter, OutcomeExt, Policy, RetryPolicy, Stop,
+    Backoff, Budget, Hedge, Jitter, OutcomeExt, Policy, Stop,
     http::{Body, Route},
     settings::{Dependency, Settings},
 };
@@ -50,6 +50,11 @@ fn every_mistake_names_its_file_line_and_field() {
         ("[dependency.a.route.'/x/*']", "2: dependency.a.route.\"/x/*\"", "no wildcard"),
         ("[dependency.a.route.'pkg.Svc/Get']", "2: dependency.a.route.\"pkg.Svc/Get\"", "\"/path\""),
         ("route.'GET /x' = {}\nroute.'get /x' = {}", "3: dependency.a.route.\"get /x\"", "twice"),
+        ("route.'/x'.retryable_codes = ['BUSY']", "2: dependency.a.route.\"/x\".retryable_codes", "\"BUSY\" is not the name"),
+        ("route.'/x'.retryable_codes = [\n14,\n503,\n]", "2: dependency.a.route.\"/x\".retryable_codes", "503 is not the name"),
+        ("route.'/x'.retryable_codes = ['OK']", "2: dependency.a.route.\"/x\".retryable_codes", "must not list OK"),
+        ("service_config = 'absent.json'", "2: dependency.a.service_config", "absent.json: "),
+        ("service_config = 'Cargo.toml'", "2: dependency.a.service_config", "Cargo.toml: bad gRPC service config"),
         ("[[dependency.a.route]]", "2: dependency.a.route", "invalid type"),
         ("[[dependency.b]]", "2: dependency.b", "expected a table"),
         ("[dependencies.b]", "2: dependencies", "expected one of `dependency`"),
@@ -120,7 +125,7 @@ fn each_field_sets_the_policy_that_its_method_would() {
         "budget": { "ratio": 0.5, "reserve": 6, "max_in_flight": 7, "max_waiting": 8, "breaker": true },
         "key_header": "X-Key", "replay": { "per_request": "2 KiB", "total": 4096 },
         "collect_up_to": "1 KiB",
-        "route": { "/a.B/C": { "keyed": true, "collect_up_to": 0, "retryable_codes": [8, 14] } },
+        "route": { "/a.B/C": { "keyed": true, "collect_up_to": 0, "retryable_codes": [8, "UNAVAILABLE", "NotFound"] } },
         "internal": true, "honours_preconditions": true, "refuses_before_work": true,
     }))
     .unwrap();
@@ -128,11 +133,9 @@ fn each_field_sets_the_policy_that_its_method_would() {
     let budget = Budget::builder().name("a").ratio(0.5).reserve(6).max_in_flight(7).max_waiting(8);
     let backoff =
         Backoff { base: secs(1), cap: secs(3), multiplier: 1.5, jitter: Jitter::Decorrelated };
-    let (attempt_timeout, hedge) = (Some(secs(2)), Some(Hedge::after(secs(5))));
     let mut route = Route::new("/a.B/C");
     (route.keyed, route.collect_up_to, route.retryable_codes) =
-        (Some(true), Some(0), Some(vec![8, 14]));
-    route.retry = Some(RetryPolicy { max_attempts: 4, backoff, attempt_timeout, hedge });
+        (Some(true), Some(0), Some(vec![8, 14, 5]));
     let by_hand = Policy::new("a")
         .deadline(secs(9))
         .attempt_timeout(secs(2))

@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_steady::{Outcome, OutcomeExt, Policy, Report, ServiceConfig, Stack, Stop};
+use tower_steady::{
+    Outcome, OutcomeExt, Policy, Report, Safety, ServiceConfig, Stack, Stop, http::Route,
+};
 
 use crate::support::{UNKNOWN, ms};
 
@@ -138,6 +140,36 @@ async fn the_policys_own_words_come_first_and_the_sooner_deadline_wins() {
     assert_eq!(read.timeout.unwrap(), "9950000u");
     let write = call(&stack(5_000), "/a.B/Put", &[(0, Code::Unavailable)]).await;
     assert_eq!((write.report.outcome, write.timeout.unwrap()), (UNKNOWN, "4950000u".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn plain_http_requests_are_left_to_the_policy() {
+    let names = [json!({}), json!({ "service": "v1" }), json!({ "service": "v1", "method": "a" })];
+    let config = json!({ "methodConfig": names.map(|name| retrying(name, 5)) });
+    let own = Route { deadline: Some(ms(20_000)), ..Route::new("/v1/own") };
+    let busy = service_fn(async |_| http::Response::builder().status(503).body(String::new()));
+    for path in ["/charges", "/v1/charges", "/v1/a", "/v1/own"] {
+        for (method, expected) in [("POST", 1), ("GET", 3)] {
+            let client = stack(Policy::new("shop").route(own.clone()), &config).layer(busy);
+            let request = http::Request::builder().method(method).uri(path).body(String::new());
+            let report = client.oneshot(request.unwrap()).await.report();
+            assert_eq!(report.attempts, expected, "{method} {path}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_declared_a_write_stays_one_whatever_the_config_lists() {
+    let config =
+        json!({ "methodConfig": [retrying(json!({ "service": "a.B", "method": "Put" }), 4)] });
+    let narrower = Route { deadline: Some(ms(5_000)), ..Route::new("/a.B/Put") };
+    for method in [None, Some(http::Method::POST)] {
+        let wider = Route { method, safety: Some(Safety::Write), ..Route::new("/a.B/") };
+        let policy = Policy::new("ledger").route(wider);
+        for policy in [policy.clone(), policy.route(narrower.clone())] {
+            assert_eq!(attempts(&stack(policy, &config), "/a.B/Put", Code::Unavailable).await, 1);
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -40,6 +40,8 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(feature = "service-config")]
+mod grpc_code;
 #[cfg(feature = "dedupe")]
 pub mod journal;
 mod policy;

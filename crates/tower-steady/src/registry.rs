@@ -48,6 +48,7 @@ pub struct Registry {
 
 struct Entry {
     settings: Dependency,
+    budget: BudgetBuilder,
     stack: Stack,
     authorities: Authorities,
 }
@@ -86,26 +87,28 @@ impl Registry {
         for (name, settings) in dependencies {
             let old = entries.get(name);
             // An unchanged stack keeps the latencies that its hedging has learnt, too.
-            if old.is_none_or(|old| old.settings != *settings) {
-                let policy = (self.adjust)(name, settings.check(name)?);
-                let budget = match old {
-                    Some(old) => old.stack.budget.clone(),
-                    None => settings.budget().name(&**name).build()?,
+            if old.is_none_or(|old| !settings.repeats(&old.settings)) {
+                let (policy, budget) = settings.check(name)?;
+                let live = match old {
+                    Some(old) => old.stack.budget().clone(),
+                    None => budget.clone().build()?,
                 };
-                let stack = policy.budget(budget).build().map_err(SettingsError::from);
-                changed.push((name, settings, stack.map_err(|e| e.under(&["dependency", name]))?));
+                let stack = (self.adjust)(name, policy).budget(live).build();
+                let stack =
+                    stack.map_err(|e| SettingsError::from(e).under(&["dependency", name]))?;
+                changed.push((name, settings.clone(), budget, stack));
             }
         }
 
         entries.retain(|name, _| dependencies.contains_key(name));
-        for (name, settings, stack) in changed {
+        for (name, settings, budget, stack) in changed {
             let authorities = entries.remove(name).map(|old| old.authorities).unwrap_or_default();
             let others = authorities.budgets.values().map(|(budget, _)| budget);
-            for budget in others.chain([&stack.budget]) {
-                budget.reconfigure(settings.budget().name(&**name)).expect("it was checked");
+            for live in others.chain([stack.budget()]) {
+                live.reconfigure(budget.clone()).expect("it was checked");
             }
-            self.dial.attach(&stack.budget);
-            entries.insert(name.clone(), Entry { settings: settings.clone(), stack, authorities });
+            self.dial.attach(stack.budget());
+            entries.insert(name.clone(), Entry { settings, budget, stack, authorities });
         }
         Ok(())
     }
@@ -127,10 +130,10 @@ impl Registry {
     /// until one has been idle for a minute and gives up its place.
     pub fn stack_for(&self, name: &str, authority: &Authority) -> Option<Stack> {
         let mut entries = lock(&self.entries);
-        let Entry { settings, stack, authorities } = entries.get_mut(name)?;
-        let dials = [&self.dial, stack.budget.dial()];
-        let budget = authorities.budget(authority, settings.budget().name(name), dials);
-        let budget = budget.unwrap_or_else(|| stack.budget.clone());
+        let Entry { budget, stack, authorities, .. } = entries.get_mut(name)?;
+        let dials = [&self.dial, stack.budget().dial()];
+        let budget = authorities.budget(authority, budget.clone(), dials);
+        let budget = budget.unwrap_or_else(|| stack.budget().clone());
         Some(stack.with_budget(budget))
     }
 

@@ -1,5 +1,6 @@
 use std::{
     collections::{BTreeMap, HashSet},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -13,9 +14,10 @@ use tower_steady_retry::RetryPolicy;
 
 use super::{
     SettingsError,
+    source::Source,
     values::{BackoffTable, BudgetTable, HedgeTable, Limit, ReplayTable, SafetyName, Span, bytes},
 };
-use crate::Policy;
+use crate::{Policy, ServiceConfig, grpc_code::Code};
 
 /// One dependency's settings, in any serde format. Each is optional, and is named for the
 /// [`Policy`] method that it calls.
@@ -35,6 +37,7 @@ pub struct Dependency {
     refuses_before_work: Option<bool>,
     replay: Option<ReplayTable>,
     collect_up_to: Option<ByteSize>,
+    service_config: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     route: BTreeMap<String, Overrides>,
 }
@@ -51,7 +54,7 @@ struct Overrides {
     safety: Option<SafetyName>,
     keyed: Option<bool>,
     collect_up_to: Option<ByteSize>,
-    retryable_codes: Option<Vec<u8>>,
+    retryable_codes: Option<Vec<Code>>,
 }
 
 impl Dependency {
@@ -62,21 +65,37 @@ impl Dependency {
     ///
     /// Names a setting that makes no sense, or that contradicts another.
     pub fn policy(&self, name: &str) -> Result<Policy, SettingsError> {
-        let policy = self.check(name)?;
-        Ok(policy.budget(self.budget().name(name).build()?))
+        let (policy, budget) = self.check(name)?;
+        Ok(policy.budget(budget.build()?))
     }
 
-    pub(crate) fn budget(&self) -> BudgetBuilder {
-        self.budget.map_or_else(Budget::builder, BudgetTable::builder)
+    /// Takes its paths to start from the folder of `file`.
+    pub(super) fn written_in(mut self, file: &Path) -> Self {
+        let folder = file.parent().unwrap_or(file);
+        self.service_config = self.service_config.map(|path| folder.join(path));
+        self
     }
 
-    /// Checks every setting, and gives the policy without its budget.
-    pub(crate) fn check(&self, name: &str) -> Result<Policy, SettingsError> {
-        self.checked_policy(name).map_err(|error| error.under(&["dependency", name]))
+    /// Whether it is known to mean what `earlier` did. A file that it names may have changed.
+    pub(crate) fn repeats(&self, earlier: &Self) -> bool {
+        self == earlier && self.service_config.is_none()
     }
 
-    fn checked_policy(&self, name: &str) -> Result<Policy, SettingsError> {
-        self.budget().build().map_err(|error| SettingsError::from(error).under(&["budget"]))?;
+    /// Checks every setting, and gives the policy and its budget apart.
+    pub(crate) fn check(&self, name: &str) -> Result<(Policy, BudgetBuilder), SettingsError> {
+        self.checked(name).map_err(|error| error.under(&["dependency", name]))
+    }
+
+    fn checked(&self, name: &str) -> Result<(Policy, BudgetBuilder), SettingsError> {
+        let config = self.service_config.as_deref().map(read_service_config).transpose()?;
+        let budget =
+            config.as_ref().and_then(ServiceConfig::budget).unwrap_or_else(Budget::builder);
+        let budget = self.budget.into_iter().fold(budget, |base, own| own.over(base)).name(name);
+        budget.clone().build().map_err(|error| SettingsError::from(error).under(&["budget"]))?;
+        Ok((config.into_iter().fold(self.routed_policy(name)?, Policy::service_config), budget))
+    }
+
+    fn routed_policy(&self, name: &str) -> Result<Policy, SettingsError> {
         let Self { deadline, attempt_timeout, max_attempts, backoff, hedge, .. } = *self;
         let own = Overrides {
             deadline,
@@ -134,6 +153,13 @@ impl Dependency {
     }
 }
 
+fn read_service_config(path: &Path) -> Result<ServiceConfig, SettingsError> {
+    let config = Source::load(path).and_then(|source| {
+        source.text.parse().map_err(|error: crate::ServiceConfigError| source.error_at(None, error))
+    });
+    config.map_err(|error| SettingsError::new(&["service_config"], error))
+}
+
 impl Overrides {
     fn deadline(&self) -> Option<Duration> {
         self.deadline.map(|Limit(limit)| limit.unwrap_or(Duration::MAX))
@@ -184,8 +210,15 @@ impl Overrides {
         (route.method, route.deadline) = (method.flatten(), self.deadline());
         (route.safety, route.keyed) = (self.safety.map(Into::into), self.keyed);
         route.collect_up_to = self.collect_up_to.map(bytes);
-        route.retryable_codes.clone_from(&self.retryable_codes);
-        route.retry = Some(self.retry(inherited)?);
+        if let Some(codes) = &self.retryable_codes {
+            ConfigError::check(!codes.contains(&Code(0)), "retryable_codes", "must not list OK")?;
+            route.retryable_codes = Some(codes.iter().map(|code| code.0).collect());
+        }
+        // A route that is silent on retries leaves them to a service config.
+        let Self { attempt_timeout, max_attempts, backoff, hedge, .. } = *self;
+        if (attempt_timeout, max_attempts, backoff, hedge) != (None, None, None, None) {
+            route.retry = Some(self.retry(inherited)?);
+        }
         Ok(route)
     }
 }

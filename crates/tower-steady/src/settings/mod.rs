@@ -70,19 +70,20 @@ impl<App: DeserializeOwned, Extra: DeserializeOwned> Settings<App, Extra> {
     ///
     /// If the file cannot be read, or as [`parse`](Self::parse).
     pub fn load(path: impl AsRef<Path>) -> Result<Self, SettingsError> {
-        Self::from_source(Source::load(path.as_ref())?)
+        Self::from_source(Source::load(path.as_ref())?, path.as_ref())
     }
 
-    /// Reads `text`, which errors will call `file`.
+    /// Reads `text` as if it were in `file`, which errors name and relative paths start from.
     ///
     /// # Errors
     ///
     /// Names the line and field of the first unknown field, bad value or contradiction.
     pub fn parse(file: &str, text: &str) -> Result<Self, SettingsError> {
-        Self::from_source(Source { file: file.into(), text: text.into() })
+        let source = Source { file: file.into(), text: text.into() };
+        Self::from_source(source.within_limit()?, file.as_ref())
     }
 
-    fn from_source(source: Source) -> Result<Self, SettingsError> {
+    fn from_source(source: Source, path: &Path) -> Result<Self, SettingsError> {
         let (mut dependencies, mut extras) = (BTreeMap::new(), BTreeMap::new());
         let root = source.parse()?;
         let root = toml::Spanned::new(root.span(), DeValue::Table(root.into_inner()));
@@ -91,7 +92,7 @@ impl<App: DeserializeOwned, Extra: DeserializeOwned> Settings<App, Extra> {
             for (name, table) in source.table(tables)? {
                 let name = name.into_inner().into_owned();
                 let (ours, extra) = split::<Extra>(&source, table, fields::dependency())?;
-                let dependency: Dependency = read(&source, ours)?;
+                let dependency = read::<Dependency>(&source, ours)?.written_in(path);
                 _ = dependency.check(&name).map_err(|error| source.locate(error))?;
                 extras.insert(name.clone(), extra);
                 dependencies.insert(name, dependency);

@@ -22,13 +22,17 @@ impl Source {
         let mut file = File::open(path).map_err(|error| source.error_at(None, error))?;
         let read = file.by_ref().take(MAX_SIZE as u64 + 1).read_to_string(&mut source.text);
         read.map_err(|error| source.error_at(None, error))?;
-        Ok(source)
+        source.within_limit()
     }
 
-    pub(super) fn parse(&self) -> Result<Spanned<DeTable<'_>>, SettingsError> {
+    pub(super) fn within_limit(self) -> Result<Self, SettingsError> {
         if self.text.len() > MAX_SIZE {
             return Err(self.error_at(None, "the file is larger than 4 MiB"));
         }
+        Ok(self)
+    }
+
+    pub(super) fn parse(&self) -> Result<Spanned<DeTable<'_>>, SettingsError> {
         DeTable::parse(&self.text).map_err(|error| self.error_at(error.span(), error.message()))
     }
 

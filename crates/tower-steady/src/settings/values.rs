@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use tower_steady_budget::{Budget, BudgetBuilder};
+use tower_steady_budget::BudgetBuilder;
 use tower_steady_core::{ConfigError, Safety};
 use tower_steady_retry::{Backoff, Hedge, Jitter};
 
@@ -113,8 +113,8 @@ pub(super) struct BudgetTable {
 }
 
 impl BudgetTable {
-    pub(super) fn builder(self) -> BudgetBuilder {
-        let budget = self.ratio.into_iter().fold(Budget::builder(), BudgetBuilder::ratio);
+    pub(super) fn over(self, inherited: BudgetBuilder) -> BudgetBuilder {
+        let budget = self.ratio.into_iter().fold(inherited, BudgetBuilder::ratio);
         let budget = self.reserve.into_iter().fold(budget, BudgetBuilder::reserve);
         let budget = self.max_in_flight.into_iter().fold(budget, BudgetBuilder::max_in_flight);
         let budget = self.max_waiting.into_iter().fold(budget, BudgetBuilder::max_waiting);

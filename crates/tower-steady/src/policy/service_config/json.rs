@@ -9,6 +9,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::grpc_code::Code;
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a service config object")]
 pub(super) struct Document {
@@ -104,20 +106,6 @@ scalar!(Attempts(u32), "a whole number of attempts, from 1", |value| {
     number(value).filter(|&number| number >= 1.0 && number.fract() == 0.0).map(|whole| whole as u32)
 });
 
-scalar!(Code(u8), "the name or number of a gRPC status code", |value| {
-    let name = value.as_str().unwrap_or_default().trim();
-    (0..).zip(CODES).find_map(|(code, known)| {
-        (known.eq_ignore_ascii_case(name) || number(value) == Some(code.into())).then_some(code)
-    })
-});
-
 fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
-
-#[rustfmt::skip]
-const CODES: [&str; 17] = [
-    "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
-    "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
-    "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED",
-];

@@ -4,13 +4,15 @@ mod json;
 
 use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
-use tower_steady_budget::Budget;
+use http::Method;
+use tower_steady_budget::{Budget, BudgetBuilder};
 use tower_steady_core::{ConfigError, Safety};
 use tower_steady_http::Route;
 use tower_steady_retry::{Backoff, Hedge, Jitter, RetryPolicy};
 
-use self::json::{Attempts, Code, Document, Entry, Name, Seconds, Throttling};
+use self::json::{Attempts, Document, Entry, Name, Seconds, Throttling};
 use super::Policy;
+use crate::grpc_code::Code;
 
 /// gRPC's ceiling, which also stands for a `maxAttempts` that is left out.
 const MOST_ATTEMPTS: u32 = 5;
@@ -63,6 +65,16 @@ impl FromStr for ServiceConfig {
         }
         let routes = routes.into_iter().map(|(path, (_, route))| (path, route)).collect();
         Ok(Self { routes, throttling: document.retry_throttling })
+    }
+}
+
+impl ServiceConfig {
+    /// The budget that stands for `retryThrottling`.
+    pub(crate) fn budget(&self) -> Option<BudgetBuilder> {
+        let Throttling { max_tokens, token_ratio } = self.throttling?;
+        // gRPC starts full, takes a token for each failure, and retries while over half remain.
+        let reserve = ((max_tokens.0 / 2.0).ceil() as u32).saturating_sub(1);
+        Some(Budget::builder().ratio(token_ratio.0).reserve(reserve))
     }
 }
 
@@ -120,7 +132,7 @@ fn route(entry: &Entry) -> Result<Route, String> {
 }
 
 impl Policy {
-    /// Follows a gRPC service config. A method that it lists for retry or hedging counts as
+    /// Follows a service config in gRPC calls. A method that it lists for retry or hedging counts as
     /// [`idempotent`](Self::idempotent). Whatever else this policy declares for a method comes
     /// first, the sooner deadline wins, and a [`budget`](Self::budget) replaces `retryThrottling`.
     pub fn service_config(self, config: ServiceConfig) -> Self {
@@ -128,30 +140,35 @@ impl Policy {
     }
 
     /// Only one route applies to a request, so each of either kind is merged with the other kind's.
+    /// The policy's own stay as they are for plain HTTP.
     pub(super) fn apply_service_config(&mut self) -> Result<(), ConfigError> {
         let Some(config) = self.service_config.take() else { return Ok(()) };
-        if let (None, Some(Throttling { max_tokens, token_ratio })) =
-            (&self.budget, config.throttling)
-        {
-            // gRPC starts full, takes a token for each failure, and retries while over half remain.
-            let reserve = (max_tokens.0 / 2.0).ceil() as u32 - 1;
-            self.budget = Some(Budget::builder().ratio(token_ratio.0).reserve(reserve).build()?);
+        if self.budget.is_none() {
+            self.budget = config.budget().map(BudgetBuilder::build).transpose()?;
         }
-        let own = std::mem::take(&mut self.rules.routes);
+        let posts = |route: &&Route| route.method.as_ref().is_none_or(|it| it == Method::POST);
+        let own = self.rules.routes.iter().filter(posts);
         let from_config = config.routes.values().map(|listed| {
-            let any_method = own.iter().filter(|route| route.method.is_none());
-            let declared = closest(any_method, &listed.path).cloned().unwrap_or_default();
-            self.merge(at(&listed.path, declared), listed)
+            let declared = closest(own.clone(), &listed.path).cloned().unwrap_or_default();
+            (at(&listed.path, declared), listed)
         });
-        let declared = own.iter().map(|route| match closest(config.routes.values(), &route.path) {
-            Some(listed) => self.merge(route.clone(), listed),
-            None => route.clone(),
+        let declared = own.clone().filter_map(|route| {
+            Some((route.clone(), closest(config.routes.values(), &route.path)?))
         });
-        self.rules.routes = from_config.chain(declared).collect();
+        let merged = from_config.chain(declared).map(|(mut route, listed)| {
+            // A wider route's caution holds against the config too.
+            let mut wider = own.clone().filter(|wider| wider.covers(&route.path));
+            let caution = wider.find_map(|wider| wider.safety.filter(|&it| it == Safety::Write));
+            route.safety = route.safety.or(caution);
+            self.merge(route, listed)
+        });
+        let merged: Vec<_> = merged.collect();
+        self.rules.routes.extend(merged);
         Ok(())
     }
 
     fn merge(&self, mut route: Route, listed: &Route) -> Route {
+        route.grpc_only = true;
         route.deadline = route.deadline.or(self.deadline).into_iter().chain(listed.deadline).min();
         route.safety = route.safety.or(listed.safety);
         route.retryable_codes = route.retryable_codes.or_else(|| listed.retryable_codes.clone());
@@ -166,5 +183,7 @@ impl Policy {
 
 /// The most specific of `routes` that covers `path`.
 fn closest<'a>(routes: impl Iterator<Item = &'a Route>, path: &str) -> Option<&'a Route> {
-    routes.filter(|route| route.covers(path)).max_by_key(|route| route.path.len())
+    routes
+        .filter(|route| route.covers(path))
+        .max_by_key(|route| (route.path.len(), route.method.is_some()))
 }
