@@ -3,7 +3,8 @@
 use std::{pin::Pin, time::Duration};
 
 use axum::{
-    Extension, Form, Json, Router,
+    Extension, Json, Router,
+    body::Bytes,
     extract::{FromRequest, Path, Request},
     http::{StatusCode, header},
     middleware::{self, Next},
@@ -148,27 +149,43 @@ impl<S: Send + Sync> FromRequest<S> for NewCharge {
     type Rejection = (NotApplied, ApiError);
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Self::Rejection> {
-        let media =
-            request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let parsed = if media.is_some_and(|media| media.to_ascii_lowercase().contains("json")) {
-            Json::<Self>::from_request(request, state)
-                .await
-                .map(|new| new.0)
-                .map_err(|no| no.body_text())
+        let refuse = |complaint| (NotApplied, ApiError(StatusCode::BAD_REQUEST, complaint));
+        let media = request.headers().get(header::CONTENT_TYPE).cloned();
+        let body =
+            Bytes::from_request(request, state).await.map_err(|no| refuse(no.body_text()))?;
+        let media = media.as_ref().and_then(|value| value.to_str().ok()).unwrap_or_default();
+        Self::parse(media, &body).and_then(Self::check).map_err(refuse)
+    }
+}
+
+impl NewCharge {
+    fn parse(content_type: &str, body: &[u8]) -> Result<Self, String> {
+        let media = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
+        if media == "application/x-www-form-urlencoded" {
+            let form = serde_urlencoded::Deserializer::new(form_urlencoded::parse(body));
+            serde_path_to_error::deserialize(form).map_err(|error| format!("bad form: {error}"))
+        } else if media != "application/json" && !media.ends_with("+json") {
+            Err("`Content-Type` must be application/json or application/x-www-form-urlencoded"
+                .into())
+        } else if body.starts_with(b"{") {
+            Json::from_bytes(body).map(|Json(new)| new).map_err(|no| no.body_text())
         } else {
-            Form::from_request(request, state).await.map(|new| new.0).map_err(|no| no.body_text())
-        };
-        let complaint = match parsed {
-            Ok(new) if new.amount <= 0 => "`amount` must be positive".into(),
-            Ok(new)
-                if new.currency.trim().is_empty() || new.currency.contains(char::is_control) =>
-            {
-                "`currency` must be printable and not blank".into()
-            }
-            Ok(new) => return Ok(new),
-            Err(complaint) => complaint,
-        };
-        Err((NotApplied, ApiError(StatusCode::BAD_REQUEST, complaint)))
+            // serde would fill the fields from an array, in order.
+            Err("the body must be a JSON object with `amount` and `currency`, in UTF-8".into())
+        }
+    }
+
+    fn check(self) -> Result<Self, String> {
+        // A form's decoder puts the replacement character for bytes that are not UTF-8.
+        let unprintable = |c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER;
+        if self.amount <= 0 {
+            Err("`amount` must be positive".into())
+        } else if self.currency.trim().is_empty() || self.currency.contains(unprintable) {
+            Err("`currency` must be printable UTF-8, and not blank".into())
+        } else {
+            Ok(self)
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod admin;
 mod failures;
 mod forwarding;
 mod lifecycle;
+mod payments;
 mod prometheus;
 mod registry;
 mod settings;
