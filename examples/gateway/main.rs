@@ -69,7 +69,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let (listen, admin, registry) = (settings.app.listen, settings.app.admin, Registry::new());
-    let routes = Routes::new(&settings, &registry, args.bare)?;
+    let routes = Routes::default().reloaded(&settings, &registry, args.bare)?;
     let gateway = Arc::new(Gateway { registry, current: RwLock::new((settings, routes)) });
 
     let listener = bind(listen).await?;
@@ -114,7 +114,8 @@ impl Gateway {
     fn reload(&self, args: &Args) -> Result<(), BoxError> {
         let settings = config::load(&args.file)?;
         config::check_addresses_kept(&settings, &self.current.read().unwrap().0)?;
-        let routes = Routes::new(&settings, &self.registry, args.bare)?;
+        let routes =
+            self.current.read().unwrap().1.reloaded(&settings, &self.registry, args.bare)?;
         *self.current.write().unwrap() = (settings, routes);
         Ok(())
     }

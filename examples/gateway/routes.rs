@@ -1,6 +1,8 @@
 //! Each dependency's proxy, found by the request's path.
 
-use std::{cmp::Reverse, convert::Infallible, sync::LazyLock, time::Duration};
+use std::{
+    cmp::Reverse, collections::HashMap, convert::Infallible, sync::LazyLock, time::Duration,
+};
 
 use axum::{
     extract::Request,
@@ -26,22 +28,32 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 type Proxy = BoxCloneSyncService<Request, Response, Infallible>;
 type Outbound = tower_steady::http::Body;
 
-/// Prefixes and their proxies, longest first.
-pub(crate) struct Routes(Vec<(String, Proxy)>);
+#[derive(Default)]
+pub(crate) struct Routes {
+    /// Prefixes and their proxies, longest first.
+    proxies: Vec<(String, Proxy)>,
+    /// By the dependency's name and limits. Each counts its requests, so it outlives a reload.
+    inbound: HashMap<(String, Duration, usize), InboundLayer>,
+}
 
 impl Routes {
-    pub(crate) fn new(
+    /// The routes that replace these.
+    pub(crate) fn reloaded(
+        &self,
         settings: &Settings,
         registry: &Registry,
         bare: bool,
     ) -> Result<Self, BoxError> {
         registry.load(&settings.dependencies)?;
-        let mut routes = Vec::new();
+        let mut routes = Self::default();
         for (name, upstream) in &settings.extras {
+            let max_timeout = settings.app.max_timeout.unwrap_or(MAX_TIMEOUT);
+            let max_requests = upstream.max_requests.map_or(MAX_REQUESTS, Into::into);
+            let limits = (name.clone(), max_timeout, max_requests);
             // Shedding keeps one stalled dependency from taking every socket.
-            let inbound = InboundLayer::new(settings.app.max_timeout.unwrap_or(MAX_TIMEOUT))
-                .only_when_asked()
-                .shed_above(upstream.max_requests.map_or(MAX_REQUESTS, Into::into));
+            let new = || InboundLayer::new(max_timeout).only_when_asked().shed_above(max_requests);
+            let inbound = self.inbound.get(&limits).cloned().unwrap_or_else(new);
+            routes.inbound.insert(limits, inbound.clone());
             let stack = registry.stack(name).expect("it was just loaded");
             let proxy = if bare {
                 let send = |request: Request| send(request.map(Outbound::new));
@@ -49,15 +61,15 @@ impl Routes {
             } else {
                 boxed((inbound, upstream.proxy()?, stack).layer(service_fn(send)))
             };
-            routes.push((upstream.prefix().to_owned(), proxy));
+            routes.proxies.push((upstream.prefix().to_owned(), proxy));
         }
-        routes.sort_by_key(|(prefix, _)| Reverse(prefix.len()));
-        Ok(Self(routes))
+        routes.proxies.sort_by_key(|(prefix, _)| Reverse(prefix.len()));
+        Ok(routes)
     }
 
     pub(crate) fn forward(&self, request: Request) -> Oneshot<Proxy, Request> {
         let path = request.uri().path();
-        let found = self.0.iter().find(|(prefix, _)| {
+        let found = self.proxies.iter().find(|(prefix, _)| {
             let below = path.strip_prefix(prefix).filter(|_| path.starts_with('/'));
             below.is_some_and(|below| below.is_empty() || below.starts_with('/'))
         });

@@ -7,6 +7,7 @@ use futures_util::future::{join_all, pending};
 use http::{HeaderMap, Response, Uri};
 use http_body_util::BodyExt;
 use tempfile::TempDir;
+use tokio::{task::JoinSet, time::timeout};
 use tower_steady_examples::payments;
 use tower_steady_test::{Fault, Proxy, Reply};
 
@@ -153,14 +154,17 @@ async fn one_dependencys_outage_leaves_another_its_retries() {
     let one_in_fifty = iter::once(Fault::status(503)).chain(iter::repeat_n(Fault::Pass, 49));
     let (mut down, up) = (answering("", []), answering("ok", one_in_fifty.cycle()));
     down.go_down().await;
-    let tables = table("down", "/down", down.url(""), "deadline = \"200ms\"")
-        + &table("up", "/up", up.url(""), "");
+    let tables = table("down", "/down", down.url(""), "") + &table("up", "/up", up.url(""), "");
     let gateway = Gateway::start(&tables).await;
 
-    let count = async |path, status| {
+    // The short deadline is the caller's. Were it the dependency's, each attempt during which the
+    // gateway stood still for that long would count as a timeout, and a few as an overload.
+    let count = async |path, succeeds: bool| {
         let caller = async || {
             for _ in 0..10 {
-                assert_eq!(gateway.call("GET", path).await.status().is_success(), status);
+                let millis = if succeeds { 60_000 } else { 200 };
+                let head = gateway.request("GET", path).header("request-timeout-ms", millis);
+                assert_eq!(gateway.send(head, ()).await.status().is_success(), succeeds);
             }
         };
         join_all((0..30).map(|_| caller())).await;
@@ -169,8 +173,7 @@ async fn one_dependencys_outage_leaves_another_its_retries() {
     tokio::join!(count("/down", false), count("/up", true));
 
     let dials = json(&gateway.ask_admin("GET", "/dial", "").await);
-    // On a slow machine its attempts time out, and it is shedding instead of down.
-    assert_ne!(dials["down"]["health"].as_str().unwrap(), "healthy");
+    assert_eq!(dials["down"]["health"], "down");
     assert_eq!(dials["up"]["health"], "healthy");
     assert_eq!(gateway.metric(r#"steady_retries_total{dependency="up"}"#).await, 7);
 }
@@ -180,13 +183,15 @@ async fn a_stalled_dependency_cannot_take_every_socket() {
     let (stalled, up) = (answering("", iter::repeat(FOR_EVER)), answering("ok", []));
     let tables =
         table("a", "/a", stalled.url(""), "max_requests = 4") + &table("b", "/b", up.url(""), "");
-    let gateway = Gateway::start(&tables).await;
-    tokio::select! {
-        _ = join_all((0..4).map(|_| gateway.call("GET", "/a"))) => unreachable!("they stall"),
-        () = async {
-            stalled.wait_for(4).await;
-            assert_eq!(verdict(&gateway.call("POST", "/a").await), (503, "not-sent", "false"));
-            assert_eq!(gateway.call("GET", "/b").await.body(), "ok");
-        } => {}
+    let mut gateway = Gateway::start(&tables).await;
+    let head = || gateway.request("GET", "/a").body(Body::empty()).unwrap();
+    let _stalled = JoinSet::from_iter((0..4).map(|_| gateway.client.request(head())));
+    stalled.wait_for(4).await;
+    // They still count after a reload.
+    for _ in 0..2 {
+        let shed = timeout(PATIENCE, gateway.call("POST", "/a")).await.unwrap();
+        assert_eq!(verdict(&shed), (503, "not-sent", "false"));
+        assert_eq!(gateway.call("GET", "/b").await.body(), "ok");
+        assert!(gateway.reload(&format!("{ADDRESSES}{tables}")).await.contains("reloaded"));
     }
 }
