@@ -1,6 +1,6 @@
 //! What reaches the dependency, and what comes back.
 
-use std::{convert::Infallible, fs};
+use std::convert::Infallible;
 
 use axum::{
     Router,
@@ -167,10 +167,7 @@ async fn a_large_upload_and_download_take_little_memory() {
         let downloaded = length(Body::new(download.await.unwrap().into_body())).await;
         assert_eq!([uploaded, downloaded], [(); 2].map(|()| (size << 20).to_string()));
     }
-    let status =
-        fs::read_to_string(format!("/proc/{}/status", gateway.process.id().unwrap())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    let peak: usize = peak.unwrap().trim().parse().unwrap();
+    let peak = gateway.peak_memory() >> 10;
     println!("{size} MiB each way: a peak of {:.1} MiB", peak as f64 / 1024.0);
     assert!(peak < 50 << 10);
 }

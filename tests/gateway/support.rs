@@ -79,6 +79,14 @@ impl Gateway {
         value.unwrap_or_else(|| panic!("no {series} in {page}")).trim().parse().unwrap()
     }
 
+    /// The most bytes that the process has had in memory. It needs Linux.
+    pub(crate) fn peak_memory(&self) -> usize {
+        let status = format!("/proc/{}/status", self.process.id().unwrap());
+        let status = fs::read_to_string(status).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        peak.unwrap().trim().parse::<usize>().unwrap() << 10
+    }
+
     pub(crate) async fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.process.id().unwrap());
         assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
