@@ -6,6 +6,7 @@ macro_rules! pages {
 
 pages! {
     readme "../README.md"
+    crates "../crates/README.md"
     budgets "../docs/budgets.md"
     clients "../docs/clients.md"
     deadlines "../docs/deadlines.md"
