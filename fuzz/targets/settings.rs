@@ -7,6 +7,10 @@ use std::sync::{Arc, Mutex};
 use tower_steady::{Registry, settings::Settings};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
+    // That would open whatever path the fuzzer made up.
+    if text.contains("service_config") {
+        return;
+    }
     for text in [text, &format!("[dependency.a]\n{text}")] {
         let settings = match <Settings>::parse("fuzz.toml", text) {
             Ok(settings) => settings,
