@@ -57,21 +57,21 @@ impl<R: Clone> FaultLayer<R> {
 }
 
 impl<S, R> Layer<S> for FaultLayer<R> {
-    type Service = Faulty<S, R>;
+    type Service = FaultService<S, R>;
 
-    fn layer(&self, inner: S) -> Faulty<S, R> {
-        Faulty { inner, script: self.script.clone() }
+    fn layer(&self, inner: S) -> FaultService<S, R> {
+        FaultService { inner, script: self.script.clone() }
     }
 }
 
 /// A service behind a [`FaultLayer`].
 #[derive(Clone, Debug)]
-pub struct Faulty<S, R> {
+pub struct FaultService<S, R> {
     inner: S,
     script: Arc<Script<R>>,
 }
 
-impl<S, R> Service<R> for Faulty<S, R>
+impl<S, R> Service<R> for FaultService<S, R>
 where
     S: Service<R, Response: Send, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
     R: Clone + Send + 'static,

@@ -21,7 +21,7 @@ mod server;
 
 pub use check::{Failures, Point, Probe, check_idempotency};
 pub use fault::{Fault, Injected, Reply, seeded};
-pub use layer::{FaultLayer, Faulty};
+pub use layer::{FaultLayer, FaultService};
 pub use proxy::Proxy;
 pub use script::Seen;
 pub use server::{Server, serve};
