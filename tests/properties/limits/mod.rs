@@ -4,6 +4,7 @@ mod client;
 mod files;
 mod gateway;
 mod server;
+mod test_kit;
 
 use std::{
     convert::Infallible,
