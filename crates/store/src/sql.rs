@@ -95,8 +95,8 @@ macro_rules! bind_record {
     };
 }
 
-/// Implements `Store` for a type with a `pool`, whose `reader` and `writer` lend connections. `$unlocked`
-/// makes a subquery lock its rows, and pass over those that others have locked.
+/// Implements `Store` for a type with a `pool`, whose `reader` and `writer` lend connections.
+/// `$unlocked` makes a subquery lock its rows, and pass over those that others have locked.
 macro_rules! impl_store {
     ($store:ty, $connection:ty, $unlocked:literal) => {
         async fn read(

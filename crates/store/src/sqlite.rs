@@ -25,9 +25,9 @@ macro_rules! now {
 
 /// Records in a SQLite database, which the processes of one host may share.
 ///
-/// It puts the database in WAL mode, and takes two connections out of the pool for itself. It writes
-/// through one, with `synchronous = FULL`. SQLite has one writer, so transactions queue, in order, from the moment
-/// that their work asks for them.
+/// It puts the database in WAL mode, and takes two connections out of the pool for itself. It
+/// writes through one, with `synchronous = FULL`. SQLite has one writer, so transactions queue, in
+/// order, from the moment that their work asks for them.
 ///
 /// ```
 /// # use {tower_steady_dedupe::Dedupe, tower_steady_store::SqliteStore};

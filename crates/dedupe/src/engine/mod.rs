@@ -6,6 +6,7 @@ mod leased;
 mod meter;
 mod records;
 mod rules;
+mod settings;
 mod time;
 mod transactional;
 mod work;
@@ -15,15 +16,21 @@ use std::{
     collections::BTreeMap,
     fmt,
     sync::{Arc, LazyLock, Once},
-    time::Duration,
 };
 
 pub(crate) use background::Shielded;
 pub(crate) use time::within;
-use tower_steady_core::{ConfigError, Context, IdempotencyKey};
+use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 
-use self::{admit::Claim, age::StoreClock, flights::Flights, meter::Meter, time::log_failure};
+use self::{
+    admit::Claim,
+    age::StoreClock,
+    flights::Flights,
+    meter::Meter,
+    settings::{DEFAULTS, Settings},
+    time::log_failure,
+};
 use crate::{
     Answer, Finished, Intent, MemoryStore, Operation, Record, RecordId, State, Store, StoreError,
     TransactionalStore, store::Fence,
@@ -67,50 +74,12 @@ struct Shared {
     meter: Meter,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Settings {
-    work_limit: Duration,
-    wait: Duration,
-    lease: Duration,
-    store_timeout: Duration,
-    max_running: usize,
-    max_waiting: usize,
-    rerun_abandoned: bool,
-}
-
-const DEFAULTS: Settings = Settings {
-    work_limit: Duration::from_secs(60),
-    wait: Duration::from_secs(5),
-    lease: Duration::from_secs(30),
-    store_timeout: Duration::from_secs(5),
-    max_running: 10_000,
-    max_waiting: 4_096,
-    rerun_abandoned: false,
-};
-
 impl Dedupe {
     /// For effects outside the store. The key is claimed, the claim is renewed while the work
     /// runs, and the result is recorded after it. A crash between leaves the outcome unknown.
     pub fn leased(store: impl Store) -> Self {
         let memory = (&store as &dyn Any).downcast_ref().cloned();
         Self::new(Arc::new(store), memory, None)
-    }
-
-    /// How long a claim outlives its owner: 30 s unless set. It is renewed every third of that.
-    ///
-    /// # Errors
-    ///
-    /// If it is under 10 ms.
-    pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
-        ConfigError::check(lease >= Duration::from_millis(10), "lease", "must be at least 10 ms")?;
-        Ok(self.with(|settings| settings.lease = lease))
-    }
-
-    /// Runs an abandoned operation again when a duplicate comes, rather than answering
-    /// [`Answer::Unknown`]. The work must be safe to repeat, or look at
-    /// [`Operation::abandoned`] and reconcile first.
-    pub fn rerun_abandoned(self) -> Self {
-        self.with(|settings| settings.rerun_abandoned = true)
     }
 }
 
@@ -136,54 +105,6 @@ impl<C: Send + 'static> Dedupe<C> {
             meter: Meter::default(),
         });
         Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
-    }
-
-    fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
-        let Engine { shared, transactions, mut settings } = self.0.share();
-        change(&mut settings);
-        Self(Arc::new(Engine { shared, transactions, settings }))
-    }
-
-    /// How long work, and the calls that it makes, may run before it is cancelled: 60 s unless
-    /// set.
-    ///
-    /// # Errors
-    ///
-    /// If it is zero.
-    pub fn work_limit(self, limit: Duration) -> Result<Self, ConfigError> {
-        ConfigError::check(!limit.is_zero(), "work_limit", "must be above zero")?;
-        Ok(self.with(|settings| settings.work_limit = limit))
-    }
-
-    /// How long one call to the store may take: 5 s unless set.
-    ///
-    /// # Errors
-    ///
-    /// If it is zero.
-    pub fn store_timeout(self, timeout: Duration) -> Result<Self, ConfigError> {
-        ConfigError::check(!timeout.is_zero(), "store_timeout", "must be above zero")?;
-        Ok(self.with(|settings| settings.store_timeout = timeout))
-    }
-
-    /// How many operations may run at once in this process: 10,000 unless set.
-    ///
-    /// # Errors
-    ///
-    /// If it is zero.
-    pub fn max_running(self, max: usize) -> Result<Self, ConfigError> {
-        ConfigError::check(max > 0, "max_running", "must be at least 1")?;
-        Ok(self.with(|settings| settings.max_running = max))
-    }
-
-    /// How long a duplicate waits for running work: 5 s unless set, and never past its caller's
-    /// deadline.
-    pub fn wait(self, wait: Duration) -> Self {
-        self.with(|settings| settings.wait = wait)
-    }
-
-    /// How many duplicates may wait at once: 4,096 unless set, and a quarter of that for one key.
-    pub fn max_waiting(self, max: usize) -> Self {
-        self.with(|settings| settings.max_waiting = max)
     }
 
     /// Runs `work` unless the operation has run before or is running now.
@@ -235,11 +156,6 @@ impl<C: Send + 'static> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    fn share(&self) -> Self {
-        let Self { shared, transactions, settings } = self;
-        Self { shared: shared.clone(), transactions: transactions.clone(), settings: *settings }
-    }
-
     /// Its future is boxed for each operation. The allocator is much faster up to 1 KiB, so the
     /// rarer steps have boxes of their own.
     fn run<T, F: Future<Output = Finished<T>>>(

@@ -6,7 +6,7 @@ use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
 use tower_steady_dedupe::{Dedupe, Finished, Listing, RecordId, StoreError, store::Records};
 
-use super::{Deduped, KeyRule, Resolution, Scope, StatusRoute};
+use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute};
 use crate::headers::IDEMPOTENCY_KEY;
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
@@ -168,10 +168,10 @@ impl DedupeLayer {
 }
 
 impl<S, C> Layer<S> for DedupeLayer<C> {
-    type Service = Deduped<S, C>;
+    type Service = DedupeService<S, C>;
 
-    fn layer(&self, inner: S) -> Deduped<S, C> {
-        Deduped { inner, layer: self.clone() }
+    fn layer(&self, inner: S) -> DedupeService<S, C> {
+        DedupeService { inner, layer: self.clone() }
     }
 }
 

@@ -23,6 +23,6 @@ pub use judge::NotApplied;
 pub use keys::KeyRule;
 pub use layer::DedupeLayer;
 pub use resolution::Resolution;
-pub use service::{Deduped, ResponseFuture};
+pub use service::{DedupeFuture, DedupeService};
 pub use status::StatusRoute;
 pub use transaction::{Tx, TxError};

@@ -12,12 +12,12 @@ use super::{DedupeLayer, KeyRule, content::AnyBody, keyed::Keyed, transaction::U
 use crate::Body;
 
 /// A service behind a [`DedupeLayer`].
-pub struct Deduped<S, C = ()> {
+pub struct DedupeService<S, C = ()> {
     pub(super) inner: S,
     pub(super) layer: DedupeLayer<C>,
 }
 
-impl<S, C, In, Out> Service<Request<In>> for Deduped<S, C>
+impl<S, C, In, Out> Service<Request<In>> for DedupeService<S, C>
 where
     S: Service<Request<Body>, Response = Response<Out>> + Clone + Send + 'static,
     S::Future: Send,
@@ -28,7 +28,7 @@ where
 {
     type Response = Response<Body>;
     type Error = S::Error;
-    type Future = ResponseFuture<S::Future, S::Error>;
+    type Future = DedupeFuture<S::Future, S::Error>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -45,33 +45,36 @@ where
                 head.extensions.insert(Unkeyed);
             }
             let future = self.inner.call(Request::from_parts(head, Body::new(body)));
-            return ResponseFuture { way: Way::Through { future } };
+            return DedupeFuture { way: Way::Through { future } };
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
         let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
-        ResponseFuture { way: Way::Keyed { future } }
+        DedupeFuture { way: Way::Keyed { future } }
     }
 }
 
-impl<S: Clone, C> Clone for Deduped<S, C> {
+impl<S: Clone, C> Clone for DedupeService<S, C> {
     fn clone(&self) -> Self {
         Self { inner: self.inner.clone(), layer: self.layer.clone() }
     }
 }
 
-impl<S: fmt::Debug, C> fmt::Debug for Deduped<S, C> {
+impl<S: fmt::Debug, C> fmt::Debug for DedupeService<S, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Deduped").field("inner", &self.inner).field("layer", &self.layer).finish()
+        f.debug_struct("DedupeService")
+            .field("inner", &self.inner)
+            .field("layer", &self.layer)
+            .finish()
     }
 }
 
 pub(super) type Responding<E> = Pin<Box<dyn Future<Output = Result<Response<Body>, E>> + Send>>;
 
 pin_project! {
-    /// The response of a [`Deduped`] service. Dropping it does not cancel a keyed handler.
-    pub struct ResponseFuture<F, E> {
+    /// The response of a [`DedupeService`] service. Dropping it does not cancel a keyed handler.
+    pub struct DedupeFuture<F, E> {
         #[pin]
         way: Way<F, E>,
     }
@@ -85,7 +88,7 @@ pin_project! {
     }
 }
 
-impl<F: Future<Output = Result<Response<B>, E>>, B: AnyBody, E> Future for ResponseFuture<F, E> {
+impl<F: Future<Output = Result<Response<B>, E>>, B: AnyBody, E> Future for DedupeFuture<F, E> {
     type Output = Result<Response<Body>, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -98,8 +101,8 @@ impl<F: Future<Output = Result<Response<B>, E>>, B: AnyBody, E> Future for Respo
     }
 }
 
-impl<F, E> fmt::Debug for ResponseFuture<F, E> {
+impl<F, E> fmt::Debug for DedupeFuture<F, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+        f.debug_struct("DedupeFuture").finish_non_exhaustive()
     }
 }
