@@ -15,8 +15,8 @@ use tower::{
     service_fn,
 };
 use tower_steady::{
-    Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, RetryLayer,
-    RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
+    Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, Outcome,
+    Report, RetryLayer, RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
 };
 
 use crate::{
@@ -114,11 +114,8 @@ pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
         let budget = Budget::default();
         // A budget keeps the recorder that it finds at its first call.
         metrics::with_local_recorder(&recorder, || {
-            budget.count_refused(&tower_steady::Report::new(
-                tower_steady::Outcome::NotSent,
-                0,
-                None,
-            ));
+            let report = Report::new(Outcome::NotSent, 0, None);
+            BudgetLayer::new(budget.clone()).layer(()).count_refused(&report);
         });
         vec![
             entrant("bare", echo(), || 7),

@@ -12,7 +12,7 @@ use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
 use tower_steady_budget::BudgetLayer;
 use tower_steady_core::{
     Error, Safety, Verdict,
-    layer::{Loan, RetryBudget, Shared, lock},
+    layer::{RetryBudget, handoff::BudgetOffer, lock},
 };
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
@@ -24,7 +24,7 @@ pub(super) struct Client {
     /// A request says only whether it is counted.
     service: BoxCloneService<bool, Answer, Error>,
     /// Offered in place of a budget layer's.
-    peer: Option<Shared<dyn RetryBudget>>,
+    peer: Option<Arc<dyn RetryBudget>>,
 }
 
 impl Client {
@@ -65,7 +65,7 @@ impl Client {
             let service = BoxCloneService::new((deadline, BudgetLayer::default()).layer(retry));
             return Self { service, peer: None };
         }
-        let peer = Some(Shared::new(Arc::new(Peer::new(rule, attempts)) as _));
+        let peer = Some(Arc::new(Peer::new(rule, attempts)) as _);
         Self { service: BoxCloneService::new(deadline.layer(retry)), peer }
     }
 
@@ -73,7 +73,7 @@ impl Client {
     pub(super) async fn call(mut self, counted: bool) -> bool {
         let Ok(service) = self.service.ready().await else { return false };
         let call = {
-            let _offer = Loan::new(self.peer);
+            let _offer = self.peer.is_some().then(|| BudgetOffer::new(&mut self.peer));
             service.call(counted)
         };
         matches!(call.await, Ok(Answer::Ok))

@@ -29,7 +29,6 @@ use crate::{BudgetBuilder, Dial, Snapshot, Totals, admission, gate::Gate, meter:
 #[derive(Clone)]
 pub struct Budget {
     pub(crate) inner: Arc<Inner>,
-    dial: Dial,
 }
 
 pub(crate) struct Inner {
@@ -41,6 +40,7 @@ pub(crate) struct Inner {
     watchful: AtomicBool,
     gate: Mutex<Gate>,
     meter: Meter,
+    dial: Dial,
 }
 
 impl Budget {
@@ -54,9 +54,9 @@ impl Budget {
         let meter = Meter::default();
         settings.name.iter().for_each(|name| _ = meter.name.set(name.clone()));
         let gate = Mutex::new(Gate::new(settings, allowance.clone()));
-        let inner = Arc::new(Inner { allowance, watchful: AtomicBool::new(false), gate, meter });
-        let budget = Self { inner, dial: Dial::new() };
-        budget.dial.attach(&budget);
+        let (watchful, dial) = (AtomicBool::new(false), Dial::new());
+        let budget = Self { inner: Arc::new(Inner { allowance, watchful, gate, meter, dial }) };
+        budget.dial().attach(&budget);
         budget
     }
 
@@ -76,14 +76,9 @@ impl Budget {
         self
     }
 
-    /// Counts a call that was refused before it reached the budget's layer.
-    pub fn count_refused(&self, report: &Report) {
-        self.inner.meter.count(report, false);
-    }
-
     /// The dial of this budget alone.
     pub fn dial(&self) -> &Dial {
-        &self.dial
+        &self.inner.dial
     }
 
     /// Replaces every setting but the name, and keeps the counts, the health and the dials. Waiting retries
@@ -152,6 +147,13 @@ impl Inner {
         result
     }
 
+    /// Has the gate catch up with successes, and count a call that ended with some other `signal`.
+    #[cold]
+    fn note(&self, signal: Option<Signal>) {
+        self.meter.start();
+        self.with(|gate, now| signal.map(|signal| gate.call_ended(now, signal)));
+    }
+
     /// Puts the settings and dials in force, after `change`.
     pub(crate) fn enforce(&self, change: impl FnOnce(&mut Gate)) {
         self.with(|gate, _| {
@@ -166,13 +168,12 @@ impl RetryBudget for Inner {
         !self.watchful.load(Relaxed) || self.with(Gate::admit_call)
     }
 
+    #[inline]
     fn record_call(&self, started: Moment, signal: Signal) {
         if signal != Signal::Healthy {
-            self.meter.start();
-            self.with(|gate, now| gate.call_ended(now, signal));
+            self.note(Some(signal));
         } else if self.allowance.deposit(started) || self.watchful.load(Relaxed) {
-            self.meter.start();
-            self.with(|_, _| ());
+            self.note(None);
         }
     }
 
@@ -182,6 +183,11 @@ impl RetryBudget for Inner {
 
     fn record_end(&self, report: &Report, replayed: bool) {
         self.meter.count(report, replayed);
+    }
+
+    fn record_success(&self, started: Moment, replayed: bool) {
+        self.record_call(started, Signal::Healthy);
+        self.meter.count_success(replayed);
     }
 
     fn name(&self) -> Option<&str> {

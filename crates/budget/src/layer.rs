@@ -1,5 +1,6 @@
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -8,13 +9,10 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
-    layer::{
-        Child, Deadline, Loan, Moment, RetryBudget, Shared, Signal,
-        handoff::{self, Watch},
-    },
+    layer::{Child, Pooled, RetryBudget, carry, handoff::BudgetOffer},
 };
 
-use crate::Budget;
+use crate::{Budget, untaken::Untaken};
 
 /// Gives a [`Budget`] to the retry layer inside it.
 ///
@@ -34,21 +32,18 @@ use crate::Budget;
 /// assert_eq!((budget.snapshot().calls, budget.totals().succeeded), (1, 1));
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
-pub struct BudgetLayer {
-    budget: Shared<dyn RetryBudget>,
-}
-
-impl Default for BudgetLayer {
-    fn default() -> Self {
-        Self::new(Budget::default())
-    }
-}
+#[derive(Clone, Debug, Default)]
+pub struct BudgetLayer(Budget);
 
 impl BudgetLayer {
     /// Every service that this layer makes shares `budget`.
     pub fn new(budget: Budget) -> Self {
-        Self { budget: Shared::new(budget.inner) }
+        Self(budget)
+    }
+
+    /// The budget.
+    pub fn budget(&self) -> &Budget {
+        &self.0
     }
 }
 
@@ -56,7 +51,7 @@ impl<S> Layer<S> for BudgetLayer {
     type Service = BudgetService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BudgetService { inner, budget: self.budget.clone() }
+        BudgetService { inner, budget: Some(self.0.inner.clone()) }
     }
 }
 
@@ -64,13 +59,20 @@ impl<S> Layer<S> for BudgetLayer {
 #[derive(Clone, Debug)]
 pub struct BudgetService<S> {
     inner: S,
-    budget: Shared<dyn RetryBudget>,
+    /// `None` only while it is on offer.
+    budget: Option<Arc<dyn RetryBudget>>,
 }
 
 impl<S> BudgetService<S> {
     /// The inner service.
-    pub fn into_inner(self) -> S {
-        self.inner
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// Counts a call that was refused before it reached the retry layer.
+    #[cold]
+    pub fn count_refused(&self, report: &Report) {
+        self.budget.iter().for_each(|budget| budget.record_end(report, false));
     }
 }
 
@@ -89,19 +91,17 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Request) -> Self::Future {
-        if !self.budget.admit_call() {
+        if self.budget.as_ref().is_some_and(|budget| !budget.admit_call()) {
             // Callers above must not retry what the breaker refused.
             Child::begin().0.tell(|below| below.retrying += 1);
-            self.budget
-                .record_end(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)), false);
+            self.count_refused(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)));
             return ResponseFuture { future: None, untaken: None };
         }
-        let offer = Loan::new(Some(self.budget.lend()));
-        let future = Some(self.inner.call(request));
-        let unwatched = || Watch { now: Moment::now(), own_deadline: false };
-        let untaken =
-            offer.end().map(|budget| (budget, handoff::watch().unwrap_or_else(unwatched)));
-        ResponseFuture { future, untaken }
+        let offer = BudgetOffer::new(&mut self.budget);
+        let (future, taken) = carry(self.inner.call(request), |_| offer.end());
+        let (future, untaken) =
+            carry(future, |_| (!taken).then(|| Untaken::new(self.budget.clone())));
+        ResponseFuture { future: Some(future), untaken }
     }
 }
 
@@ -112,8 +112,7 @@ pin_project! {
         // `None` if the breaker refused the call.
         #[pin]
         future: Option<F>,
-        // The budget and the call's start, if no retry layer is there to count the call.
-        untaken: Option<(Shared<dyn RetryBudget>, Watch)>,
+        untaken: Option<Pooled<Untaken>>,
     }
 }
 
@@ -130,20 +129,13 @@ where
         let Some(future) = this.future.as_pin_mut() else {
             return Poll::Ready(Err(Error::not_sent(BreakerOpen, Stop::BreakerOpen)));
         };
-        let poll = future.poll(cx);
-        if let Some((budget, watch)) = this.untaken {
-            let (signal, stop) = match poll {
-                Poll::Ready(Ok(_)) => (Signal::Healthy, None),
-                Poll::Ready(Err(_)) => (Signal::Failed, Some(Stop::NotRetryable)),
-                Poll::Pending if !Deadline::has_expired() => return Poll::Pending,
-                Poll::Pending if watch.own_deadline => (Signal::Overloaded, Some(Stop::Deadline)),
-                Poll::Pending => (Signal::Neutral, Some(Stop::Deadline)),
-            };
-            let outcome = stop.map_or(Outcome::Succeeded, |_| Outcome::Unknown { key: None });
-            budget.record_call(watch.now, signal);
-            budget.record_end(&Report::new(outcome, 1, stop), false);
-            *this.untaken = None;
-        }
+        let (poll, ()) = carry(future.poll(cx), |poll| {
+            let succeeded =
+                if let Poll::Ready(result) = poll { Some(result.is_ok()) } else { None };
+            if this.untaken.as_ref().is_some_and(|untaken| untaken.count(succeeded)) {
+                *this.untaken = None;
+            }
+        });
         poll.map_err(Error::new)
     }
 }

@@ -24,6 +24,7 @@ mod model;
 mod news;
 mod pace;
 mod snapshot;
+mod untaken;
 mod waiters;
 
 pub use budget::Budget;

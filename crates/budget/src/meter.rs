@@ -106,20 +106,20 @@ impl Meter {
         self.handles();
     }
 
+    /// Counts a success at the first attempt.
     #[inline]
-    pub(crate) fn count(&self, report: &Report, replayed: bool) {
-        let handles = self.handles();
-        if report.stop.is_none() && report.attempts == 1 && !replayed {
-            self.plain.add();
-            handles.calls[0].increment(1);
-            handles.attempts.increment(1);
-        } else {
-            self.count_other(handles, report, replayed);
+    pub(crate) fn count_success(&self, replayed: bool) {
+        if replayed {
+            return self.count(&Report::new(Outcome::Succeeded, 1, None), replayed);
         }
+        let handles = self.handles();
+        self.plain.add();
+        handles.calls[0].increment(1);
+        handles.attempts.increment(1);
     }
 
-    #[cold]
-    fn count_other(&self, handles: &Handles, report: &Report, replayed: bool) {
+    pub(crate) fn count(&self, report: &Report, replayed: bool) {
+        let handles = self.handles();
         let totals = &mut *lock(&self.others);
         let add = |total: &mut u64, counter: &Counter, amount: u64| {
             *total += amount;

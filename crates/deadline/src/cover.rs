@@ -75,17 +75,17 @@ impl Terms {
         self.upload.clone()
     }
 
-    /// The deadline of a call that began at `start`, and whether it is the dependency's own.
+    /// The deadline of a call that began at `start`.
     #[inline]
-    pub(crate) fn deadline(&self, start: Moment) -> (Deadline, bool) {
+    pub(crate) fn deadline(&self, start: Moment) -> Deadline {
         let per_call =
             self.caller.map(|limit| Deadline::total(start, limit).soonest(self.inherited));
         let own = self.dependency.map(|limit| Deadline::total(start, limit));
         match (own, per_call.or(self.inherited)) {
-            (Some(own), Some(callers)) if callers.at < own.at => (callers, false),
-            (Some(own), _) => (own, true),
-            (None, Some(callers)) => (callers, false),
-            (None, None) => (Deadline::idle(start, IDLE_LIMIT), true),
+            (Some(own), Some(callers)) if callers.at < own.at => callers,
+            (Some(own), _) => own.own(),
+            (None, Some(callers)) => callers,
+            (None, None) => Deadline::idle(start, IDLE_LIMIT).own(),
         }
     }
 }

@@ -1,11 +1,13 @@
 use std::{
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
+    thread::LocalKey,
+    time::Duration,
 };
 
 use tower_steady_core::{
     TimedOut,
-    layer::{Deadline, Moment, Timer, lock},
+    layer::{Deadline, Moment, Pool, Pooled, Recycle, Timer, lock},
 };
 
 /// When a request's body last moved.
@@ -21,43 +23,83 @@ impl Activity {
 
 /// A running deadline.
 #[derive(Debug)]
-pub struct Expiry {
+pub struct Expiry(pub(crate) Pooled<Clock>);
+
+/// In a reused box, which keeps its timer for the next call.
+#[derive(Debug)]
+pub(crate) struct Clock {
     pub(crate) deadline: Deadline,
-    upload: Option<Activity>,
-    timer: Timer,
+    pub(crate) upload: Option<Activity>,
+    pub(crate) timer: Timer,
+    pub(crate) head_only: bool,
+    pub(crate) polled: bool,
+    /// Whether the inner future may be polled once time is up: it has started, or has a retry
+    /// layer that will only report.
+    pub(crate) has_last_word: bool,
     /// Whether the idle limit is counting. A reader's own slowness is not the dependency's silence.
     waiting: bool,
+    pieces: u8,
+}
+
+thread_local! {
+    static SPARE: Pool<Clock> = const { Pool::new(Vec::new()) };
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self {
+            deadline: Deadline::total(Moment::default(), Duration::ZERO),
+            upload: None,
+            timer: Timer::default(),
+            head_only: false,
+            polled: false,
+            has_last_word: false,
+            waiting: false,
+            pieces: 0,
+        }
+    }
+}
+
+impl Recycle for Clock {
+    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
+
+    #[inline]
+    fn clear(&mut self) {
+        (self.upload, self.polled, self.waiting, self.pieces) = (None, false, false, 0);
+    }
 }
 
 impl Expiry {
-    #[inline]
-    pub(crate) fn new(deadline: Deadline, upload: Option<Activity>) -> Self {
-        Self { deadline, upload, timer: Timer::default(), waiting: false }
-    }
-
     /// Polls for the next piece of a response, within the deadline or the idle limit.
+    #[inline]
     pub fn poll_next<T>(
         &mut self,
         cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, TimedOut>> {
-        if !self.deadline.is_idle() && Moment::now() >= self.deadline.at {
-            return Poll::Ready(Err(self.deadline.timed_out()));
+        let clock = &mut *self.0;
+        if clock.is_over() {
+            return Poll::Ready(Err(clock.deadline.timed_out()));
         }
         if let Poll::Ready(piece) = poll(cx) {
-            self.waiting = false;
+            clock.waiting = false;
             return Poll::Ready(Ok(piece));
         }
-        if self.deadline.is_idle() && !self.waiting {
-            self.waiting = true;
-            self.deadline.at = Moment::now() + self.deadline.limit();
+        if clock.deadline.is_idle() && !clock.waiting {
+            clock.waiting = true;
+            clock.deadline.at = Moment::now() + clock.deadline.limit();
         }
-        self.poll_expired(cx).map(Err)
+        clock.poll_expired(cx).map(|()| Err(clock.deadline.timed_out()))
     }
+}
 
-    #[inline]
-    pub(crate) fn has_passed(&mut self) -> bool {
-        self.timer.has_come(self.deadline.at)
+impl Clock {
+    /// A short body goes by the timer. A long one that is always ready could keep that from firing.
+    fn is_over(&mut self) -> bool {
+        self.pieces = self.pieces.saturating_add(1);
+        let at = self.deadline.at;
+        !self.deadline.is_idle()
+            && if self.pieces <= 3 { self.timer.has_come(at) } else { Moment::now() >= at }
     }
 
     /// Moves an idle limit on past the upload's last progress, and says whether it moved.
@@ -69,11 +111,11 @@ impl Expiry {
     }
 
     #[inline]
-    pub(crate) fn poll_expired(&mut self, cx: &mut Context<'_>) -> Poll<TimedOut> {
+    pub(crate) fn poll_expired(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
             ready!(self.timer.poll_until(self.deadline.at, cx));
             if !self.follow_upload() {
-                return Poll::Ready(self.deadline.timed_out());
+                return Poll::Ready(());
             }
         }
     }

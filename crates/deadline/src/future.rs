@@ -18,11 +18,15 @@ pin_project! {
         #[pin]
         pub(crate) inner: Option<F>,
         pub(crate) expiry: Option<Expiry>,
-        pub(crate) head_only: bool,
-        pub(crate) polled: bool,
-        // Whether a retry layer inside knows of the deadline, and will report on its last poll.
-        pub(crate) judged: bool,
         pub(crate) cover: PhantomData<fn(C)>,
+    }
+}
+
+impl<F, C> ResponseFuture<F, C> {
+    /// The report of a call whose time ran out before it could start, which no layer inside saw.
+    #[inline]
+    pub fn refusal(&self) -> Option<Report> {
+        self.inner.is_none().then_some(Report::new(Outcome::NotSent, 0, Some(Stop::Deadline)))
     }
 }
 
@@ -37,32 +41,39 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let expiry = this.expiry.as_mut().expect("polled after completion");
+        let clock = &mut *this.expiry.as_mut().expect("polled after completion").0;
         let Some(mut inner) = this.inner.as_mut().as_pin_mut() else {
-            return Poll::Ready(Err(Error::not_sent(expiry.deadline.timed_out(), Stop::Deadline)));
+            return Poll::Ready(Err(Error::not_sent(clock.deadline.timed_out(), Stop::Deadline)));
         };
-        expiry.follow_upload();
+        clock.follow_upload();
         // Most transports send on the first poll, which a caller can put off past the deadline.
-        let mut expired = !mem::replace(this.polled, true) && expiry.has_passed();
-        let may_poll = !expired || *this.judged;
-        let result = loop {
-            let deadline = if expired { expiry.deadline.expired() } else { expiry.deadline };
-            let mut poll = || if may_poll { inner.as_mut().poll(cx) } else { Poll::Pending };
-            match Deadline::scope(Some(deadline), &mut poll) {
-                Poll::Ready(result) => break result.map_err(Error::new),
-                Poll::Pending if expired => {
-                    this.inner.set(None);
-                    let report =
-                        Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
-                    break Err(Error::new(expiry.deadline.timed_out()).with_report(report));
+        if !mem::replace(&mut clock.polled, true) && clock.timer.has_come(clock.deadline.at) {
+            clock.deadline = clock.deadline.expired();
+        } else {
+            clock.has_last_word = true;
+        }
+        while clock.has_last_word {
+            let polled = Deadline::scope(Some(clock.deadline), || {
+                clock.timer.share(cx, |cx| inner.as_mut().poll(cx))
+            });
+            match polled {
+                Poll::Ready(Ok(response)) => {
+                    let expiry = this.expiry.take_if(|expiry| !expiry.0.head_only);
+                    return Poll::Ready(Ok(C::cover(response, expiry)));
                 }
-                Poll::Pending => {
-                    ready!(expiry.poll_expired(cx));
-                    expired = true;
-                }
+                Poll::Ready(Err(error)) => return Poll::Ready(Err(Error::new(error))),
+                Poll::Pending if clock.deadline.is_expired() => break,
+                Poll::Pending => ready!(clock.poll_expired(cx)),
             }
-        };
-        let expiry = this.expiry.take().filter(|_| !*this.head_only);
-        Poll::Ready(result.map(|response| C::cover(response, expiry)))
+            clock.deadline = clock.deadline.expired();
+        }
+        this.inner.set(None);
+        Poll::Ready(Err(cut_off(clock.deadline)))
     }
+}
+
+#[cold]
+fn cut_off(deadline: Deadline) -> Error {
+    let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
+    Error::new(deadline.timed_out()).with_report(report)
 }

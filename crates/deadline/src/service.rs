@@ -1,7 +1,5 @@
 use std::{
-    fmt,
     marker::PhantomData,
-    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -9,11 +7,11 @@ use std::{
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Outcome, Report, Stop,
-    layer::{Deadline, Loan, Moment, Timer, handoff::Watch},
+    BoxError, Error, Stop,
+    layer::{Deadline, Loan, Moment, Pooled, Timer, handoff::Watch},
 };
 
-use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms};
+use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms, expiry::Clock};
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
 /// [`Context`](tower_steady_core::Context) in scope.
@@ -24,16 +22,6 @@ use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms};
 pub struct DeadlineLayer<C = Plain> {
     limit: Option<Duration>,
     cover: C,
-    on_refusal: Option<OnRefusal>,
-}
-
-#[derive(Clone)]
-struct OnRefusal(Arc<dyn Fn(&Report) + Send + Sync>);
-
-impl fmt::Debug for OnRefusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
 }
 
 impl DeadlineLayer {
@@ -44,19 +32,13 @@ impl DeadlineLayer {
 
     /// Lets `cover` read each request's own limits and extend the deadline to response bodies.
     pub fn covering<C>(self, cover: C) -> DeadlineLayer<C> {
-        DeadlineLayer { limit: self.limit, cover, on_refusal: self.on_refusal }
-    }
-
-    /// Tells `observer` of each call whose time ran out before it could start, which no layer
-    /// inside would see.
-    pub fn on_refusal(self, observer: impl Fn(&Report) + Send + Sync + 'static) -> Self {
-        Self { on_refusal: Some(OnRefusal(Arc::new(observer))), ..self }
+        DeadlineLayer { limit: self.limit, cover }
     }
 }
 
 impl Default for DeadlineLayer {
     fn default() -> Self {
-        Self { limit: None, cover: Plain, on_refusal: None }
+        Self { limit: None, cover: Plain }
     }
 }
 
@@ -87,6 +69,18 @@ enum Wait {
     Expired(Deadline),
 }
 
+impl Wait {
+    /// The deadline of the call that this wait is charged to.
+    #[cold]
+    fn deadline(self: Box<Self>, terms: &Terms, now: Moment) -> Deadline {
+        match *self {
+            Self::Over(waited) => terms.deadline(now - waited),
+            Self::Expired(deadline) => Deadline::total(now - deadline.limit(), deadline.limit()),
+            Self::Running { .. } => terms.deadline(now),
+        }
+    }
+}
+
 /// A waiting caller is woken at each [`tick`] and at its deadline. One who comes a tick late, or
 /// this long after the deadline, is a new caller, who does not pay for a wait that another gave up.
 const ABANDONED_AFTER: Duration = Duration::from_millis(100);
@@ -96,6 +90,11 @@ fn tick(deadline: Deadline) -> Duration {
 }
 
 impl<S, C> DeadlineService<S, C> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
     #[cold]
     fn poll_wait(&mut self, inner_ready: bool, cx: &mut Context<'_>) -> Poll<()> {
         let now = Moment::now();
@@ -115,7 +114,7 @@ impl<S, C> DeadlineService<S, C> {
             return Poll::Ready(());
         }
         let wait = self.wait.get_or_insert_with(|| {
-            let (deadline, _) = Terms::new(self.layer.limit).deadline(now);
+            let deadline = Terms::new(self.layer.limit).deadline(now);
             Box::new(Wait::Running { since: now, deadline, timer: Timer::default(), wake: now })
         });
         if let Wait::Running { deadline, timer, wake, .. } = &mut **wait {
@@ -153,36 +152,20 @@ where
         let now = Moment::now();
         let mut terms = Terms::new(self.layer.limit);
         let request = self.layer.cover.prepare(request, &mut terms);
-        let (deadline, own_deadline) = match self.wait.take().as_deref() {
-            Some(&Wait::Over(waited)) => terms.deadline(now - waited),
-            Some(&Wait::Expired(deadline)) => {
-                (Deadline::total(now - deadline.limit(), deadline.limit()), false)
-            }
-            Some(Wait::Running { .. }) | None => terms.deadline(now),
+        let deadline = match self.wait.take() {
+            Some(wait) => wait.deadline(&terms, now),
+            None => terms.deadline(now),
         };
-        let (expiry, head_only) = (Some(Expiry::new(deadline, terms.upload)), terms.head_only);
+        let mut clock = Pooled::<Clock>::default();
+        (clock.deadline, clock.upload, clock.head_only) = (deadline, terms.upload, terms.head_only);
         if now >= deadline.at {
-            let report = Report::new(Outcome::NotSent, 0, Some(Stop::Deadline));
-            self.layer.on_refusal.iter().for_each(|observer| observer.0(&report));
-            return ResponseFuture {
-                inner: None,
-                expiry,
-                head_only,
-                polled: false,
-                judged: false,
-                cover: PhantomData,
-            };
+            return ResponseFuture { inner: None, expiry: Some(Expiry(clock)), cover: PhantomData };
         }
-        let _scope = Loan::new(Some(deadline));
-        let offer = Loan::new(Some(Watch { now, own_deadline }));
-        ResponseFuture {
-            inner: Some(self.inner.call(request)),
-            judged: offer.end().is_none(),
-            expiry,
-            head_only,
-            polled: false,
-            cover: PhantomData,
-        }
+        let (scope, offer) = (Loan::new(Some(deadline)), Loan::new(Some(Watch { now })));
+        let inner = Some(self.inner.call(request));
+        clock.has_last_word = offer.end().is_none();
+        scope.end();
+        ResponseFuture { inner, expiry: Some(Expiry(clock)), cover: PhantomData }
     }
 }
 

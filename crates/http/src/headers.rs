@@ -98,9 +98,12 @@ pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
 /// Whether these are the headers of a gRPC request or response.
 #[inline]
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    let subtype = headers
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    headers.get(CONTENT_TYPE).is_some_and(is_grpc_type)
+}
+
+#[inline]
+pub(crate) fn is_grpc_type(content_type: &HeaderValue) -> bool {
+    let subtype = content_type.as_bytes().strip_prefix(b"application/grpc");
     subtype.is_some_and(|subtype| matches!(subtype.first(), None | Some(b'+' | b';')))
 }
 
@@ -125,6 +128,12 @@ pub(crate) fn disown(fields: &mut HeaderMap) {
     if !says(fields, REQUEST_OUTCOME, "unknown") {
         fields.remove(REQUEST_OUTCOME);
     }
+}
+
+/// Whether the header is there. For a name of ours, a scan is cheaper than hashing it.
+#[inline]
+pub(crate) fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
+    headers.keys().any(|each| each == name)
 }
 
 /// A header's text, without the white space around it.

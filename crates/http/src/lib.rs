@@ -21,6 +21,8 @@ pub mod tonic;
 
 pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
+#[doc(hidden)]
+pub use client::{Prepared, Unpack};
 pub use inbound::{InboundFuture, InboundLayer, InboundService};
 pub use problem::Problem;
 pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};

@@ -34,7 +34,7 @@ use tower_service::Service;
 pub use tower_steady_core::layer::next_key;
 use tower_steady_core::{
     IdempotencyKey,
-    layer::{Loan, handoff::Keyed},
+    layer::{Loan, carry, handoff::Keyed},
 };
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
@@ -82,6 +82,13 @@ pub struct IdempotencyKeyService<S, K> {
     layer: IdempotencyKeyLayer<K>,
 }
 
+impl<S, K> IdempotencyKeyService<S, K> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+}
+
 impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService<S, K> {
     type Response = S::Response;
     type Error = S::Error;
@@ -95,9 +102,9 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
     #[inline(always)]
     fn call(&mut self, mut request: Req) -> S::Future {
         let key = self.layer.stamp.stamp(&mut request);
-        let keyed = key.map(|key| Keyed { key, window: self.layer.window });
+        let keyed = key.map(|key| Keyed::new(key, self.layer.window));
         // An unkeyed request hides any outer layer's offer.
-        let _offer = Loan::new(keyed);
-        self.inner.call(request)
+        let offer = Loan::new(keyed);
+        carry(self.inner.call(request), |_| drop(offer.end())).0
     }
 }

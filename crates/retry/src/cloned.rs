@@ -1,8 +1,8 @@
-use std::{fmt, time::Duration};
+use std::{fmt, marker::PhantomData, time::Duration};
 
 use tower_steady_core::{Error, Report, Reported, Safety, Verdict};
 
-use crate::{Judge, Replay};
+use crate::{Attempt, Judge, Replay};
 
 type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Send + Sync>;
 
@@ -13,19 +13,37 @@ type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Sen
 pub struct Cloned<Req, Res, Out = Res> {
     safety: fn(&Req) -> Safety,
     classifiers: Vec<Classifier<Res>>,
-    finish: fn(Res, Report) -> Out,
+    out: PhantomData<fn() -> Out>,
+}
+
+/// What a caller gets for a response: itself, or a [`Reported`].
+pub trait Finish<Res> {
+    fn finish(response: Res, report: Report) -> Self;
+}
+
+impl<Res> Finish<Res> for Res {
+    #[inline]
+    fn finish(response: Res, _: Report) -> Self {
+        response
+    }
+}
+
+impl<Res> Finish<Res> for Reported<Res> {
+    #[inline]
+    fn finish(response: Res, report: Report) -> Self {
+        Self { response, report }
+    }
 }
 
 impl<Req, Res> Cloned<Req, Res> {
     /// The protocol with those defaults.
     pub fn new() -> Self {
-        Self { safety: |_| Safety::Write, classifiers: Vec::new(), finish: |response, _| response }
+        Self { safety: |_| Safety::Write, classifiers: Vec::new(), out: PhantomData }
     }
 
     /// Returns each response beside its report, as errors always are.
     pub fn reported(self) -> Cloned<Req, Res, Reported<Res>> {
-        let finish = |response, report| Reported { response, report };
-        Cloned { safety: self.safety, classifiers: self.classifiers, finish }
+        Cloned { safety: self.safety, classifiers: self.classifiers, out: PhantomData }
     }
 }
 
@@ -50,21 +68,18 @@ impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     type Saved = Req;
 
     #[inline]
-    fn convert(&self, request: Req) -> Req {
-        request
+    fn save(&self, request: Req) -> (Req, Safety) {
+        let safety = (self.safety)(&request);
+        (request, safety)
     }
 
     #[inline]
-    fn save(&self, request: &mut Req) -> (Req, Safety) {
-        (request.clone(), (self.safety)(request))
-    }
-
-    fn rebuild(&self, saved: &mut Req) -> Option<Req> {
+    fn build(&self, saved: &mut Req, _: Attempt) -> Option<Req> {
         Some(saved.clone())
     }
 }
 
-impl<Req: Clone, Res, Out> Judge<Req, Res> for Cloned<Req, Res, Out> {
+impl<Req: Clone, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req, Res, Out> {
     type Held = Res;
     type Response = Out;
 
@@ -82,7 +97,7 @@ impl<Req: Clone, Res, Out> Judge<Req, Res> for Cloned<Req, Res, Out> {
 
     #[inline]
     fn finish(&self, response: Res, report: Report) -> Out {
-        (self.finish)(response, report)
+        Out::finish(response, report)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tower_steady_core::{
     Advice, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
-    layer::{Ask, Below, Deadline, Moment, Signal, handoff::Keyed},
+    layer::{Ask, Below, Deadline, Moment, Pooled, Signal, handoff::Keyed},
 };
 
 use crate::RetryPolicy;
@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(crate) struct Course {
     pub(crate) safety: Safety,
-    pub(crate) keyed: Option<Keyed>,
+    pub(crate) keyed: Option<Pooled<Keyed>>,
     pub(crate) started: Moment,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) own_deadline: bool,
@@ -69,7 +69,7 @@ impl Course {
         self.history.attempts - self.history.polls < policy.max_attempts
     }
 
-    /// When to give up on the attempt just counted, so that another can follow.
+    /// When to give up on an attempt sent at `now` and just counted, so that another can follow.
     #[inline]
     pub(crate) fn attempt_timeout(&self, policy: &RetryPolicy, now: Moment) -> Option<Moment> {
         let until = now + policy.attempt_timeout?;

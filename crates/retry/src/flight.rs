@@ -1,22 +1,17 @@
 use std::{
-    mem,
+    fmt, mem,
     pin::Pin,
     task::{Context, Poll, ready},
-    thread::LocalKey,
     time::Duration,
 };
 
 use pin_project_lite::pin_project;
 use tower_steady_core::{
-    BoxError, Error,
-    layer::{Moment, Permit, Pool, Pooled, Recycle, Timer},
+    BoxError, Error, Verdict,
+    layer::{Deadline, Moment, Permit, Timer},
 };
 
 use crate::trace::Traced;
-
-thread_local! {
-    static SPARE: Pool<Plan> = const { Pool::new(Vec::new()) };
-}
 
 pin_project! {
     /// One attempt, from its sending until enough of its response is in hand to judge it.
@@ -24,7 +19,6 @@ pin_project! {
         #[pin]
         future: F,
         reading: Option<Box<H>>,
-        plan: Pooled<Plan>,
     }
 }
 
@@ -36,17 +30,36 @@ pub(crate) struct Plan {
     /// `None` for a call's first attempt.
     pub(crate) permit: Option<Box<dyn Permit>>,
     pub(crate) span: Traced,
+    /// Once it has been judged, unless it succeeded.
+    pub(crate) failure: Option<Verdict>,
     timer: Timer,
-    polled: bool,
+    pub(crate) polled: bool,
 }
 
-impl Recycle for Plan {
-    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
-
+impl Plan {
     #[inline]
-    fn clear(&mut self) {
-        (self.permit, self.span, self.timer, self.polled) = Default::default();
+    pub(crate) fn clear(&mut self) {
+        (self.permit, self.span, self.timer) = Default::default();
     }
+
+    /// How the attempt ended.
+    pub(crate) fn judged(&mut self) -> Judged {
+        Judged { failure: self.failure.take(), sent_at: self.sent_at, permit: self.permit.take() }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan").field("until", &self.until).finish_non_exhaustive()
+    }
+}
+
+/// An attempt that is over.
+pub(crate) struct Judged {
+    /// `None` for a success.
+    pub(crate) failure: Option<Verdict>,
+    pub(crate) sent_at: Moment,
+    pub(crate) permit: Option<Box<dyn Permit>>,
 }
 
 /// How a flight ended; `None` if its time ran out before any response.
@@ -58,32 +71,30 @@ where
     E: Into<BoxError>,
 {
     #[inline]
-    pub(crate) fn new(future: F, plan: Pooled<Plan>) -> Self {
-        Self { future, reading: None, plan }
+    pub(crate) fn new(future: F) -> Self {
+        Self { future, reading: None }
     }
 
-    #[inline]
-    pub(crate) fn plan(self: Pin<&mut Self>) -> &mut Plan {
-        self.project().plan
-    }
-
-    /// `hold` and `read` are the protocol's. `expired` says that the call's deadline has passed.
-    #[inline]
+    /// `hold` and `read` are the protocol's.
+    #[inline(always)]
     pub(crate) fn poll(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        expired: impl Fn() -> bool,
+        plan: &mut Plan,
         hold: impl FnOnce(Res) -> (H, Option<Duration>),
         read: impl FnOnce(&mut H, &mut Context<'_>) -> Poll<()>,
     ) -> Poll<Landing<H>> {
         let this = self.project();
-        let plan = &mut **this.plan;
         // A first poll would send it.
-        if !mem::replace(&mut plan.polled, true) && expired() {
+        if !mem::replace(&mut plan.polled, true) && Deadline::has_expired() {
             return Poll::Ready(None);
         }
+        let poll = || {
+            let _entered = plan.span.enter();
+            this.future.poll(cx)
+        };
         if this.reading.is_none()
-            && let Poll::Ready(result) = plan.span.enter(|| this.future.poll(cx))
+            && let Poll::Ready(result) = poll()
         {
             match result.map(hold) {
                 Ok((held, None)) => return Poll::Ready(Some(Ok(held))),
@@ -96,7 +107,7 @@ where
             }
         }
         let is_read = this.reading.as_mut().is_some_and(|held| read(held, cx).is_ready());
-        if !is_read && !expired() {
+        if !is_read && !Deadline::has_expired() {
             let Some(until) = plan.until else { return Poll::Pending };
             ready!(plan.timer.poll_until(until, cx));
         }

@@ -13,8 +13,8 @@ use tower_steady_core::{
 
 use crate::{
     Judge, Replay,
-    call::{Call, Judged},
-    flight::Flight,
+    call::Call,
+    flight::{Flight, Judged},
     launch::Launch,
     race::Race,
 };
@@ -31,62 +31,40 @@ pin_project! {
         flight: Option<Flight<S::Future, P::Held>>,
         call: Call<S, P, Req>,
         // Boxed, since nearly every call succeeds at once.
-        waiting: Option<Box<Waiting<P::Held>>>,
-        race: Option<Box<Race<S::Future, P::Held>>>,
+        waiting: Option<Box<Waiting<S, P::Held>>>,
+        race: Option<Box<Race<S, S::Future, P::Held>>>,
     }
 }
 
 /// A retry that has not gone yet, and the result to return if it never does.
-struct Waiting<H> {
-    launch: Launch,
+struct Waiting<S, H> {
+    launch: Launch<S>,
     last: Result<H, Error>,
 }
 
 impl<S, P, Req> ResponseFuture<S, P, Req>
 where
     P: Replay<Req> + Judge<Req, S::Response>,
-    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
     /// Sends the first attempt to `ready`, unless the deadline has already passed.
     #[inline(always)]
-    pub(crate) fn start(mut call: Call<S, P, Req>, ready: &mut S, request: P::Request) -> Self {
+    pub(crate) fn start(mut call: Call<S, P, Req>, ready: &mut S) -> Self {
         let now = call.ledger.course.started;
         let in_time = call.ledger.unwatched_deadline().is_none_or(|deadline| now < deadline);
         if !in_time {
             return Self { flight: None, call, waiting: None, race: None };
         }
         let race = call.start_race();
-        Self { flight: Some(call.send(Some(ready), request, now, None)), call, waiting: None, race }
-    }
-
-    /// Drives the attempts under way until one of them ends.
-    #[inline(always)]
-    fn poll_attempts(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Judged<P::Held>> {
-        let mut this = self.project();
-        if let Some(flight) = this.flight.as_mut().as_pin_mut()
-            && let Poll::Ready(judged) = this.call.poll_flight(flight, cx)
-        {
-            this.flight.set(None);
-            return Poll::Ready(judged);
-        }
-        match this.race {
-            Some(race) => this.call.poll_race(race, cx),
-            None => Poll::Pending,
-        }
+        Self { flight: call.send(ready, now, None), call, waiting: None, race }
     }
 
     /// Cancels any attempt that lost a race.
-    #[inline]
     fn end_race(self: Pin<&mut Self>, stop: Option<Stop>) {
         let mut this = self.project();
         if this.race.take().is_some() {
-            if this
-                .flight
-                .as_mut()
-                .as_pin_mut()
-                .is_some_and(|flight| flight.plan().permit.is_none())
-            {
-                this.call.ledger.record(None, Signal::Neutral);
+            if this.flight.is_some() && this.call.ledger.plan.permit.is_none() {
+                this.call.record(None, Signal::Neutral);
             }
             this.flight.set(None);
             if let (None, Some(hedge)) = (stop, &this.call.policy().hedge) {
@@ -95,7 +73,6 @@ where
         }
     }
 
-    #[inline(always)]
     fn finish(
         mut self: Pin<&mut Self>,
         result: Result<P::Held, Error>,
@@ -105,24 +82,39 @@ where
         self.project().call.finish(result, stop)
     }
 
-    #[inline(always)]
-    fn succeed(
+    /// Deals with an attempt that is over, and returns the call's result if there will be no other.
+    #[inline(never)]
+    fn land(
         mut self: Pin<&mut Self>,
         result: Result<P::Held, Error>,
-        sent_at: Moment,
-        permit: Option<Box<dyn Permit>>,
-    ) -> Result<P::Response, Error> {
+        Judged { failure, sent_at, permit }: Judged,
+    ) -> Option<Result<P::Response, Error>> {
+        if let Some(verdict) = failure {
+            return self.fail(result, verdict, sent_at, permit);
+        }
         self.as_mut().end_race(None);
         let call = self.project().call;
-        match result {
-            Ok(held) if call.config.protocol.is_open(&call.saved, &held) => {
+        Some(match result {
+            Ok(held) if call.protocol().is_open(&call.saved, &held) => {
                 Ok(call.leave_open(held, sent_at, permit))
             }
             result => {
-                call.ledger.record(permit, Signal::Healthy);
+                call.record(permit, Signal::Healthy);
                 call.finish(result, None)
             }
-        }
+        })
+    }
+
+    /// Drives all but the attempt in `flight`, until there is a result or something has changed.
+    #[inline(never)]
+    fn poll_others(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<P::Response, Error>>> {
+        let this = self.as_mut().project();
+        let Some(race) = this.race else { return self.poll_waiting(cx) };
+        let (result, judged) = ready!(this.call.poll_race(race, cx));
+        Poll::Ready(self.land(result, judged))
     }
 
     /// Deals with a failed attempt, and returns the call's result if there will be no other.
@@ -136,7 +128,7 @@ where
     ) -> Option<Result<P::Response, Error>> {
         let this = self.as_mut().project();
         let (ended, signal) = this.call.ledger.absorb(verdict, sent_at, last.is_ok());
-        this.call.ledger.record(permit, signal);
+        this.call.record(permit, signal);
         let racing =
             this.flight.is_some() || this.race.as_ref().is_some_and(|race| race.has_flights());
         if racing && ended.verdict.advice != Advice::Final {
@@ -174,7 +166,7 @@ where
         let Poll::Ready(launched) = this.call.poll_launch(&mut waiting.launch, cx) else {
             if let Ok(held) = &mut waiting.last {
                 // Only the launch decides when this wait ends.
-                let _ = this.call.config.protocol.poll_read(held, cx);
+                let _ = this.call.protocol().poll_read(held, cx);
             }
             return Poll::Pending;
         };
@@ -192,22 +184,27 @@ where
 impl<S, P, Req> Future for ResponseFuture<S, P, Req>
 where
     P: Replay<Req> + Judge<Req, S::Response>,
-    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
     type Output = Result<P::Response, Error>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         loop {
-            let result = if self.flight.is_none() && self.race.is_none() {
-                ready!(self.as_mut().poll_waiting(cx))
-            } else {
-                let Judged { result, failure, sent_at, permit } =
-                    ready!(self.as_mut().poll_attempts(cx));
-                let Some(verdict) = failure else {
-                    return Poll::Ready(self.succeed(result, sent_at, permit));
-                };
-                self.as_mut().fail(result, *verdict, sent_at, permit)
+            let mut this = self.as_mut().project();
+            let (call, alone) = (this.call, this.race.is_none());
+            let result = match this.flight.as_mut().as_pin_mut().map(|f| call.poll_flight(f, cx)) {
+                Some(Poll::Pending) if alone => return Poll::Pending,
+                Some(Poll::Ready(Ok(held))) if alone && call.is_plain_success(&held) => {
+                    this.flight.set(None);
+                    return Poll::Ready(Ok(call.finish_at_once(held)));
+                }
+                Some(Poll::Ready(result)) => {
+                    this.flight.set(None);
+                    let judged = call.ledger.plan.judged();
+                    self.as_mut().land(result, judged)
+                }
+                Some(Poll::Pending) | None => ready!(self.as_mut().poll_others(cx)),
             };
             if let Some(result) = result {
                 return Poll::Ready(result);

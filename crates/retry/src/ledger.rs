@@ -1,20 +1,20 @@
 //! One call's account: its course, and all who must hear of it. It does not depend on the
 //! request's type, so its box is reused and the call's future stays small.
 
-use std::{sync::Arc, thread::LocalKey};
+use std::thread::LocalKey;
 
 use tower_steady_core::{
     Outcome, Report, Safety, Stop, Verdict,
     layer::{
-        Child, Deadline, Enclosure, Moment, Permit, Pool, Pooled, Recycle, RetryBudget, Shared,
-        Signal,
-        handoff::{self, Keyed},
+        Child, Deadline, Enclosure, Moment, Permit, Pool, Pooled, Recycle, RetryBudget, Signal,
+        handoff::{Keyed, Watch},
     },
 };
 
 use crate::{
     Attempt, RetryPolicy,
     course::{Course, Ended, History},
+    flight::Plan,
     trace::Traced,
 };
 
@@ -27,11 +27,14 @@ pub(crate) struct Ledger {
     pub(crate) course: Course,
     pub(crate) enclosure: Enclosure,
     pub(crate) span: Traced,
-    budget: Option<Shared<dyn RetryBudget>>,
+    /// Of the attempt that is being sent or polled.
+    pub(crate) plan: Plan,
+    /// Whether a budget layer outside gave the call its budget.
+    pub(crate) budgeted: bool,
     child: Child,
     /// Attempts under way, which may apply if the call is cancelled.
     pub(crate) flying: u32,
-    is_open: bool,
+    pub(crate) is_open: bool,
     /// Whether a deadline layer is timing this call, so that no timer is needed here.
     watched: bool,
     /// Whether the enclosing work has been told that this call is retrying.
@@ -39,38 +42,32 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// Takes the outer layers' offers, and joins the enclosing work. `carries` checks the key.
-    #[inline]
-    pub(crate) fn open(
-        safety: Safety,
-        carries: impl FnOnce(&Keyed) -> bool,
-        fallback: &Shared<dyn RetryBudget>,
-    ) -> Pooled<Self> {
+    /// Takes the deadline and key layers' offers.
+    pub(crate) fn new(safety: Safety, budgeted: bool) -> Pooled<Self> {
         let mut pooled = Pooled::<Self>::default();
-        let (ledger, offers) = (&mut *pooled, handoff::take());
+        let (ledger, watch) = (&mut *pooled, Watch::take());
         let course = &mut ledger.course;
-        course.safety = safety;
-        course.keyed = offers.keyed;
-        course.keyed.take_if(|keyed| !carries(keyed));
-        course.started = offers.watch.map_or_else(Moment::now, |watch| watch.now);
+        (course.safety, course.keyed, course.history) = (safety, Keyed::take(), History::default());
+        course.started = watch.map_or_else(Moment::now, |watch| watch.now);
         course.deadline = Deadline::current();
-        course.own_deadline = offers.watch.is_some_and(|watch| watch.own_deadline);
-        ledger.watched = offers.watch.is_some();
-        ledger.budget = offers.budget.or_else(|| Some(fallback.clone()));
-        ledger.is_open = true;
+        course.own_deadline = watch.is_some() && course.deadline.is_some_and(Deadline::is_own);
+        (ledger.watched, ledger.budgeted) = (watch.is_some(), budgeted);
+        (ledger.flying, ledger.told_retrying) = (0, false);
         (ledger.child, ledger.enclosure) = Child::begin();
-        if safety != Safety::Read {
-            ledger.child.tell(|below| {
-                below.writes += 1;
-                below.unrepeatable += usize::from(!course.is_repeatable());
-            });
-        }
-        ledger.span = Traced::call(|| ledger.budget.as_ref()?.name(), course.key());
         pooled
     }
 
-    pub(crate) fn budget(&self) -> Arc<dyn RetryBudget> {
-        self.budget.as_ref().expect("set when the ledger was opened").to_arc()
+    /// Tells the enclosing work of the call, once its key has been checked.
+    #[inline]
+    pub(crate) fn open<'a>(&mut self, dependency: impl FnOnce() -> Option<&'a str>) {
+        self.is_open = true;
+        if self.course.safety != Safety::Read {
+            self.child.tell(|below| {
+                below.writes += 1;
+                below.unrepeatable += usize::from(!self.course.is_repeatable());
+            });
+        }
+        self.span = Traced::call(dependency, self.course.key());
     }
 
     #[inline]
@@ -99,13 +96,23 @@ impl Ledger {
         (attempt, timeout.or(self.unwatched_deadline()))
     }
 
-    /// Tells the budget how an attempt ended. The first has no permit.
+    /// Takes back the count of an attempt that could not be built.
     #[inline]
-    pub(crate) fn record(&self, permit: Option<Box<dyn Permit>>, signal: Signal) {
-        match (permit, &self.budget) {
-            (Some(permit), _) => permit.finish(signal),
-            (None, Some(budget)) => budget.record_call(self.course.started, signal),
-            (None, None) => {}
+    pub(crate) fn uncount_attempt(&mut self) {
+        self.course.history.attempts -= 1;
+        self.flying -= 1;
+    }
+
+    /// Tells the budget how an attempt ended. The first has no permit.
+    pub(crate) fn record(
+        &self,
+        budget: &dyn RetryBudget,
+        permit: Option<Box<dyn Permit>>,
+        signal: Signal,
+    ) {
+        match permit {
+            Some(permit) => permit.finish(signal),
+            None => budget.record_call(self.course.started, signal),
         }
     }
 
@@ -131,9 +138,25 @@ impl Ledger {
         }
     }
 
+    /// Records a first attempt's success and [closes](Self::close), in one step of the budget.
+    #[inline(always)]
+    pub(crate) fn close_at_once(&mut self, budget: &dyn RetryBudget, replayed: bool) -> Report {
+        let report = || Report::new(Outcome::Succeeded, 1, None);
+        self.is_open = false;
+        if self.span.is_on() {
+            self.span.finished(&report());
+        }
+        budget.record_success(self.course.started, replayed);
+        report()
+    }
+
     /// Ends the call. `stop` is `None` for a success.
-    #[inline]
-    pub(crate) fn close(&mut self, stop: Option<Stop>, replayed: bool) -> Report {
+    pub(crate) fn close(
+        &mut self,
+        budget: &dyn RetryBudget,
+        stop: Option<Stop>,
+        replayed: bool,
+    ) -> Report {
         let report = match stop {
             None => Report::new(Outcome::Succeeded, self.course.history.attempts, None),
             Some(stop) => self.stopped(stop),
@@ -144,7 +167,7 @@ impl Ledger {
         }
         self.is_open = false;
         self.span.finished(&report);
-        self.budget.iter().for_each(|budget| budget.record_end(&report, replayed));
+        budget.record_end(&report, replayed);
         report
     }
 
@@ -173,11 +196,8 @@ impl Recycle for Ledger {
 
     #[inline]
     fn clear(&mut self) {
-        if self.is_open {
-            self.close(Some(Stop::Cancelled), false);
-        }
-        (self.course.keyed, self.course.history) = (None, History::default());
-        (self.enclosure, self.child, self.budget) = Default::default();
-        (self.flying, self.told_retrying) = (0, false);
+        self.course.keyed = None;
+        self.plan.clear();
+        (self.enclosure, self.child) = Default::default();
     }
 }

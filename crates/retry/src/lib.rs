@@ -29,6 +29,7 @@ mod future;
 mod hedge;
 mod launch;
 mod ledger;
+mod origin;
 mod policy;
 mod protocol;
 mod race;

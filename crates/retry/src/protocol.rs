@@ -24,19 +24,17 @@ pub struct Attempt {
 pub trait Replay<Req> {
     /// The request as the inner service takes it.
     type Request;
-    /// What is kept to make it again.
+    /// What is kept to make each attempt from.
     type Saved;
 
-    /// Turns the caller's request into the first attempt's.
-    fn convert(&self, request: Req) -> Self::Request;
+    /// Takes in the caller's request, and says what a repeat would do.
+    fn save(&self, request: Req) -> (Self::Saved, Safety);
 
-    /// Keeps what later attempts need, and says what a repeat would do.
-    fn save(&self, request: &mut Self::Request) -> (Self::Saved, Safety);
+    /// Makes the request for `attempt`, just before it is sent. `None` if it was not kept whole,
+    /// which must never be so for the first.
+    fn build(&self, saved: &mut Self::Saved, attempt: Attempt) -> Option<Self::Request>;
 
-    /// Makes the same request again, or `None` if it was not kept whole.
-    fn rebuild(&self, saved: &mut Self::Saved) -> Option<Self::Request>;
-
-    /// Whether [`rebuild`](Self::rebuild) would succeed now.
+    /// Whether a request for another attempt could be built now.
     fn can_rebuild(&self, _saved: &Self::Saved) -> bool {
         true
     }
@@ -67,9 +65,6 @@ pub trait Replay<Req> {
             otel.status_code = Empty,
         )
     }
-
-    /// Writes the attempt's number and time into the request, just before it is sent.
-    fn stamp(&self, _saved: &mut Self::Saved, _request: &mut Self::Request, _attempt: Attempt) {}
 }
 
 /// How to judge the responses to a request type.

@@ -1,6 +1,8 @@
+use std::sync::Arc;
+
 use tower_steady_core::{
     Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Moment, Permit, Pooled, Signal},
+    layer::{Moment, Permit, Pooled, RetryBudget, Signal},
 };
 
 use crate::ledger::Ledger;
@@ -10,6 +12,7 @@ use crate::ledger::Ledger;
 #[derive(Debug)]
 pub struct Sequel {
     ledger: Pooled<Ledger>,
+    budget: Arc<dyn RetryBudget>,
     sent_at: Moment,
     replayed: bool,
     /// Whether the budget has yet to hear of the attempt.
@@ -20,6 +23,7 @@ pub struct Sequel {
 impl Sequel {
     pub(crate) fn new(
         mut ledger: Pooled<Ledger>,
+        budget: Arc<dyn RetryBudget>,
         sent_at: Moment,
         permit: Option<Box<dyn Permit>>,
         replayed: bool,
@@ -28,7 +32,7 @@ impl Sequel {
         ledger.flying += 1;
         // A stream must not keep a retry's place for as long as it lives.
         let unrecorded = permit.map(|permit| permit.finish(Signal::Healthy)).is_none();
-        Self { ledger, sent_at, replayed, unrecorded, ended: None }
+        Self { ledger, budget, sent_at, replayed, unrecorded, ended: None }
     }
 
     /// The call's report. Until there is a verdict, its outcome is unknown.
@@ -74,7 +78,7 @@ impl Sequel {
 
     fn record(&mut self, signal: Signal) {
         if std::mem::take(&mut self.unrecorded) {
-            self.ledger.record(None, signal);
+            self.ledger.record(&*self.budget, None, signal);
         }
     }
 
@@ -88,6 +92,12 @@ impl Sequel {
             None => Signal::Healthy,
         };
         self.record(signal);
-        self.ended = Some(self.ledger.close(stop, self.replayed));
+        self.ended = Some(self.ledger.close(&*self.budget, stop, self.replayed));
+    }
+}
+
+impl Drop for Sequel {
+    fn drop(&mut self) {
+        self.abandon();
     }
 }

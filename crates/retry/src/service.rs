@@ -7,16 +7,19 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tower::{Layer, Service};
 use tower_steady_core::{
     BoxError, ConfigError, Error, Stop,
-    layer::{RetryBudget, Shared, lock},
+    layer::{RetryBudget, handoff::BudgetOffer, lock},
 };
 
-use crate::{Cloned, Judge, Replay, ResponseFuture, RetryPolicy, call::Call, fallback::Fallback};
+use crate::{
+    Cloned, Judge, Replay, ResponseFuture, RetryPolicy, call::Call, fallback::Fallback,
+    origin::Origin,
+};
 
 #[derive(Debug)]
 pub(crate) struct Config<P> {
     pub(crate) protocol: P,
     pub(crate) policy: RetryPolicy,
-    pub(crate) fallback: Shared<dyn RetryBudget>,
+    pub(crate) fallback: Arc<dyn RetryBudget>,
     jitter: Mutex<SmallRng>,
 }
 
@@ -40,7 +43,7 @@ impl<P> Config<P> {
 /// The inner service must be `Clone`; put a `Buffer` around one that is not. With no budget layer
 /// outside it, the layer keeps to a default allowance of its own.
 #[derive(Debug)]
-pub struct RetryLayer<P>(Shared<Config<P>>);
+pub struct RetryLayer<P>(Arc<Config<P>>);
 
 impl<P> RetryLayer<P> {
     /// Retries by the default [`RetryPolicy`].
@@ -65,9 +68,9 @@ impl<P> RetryLayer<P> {
     }
 
     fn checked(protocol: P, policy: RetryPolicy) -> Self {
-        let fallback = Shared::<dyn RetryBudget>::new(Arc::new(Fallback::default()));
+        let fallback = Arc::new(Fallback::default());
         let jitter = Mutex::new(rand::make_rng());
-        Self(Shared::new(Arc::new(Config { protocol, policy, fallback, jitter })))
+        Self(Arc::new(Config { protocol, policy, fallback, jitter }))
     }
 }
 
@@ -83,11 +86,11 @@ impl<P> Clone for RetryLayer<P> {
     }
 }
 
-impl<S, P> Layer<S> for RetryLayer<P> {
+impl<S: Clone, P> Layer<S> for RetryLayer<P> {
     type Service = RetryService<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        RetryService { inner, config: self.0.clone() }
+        RetryService { origin: Origin::new(self.0.clone(), inner.clone()), inner, calls: 0 }
     }
 }
 
@@ -95,7 +98,45 @@ impl<S, P> Layer<S> for RetryLayer<P> {
 #[derive(Debug)]
 pub struct RetryService<S, P> {
     inner: S,
-    config: Shared<Config<P>>,
+    origin: Arc<Origin<S, P>>,
+    calls: u8,
+}
+
+impl<S, P> RetryService<S, P> {
+    /// The protocol.
+    pub fn protocol(&self) -> &P {
+        &self.origin.config.protocol
+    }
+}
+
+impl<S: Clone, P> RetryService<S, P> {
+    /// Takes any budget on offer into the origin, and says whether there was one.
+    #[inline(always)]
+    fn settle_origin(&mut self) -> bool {
+        // When threads share one count, it bounces between their caches and costs more than the
+        // rest of the stack. So a service that is called again moves to an origin of its own.
+        if self.calls < 2 {
+            self.calls += 1;
+            if self.calls == 2 {
+                self.move_origin();
+            }
+        }
+        let offer =
+            BudgetOffer::take(|budget| (!self.origin.holds(budget)).then(|| budget.clone()));
+        offer.map(|new| new.map(|budget| self.adopt(&budget))).is_some()
+    }
+
+    #[cold]
+    fn adopt(&mut self, budget: &Arc<dyn RetryBudget>) {
+        while !self.origin.adopts(budget) {
+            self.move_origin();
+        }
+    }
+
+    #[cold]
+    fn move_origin(&mut self) {
+        self.origin = Origin::new(self.origin.config.clone(), self.inner.clone());
+    }
 }
 
 impl<S, P, Req> Service<Req> for RetryService<S, P>
@@ -114,14 +155,13 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
-        let mut request = self.config.protocol.convert(request);
-        let call = Call::begin(self.inner.clone(), self.config.lend(), &mut request);
-        ResponseFuture::start(call, &mut self.inner, request)
+        let budgeted = self.settle_origin();
+        ResponseFuture::start(Call::begin(self.origin.clone(), budgeted, request), &mut self.inner)
     }
 }
 
 impl<S: Clone, P> Clone for RetryService<S, P> {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), config: self.config.clone() }
+        Self { inner: self.inner.clone(), origin: self.origin.clone(), calls: 0 }
     }
 }

@@ -1,7 +1,7 @@
 //! The spans of a call and of its attempts. They never hold a key, a payload or an error's text.
 
 use tower_steady_core::{Advice, Effect, IdempotencyKey, Report, Verdict};
-use tracing::{Level, Span, field};
+use tracing::{Level, Span, field, span::Entered};
 
 /// A span, boxed so that a call with no subscriber carries one empty word for it.
 #[derive(Debug, Default)]
@@ -34,7 +34,7 @@ impl Traced {
     }
 
     /// A child of this span, if there is one.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn attempt(
         &self,
         key: Option<&IdempotencyKey>,
@@ -48,15 +48,19 @@ impl Traced {
         attempt
     }
 
+    #[inline]
+    pub(crate) fn is_on(&self) -> bool {
+        self.0.is_some()
+    }
+
     #[inline(always)]
-    pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _entered = self.0.as_deref().map(Span::enter);
-        work()
+    pub(crate) fn enter(&self) -> Option<Entered<'_>> {
+        self.0.as_deref().map(Span::enter)
     }
 
     /// Closes an attempt's span.
-    #[inline]
-    pub(crate) fn judged(&mut self, verdict: &Verdict, describe: impl FnOnce(&Span) -> bool) {
+    #[inline(never)]
+    pub(crate) fn judged(&mut self, verdict: Verdict, describe: impl FnOnce(&Span) -> bool) {
         let Some(span) = self.0.take() else { return };
         let named = describe(&span);
         if verdict.effect != Effect::Succeeded {
@@ -72,7 +76,6 @@ impl Traced {
     }
 
     /// Closes a call's span.
-    #[inline]
     pub(crate) fn finished(&mut self, report: &Report) {
         let Some(span) = self.0.take() else { return };
         span.record("outcome", report.outcome.as_str())

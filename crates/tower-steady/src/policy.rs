@@ -8,14 +8,14 @@ use http::HeaderName;
 use tower_steady_budget::{Budget, BudgetLayer};
 use tower_steady_core::{ConfigError, Safety};
 use tower_steady_deadline::DeadlineLayer;
-use tower_steady_http::{Classifier, Http, Route, Rules};
+use tower_steady_http::{Classifier, Http, Route, Rules, Unpack};
 use tower_steady_idempotency::IdempotencyKeyLayer;
 use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
 
 pub use self::retrier::Retrier;
 #[cfg(feature = "service-config")]
 pub use self::service_config::{ServiceConfig, ServiceConfigError};
-use crate::Stack;
+use crate::{Stack, stack::Layers};
 
 /// What you know of one HTTP or gRPC dependency. See the [crate's example](crate).
 ///
@@ -188,21 +188,27 @@ impl Policy {
         self.check()?;
         #[cfg(feature = "service-config")]
         self.apply_service_config()?;
-        let budget = self.budget.unwrap_or_default().or_named(&self.rules.name);
         self.rules.dedupes = self.dedupe_window.is_some();
         self.rules.makes_keys = self.rules.dedupes;
-        let http = Http::new(self.rules)?;
+        self.layers(Unpack, Unpack, Http::new(self.rules.clone())?).map(Stack)
+    }
 
-        let deadline = deadline_layer(self.deadline, budget.clone());
-        let key = IdempotencyKeyLayer::new(http.clone());
-        let retry = RetryLayer::with_policy(http.clone(), self.retry)?;
-        Ok(Stack {
-            deadline: deadline.covering(http),
-            key: self.dedupe_window.into_iter().fold(key, IdempotencyKeyLayer::dedupe_window),
-            retry: self.seed.into_iter().fold(retry, RetryLayer::seeded),
-            budget_layer: BudgetLayer::new(budget.clone()),
-            budget,
-        })
+    /// The four layers, with these adapters.
+    fn layers<C, K, P>(
+        &self,
+        cover: C,
+        stamp: K,
+        protocol: P,
+    ) -> Result<Layers<C, K, P>, ConfigError> {
+        let deadline = self.deadline.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
+        let key = IdempotencyKeyLayer::new(stamp);
+        let retry = RetryLayer::with_policy(protocol, self.retry.clone())?;
+        Ok((
+            deadline.covering(cover),
+            self.dedupe_window.into_iter().fold(key, IdempotencyKeyLayer::dedupe_window),
+            BudgetLayer::new(self.budget.clone().unwrap_or_default().or_named(&self.rules.name)),
+            self.seed.into_iter().fold(retry, RetryLayer::seeded),
+        ))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -223,9 +229,4 @@ impl Policy {
         let problem = format_args!("({longest:?}) is longer than `dedupe_window` ({window:?})");
         ConfigError::check(longest <= window, "deadline", problem)
     }
-}
-
-fn deadline_layer(limit: Option<Duration>, counter: Budget) -> DeadlineLayer {
-    let layer = limit.map_or_else(DeadlineLayer::default, DeadlineLayer::new);
-    layer.on_refusal(move |report| counter.count_refused(report))
 }

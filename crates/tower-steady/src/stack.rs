@@ -4,19 +4,38 @@ use bytes::Bytes;
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt, util::Ready};
 use tower_steady_budget::{Budget, BudgetLayer, BudgetService};
-use tower_steady_core::{BoxError, Error};
-use tower_steady_deadline::{DeadlineLayer, DeadlineService};
-use tower_steady_http::{Body, Buffered, Http, Timed};
+use tower_steady_core::{BoxError, Error, layer::carry};
+use tower_steady_deadline::{DeadlineLayer, DeadlineService, ResponseFuture};
+use tower_steady_http::{Body, Buffered, Http, Prepared, Timed, Unpack};
 use tower_steady_idempotency::{IdempotencyKeyLayer, IdempotencyKeyService};
 use tower_steady_retry::{RetryLayer, RetryService};
 
-type Layers<S> =
-    DeadlineService<IdempotencyKeyService<BudgetService<RetryService<S, Http>>, Http>, Http>;
+/// The four layers, with the adapters of the deadline, the key and retries.
+pub(crate) type Layers<C, K, P> =
+    (DeadlineLayer<C>, IdempotencyKeyLayer<K>, BudgetLayer, RetryLayer<P>);
+
+type Services<S, C, K, P> =
+    DeadlineService<IdempotencyKeyService<BudgetService<RetryService<S, P>>, K>, C>;
+
+/// Calls services that are ready. The budget counts a call that is refused before it sees it.
+#[inline(always)]
+pub(crate) fn call<S, C, K, P, Req, F>(
+    services: &mut Services<S, C, K, P>,
+    request: Req,
+) -> ResponseFuture<F, C>
+where
+    Services<S, C, K, P>: Service<Req, Future = ResponseFuture<F, C>>,
+{
+    let count = |future: &ResponseFuture<F, C>, services: &Services<S, C, K, P>| {
+        future.refusal().inspect(|report| services.get_ref().get_ref().count_refused(report));
+    };
+    carry(services.call(request), |future| count(future, services)).0
+}
 
 /// The transport `S` inside a [`Stack`]: a `Service` for requests with any body. Clones are cheap,
 /// and share one budget.
 #[derive(Clone, Debug)]
-pub struct Steady<S>(Layers<S>);
+pub struct Steady<S>(Services<S, Unpack, Unpack, Http>);
 
 impl<S> Steady<S> {
     /// Makes one call on a clone of the service, which suits a client in shared state.
@@ -50,16 +69,17 @@ where
 {
     type Response = Response<ResponseBody<R>>;
     type Error = Error;
-    type Future = <Layers<S> as Service<Request<B>>>::Future;
+    type Future = <Services<S, Unpack, Unpack, Http> as Service<Prepared>>::Future;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Service::<Request<B>>::poll_ready(&mut self.0, cx)
+        Service::<Prepared>::poll_ready(&mut self.0, cx)
     }
 
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        self.0.call(request)
+        let request = self.0.get_ref().get_ref().get_ref().protocol().prepare(request);
+        call(&mut self.0, request)
     }
 }
 
@@ -73,31 +93,26 @@ pub type ResponseBody<B> = Timed<Buffered<B>>;
 /// Put signing and authentication between it and the transport, so that they run for each attempt,
 /// and anything that follows redirects outside it.
 #[derive(Clone, Debug)]
-pub struct Stack {
-    pub(crate) deadline: DeadlineLayer<Http>,
-    pub(crate) key: IdempotencyKeyLayer<Http>,
-    pub(crate) budget: Budget,
-    pub(crate) budget_layer: BudgetLayer,
-    pub(crate) retry: RetryLayer<Http>,
-}
+pub struct Stack(pub(crate) Layers<Unpack, Unpack, Http>);
 
 impl Stack {
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
-        &self.budget
+        self.0.2.budget()
     }
 
     #[cfg(feature = "settings")]
     pub(crate) fn with_budget(&self, budget: Budget) -> Self {
-        Self { budget_layer: BudgetLayer::new(budget.clone()), budget, ..self.clone() }
+        let (deadline, key, _, retry) = self.0.clone();
+        Self((deadline, key, BudgetLayer::new(budget), retry))
     }
 }
 
-impl<S> Layer<S> for Stack {
+impl<S: Clone> Layer<S> for Stack {
     type Service = Steady<S>;
 
     fn layer(&self, transport: S) -> Steady<S> {
-        Steady((&self.deadline, &self.key, &self.budget_layer, &self.retry).layer(transport))
+        Steady(self.0.layer(transport))
     }
 }
 

@@ -23,7 +23,7 @@ impl Stack {
     /// let ledger = LedgerClient::new(stack.tonic(channel));
     /// # Ok(()) }
     /// ```
-    pub fn tonic<S>(&self, channel: S) -> SteadyChannel<S> {
+    pub fn tonic<S: Clone>(&self, channel: S) -> SteadyChannel<S> {
         TonicLayer::new(self).layer(channel)
     }
 }

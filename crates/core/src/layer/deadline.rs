@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::{
     Moment,
     moment::nanos,
-    slot::{Loan, peek, slot},
+    slot::{Loan, Slot, slot},
 };
 use crate::TimedOut;
 
@@ -11,13 +11,14 @@ slot!(Option<Deadline> = None);
 
 const IDLE: u64 = 1 << 63;
 const EXPIRED: u64 = 1 << 62;
+const OWN: u64 = 1 << 61;
 
 /// When a call must be over. It is two words, so that it travels in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
     /// The moment itself.
     pub at: Moment,
-    /// The limit in nanoseconds, under the two flags.
+    /// The limit in nanoseconds, under the three flags.
     terms: u64,
 }
 
@@ -37,7 +38,7 @@ impl Deadline {
     /// How long it was when it was set.
     #[inline]
     pub fn limit(self) -> Duration {
-        Duration::from_nanos(self.terms & !(IDLE | EXPIRED))
+        Duration::from_nanos(self.terms & !(IDLE | EXPIRED | OWN))
     }
 
     /// Whether it is [a limit on silence](Self::idle).
@@ -46,27 +47,46 @@ impl Deadline {
         self.terms & IDLE != 0
     }
 
+    /// Marks it as the dependency's own, and not a caller's shorter one.
+    #[inline]
+    pub fn own(self) -> Self {
+        Self { terms: self.terms | OWN, ..self }
+    }
+
+    /// Whether running out of it speaks of the dependency's health.
+    #[inline]
+    pub fn is_own(self) -> bool {
+        self.terms & OWN != 0
+    }
+
     /// Marks it for one last poll after its moment, in which a retry layer gives its report.
     pub fn expired(self) -> Self {
         Self { terms: self.terms | EXPIRED, ..self }
     }
 
+    /// Whether it is [so marked](Self::expired).
+    #[inline]
+    pub fn is_expired(self) -> bool {
+        self.terms & EXPIRED != 0
+    }
+
     /// Whether this is the last poll that the deadline in scope allows.
     #[inline]
     pub fn has_expired() -> bool {
-        Self::current().is_some_and(|deadline| deadline.terms & EXPIRED != 0)
+        Self::current().is_some_and(Self::is_expired)
     }
 
     /// The deadline in scope.
     #[inline]
     pub fn current() -> Option<Self> {
-        peek()
+        Option::<Self>::with(|deadline| *deadline)
     }
 
     /// The deadline in scope, if it binds calls to other dependencies.
     #[inline]
     pub fn inherited() -> Option<Self> {
-        Self::current().filter(|deadline| !deadline.is_idle())
+        let deadline = Self::current().filter(|deadline| !deadline.is_idle())?;
+        Some(Self { terms: deadline.terms & !(EXPIRED | OWN), ..deadline })
     }
 
     /// Whichever of the two ends first.
@@ -83,7 +103,9 @@ impl Deadline {
     /// Puts `deadline` in scope while `work` runs.
     #[inline(always)]
     pub fn scope<R>(deadline: Option<Self>, work: impl FnOnce() -> R) -> R {
-        let _loan = Loan::new(deadline);
-        work()
+        let loan = Loan::new(deadline);
+        let result = work();
+        loan.end();
+        result
     }
 }

@@ -85,12 +85,12 @@ impl Frame {
     /// The innermost frame. A retry layer's is only made now that something needs it.
     #[inline]
     pub(crate) fn current() -> Option<Arc<Self>> {
-        let Enclosure { mut frame, unborn } = Enclosure::default().exchange();
-        if unborn {
-            frame = Some(Self::attempt(frame));
-        }
-        Enclosure { frame: frame.clone(), unborn: false }.exchange();
-        frame
+        Enclosure::with(|Enclosure { frame, unborn }| {
+            if mem::take(unborn) {
+                *frame = Some(Self::attempt(frame.take()));
+            }
+            frame.clone()
+        })
     }
 
     pub(crate) fn below(&self) -> Below {
@@ -156,7 +156,7 @@ impl Enclosure {
     pub fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
         let loan = Loan::new(mem::take(self));
         let result = work();
-        *self = loan.end();
+        mem::forget(mem::replace(self, loan.end()));
         result
     }
 

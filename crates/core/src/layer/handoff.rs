@@ -1,31 +1,49 @@
-//! What the outer layers hand to the retry layer.
+//! What the outer layers hand to the retry layer: a [`Watch`], a [`Keyed`] and a budget.
 //!
-//! An offer is a [`Loan`](super::Loan) of an optional [`Watch`], [`Keyed`] or budget. It stands only during the offering layer's `call`, and the first retry layer that this
+//! An offer stands only during the offering layer's `call`, and the first retry layer that this
 //! `call` reaches takes it. So one dependency's key or budget cannot reach a client nested inside
 //! it, and a layer that defers its inner `call` cuts the offer off instead of misdirecting it.
 
-use std::time::Duration;
+use std::{
+    mem::{self, ManuallyDrop},
+    sync::Arc,
+    thread::LocalKey,
+    time::Duration,
+};
 
 use super::{
-    Moment, RetryBudget, Shared,
-    slot::{Slot, peek, slot},
+    Moment, Pool, Pooled, Recycle, RetryBudget,
+    slot::{Slot, slot},
 };
 use crate::IdempotencyKey;
 
 slot!(Option<Watch> = None);
-slot!(Option<Keyed> = None);
-slot!(Option<Shared<dyn RetryBudget>> = None);
+slot!(Option<Pooled<Keyed>> = None);
+slot!(Handle = None);
+slot!(Standing = Standing(false));
 
-/// A deadline layer's word that it is timing the call.
+/// A deadline layer's word that it is timing the call. It is offered as a [`Loan`](super::Loan).
 #[derive(Clone, Copy, Debug)]
 pub struct Watch {
     /// The present, which saves reading the clock again.
     pub now: Moment,
-    /// Whether the deadline is the dependency's own, and not a caller's shorter one.
-    pub own_deadline: bool,
 }
 
-/// A key layer's word that the request carries a key.
+impl Watch {
+    /// The standing offer, left in place.
+    #[inline(always)]
+    pub fn peek() -> Option<Self> {
+        Option::<Self>::with(|watch| *watch)
+    }
+
+    /// Takes the standing offer.
+    #[inline(always)]
+    pub fn take() -> Option<Self> {
+        None.exchange()
+    }
+}
+
+/// A key layer's word that the request carries a key. It is offered as a [`Loan`](super::Loan).
 #[derive(Debug)]
 pub struct Keyed {
     /// The key.
@@ -34,25 +52,84 @@ pub struct Keyed {
     pub window: Option<Duration>,
 }
 
-/// The standing watch, left in place.
-#[inline(always)]
-pub fn watch() -> Option<Watch> {
-    peek()
+impl Keyed {
+    /// An offer of `key`.
+    #[inline(always)]
+    pub fn new(key: IdempotencyKey, window: Option<Duration>) -> Pooled<Self> {
+        let mut keyed = Pooled::default();
+        *keyed = Self { key, window };
+        keyed
+    }
+
+    /// Takes the standing offer.
+    #[inline(always)]
+    pub fn take() -> Option<Pooled<Self>> {
+        None.exchange()
+    }
 }
 
-/// Every standing offer.
+impl Default for Keyed {
+    fn default() -> Self {
+        Self { key: IdempotencyKey::random(), window: None }
+    }
+}
+
+thread_local! {
+    static SPARE: Pool<Keyed> = const { Pool::new(Vec::new()) };
+}
+
+impl Recycle for Keyed {
+    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
+
+    #[inline]
+    fn clear(&mut self) {}
+}
+
+type Handle = Option<Arc<dyn RetryBudget>>;
+
+/// Whether the budget in the slot has yet to be taken.
+#[derive(Debug, Default)]
+struct Standing(bool);
+
+/// Offers a budget until it is ended, or dropped by a panic.
+///
+/// The handle itself moves into the offer and back, since a clone would have every thread write
+/// to one count on every call.
 #[derive(Debug)]
-pub struct Offers {
-    /// From a deadline layer.
-    pub watch: Option<Watch>,
-    /// From a key layer.
-    pub keyed: Option<Keyed>,
-    /// From a budget layer.
-    pub budget: Option<Shared<dyn RetryBudget>>,
+pub struct BudgetOffer<'a> {
+    home: &'a mut Handle,
+    outer: Handle,
+    outer_standing: Standing,
 }
 
-/// Takes every standing offer.
-#[inline(always)]
-pub fn take() -> Offers {
-    Offers { watch: None.exchange(), keyed: None.exchange(), budget: None.exchange() }
+impl<'a> BudgetOffer<'a> {
+    /// Offers the budget in `home`.
+    #[inline(always)]
+    pub fn new(home: &'a mut Handle) -> Self {
+        Self { outer: home.take().exchange(), outer_standing: Standing(true).exchange(), home }
+    }
+
+    /// Takes the standing offer, if there is one, and shows it to `look`, which must not panic.
+    #[inline(always)]
+    pub fn take<R>(look: impl FnOnce(&Arc<dyn RetryBudget>) -> R) -> Option<R> {
+        Standing(false).exchange().0.then(|| Handle::with(|budget| budget.as_ref().map(look)))?
+    }
+
+    /// Ends the offer, and says whether it was taken.
+    #[inline(always)]
+    pub fn end(self) -> bool {
+        ManuallyDrop::new(self).withdraw()
+    }
+
+    #[inline(always)]
+    fn withdraw(&mut self) -> bool {
+        *self.home = self.outer.take().exchange();
+        !mem::take(&mut self.outer_standing).exchange().0
+    }
+}
+
+impl Drop for BudgetOffer<'_> {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
 }

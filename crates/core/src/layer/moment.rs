@@ -7,8 +7,8 @@ use std::{
 
 use tokio::time::Instant;
 
-/// The longest wait, which stands for any that is longer: thirty years, in nanoseconds.
-const FOREVER: u64 = 30 * 365 * 86_400 * 1_000_000_000;
+/// The longest wait, which stands for any that is longer: thirty years, in seconds.
+const FOREVER: u64 = 30 * 365 * 86_400;
 
 /// Any instant will do. It lies mid-range, since a paused clock can be behind it.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -22,7 +22,12 @@ pub fn later(from: Instant, wait: Duration) -> Instant {
 
 #[inline]
 pub(super) fn nanos(duration: Duration) -> u64 {
-    duration.as_nanos().min(FOREVER.into()) as u64
+    nanos_within(duration, FOREVER)
+}
+
+#[inline]
+fn nanos_within(duration: Duration, seconds: u64) -> u64 {
+    duration.as_secs().min(seconds) * 1_000_000_000 + u64::from(duration.subsec_nanos())
 }
 
 /// An instant of tokio's clock in one word, whose arithmetic is inlined and never panics.
@@ -59,10 +64,10 @@ impl Default for Moment {
 impl From<Instant> for Moment {
     #[inline]
     fn from(instant: Instant) -> Self {
-        let ticks = |span: Duration| span.as_nanos().min(AT_EPOCH.into()) as u64;
-        Self::from_ticks(match instant.into_std().checked_duration_since(EPOCH.into_std()) {
-            Some(since) => AT_EPOCH + ticks(since),
-            None => AT_EPOCH - ticks(*EPOCH - instant),
+        let epoch = *EPOCH;
+        Self::from_ticks(match instant.into_std().checked_duration_since(epoch.into_std()) {
+            Some(since) => AT_EPOCH + nanos_within(since, 4 * FOREVER),
+            None => AT_EPOCH - nanos(epoch - instant),
         })
     }
 }

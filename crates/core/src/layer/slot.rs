@@ -5,14 +5,23 @@ use std::{
     mem::{self, ManuallyDrop},
 };
 
-/// A type with a slot of its own.
+/// A type with a slot of its own. Each is one or two words, so that it moves in registers.
 pub trait Slot: Default {
     /// Puts `self` in the slot, and returns what was there.
     fn exchange(self) -> Self;
+
+    /// Shows `look` the value in the slot. It must not panic, or run code of a user's.
+    #[inline(always)]
+    fn with<R>(look: impl FnOnce(&mut Self) -> R) -> R {
+        let mut value = ManuallyDrop::new(Self::default().exchange());
+        let seen = look(&mut value);
+        mem::forget(ManuallyDrop::into_inner(value).exchange());
+        seen
+    }
 }
 
-/// Keeps a value in its slot until dropped, even by a panic. It must not outlive the `call` or
-/// `poll` that made it.
+/// Keeps a value in its slot until it is ended, or dropped by a panic. It must not outlive the
+/// `call` or `poll` that made it.
 ///
 /// It is a guard, and not a function that takes a closure, because a request that passes through
 /// a closure is copied on the way.
@@ -30,7 +39,7 @@ impl<T: Slot> Loan<T> {
         Self { outer: value.exchange(), thread_bound: PhantomData }
     }
 
-    /// Ends the loan, and returns what is left in the slot.
+    /// Ends the loan, and returns what is left in the slot. Unlike a drop, this is always inlined.
     #[inline(always)]
     pub fn end(self) -> T {
         mem::take(&mut ManuallyDrop::new(self).outer).exchange()
@@ -38,7 +47,7 @@ impl<T: Slot> Loan<T> {
 }
 
 impl<T: Slot> Drop for Loan<T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         mem::take(&mut self.outer).exchange();
     }
@@ -53,24 +62,19 @@ macro_rules! slot {
         const _: () = {
             use std::{cell::Cell, mem::ManuallyDrop};
             thread_local! {
-                static SLOT: Cell<ManuallyDrop<$type>> = const { Cell::new(ManuallyDrop::new($empty)) };
+                static SLOT: Cell<ManuallyDrop<$type>> =
+                    const { Cell::new(ManuallyDrop::new($empty)) };
             }
             impl $crate::layer::slot::Slot for $type {
                 #[inline(always)]
                 fn exchange(self) -> Self {
                     let value = ManuallyDrop::new(self);
-                    ManuallyDrop::into_inner(SLOT.with(|slot| slot.replace(value)))
+                    // Unlike `with`, this is inlined across crates.
+                    let old = SLOT.try_with(|slot| slot.replace(value));
+                    ManuallyDrop::into_inner(old.expect("it has no destructor"))
                 }
             }
         };
     };
 }
 pub(super) use slot;
-
-/// Reads a slot without changing it.
-#[inline(always)]
-pub(super) fn peek<T: Slot + Copy>() -> T {
-    let value = T::default().exchange();
-    value.exchange();
-    value
-}

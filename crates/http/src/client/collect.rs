@@ -11,7 +11,7 @@ pub(super) const CUT: Verdict = Verdict::unknown().transient();
 /// How much of this call's response to collect.
 #[inline]
 pub(super) fn limit(rules: &Rules, saved: &Saved) -> Option<usize> {
-    let limit = saved.route.and_then(|route| rules.routes[route].collect_up_to);
+    let limit = saved.facts.route.and_then(|route| rules.routes[route].collect_up_to);
     let limit = limit.or(rules.collect_up_to)?;
     // The rest of an open request may be waiting on this response.
     let endless = saved.head.extensions.get::<CallOptions>().is_some_and(|call| call.endless);

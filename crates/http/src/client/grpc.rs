@@ -1,20 +1,20 @@
 //! The rules for a call whose content type is gRPC. It is judged by its final `grpc-status`.
 
-use std::time::Duration;
-
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Moment};
 use tower_steady_retry::Attempt;
 
 use super::{
-    CallOptions, Reply, Rules, collect, judge,
+    CallOptions, Reply, Rules, collect,
+    facts::Facts,
+    judge,
     replay::{less_margin, time_to_announce},
     status, transport,
 };
 use crate::{
     Buffered, Problem,
     body::SavedBody,
-    headers::{self, GRPC_ATTEMPTS, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT},
+    headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT},
 };
 
 pub(crate) const OK: u8 = 0;
@@ -58,13 +58,6 @@ fn status_for(code: u8) -> StatusCode {
     }
 }
 
-/// The timeout that the caller put on a gRPC request.
-#[inline]
-pub(super) fn callers_timeout(headers: &HeaderMap) -> Option<Duration> {
-    headers::is_grpc(headers)
-        .then(|| headers::parse_grpc_timeout(headers::text(headers, GRPC_TIMEOUT)?))?
-}
-
 /// The fields that end a response, if they have arrived.
 pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
     let (status, head) = (response.status(), response.headers());
@@ -89,18 +82,14 @@ pub(super) struct Rpc {
 
 impl Rpc {
     #[inline]
-    pub(super) fn of<B>(request: &Request<B>, rules: &Rules, route: Option<usize>) -> Option<Self> {
-        headers::is_grpc(request.headers()).then(|| {
-            let declared = route.is_some_and(|route| rules.routes[route].keyed == Some(true));
-            let endless =
-                request.extensions().get::<CallOptions>().is_some_and(|call| call.endless);
-            let keyed = declared && request.headers().contains_key(&rules.key_header);
-            Self { route, keyed, announces_time: !endless, echo_from: None }
-        })
+    pub(super) fn new(facts: &Facts, rules: &Rules, options: Option<&CallOptions>) -> Self {
+        let route = facts.route;
+        let keyed = facts.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
+        let announces_time = !options.is_some_and(|call| call.endless);
+        Self { route, keyed, announces_time, echo_from: None }
     }
 
-    pub(super) fn stamp(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
-        headers::set(headers, GRPC_ATTEMPTS, Some(attempt.earlier).filter(|&earlier| earlier > 0));
+    pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
         if let Some(time) = time_to_announce(attempt).filter(|_| self.announces_time) {
             headers::set(headers, GRPC_TIMEOUT, Some(headers::grpc_timeout_value(time)));
             // A server's own dependencies give up a margin ahead of it. A hedge's predecessor may

@@ -1,6 +1,6 @@
 use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version,
-    uri::{Authority, PathAndQuery},
+    uri::{Authority, PathAndQuery, Scheme},
 };
 
 /// A buffer that one huge head grew past this is not kept for the next.
@@ -15,7 +15,8 @@ pub(super) struct SavedHead {
     pub(super) method: Method,
     pub(super) extensions: Extensions,
     version: Version,
-    /// The URI, and then each header's name and value.
+    scheme: Option<Scheme>,
+    /// The rest of the URI, and then each header's name and value.
     text: Vec<u8>,
     uri_length: usize,
     fields: Vec<Field>,
@@ -28,36 +29,24 @@ struct Field {
 }
 
 impl SavedHead {
+    /// Copies all but the headers, which follow one by one.
     #[inline]
-    pub(super) fn copy<B>(&mut self, request: &Request<B>) {
-        self.method = request.method().clone();
-        self.version = request.version();
-        self.extensions = request.extensions().clone();
-        self.copy_text(request.uri(), request.headers());
+    pub(super) fn start<B>(&mut self, request: &Request<B>) {
+        let uri = request.uri();
+        (self.method, self.version) = (request.method().clone(), request.version());
+        (self.scheme, self.extensions) = (uri.scheme().cloned(), request.extensions().clone());
+        self.text.extend_from_slice(uri.authority().map_or("", Authority::as_str).as_bytes());
+        self.text
+            .extend_from_slice(uri.path_and_query().map_or("", PathAndQuery::as_str).as_bytes());
+        self.uri_length = self.text.len();
     }
 
-    fn copy_text(&mut self, uri: &Uri, headers: &HeaderMap) {
-        if let Some(scheme) = uri.scheme_str() {
-            self.text.extend_from_slice(scheme.as_bytes());
-            self.text.extend_from_slice(b"://");
-        }
-        for part in
-            [uri.authority().map(Authority::as_str), uri.path_and_query().map(PathAndQuery::as_str)]
-        {
-            self.text.extend_from_slice(part.unwrap_or_default().as_bytes());
-        }
-        self.uri_length = self.text.len();
-        for (name, value) in headers {
-            let (name, sensitive, value) =
-                (name.as_str().as_bytes(), value.is_sensitive(), value.as_bytes());
-            self.text.extend_from_slice(name);
-            self.text.extend_from_slice(value);
-            self.fields.push(Field {
-                name_length: name.len(),
-                value_length: value.len(),
-                sensitive,
-            });
-        }
+    #[inline(always)]
+    pub(super) fn push(&mut self, name: &str, value: &HeaderValue) {
+        let (name_length, value_length) = (name.len(), value.len());
+        self.fields.push(Field { name_length, value_length, sensitive: value.is_sensitive() });
+        self.text.extend_from_slice(name.as_bytes());
+        self.text.extend_from_slice(value.as_bytes());
     }
 
     #[inline]
@@ -72,7 +61,7 @@ impl SavedHead {
 
     /// Each header's name, its value, and whether that is sensitive.
     #[inline]
-    pub(super) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8], bool)> {
+    fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8], bool)> {
         let mut text = &self.text[self.uri_length..];
         self.fields.iter().map(move |field| {
             let (name, rest) = text.split_at(field.name_length);
@@ -89,11 +78,15 @@ impl SavedHead {
     }
 
     pub(super) fn uri(&self) -> Option<Uri> {
-        Uri::try_from(&self.text[..self.uri_length]).ok()
+        let start = self
+            .scheme
+            .as_ref()
+            .map_or([&[][..]; 2], |scheme| [scheme.as_str().as_bytes(), b"://"]);
+        Uri::try_from([start[0], start[1], &self.text[..self.uri_length]].concat()).ok()
     }
 
     pub(super) fn headers(&self) -> Option<HeaderMap> {
-        let mut headers = HeaderMap::new();
+        let mut headers = HeaderMap::try_with_capacity(self.fields.len() + 2).unwrap_or_default();
         for (name, value, sensitive) in self.fields() {
             let mut value = HeaderValue::from_bytes(value).ok()?;
             value.set_sensitive(sensitive);
@@ -138,7 +131,8 @@ mod tests {
                 .body(())
                 .unwrap();
             let mut saved = SavedHead::default();
-            saved.copy(&request);
+            saved.start(&request);
+            request.headers().iter().for_each(|(name, value)| saved.push(name.as_str(), value));
 
             let rebuilt = saved.rebuild(()).unwrap();
             assert_eq!(format!("{rebuilt:?}"), format!("{request:?}"));

@@ -6,13 +6,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Extensions, HeaderMap, Request, Response};
+use http::{Extensions, HeaderMap, Response};
 use tower_steady_core::{BoxError, Effect, Error, Outcome, Report, Verdict};
 use tower_steady_retry::{Judge, Sequel};
 
 use super::{
-    Http, Reply, Rules, Watch, collect, grpc, hint, outcome::PLAIN_SUCCESS, replay::Saved, status,
-    transport,
+    Http, Reply, Rules, Watch, collect, grpc, hint, outcome::PLAIN_SUCCESS, replay::Savable,
+    status, transport,
 };
 use crate::{Buffered, headers};
 
@@ -21,9 +21,8 @@ use crate::{Buffered, headers};
 const READ_LIMIT: usize = 64 << 10;
 const READ_TIME: Duration = Duration::from_secs(1);
 
-impl<B, R> Judge<Request<B>, Response<R>> for Http
+impl<Req: Savable, R> Judge<Req, Response<R>> for Http
 where
-    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
 {
     type Held = Response<Buffered<R>>;
@@ -45,7 +44,7 @@ where
         }
         let needs_body = status::is_failure(response.status())
             && (self.rules.classifiers.iter().any(|classifier| classifier.reads_body)
-                || self.is_keyed(saved)
+                || saved.facts.has_key
                     && status::may_explain_key(response.status(), response.headers()));
         (response.map(Buffered::new), needs_body.then_some(READ_TIME))
     }
@@ -65,7 +64,7 @@ where
             Ok(reply) if !status::is_failure(reply.status) => Verdict::succeeded(),
             Ok(reply) => {
                 let usual = status::advice(reply.status, reply.headers);
-                status::classify(reply, usual, &self.rules, self.is_keyed(saved))
+                status::classify(reply, usual, &self.rules, saved.facts.has_key)
             }
             Err(error) => transport::classify(error, &saved.body),
         });
@@ -76,7 +75,7 @@ where
 
     #[inline]
     fn is_replay(&self, held: &Self::Held) -> bool {
-        held.headers().contains_key(headers::IDEMPOTENT_REPLAYED)
+        headers::has(held.headers(), &headers::IDEMPOTENT_REPLAYED)
             && headers::says(held.headers(), headers::IDEMPOTENT_REPLAYED, "true")
     }
 
@@ -147,10 +146,4 @@ pub(super) fn heed_server(mut verdict: Verdict, headers: &HeaderMap) -> Verdict 
 #[inline]
 pub(super) fn heed_inner(verdict: Verdict, extensions: &Extensions) -> Verdict {
     extensions.get().map_or(verdict, |inner| verdict.heeding(inner))
-}
-
-impl Http {
-    fn is_keyed(&self, saved: &Saved) -> bool {
-        saved.head.get(&self.rules.key_header).is_some()
-    }
 }

@@ -1,6 +1,7 @@
 //! The client's side: what the four layers need to know of HTTP.
 
 mod collect;
+mod facts;
 pub(crate) mod grpc;
 mod head;
 mod hint;
@@ -8,6 +9,7 @@ mod judge;
 mod options;
 mod outcome;
 mod prepare;
+mod prepared;
 mod replay;
 mod rules;
 mod status;
@@ -18,6 +20,7 @@ mod transport;
 pub use options::CallOptions;
 pub use outcome::OutcomeExt;
 pub(crate) use outcome::{UNJUDGED, reported};
+pub use prepared::{Prepared, Unpack};
 pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;
 pub(crate) use tail::Watch;

@@ -1,13 +1,16 @@
 //! What the deadline and key layers do to an HTTP request.
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use tower_steady_core::{BoxError, IdempotencyKey, layer::next_key};
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
 use tower_steady_idempotency::Stamp;
 
-use super::{CallOptions, Http, grpc};
-use crate::{Body, Timed, headers};
+use super::{CallOptions, Http, Rules, facts::Facts};
+use crate::{
+    Body, Timed,
+    headers::{self, GRPC_TIMEOUT, IDEMPOTENCY_KEY},
+};
 
 impl<B> Cover<Request<B>> for Http
 where
@@ -15,21 +18,11 @@ where
 {
     type Request = Request<Body>;
 
-    #[inline(always)]
+    #[inline]
     fn prepare(&self, request: Request<B>, terms: &mut Terms) -> Request<Body> {
-        terms.dependency =
-            self.rules.route(&request).and_then(|route| route.deadline).or(terms.dependency);
-        if let Some(options) = request.extensions().get::<CallOptions>() {
-            (terms.caller, terms.head_only) = (options.deadline, options.endless);
-        }
-        if let Some(timeout) = grpc::callers_timeout(request.headers()) {
-            terms.caller = Some(timeout.min(terms.caller.unwrap_or(timeout)));
-        }
-        request.map(|body| {
-            let mut body = Body::new(body);
-            body.watch(|| terms.watch_upload());
-            body
-        })
+        let mut request = request.map(Body::new);
+        set_terms(&Facts::of(&request, &self.rules), &mut request, terms);
+        request
     }
 }
 
@@ -43,33 +36,60 @@ impl<B: http_body::Body> CoverResponse<Response<B>> for Http {
 }
 
 impl<B> Stamp<Request<B>> for Http {
-    #[inline]
     fn stamp(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
-        let rules = &*self.rules;
-        let declared = rules
-            .route(request)
-            .and_then(|route| rules.declared(request, route, |route| route.keyed, false));
-        // Every gRPC call is a POST, and a server dedupes only some of its methods.
-        let declared = declared.or_else(|| headers::is_grpc(request.headers()).then_some(false));
-        // Most requests have no key yet, and a scan of the names finds that sooner than hashing does.
-        if request.headers().keys().any(|name| name == rules.key_header) {
-            // A malformed header goes as the caller wrote it, and makes nothing safe to repeat.
-            let key = headers::read_key(request.headers(), &rules.key_header).ok()?;
-            return key.filter(|_| declared != Some(false));
-        }
-        let options = request.extensions().get::<CallOptions>();
-        let key = match options.and_then(|options| options.key.as_ref()) {
-            Some(key) => key.clone(),
-            None if rules.makes_keys && declared.unwrap_or(!request.method().is_idempotent()) => {
-                let (name, method) = (rules.name.as_bytes(), request.method().as_str().as_bytes());
-                match options.and_then(|options| options.step.as_deref()) {
-                    Some(step) => next_key(&[name, step.as_bytes()]),
-                    None => next_key(&[name, method, request.uri().path().as_bytes()]),
-                }
-            }
-            None => return None,
-        };
-        request.headers_mut().try_insert(&rules.key_header, headers::key_value(&key)).ok()?;
-        (declared != Some(false)).then_some(key)
+        stamp(&self.rules, &Facts::of(request, &self.rules), request, |_| ())
     }
+}
+
+#[inline]
+pub(super) fn set_terms(facts: &Facts, request: &mut Request<Body>, terms: &mut Terms) {
+    terms.dependency = facts.route_deadline.or(terms.dependency);
+    if let Some(options) = request.extensions().get::<CallOptions>() {
+        (terms.caller, terms.head_only) = (options.deadline, options.endless);
+    }
+    if facts.grpc
+        && facts.has_attempt_headers
+        && let Some(text) = headers::text(request.headers(), GRPC_TIMEOUT)
+        && let Some(timeout) = headers::parse_grpc_timeout(text)
+    {
+        terms.caller = Some(timeout.min(terms.caller.unwrap_or(timeout)));
+    }
+    request.body_mut().watch(|| terms.watch_upload());
+}
+
+/// Gives the request a key if it needs one, which `added` is shown, and returns any that the
+/// dependency may honour.
+#[inline(always)]
+pub(super) fn stamp<B>(
+    rules: &Rules,
+    facts: &Facts,
+    request: &mut Request<B>,
+    added: impl FnOnce(&HeaderValue),
+) -> Option<IdempotencyKey> {
+    let declared = facts.route.and_then(|route| rules.declared(request, route, |r| r.keyed, false));
+    // Every gRPC call is a POST, and a server dedupes only some of its methods.
+    let declared = declared.or(facts.grpc.then_some(false));
+    // A malformed header goes as the caller wrote it, and makes nothing safe to repeat.
+    let callers = |name| headers::read_key(request.headers(), name).ok().flatten();
+    if facts.has_key {
+        return callers(&rules.key_header).filter(|_| declared != Some(false));
+    }
+    let options = request.extensions().get::<CallOptions>();
+    let key = match options.and_then(|options| options.key.as_ref()) {
+        // A proxy's caller need not know what this dependency calls the header.
+        _ if facts.has_standard_key && rules.makes_keys => callers(&IDEMPOTENCY_KEY)?,
+        Some(key) => key.clone(),
+        None if rules.makes_keys && declared.unwrap_or(!request.method().is_idempotent()) => {
+            let (name, method) = (rules.name.as_bytes(), request.method().as_str().as_bytes());
+            match options.and_then(|options| options.step.as_deref()) {
+                Some(step) => next_key(&[name, step.as_bytes()]),
+                None => next_key(&[name, method, request.uri().path().as_bytes()]),
+            }
+        }
+        None => return None,
+    };
+    let value = headers::key_value(&key);
+    added(&value);
+    request.headers_mut().try_insert(&rules.key_header, value).ok()?;
+    (declared != Some(false)).then_some(key)
 }

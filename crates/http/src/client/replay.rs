@@ -1,6 +1,6 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{any::Any, fmt, thread::LocalKey, time::Duration};
+use std::{fmt, thread::LocalKey, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -14,20 +14,108 @@ use tower_steady_core::{
 use tower_steady_retry::{Attempt, Replay, RetryPolicy};
 use tracing::Span;
 
-use super::{CallOptions, Http, grpc::Rpc, head::SavedHead};
+use super::{
+    CallOptions, Http, Prepared, Rules, facts::Facts, grpc::Rpc, head::SavedHead, prepare,
+};
 use crate::{
     Body,
     body::SavedBody,
-    headers::{self, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT},
+    headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT},
 };
 
 /// A request, kept for later attempts.
 #[derive(Default)]
 pub struct Saved {
+    /// The caller's own, until it goes as the first attempt.
+    pub(super) first: Option<Request<Body>>,
     pub(super) head: SavedHead,
     pub(super) body: SavedBody,
-    pub(super) route: Option<usize>,
+    pub(super) facts: Facts,
     pub(super) rpc: Option<Rpc>,
+    /// Whether it was keyed here, so that no layer can have changed the key since.
+    stamped: bool,
+    /// That key, until the key layer takes it.
+    pub(super) key: Option<IdempotencyKey>,
+}
+
+impl Saved {
+    #[inline(always)]
+    pub(super) fn holding<B>(request: Request<B>) -> Pooled<Self>
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let mut saved = Pooled::<Self>::default();
+        saved.first.get_or_insert_with(|| request.map(Body::new));
+        saved
+    }
+
+    /// Reads and copies the head, and gives the request its key if `stamp` says so.
+    pub(super) fn read(&mut self, rules: &Rules, stamp: bool) {
+        let Self { first: Some(request), head, facts, .. } = self else { return };
+        head.start(request);
+        facts.read(request, rules, |name, value| head.push(name, value));
+        self.stamped = stamp;
+        if stamp {
+            let mut added = false;
+            self.key = prepare::stamp(rules, facts, request, |value| {
+                head.push(rules.key_header.as_str(), value);
+                added = true;
+            });
+            facts.has_key |= added;
+        }
+    }
+
+    /// Starts keeping the body, and says what a repeat would do.
+    fn finish(&mut self, rules: &Rules) -> Safety {
+        let Self { first: Some(request), facts, .. } = self else { return Safety::Write };
+        let options = request.extensions().get::<CallOptions>();
+        self.rpc = facts.grpc.then(|| Rpc::new(facts, rules, options));
+        let declared =
+            || rules.declared(request, facts.route?, |route| route.safety, Safety::Write);
+        let safety = options.and_then(|options| options.safety).or_else(declared);
+        self.body = request.body_mut().save(&rules.quota);
+        safety.unwrap_or_else(|| match request.method() {
+            method if method.is_safe() => Safety::Read,
+            method if method.is_idempotent() => Safety::Repeatable,
+            _ if rules.honours_preconditions && applies_once(request.headers()) => {
+                Safety::Repeatable
+            }
+            _ => Safety::Write,
+        })
+    }
+
+    /// Writes the attempt's number and time into `first`, having rebuilt it if it has gone.
+    fn make_ready(&mut self, rules: &Rules, attempt: Attempt) -> Option<()> {
+        let request = match &mut self.first {
+            Some(first) => first,
+            gone => gone.insert(self.head.rebuild(self.body.replay()?)?),
+        };
+        let headers = request.headers_mut();
+        // A forwarded request holds its own caller's figures.
+        if self.facts.has_attempt_headers {
+            headers.remove(REQUEST_TIMEOUT_MS);
+            headers.remove(RETRY_ATTEMPT);
+            self.rpc.inspect(|_| drop(headers.remove(GRPC_ATTEMPTS)));
+        }
+        let counter = match &mut self.rpc {
+            Some(rpc) => {
+                rpc.announce_time(headers, attempt);
+                GRPC_ATTEMPTS
+            }
+            None if rules.internal => {
+                if let Some(time) = time_to_announce(attempt) {
+                    let millis = u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1);
+                    headers::set(headers, REQUEST_TIMEOUT_MS, Some(millis));
+                }
+                RETRY_ATTEMPT
+            }
+            None => return Some(()),
+        };
+        if attempt.earlier > 0 {
+            headers::set(headers, counter, Some(attempt.earlier));
+        }
+        Some(())
+    }
 }
 
 thread_local! {
@@ -39,6 +127,7 @@ impl Recycle for Saved {
 
     #[inline]
     fn clear(&mut self) {
+        (self.first, self.key) = (None, None);
         self.head.clear();
         self.body = SavedBody::default();
     }
@@ -50,53 +139,45 @@ impl fmt::Debug for Saved {
     }
 }
 
-impl<B> Replay<Request<B>> for Http
+/// A request that [`Http`] can retry: any `http::Request`, or one that it has prepared.
+pub trait Savable {
+    fn prepared(self, rules: &Rules) -> Prepared;
+}
+
+impl Savable for Prepared {
+    #[inline(always)]
+    fn prepared(self, _: &Rules) -> Self {
+        self
+    }
+}
+
+impl<B> Savable for Request<B>
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
+    #[inline]
+    fn prepared(self, rules: &Rules) -> Prepared {
+        let mut saved = Saved::holding(self);
+        saved.read(rules, false);
+        Prepared(saved)
+    }
+}
+
+impl<Req: Savable> Replay<Req> for Http {
     type Request = Request<Body>;
     type Saved = Pooled<Saved>;
 
-    #[inline(always)]
-    fn convert(&self, request: Request<B>) -> Request<Body> {
-        // Inside a deadline layer it is ours already, and mapping it would copy the head twice.
-        let mut request = Some(request);
-        let ours = <dyn Any>::downcast_mut::<Option<Request<Body>>>(&mut request);
-        match ours.and_then(|ours| ours.take_if(|request| request.body().is_between_frames())) {
-            Some(ours) => ours,
-            None => request.expect("it was not taken").map(Body::new),
-        }
-    }
-
     #[inline]
-    fn save(&self, request: &mut Request<Body>) -> (Self::Saved, Safety) {
-        let route = self.rules.route_index(request);
-        let per_call = request.extensions().get::<CallOptions>().and_then(|options| options.safety);
-        let declared = || {
-            self.rules.declared(
-                request,
-                &self.rules.routes[route?],
-                |route| route.safety,
-                Safety::Write,
-            )
-        };
-        let safety = per_call.or_else(declared).unwrap_or_else(|| {
-            let conditional = self.rules.honours_preconditions && applies_once(request.headers());
-            match request.method() {
-                method if method.is_safe() => Safety::Read,
-                method if method.is_idempotent() || conditional => Safety::Repeatable,
-                _ => Safety::Write,
-            }
-        });
-        let mut saved = Pooled::<Saved>::default();
-        saved.head.copy(request);
-        saved.body = request.body_mut().save(&self.rules.quota);
-        (saved.route, saved.rpc) = (route, Rpc::of(request, &self.rules, route));
+    fn save(&self, request: Req) -> (Self::Saved, Safety) {
+        let Prepared(mut saved) = request.prepared(&self.rules);
+        let safety = saved.finish(&self.rules);
         (saved, safety)
     }
 
-    fn rebuild(&self, saved: &mut Self::Saved) -> Option<Request<Body>> {
-        saved.head.rebuild(saved.body.replay()?)
+    #[inline(always)]
+    fn build(&self, saved: &mut Self::Saved, attempt: Attempt) -> Option<Request<Body>> {
+        saved.make_ready(&self.rules, attempt)?;
+        saved.first.take()
     }
 
     fn can_rebuild(&self, saved: &Self::Saved) -> bool {
@@ -111,41 +192,18 @@ where
     fn carries(&self, saved: &Self::Saved, key: &IdempotencyKey) -> bool {
         let name = &self.rules.key_header;
         let quoted = || headers::read_key(&saved.head.headers()?, name).ok()?;
-        saved.head.get(name) == Some(key.as_bytes()) || quoted().as_ref() == Some(key)
+        saved.stamped
+            || saved.head.get(name) == Some(key.as_bytes())
+            || quoted().as_ref() == Some(key)
     }
 
     #[inline]
     fn policy(&self, saved: &Self::Saved) -> Option<&RetryPolicy> {
-        self.rules.routes[saved.route?].retry.as_ref()
+        self.rules.routes[saved.facts.route?].retry.as_ref()
     }
 
     fn span(&self, saved: &Self::Saved, earlier: u32) -> Span {
         super::trace::attempt(&saved.head, saved.rpc.is_some(), earlier)
-    }
-
-    #[inline]
-    fn stamp(&self, saved: &mut Self::Saved, request: &mut Request<Body>, attempt: Attempt) {
-        if let Some(rpc) = &mut saved.rpc {
-            rpc.stamp(request.headers_mut(), attempt);
-        }
-        if self.rules.internal && saved.rpc.is_none() {
-            let millis = time_to_announce(attempt)
-                .map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1));
-            headers::set(request.headers_mut(), REQUEST_TIMEOUT_MS, millis);
-            headers::set(
-                request.headers_mut(),
-                RETRY_ATTEMPT,
-                Some(attempt.earlier).filter(|&earlier| earlier > 0),
-            );
-        } else if saved
-            .head
-            .fields()
-            .any(|(name, ..)| matches!(name, b"request-timeout-ms" | b"retry-attempt"))
-        {
-            // A forwarded request holds its own caller's figures. The scan is cheaper than hashing.
-            request.headers_mut().remove(REQUEST_TIMEOUT_MS);
-            request.headers_mut().remove(RETRY_ATTEMPT);
-        }
     }
 }
 

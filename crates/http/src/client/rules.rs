@@ -110,22 +110,17 @@ impl Rules {
             .map(|(index, _)| index)
     }
 
-    #[inline]
-    pub(super) fn route<B>(&self, request: &Request<B>) -> Option<&Route> {
-        self.routes.get(self.route_index(request)?)
-    }
-
     /// What the request's `route` declares in `field`. If it is silent, a wider route's `caution`
     /// still holds: giving one path a deadline must not make its writes safe to repeat.
     pub(super) fn declared<B, T: Copy + PartialEq>(
         &self,
         request: &Request<B>,
-        route: &Route,
+        route: usize,
         field: impl Fn(&Route) -> Option<T>,
         caution: T,
     ) -> Option<T> {
         let warns = |wider: &Route| field(wider) == Some(caution) && wider.matches(request);
-        field(route).or_else(|| self.routes.iter().any(warns).then_some(caution))
+        field(&self.routes[route]).or_else(|| self.routes.iter().any(warns).then_some(caution))
     }
 }
 

@@ -12,8 +12,8 @@ fn call(limit: Option<Duration>) -> (Course, Moment) {
     (Course { history, ..course }, started)
 }
 
-fn keyed(window: Duration) -> Option<Keyed> {
-    Some(Keyed { key: IdempotencyKey::random(), window: Some(window) })
+fn keyed(window: Duration) -> Option<Pooled<Keyed>> {
+    Some(Keyed::new(IdempotencyKey::random(), Some(window)))
 }
 
 fn ended(verdict: Verdict, sent_at: Moment) -> Ended {

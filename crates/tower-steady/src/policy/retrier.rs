@@ -1,16 +1,18 @@
 use std::sync::{Arc, Mutex};
 
 use tower::{Layer, ServiceExt, service_fn};
-use tower_steady_budget::{Budget, BudgetLayer};
+use tower_steady_budget::Budget;
 use tower_steady_core::{
     BoxError, ConfigError, Error, IdempotencyKey, Reported, Safety, Verdict,
     layer::{lock, next_key},
 };
-use tower_steady_deadline::DeadlineLayer;
-use tower_steady_idempotency::{IdempotencyKeyLayer, Stamp};
-use tower_steady_retry::{Cloned, RetryLayer};
+use tower_steady_deadline::Plain;
+use tower_steady_http::Rules;
+use tower_steady_idempotency::Stamp;
+use tower_steady_retry::Cloned;
 
-use super::{Policy, deadline_layer};
+use super::Policy;
+use crate::stack::{self, Layers};
 
 /// The four layers around an async closure, for work that is no `Service`. Its clones share one
 /// budget.
@@ -40,10 +42,7 @@ use super::{Policy, deadline_layer};
 pub struct Retrier {
     name: Arc<str>,
     safety: Safety,
-    deadline: DeadlineLayer,
-    key: IdempotencyKeyLayer<OwnKey>,
-    budget: Budget,
-    retry: RetryLayer<Cloned<Call, (), Reported<()>>>,
+    layers: Layers<Plain, OwnKey, Cloned<Call, (), Reported<()>>>,
 }
 
 type Call = (IdempotencyKey, Safety);
@@ -70,20 +69,16 @@ impl Policy {
         self,
         classify: impl Fn(&Error) -> Option<Verdict> + Send + Sync + 'static,
     ) -> Result<Retrier, ConfigError> {
-        let budget = self.clone().build()?.budget().clone();
+        self.check()?;
+        let Rules { classifiers, routes, .. } = &self.rules;
+        let http_only = "applies only to HTTP and gRPC, and not to a retrier";
+        ConfigError::check(classifiers.is_empty(), "classifier", http_only)?;
+        ConfigError::check(routes.is_empty(), "route", http_only)?;
         let protocol = Cloned::new()
             .safety(|&(_, safety): &Call| safety)
             .classify(move |result| classify(result.err()?));
-        let key = IdempotencyKeyLayer::new(OwnKey);
-        let retry = RetryLayer::with_policy(protocol.reported(), self.retry)?;
-        Ok(Retrier {
-            name: self.rules.name.into(),
-            safety: Safety::Write,
-            deadline: deadline_layer(self.deadline, budget.clone()),
-            key: self.dedupe_window.into_iter().fold(key, IdempotencyKeyLayer::dedupe_window),
-            budget,
-            retry: self.seed.into_iter().fold(retry, RetryLayer::seeded),
-        })
+        let layers = self.layers(Plain, OwnKey, protocol.reported())?;
+        Ok(Retrier { name: self.rules.name.into(), safety: Safety::Write, layers })
     }
 }
 
@@ -96,7 +91,7 @@ impl Retrier {
 
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
-        &self.budget
+        self.layers.2.budget()
     }
 
     /// Calls `work` for each attempt, always with the same key. The key is random, unless an
@@ -131,9 +126,8 @@ impl Retrier {
             let attempt = lock(&work)(key);
             async { attempt.await.map(|done| *lock(&value) = Some(done)).map_err(Error::new) }
         });
-        let layers =
-            (&self.deadline, &self.key, BudgetLayer::new(self.budget.clone()), &self.retry);
-        let report = layers.layer(attempt).oneshot((key, self.safety)).await?.report;
+        let mut services = self.layers.layer(attempt);
+        let report = stack::call(services.ready().await?, (key, self.safety)).await?.report;
         let response = lock(&value).take().expect("an attempt succeeded");
         Ok(Reported { response, report })
     }
