@@ -33,15 +33,7 @@ const END: u8 = 0xff;
 impl RecordId {
     /// The record of `key`, as used by the tenant `scope`.
     pub fn new(namespace: &str, scope: impl AsRef<[u8]>, key: &IdempotencyKey) -> Self {
-        let pieces = [namespace.as_bytes(), key.as_bytes(), scope.as_ref()];
-        let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 2;
-        // Filled in place, which saves an allocation on every request.
-        let mut parts: Arc<[u8]> = iter::repeat_n(END, length).collect();
-        let (bytes, mut at) = (Arc::make_mut(&mut parts), 0);
-        for piece in pieces {
-            bytes[at..][..piece.len()].copy_from_slice(piece);
-            at += piece.len() + 1;
-        }
+        let parts = joined([namespace.as_bytes(), &[END], key.as_bytes(), &[END], scope.as_ref()]);
         Self { digest: digest(&parts), parts }
     }
 
@@ -77,9 +69,27 @@ impl RecordId {
         self.split().2
     }
 
+    #[inline]
+    pub(crate) fn shared(&self) -> Arc<[u8]> {
+        self.parts.clone()
+    }
+
     fn split(&self) -> (&str, &str, &[u8]) {
         split(&self.parts).expect("made from three parts")
     }
+}
+
+/// Fills its one allocation in place.
+#[inline]
+pub(crate) fn joined<const N: usize>(pieces: [&[u8]; N]) -> Arc<[u8]> {
+    let length = pieces.iter().map(|piece| piece.len()).sum();
+    let mut whole: Arc<[u8]> = iter::repeat_n(0, length).collect();
+    let (bytes, mut at) = (Arc::make_mut(&mut whole), 0);
+    for piece in pieces {
+        bytes[at..][..piece.len()].copy_from_slice(piece);
+        at += piece.len();
+    }
+    whole
 }
 
 fn split(bytes: &[u8]) -> Option<(&str, &str, &[u8])> {

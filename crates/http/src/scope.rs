@@ -1,8 +1,10 @@
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use http::request::Parts;
+use smallvec::SmallVec;
 
-type Tenant = dyn Fn(&Parts) -> Option<Cow<'_, [u8]>> + Send + Sync;
+type Tenant = SmallVec<[u8; 64]>;
+type Find = dyn Fn(&Parts) -> Option<Tenant> + Send + Sync;
 
 /// Finds the tenant that a request's key belongs to, so that no tenant can fetch another's reply
 /// or share its child keys.
@@ -11,19 +13,19 @@ type Tenant = dyn Fn(&Parts) -> Option<Cow<'_, [u8]>> + Send + Sync;
 /// retry. The dedupe layer stores it, so use an account's id and never its credential; that layer
 /// answers 401 to a request without one.
 #[derive(Clone)]
-pub struct Scope(Arc<Tenant>);
+pub struct Scope(Arc<Find>);
 
 impl Scope {
     /// The request extension `T`, which an authentication layer has set.
     pub fn from_extension<T: AsRef<[u8]> + Send + Sync + 'static>() -> Self {
-        Self(Arc::new(|head| Some(head.extensions.get::<T>()?.as_ref().into())))
+        Self(Arc::new(|head| Some(Tenant::from_slice(head.extensions.get::<T>()?.as_ref()))))
     }
 
     /// Whatever `tenant` makes of the request's head.
     pub fn from_fn<T: AsRef<[u8]>>(
         tenant: impl Fn(&Parts) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(move |head| Some(tenant(head)?.as_ref().to_vec().into())))
+        Self(Arc::new(move |head| Some(Tenant::from_slice(tenant(head)?.as_ref()))))
     }
 
     /// One scope for all: any caller who knows a key and its request may have the reply.
@@ -31,7 +33,7 @@ impl Scope {
         Self::from_fn(|_| Some(""))
     }
 
-    pub(crate) fn tenant<'a>(&self, head: &'a Parts) -> Option<Cow<'a, [u8]>> {
+    pub(crate) fn tenant(&self, head: &Parts) -> Option<Tenant> {
         (self.0)(head)
     }
 }

@@ -1,3 +1,5 @@
+mod row;
+
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, hash_map},
@@ -15,13 +17,12 @@ use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
 use tower_steady_core::layer::lock;
 
+use self::row::{Row, Time};
 use crate::{
     Listing, Record, RecordId, State, Store, StoreError,
     store::{Fence, Records},
 };
 
-/// What a record costs in the tables, besides its id and data.
-const OVERHEAD: usize = 256;
 /// Threads seldom meet on one lock, and a table that grows holds up only a part of the keys.
 const SHARDS: usize = 32;
 
@@ -54,31 +55,9 @@ struct Used {
 
 #[derive(Default)]
 struct Table {
-    rows: HashMap<[u8; 16], Box<Row>>,
+    rows: HashMap<[u8; 16], Row>,
     /// When to look at each finished row. It may have been replaced since.
-    expiries: BinaryHeap<Reverse<(Duration, [u8; 16])>>,
-}
-
-/// Its record holds points in time: `ttl` is when it runs out, and `age` when it was claimed.
-struct Row {
-    id: RecordId,
-    record: Record,
-}
-
-impl Row {
-    fn read(&self, now: Duration) -> Option<Record> {
-        let Record { ttl: until, age: claimed, .. } = self.record;
-        let (ttl, age) = (until.saturating_sub(now), now.saturating_sub(claimed));
-        self.is_live(now).then(|| Record { ttl, age, ..self.record.clone() })
-    }
-
-    fn is_live(&self, now: Duration) -> bool {
-        self.record.state == State::Running || self.record.ttl > now
-    }
-
-    fn size(&self) -> usize {
-        OVERHEAD + self.id.as_bytes().len() + self.record.data.len()
-    }
+    expiries: BinaryHeap<Reverse<(Time, [u8; 16])>>,
 }
 
 impl Used {
@@ -89,26 +68,13 @@ impl Used {
 }
 
 impl Table {
-    fn read(&self, id: &RecordId, now: impl FnOnce() -> Duration) -> Option<Record> {
-        self.rows.get(id.digest())?.read(now())
-    }
-
-    /// The record as a row holds it.
-    fn schedule(
-        &mut self,
-        id: &RecordId,
-        record: &Record,
-        claimed: Duration,
-        now: Duration,
-    ) -> Record {
-        let until = now.saturating_add(record.ttl);
-        if record.state != State::Running {
+    fn schedule(&mut self, id: &RecordId, state: State, until: Time) {
+        if state != State::Running {
             self.expiries.push(Reverse((until, *id.digest())));
         }
-        Record { ttl: until, age: claimed, ..record.clone() }
     }
 
-    fn sweep(&mut self, limit: usize, now: Duration, used: &Used) -> usize {
+    fn sweep(&mut self, limit: usize, now: Time, used: &Used) -> usize {
         let mut swept = 0;
         while let Some(&Reverse((until, digest))) = self.expiries.peek()
             && until <= now
@@ -149,8 +115,8 @@ impl MemoryStore {
         self.len() == 0
     }
 
-    fn clock(&self) -> Duration {
-        self.0.epoch.0.elapsed()
+    fn clock(&self) -> Time {
+        self.0.epoch.0.elapsed().as_nanos() as Time
     }
 
     fn table(&self, id: &RecordId) -> MutexGuard<'_, Table> {
@@ -173,12 +139,12 @@ impl MemoryStore {
         loop {
             let mut table = self.table(id);
             let now = self.clock();
-            if let Some(found) = table.read(id, || now) {
+            if let Some(found) = table.rows.get(id.digest()).and_then(|row| row.read(now)) {
                 return Ok(Some(found));
             }
             if self.reserve() {
-                let row =
-                    Box::new(Row { id: id.clone(), record: table.schedule(id, record, now, now) });
+                let row = Row::new(id, record, now);
+                table.schedule(id, row.state, row.until);
                 self.0.used.bytes.fetch_add(row.size(), Relaxed);
                 if let Some(expired) = table.rows.insert(*id.digest(), row) {
                     self.0.used.remove(&expired);
@@ -193,28 +159,29 @@ impl MemoryStore {
     }
 
     pub(crate) fn swap_now(&self, id: &RecordId, fence: Fence, next: Option<&Record>) -> bool {
-        let mut table = self.table(id);
         let now = self.clock();
-        let passes =
-            |held: &&Record| held.token == fence.token && (!fence.lapsed || held.ttl <= now);
-        let held = table.rows.get(id.digest()).map(|row| &row.record).filter(passes);
-        let Some(claimed) = held.map(|held| held.age) else { return false };
-        let next = next.map(|next| table.schedule(id, next, claimed, now));
-        if let hash_map::Entry::Occupied(mut row) = table.rows.entry(*id.digest()) {
-            match next {
-                Some(next) => {
-                    let growth = next.data.len().wrapping_sub(row.get().record.data.len());
-                    self.0.used.bytes.fetch_add(growth, Relaxed);
-                    row.get_mut().record = next;
-                }
-                None => self.0.used.remove(&row.remove()),
-            }
+        let next = next.map(|next| Row::new(id, next, now));
+        let mut table = self.table(id);
+        let hash_map::Entry::Occupied(mut held) = table.rows.entry(*id.digest()) else {
+            return false;
+        };
+        if held.get().token != fence.token || (fence.lapsed && held.get().until > now) {
+            return false;
         }
+        let Some(mut next) = next else {
+            self.0.used.remove(&held.remove());
+            return true;
+        };
+        let (state, until) = (next.state, next.until);
+        next.claimed = held.get().claimed;
+        self.0.used.bytes.fetch_add(next.size().wrapping_sub(held.get().size()), Relaxed);
+        held.insert(next);
+        table.schedule(id, state, until);
         true
     }
 
     pub(crate) fn get_now(&self, id: &RecordId) -> Option<Record> {
-        self.table(id).read(id, || self.clock())
+        self.table(id).rows.get(id.digest())?.read(self.clock())
     }
 
     fn sweep_now(&self, limit: usize) -> usize {
@@ -253,11 +220,11 @@ impl Store for MemoryStore {
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
         let page = move |shard: &Shard| {
             let (table, now) = (lock(&shard.0), self.clock());
-            let rows = table.rows.values().filter(|row| {
-                (listing == Listing::All || row.record.state == State::Running)
-                    && row.id.namespace() == namespace
+            let wanted = |row: &&Row| listing == Listing::All || row.state == State::Running;
+            let rows = table.rows.values().filter(wanted).filter_map(|row| {
+                Some((row.id().filter(|id| id.namespace() == namespace)?, row.read(now)?))
             });
-            rows.filter_map(|row| Some((row.id.clone(), row.read(now)?))).collect::<Vec<_>>()
+            rows.collect::<Vec<_>>()
         };
         stream::iter(self.0.shards.iter().flat_map(page)).map(Ok).boxed()
     }
@@ -267,7 +234,7 @@ impl Store for MemoryStore {
     }
 
     async fn now(&self) -> Result<SystemTime, StoreError> {
-        Ok(self.0.epoch.1 + self.clock())
+        Ok(self.0.epoch.1 + Duration::from_nanos(self.clock()))
     }
 }
 
