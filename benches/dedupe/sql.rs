@@ -74,8 +74,9 @@ pub(crate) fn commit_counter(folder: &tempfile::TempDir) -> impl Fn() -> u64 {
 
 /// The usual design at its leanest: no fingerprint, no fencing, no renewal.
 async fn three_commits(pool: PgPool) -> Router {
-    const KEYS: &str = "CREATE TABLE keys (key TEXT PRIMARY KEY, expires TIMESTAMPTZ, reply BYTEA);
-        CREATE INDEX ON keys (expires)";
+    const KEYS: &str = "CREATE TABLE IF NOT EXISTS keys
+        (key TEXT PRIMARY KEY, expires TIMESTAMPTZ, reply BYTEA);
+        CREATE INDEX IF NOT EXISTS expiry ON keys (expires)";
     const CLAIM: &str = "INSERT INTO keys VALUES ($1, now() + '30 s') ON CONFLICT DO NOTHING";
     const COMPLETE: &str = "UPDATE keys SET expires = now() + '1 day', reply = $2 WHERE key = $1";
     pool.execute(KEYS).await.unwrap();
@@ -94,10 +95,13 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
     let (pool, store) = new_postgres(url, "throughput").await;
     let writer = pool.clone();
     let bare = Router::new().route("/charges", post(async move |_: Bytes| write_charge!(&writer)));
-    let apps = [bare.with_state(()), three_commits(pool.clone()).await, on_postgres(&store)];
+    let unpinged = pool.options().clone().test_before_acquire(false);
+    let unpinged = unpinged.connect_lazy_with((*pool.connect_options()).clone());
+    let (three, unpinged) = (three_commits(pool.clone()).await, three_commits(unpinged).await);
+    let apps = [bare.with_state(()), three, on_postgres(&store), unpinged];
     for (clients, requests) in [(1, 200), (16, 480)] {
         let load = Load::new(Keys::New, clients, requests);
-        let [bare, three, ours] =
+        let [bare, three, ours, unpinged] =
             race(load, async |n| apps[n].clone().into()).await.map(per_second);
         let met = if clients == 1 { verdict(ours >= 1.5 * three) } else { "" };
         table.row(format!(
@@ -106,6 +110,9 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
             100.0 * ours / bare,
             ours / three,
         ));
+        let ratio = ours / unpinged;
+        table
+            .row(format!("              three commits with no pings {unpinged:>6.0}: {ratio:.2}×"));
     }
 
     // Autovacuum commits too, so count the distinct transactions that the rows came from.

@@ -67,6 +67,16 @@ async fn a_lease_is_renewed_while_the_handler_runs() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lease_that_was_slow_to_be_granted_is_renewed_in_time() {
+    let store = MemoryStore::new();
+    let link = Flaky::to(&store);
+    link.set(Link::SlowClaims(millis(2500)));
+    let (first, _) = charging(layer(Dedupe::leased(link).lease(secs(3)).unwrap()), secs(5));
+    start(&first, "k", millis(3200)).await;
+    assert_eq!(ask(&charging(layer(peer(&store)), secs(0)).0, "k").await, "409 in-progress");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_chosen_rerun_happens_once_and_fences_off_the_first_owner() {
     let (store, link) = after_a_crash().await;
     let (second, runs) = charging(layer(peer(&store).rerun_abandoned()), secs(0));

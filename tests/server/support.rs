@@ -170,6 +170,8 @@ pub(crate) enum Link {
     LosesReplies,
     /// Swaps take this long to arrive.
     SlowSwaps(Duration),
+    /// A claim takes effect, and its reply takes this long.
+    SlowClaims(Duration),
     Hangs,
 }
 
@@ -198,7 +200,7 @@ impl Flaky {
         call: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
         match self.link() {
-            Link::Up | Link::SlowSwaps(_) => call.await,
+            Link::Up | Link::SlowSwaps(_) | Link::SlowClaims(_) => call.await,
             Link::Down => Err(StoreError::unwritten("down")),
             Link::LosesReplies => call.await.and(Err(StoreError::new("reply lost"))),
             Link::Hangs => std::future::pending().await,
@@ -209,7 +211,11 @@ impl Flaky {
 #[async_trait]
 impl Store for Flaky {
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        self.pass(self.store.claim(id, record)).await
+        let found = self.pass(self.store.claim(id, record)).await;
+        if let Link::SlowClaims(delay) = self.link() {
+            tokio::time::sleep(delay).await;
+        }
+        found
     }
 
     async fn swap(

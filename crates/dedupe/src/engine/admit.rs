@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Engine,
@@ -55,7 +55,7 @@ impl<C: Send + 'static> Engine<C> {
                 }
             } else {
                 let lease = self.new_lease(intent, None);
-                match self.claim(&intent.id, &lease.record).await {
+                match self.claim(&intent.id, &lease.record, lease.since).await {
                     // A driver that resends a claim finds the first copy.
                     Ok(Some(record)) if record.token != lease.record.token => record,
                     Ok(_) => return Ok((flight, Claim::Lease(lease))),
@@ -115,7 +115,7 @@ impl<C: Send + 'static> Engine<C> {
     fn new_lease(&self, intent: &Intent, abandoned: Option<Record>) -> Lease {
         let note = abandoned.as_ref().map_or_else(|| intent.note(), |record| record.data.clone());
         let record = Record::new(State::Running, intent.fingerprint, note, self.settings.lease);
-        Lease { record, abandoned: abandoned.map(Arc::new) }
+        Lease { record, since: Instant::now(), abandoned: abandoned.map(Arc::new) }
     }
 
     /// A claim that failed may still have been written, and would then pass for a crash.

@@ -2,21 +2,23 @@
 
 use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
-use tokio::time::sleep;
-use tower_steady_core::Context;
+use tokio::time::{Instant, sleep};
+use tower_steady_core::{Context, layer::later};
 
 use super::{
     Engine,
     background::keep_trying,
     flights::Flight,
     rules::{self, Fate},
-    time::{from_now, poll_until},
+    time::poll_until,
     work,
 };
 use crate::{Answer, Finished, Intent, Operation, Record, RecordId, store::Fence};
 
 pub(super) struct Lease {
     pub(super) record: Record,
+    /// When it was asked for. It may have started to run out then.
+    pub(super) since: Instant,
     /// The record that this one took over.
     pub(super) abandoned: Option<Arc<Record>>,
 }
@@ -47,7 +49,8 @@ impl<C: Send + 'static> Engine<C> {
         let mut ended = {
             let mut work = pin!(work::start(context, rerun, || work(operation)));
             // Most work ends before its first renewal, and needs only this one timer.
-            let first_due = || from_now(self.settings.lease / 3).min(work::limit(context));
+            let first_due =
+                || later(lease.since, self.settings.lease / 3).min(work::limit(context));
             match poll_until(first_due, work.as_mut()).await {
                 Some(ended) => ended,
                 None => {

@@ -20,6 +20,7 @@ use std::{
 
 pub(crate) use background::Shielded;
 pub(crate) use time::within;
+use tokio::time::Instant;
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 
@@ -203,9 +204,14 @@ impl<C: Send + 'static> Engine<C> {
         within(self.settings.store_timeout, self.shared.store.get(id)).await
     }
 
-    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+    async fn claim(
+        &self,
+        id: &RecordId,
+        record: &Record,
+        now: Instant,
+    ) -> Result<Option<Record>, StoreError> {
         match &self.shared.memory {
-            Some(memory) => memory.claim_now(id, record).inspect_err(log_failure),
+            Some(memory) => memory.claim_at(id, record, now).inspect_err(log_failure),
             None => within(self.settings.store_timeout, self.shared.store.claim(id, record)).await,
         }
     }

@@ -30,7 +30,7 @@ pub(super) fn poll_until<F: Future>(
 }
 
 #[inline]
-pub(super) fn from_now(wait: Duration) -> Instant {
+fn from_now(wait: Duration) -> Instant {
     later(Instant::now(), wait)
 }
 

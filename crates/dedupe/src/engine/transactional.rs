@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::Instant};
 use tower_steady_core::Context;
 
 use super::{
@@ -147,7 +147,7 @@ impl<C: Send + 'static> Engine<C> {
         let (engine, id) = (self.clone(), intent.id.clone());
         keep_trying(flight, intent.retention, move || {
             let (engine, id, record) = (engine.clone(), id.clone(), record.clone());
-            async move { engine.claim(&id, &record).await }
+            async move { engine.claim(&id, &record, Instant::now()).await }
         });
     }
 

@@ -131,14 +131,15 @@ impl MemoryStore {
             && used.records.try_update(Relaxed, Relaxed, one_more).is_ok()
     }
 
-    pub(crate) fn claim_now(
+    pub(crate) fn claim_at(
         &self,
         id: &RecordId,
         record: &Record,
+        now: Instant,
     ) -> Result<Option<Record>, StoreError> {
+        let now = (now - self.0.epoch.0).as_nanos() as Time;
         loop {
             let mut table = self.table(id);
-            let now = self.clock();
             if let Some(found) = table.rows.get(id.digest()).and_then(|row| row.read(now)) {
                 return Ok(Some(found));
             }
@@ -201,7 +202,7 @@ impl Default for MemoryStore {
 #[async_trait]
 impl Store for MemoryStore {
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        self.claim_now(id, record)
+        self.claim_at(id, record, Instant::now())
     }
 
     async fn swap(
