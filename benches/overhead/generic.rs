@@ -1,6 +1,7 @@
 //! The layers on a request that is a plain number.
 
 use std::{
+    fmt::Debug,
     hint::black_box,
     sync::{
         Arc,
@@ -9,8 +10,9 @@ use std::{
     time::Duration,
 };
 
+use tokio::task::JoinSet;
 use tower::{
-    BoxError, Layer, ServiceBuilder,
+    BoxError, Layer, Service, ServiceBuilder, ServiceExt,
     retry::budget::{Budget as _, TpsBudget},
     service_fn,
 };
@@ -58,8 +60,7 @@ fn steady<R: Keyable>(
     inner: impl Inner<R, Response = u64>,
     budget: Budget,
     hedge: Option<Hedge>,
-) -> impl tower::Service<R, Response = u64, Error = tower_steady::Error, Future: Send> + Clone + Send
-{
+) -> impl Service<R, Response = u64, Error = tower_steady::Error, Future: Send> + Clone + Send {
     let safety = if hedge.is_some() { |_: &R| Safety::Read } else { |_: &R| Safety::Write };
     let policy =
         RetryPolicy { attempt_timeout: Some(ATTEMPT_TIMEOUT), hedge, ..RetryPolicy::default() };
@@ -132,17 +133,21 @@ pub(crate) fn hedging(table: &mut Table, load: Load) {
     });
 }
 
+fn flaky() -> impl Inner<Arc<AtomicBool>, Response = u64> + Copy {
+    service_fn(|fails: Arc<AtomicBool>| {
+        PendingOnce::new(if fails.swap(false, Relaxed) {
+            Err(BoxError::from("reset"))
+        } else {
+            Ok(7)
+        })
+    })
+}
+
 /// One call in four fails once: few enough that every budget lets its retry go.
 pub(crate) fn failures(table: &mut Table, tasks: Tasks) {
     let load = Load { skip_waits: true, ..Load::new(1, tasks) };
     table.row("One call in four retried", load, Target::None, || {
-        let flaky = service_fn(|fails: Arc<AtomicBool>| {
-            PendingOnce::new(if fails.swap(false, Relaxed) {
-                Err(BoxError::from("reset"))
-            } else {
-                Ok(7)
-            })
-        });
+        let flaky = flaky();
         let count = Arc::new(AtomicU32::new(0));
         let request =
             move || Arc::new(AtomicBool::new(count.fetch_add(1, Relaxed).is_multiple_of(4)));
@@ -150,5 +155,33 @@ pub(crate) fn failures(table: &mut Table, tasks: Tasks) {
         let bare = entrant("bare", flaky, || Arc::new(AtomicBool::new(false)));
         let ours = entrant("steady", steady(flaky, budget, None), request.clone());
         [bare, ours].into_iter().chain(peers::all(flaky, 2.0, request)).collect()
+    });
+}
+
+/// Every call of a burst fails once, as in a restart. Ours then wait at the gate, and are let go a
+/// few at a time; the peers' only sleep.
+pub(crate) fn restart(table: &mut Table, calls: usize) {
+    fn burst<S>(name: &'static str, calls: usize, make: fn() -> S) -> Entrant
+    where
+        S: Service<Arc<AtomicBool>, Future: Send, Response: Send, Error: Debug + Send>,
+        S: Clone + Send + 'static,
+    {
+        let run = service_fn(move |()| async move {
+            let (service, fails) = (make(), name != "bare");
+            let call = |_| service.clone().oneshot(Arc::new(AtomicBool::new(fails)));
+            let results = JoinSet::from_iter((0..calls).map(call)).join_all().await;
+            results.into_iter().try_for_each(|result| result.map(drop))
+        });
+        entrant(name, run, || ())
+    }
+    let load = Load { skip_waits: true, rounds: 11, ..Load::new(1, Tasks::Burst(calls)) };
+    table.row("Waiting out a restart", load, Target::None, || {
+        vec![
+            burst("bare", calls, flaky),
+            burst("steady", calls, || {
+                steady(flaky(), Budget::builder().ratio(1.0).build().unwrap(), None)
+            }),
+            burst("backon", calls, || peers::backon_stack(flaky())),
+        ]
     });
 }

@@ -1,4 +1,4 @@
-//! Times services against each other: interleaved rounds, and the median of each.
+//! Times services against each other: interleaved rounds, and the median of what each adds.
 
 use std::{
     fmt::Debug,
@@ -14,7 +14,6 @@ use tokio::{
 };
 use tower::{Service, ServiceExt};
 
-const ROUNDS: usize = 11;
 const ROUND_TIME: Duration = Duration::from_millis(12);
 
 /// How calls are spread over tasks.
@@ -26,6 +25,8 @@ pub(crate) enum Tasks {
     OnePerCall,
     /// This many long-lived tasks, each with a call in flight.
     InFlight(usize),
+    /// One task, whose every call stands for a burst of this many.
+    Burst(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -34,11 +35,12 @@ pub(crate) struct Load {
     pub(crate) tasks: Tasks,
     /// Whether waits take no time, so that only their cost is left.
     pub(crate) skip_waits: bool,
+    pub(crate) rounds: usize,
 }
 
 impl Load {
     pub(crate) const fn new(threads: usize, tasks: Tasks) -> Self {
-        Self { threads, tasks, skip_waits: false }
+        Self { threads, tasks, skip_waits: false, rounds: 31 }
     }
 
     pub(crate) fn describe(self) -> String {
@@ -46,13 +48,14 @@ impl Load {
             Tasks::OnePerThread => format!("{}, a task each", self.threads),
             Tasks::OnePerCall => format!("{}, a task per call", self.threads),
             Tasks::InFlight(calls) => format!("{}, {calls} in flight", self.threads),
+            Tasks::Burst(calls) => format!("{}, {calls} at once", self.threads),
         }
     }
 
     fn task_count(self) -> usize {
         match self.tasks {
             Tasks::InFlight(calls) => calls,
-            Tasks::OnePerThread | Tasks::OnePerCall => self.threads,
+            Tasks::OnePerThread | Tasks::OnePerCall | Tasks::Burst(_) => self.threads,
         }
     }
 
@@ -114,9 +117,11 @@ where
     Entrant { name, run: Box::new(run) }
 }
 
-/// Each entrant's nanoseconds of one thread's time for a call.
+/// The first entrant's nanoseconds of one thread's time for a call, and then what each other adds.
+/// The machine's speed drifts, so each is compared with the first in the same round.
 pub(crate) fn race(load: Load, entrants: &[Entrant]) -> Vec<f64> {
     let runtime = load.runtime();
+    let at_once = if let Tasks::Burst(calls) = load.tasks { calls } else { load.task_count() };
     let time = |entrant: &Entrant, calls: usize| {
         // Outside the runtime, this is the real clock even when the runtime's is paused.
         let start = Instant::now();
@@ -124,20 +129,23 @@ pub(crate) fn race(load: Load, entrants: &[Entrant]) -> Vec<f64> {
         start.elapsed().as_secs_f64() / calls as f64
     };
     let calls_to_fill_a_round = |entrant| {
-        let trial = (2_000 / load.task_count()).max(2);
+        let trial = (2_000 / at_once).max(2);
         time(entrant, trial);
         ((ROUND_TIME.as_secs_f64() / time(entrant, trial)) as usize).max(4)
     };
     let calls: Vec<_> = entrants.iter().map(calls_to_fill_a_round).collect();
-    let rounds: Vec<Vec<_>> = (0..ROUNDS)
-        .map(|_| {
-            entrants.iter().zip(&calls).map(|(entrant, &calls)| time(entrant, calls)).collect()
-        })
-        .collect();
+    let mut rounds = vec![vec![0.0; entrants.len()]; load.rounds];
+    for (first, round) in rounds.iter_mut().enumerate() {
+        // They take turns to go first.
+        for index in (first..first + entrants.len()).map(|turn| turn % entrants.len()) {
+            round[index] = time(&entrants[index], calls[index]);
+        }
+    }
     let median = |index: usize| {
-        let mut times: Vec<_> = rounds.iter().map(|round| round[index]).collect();
+        let added = |round: &Vec<f64>| round[index] - if index == 0 { 0.0 } else { round[0] };
+        let mut times: Vec<_> = rounds.iter().map(added).collect();
         times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2] * 1e9 * load.threads as f64 / load.task_count() as f64
+        times[load.rounds / 2] * 1e9 * load.threads as f64 / at_once as f64
     };
     (0..entrants.len()).map(median).collect()
 }

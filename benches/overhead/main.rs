@@ -37,7 +37,7 @@ fn main() {
     for calls in [10_000, 100_000] {
         table.row(
             "`u64`",
-            Load::new(1, Tasks::InFlight(calls)),
+            Load { rounds: 11, ..Load::new(1, Tasks::InFlight(calls)) },
             Target::None,
             generic::whole_stack,
         );
@@ -62,17 +62,19 @@ fn main() {
 
     table.section("Real traffic on loopback");
     let server = loopback::server();
-    for calls in [1, 32] {
-        let load = Load::new(1, Tasks::InFlight(calls));
+    // What is added is small beside the noise of sockets.
+    let sockets = |calls| Load { rounds: 301, ..Load::new(1, Tasks::InFlight(calls)) };
+    for load in [sockets(1), sockets(32)] {
         table.row("hyper", load, Target::Throughput(0.97), || loopback::hyper(server.clone()));
     }
-
-    let load = Load::new(1, Tasks::InFlight(32));
-    table.row("reqwest", load, Target::OfFastest(0.5), || clients::reqwest(&server));
+    table.row("reqwest", sockets(32), Target::OfFastest(0.5), || clients::reqwest(&server));
 
     // Last, since every clock read in the process is slower once a clock has been paused.
     table.section("The failure path");
     generic::failures(&mut table, Tasks::InFlight(1_000));
+    for calls in [1_000, 10_000] {
+        generic::restart(&mut table, calls);
+    }
 
     println!("\ntargets met: {} of {}", table.met, table.targets);
 }

@@ -45,13 +45,9 @@ impl Table {
         }
         let entrants = entrants();
         let times = race(load, &entrants);
-        let (bare, ours) = (times[0], times[1] - times[0]);
-        let peers: Vec<_> = entrants
-            .iter()
-            .zip(&times)
-            .skip(2)
-            .map(|(peer, time)| (peer.name, time - bare))
-            .collect();
+        let (bare, ours) = (times[0], times[1]);
+        let peers: Vec<_> =
+            entrants.iter().zip(&times).skip(2).map(|(peer, time)| (peer.name, *time)).collect();
         let fastest = peers.iter().map(|peer| peer.1).reduce(f64::min);
         let tower = peers.iter().find(|peer| peer.0 == "tower").map(|peer| peer.1);
         let under = |peer: Option<f64>, share| peer.is_some_and(|peer| ours <= peer * share);
@@ -65,7 +61,7 @@ impl Table {
                 Some((format!("{nanos} ns more"), under(fastest.map(|peer| peer + nanos), 1.0)))
             }
             Target::Throughput(share) => {
-                let kept = bare / times[1];
+                let kept = bare / (bare + ours);
                 Some((
                     format!("{:.0}% of bare (has {:.1}%)", share * 100.0, kept * 100.0),
                     kept >= share,

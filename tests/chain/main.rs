@@ -2,6 +2,7 @@
 
 mod buffers;
 mod deadlines;
+mod doubts;
 mod health;
 mod keys;
 mod outcomes;

@@ -120,3 +120,16 @@ async fn a_fan_out_to_a_service_that_hangs_adds_under_a_tenth() {
         assert!((1.0..=1.1).contains(&ratio));
     }
 }
+
+#[tokio::test]
+async fn retries_of_refused_streams_are_charged() {
+    use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+    use tower::Layer;
+    use tower_steady_test::{Fault, Proxy};
+
+    let server = Proxy::to_service(Router::new(), [Fault::Refuse, Fault::Refuse]);
+    let stack = policy("full").build().unwrap();
+    let client = stack.layer(Client::builder(TokioExecutor::new()).http2_only(true).build_http());
+    client.send(http::Request::post(server.url("/")).body(String::new()).unwrap()).await.unwrap();
+    assert_eq!((server.seen().len(), stack.budget().snapshot().retries), (3, 2));
+}

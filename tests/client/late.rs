@@ -1,15 +1,21 @@
-//! A call that is made in time but first polled too late.
+//! A call that is made in time but cannot start until too late.
 
 use std::{
     convert::Infallible,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
+    task::Poll,
     time::Duration,
 };
 
-use tokio::{task::yield_now, time::sleep};
-use tower::{Layer, Service, ServiceExt, service_fn};
+use http::{Request, Response};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
+use tower::{Layer, Service, ServiceExt, limit::ConcurrencyLimit, service_fn};
 use tower_steady::{
-    DeadlineLayer, Error, IdempotencyKey, IdempotencyKeyLayer, Outcome, RetryLayer,
+    CallOptions, Context, DeadlineLayer, Error, IdempotencyKey, IdempotencyKeyLayer, Outcome,
+    Policy, RetryLayer, http::Route,
 };
 
 const LIMIT: Duration = Duration::from_secs(1);
@@ -45,4 +51,31 @@ async fn a_transport_that_sends_when_polled_sends_nothing_past_the_deadline() {
     assert_eq!(sent.load(Relaxed), 4);
     assert!(alone.is_timeout() && stacked.is_timeout());
     assert_eq!(stacked.outcome(), Outcome::Unknown { key: "late".parse().ok() });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_layer_alone_sends_nothing_past_an_inherited_deadline() {
+    let sent = AtomicU32::new(0);
+    let lazy = service_fn(|()| async { Ok::<_, Infallible>(sent.fetch_add(1, Relaxed)) });
+    let mut service = RetryLayer::default().layer(lazy);
+    let context = Context::current().with_timeout(LIMIT);
+    let call = context.scope(std::future::poll_fn(|_| Poll::Ready(service.call(())))).await;
+    sleep(LIMIT).await;
+
+    assert!(call.await.unwrap_err().is_timeout());
+    assert_eq!(sent.load(Relaxed), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_calls_own_deadline_bounds_its_wait_for_readiness() {
+    let answer = service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new())));
+    let route = Route { deadline: Some(LIMIT), ..Route::new("/route") };
+    let client = Policy::new("full").route(route).build().unwrap();
+    let client = client.layer(ConcurrencyLimit::new(answer, 0));
+    let own = Request::get("/").extension(CallOptions::new().deadline(LIMIT));
+    for request in [own, Request::get("/route")] {
+        let start = Instant::now();
+        let error = client.send(request.body(String::new()).unwrap()).await.unwrap_err();
+        assert_eq!((error.outcome(), start.elapsed()), (Outcome::NotSent, LIMIT));
+    }
 }

@@ -17,5 +17,6 @@ mod outcomes;
 mod repeats;
 mod reqwest;
 mod settings;
+mod statuses;
 mod unsent;
 mod waits;

@@ -145,7 +145,12 @@ async fn a_redirect_is_returned_and_never_followed(via: Via) {
         for (policy, status) in [(plain(), 303), (deduping(), 303), (plain(), 307)] {
             let redirect = Reply::new(status).with_header("location", &location);
             let scene = via.scene(policy, repeat(Fault::ReplaceReply(redirect)));
-            assert_eq!(scene.story(post()).await, format!("{status} succeeded, sent 1, applied 1"));
+            let told = if status == 303 {
+                "succeeded, sent 1"
+            } else {
+                "unknown, sent 1, stop not-retryable"
+            };
+            assert_eq!(scene.story(post()).await, format!("{status} {told}, applied 1"));
         }
         second_hop.proxy.go_down().await;
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::stream;
-use http::Extensions;
+use http::{Extensions, Method};
 use reqwest::{Request, Response, multipart::Form, redirect};
 use reqwest_middleware::{ClientBuilder, Next};
 use tower_steady::{
@@ -102,12 +102,14 @@ async fn the_clients_own_timeout_is_an_attempt_timeout() {
 
 #[tokio::test]
 async fn redirects_are_followed_as_reqwest_follows_them() {
-    for (status, length, next) in [(303, 5, "GET"), (307, 5, "POST"), (308, 1 << 20, "POST")] {
+    for (status, length, next) in [(303, 5, "GET"), (307, 5, "POST"), (308, 1 << 20, "PUT")] {
         let target = server([]);
         // This origin reads the whole upload before it answers.
         let moved = reply(status, &[("location", &target.url("/next"))]);
         let origin = server(repeat(Fault::ReplaceReply(moved)));
-        let request = client(plain()).post(origin.url("/")).bearer_auth("token");
+        let request = client(plain())
+            .request(if next == "PUT" { Method::PUT } else { Method::POST }, origin.url("/"))
+            .bearer_auth("token");
         let response = request.body(vec![7; length]).send().await.unwrap();
         assert_eq!(told(response.report()), ("succeeded", 1));
         assert_eq!(response.url().as_str(), target.url("/next"));
@@ -121,6 +123,21 @@ async fn redirects_are_followed_as_reqwest_follows_them() {
     let builder = reqwest_builder().redirect(redirect::Policy::none());
     let client = plain().build().unwrap().reqwest(builder).unwrap();
     assert_eq!(client.post(origin.url("/")).send().await.unwrap().status(), 303);
+}
+
+#[tokio::test]
+async fn a_post_that_a_redirect_may_have_dropped_is_unknown_and_is_sent_once() {
+    let stream = || reqwest::Body::wrap(streamed(stream::iter(["a", "b"])));
+    for (status, body, seen) in [
+        (301, "ab".into(), &["POST /charges", "GET /charges/"][..]),
+        (301, stream(), &["POST /charges", "GET /charges/"]),
+        (307, vec![7; 1 << 20].into(), &["POST /charges"]),
+    ] {
+        let origin = server([Fault::ReplaceReply(reply(status, &[("location", "/charges/")]))]);
+        let result = client(plain()).post(origin.url("/charges")).body(body).send().await;
+        assert_eq!(told(result.report()), ("unknown", 1), "{status}");
+        assert_eq!(requests(&origin), seen);
+    }
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use http::{Request, Response};
 use serde_json::{Value, json};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{
-    OutcomeExt, Registry, Stack, Verdict,
+    Context, OutcomeExt, Registry, Stack, Verdict,
     budget::Health,
     http::{Body, Classifier},
     settings::{Dependency, Settings},
@@ -130,4 +130,27 @@ async fn a_service_config_is_found_beside_the_file_and_read_again_on_a_reload() 
             assert_eq!(call.await.report().attempts, expected, "{path}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_host_gets_the_same_child_key_whatever_the_order_of_a_rerun() {
+    let registry = Registry::new();
+    registry.load(&dependencies(json!({ "a": { "dedupe_window": "1h" } }))).unwrap();
+    let echo = service_fn(async |request: Request<Body>| {
+        Response::builder().header("key", &request.headers()["idempotency-key"]).body(String::new())
+    });
+    let run = async |hosts: [&'static str; 2]| {
+        let mut keys = BTreeMap::new();
+        for name in hosts {
+            let hook = Request::post(format!("http://{name}/hook")).body(Body::empty()).unwrap();
+            let response = host(&registry, name).layer(echo).oneshot(hook).await.unwrap();
+            keys.insert(name, response.headers()["key"].to_str().unwrap().to_owned());
+        }
+        keys
+    };
+    let handler = || Context::detached().with_keys(b"tenant", &"op-1".parse().unwrap());
+    let first = handler().scope(run(["x.test", "y.test"])).await;
+
+    assert_eq!(handler().scope(run(["y.test", "x.test"])).await, first);
+    assert_ne!(first["x.test"], first["y.test"]);
 }

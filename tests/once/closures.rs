@@ -114,3 +114,13 @@ async fn a_task_gives_its_calls_the_same_keys_in_each_run() {
     assert_eq!(first, keys_of(task("a")).await);
     assert_ne!(first[0], keys_of(task("a").step("b")).await[0]);
 }
+
+#[test]
+fn a_retrier_refuses_settings_that_it_would_ignore() {
+    let classifying = Policy::new("a").classifier(tower_steady::http::Classifier::new(|_| None));
+    for (policy, setting) in
+        [(classifying, "classifier"), (Policy::new("a").read_only("/"), "route")]
+    {
+        assert_eq!(policy.retrier(|_| None).unwrap_err().setting(), setting);
+    }
+}

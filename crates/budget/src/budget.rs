@@ -136,7 +136,7 @@ impl Inner {
         }
         let health = gate.monitor.health();
         let news = gate.announcer.is_news(now, health);
-        self.meter.show(|| gate.snapshot(now));
+        self.meter.show(|| gate.levels(now));
         let woken = mem::take(&mut gate.waiters.woken);
         drop(gate);
 

@@ -128,7 +128,8 @@ impl Gate {
     }
 
     pub(crate) fn snapshot(&self, now: Instant) -> Snapshot {
-        let balance = self.allowance.balance(now);
+        let (balance, (available, waiting, in_flight)) =
+            (self.allowance.balance(now), self.levels(now));
         Snapshot {
             health: self.monitor.health(),
             breaker_open: self.is_breaker_open(),
@@ -136,10 +137,15 @@ impl Gate {
             ratio: self.ratio(),
             calls: balance.calls,
             retries: balance.retries,
-            available: if self.limits.off { 0 } else { self.available(now) },
-            waiting: self.waiters.len(),
-            in_flight: self.in_flight,
+            available,
+            waiting,
+            in_flight,
         }
+    }
+
+    /// The retries that there is room for, that are waiting, and that are under way.
+    pub(crate) fn levels(&self, now: Instant) -> (u64, u32, u32) {
+        (if self.limits.off { 0 } else { self.available(now) }, self.waiters.len(), self.in_flight)
     }
 
     fn record(&mut self, now: Instant, signal: Signal, count: u64) {

@@ -11,8 +11,6 @@ use tower_steady_core::{
     layer::{Tally, lock},
 };
 
-use crate::Snapshot;
-
 /// What a dependency's calls have come to, since its budget was made. A call is counted when it
 /// ends or is cancelled.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -110,7 +108,7 @@ impl Meter {
     #[inline]
     pub(crate) fn count_success(&self, replayed: bool) {
         if replayed {
-            return self.count(&Report::new(Outcome::Succeeded, 1, None), replayed);
+            return self.count_other(&Report::new(Outcome::Succeeded, 1, None), replayed);
         }
         let handles = self.handles();
         self.plain.add();
@@ -119,6 +117,13 @@ impl Meter {
     }
 
     pub(crate) fn count(&self, report: &Report, replayed: bool) {
+        match report {
+            Report { attempts: 1, stop: None, .. } => self.count_success(replayed),
+            _ => self.count_other(report, replayed),
+        }
+    }
+
+    fn count_other(&self, report: &Report, replayed: bool) {
         let handles = self.handles();
         let totals = &mut *lock(&self.others);
         let add = |total: &mut u64, counter: &Counter, amount: u64| {
@@ -145,12 +150,12 @@ impl Meter {
     }
 
     /// Sets the gauges, once there has been a call.
-    pub(crate) fn show(&self, snapshot: impl FnOnce() -> Snapshot) {
+    pub(crate) fn show(&self, levels: impl FnOnce() -> (u64, u32, u32)) {
         let Some(handles) = self.handles.get() else { return };
-        let snapshot = snapshot();
-        handles.available.set(snapshot.available as f64);
-        handles.waiting.set(snapshot.waiting);
-        handles.in_flight.set(snapshot.in_flight);
+        let (available, waiting, in_flight) = levels();
+        handles.available.set(available as f64);
+        handles.waiting.set(waiting);
+        handles.in_flight.set(in_flight);
     }
 
     pub(crate) fn totals(&self) -> Totals {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     IdempotencyKey,
-    layer::{Deadline, Enclosure, Frame, Moment},
+    layer::{Below, Deadline, Enclosure, Frame, Moment},
 };
 
 /// What a piece of work passes to the calls that it makes: a deadline and stable child keys. It
@@ -44,11 +44,13 @@ impl Context {
     }
 
     /// A context that inherits the deadline and keys now in scope.
+    #[inline]
     pub fn current() -> Self {
         Self { deadline: Deadline::inherited(), frame: Frame::plain(Frame::current()) }
     }
 
     /// Shortens the deadline to at most `timeout` from now.
+    #[inline]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         let own = Deadline::total(Moment::now(), timeout);
         Self { deadline: Some(own.soonest(self.deadline)), ..self }
@@ -71,9 +73,9 @@ impl Context {
     }
 
     /// Whether the work could be run again without repeating an effect of its calls: each write
-    /// that may have applied was keyed or safe to repeat.
+    /// that may have applied was safe to repeat, or had a key that a rerun would send again.
     pub fn is_repeatable(&self) -> bool {
-        self.frame.below().unrepeatable == 0
+        self.frame.below().is_repeatable()
     }
 
     /// Whether a call made under this context used up its retries, was refused them, or is
@@ -82,20 +84,18 @@ impl Context {
         self.frame.below().retrying > 0
     }
 
-    /// Whether a call made under this context got as far as its retry layer, and did not succeed.
-    pub fn has_failed_calls(&self) -> bool {
-        self.frame.below().failures > 0
-    }
-
     /// Puts this context in scope whenever `future` runs. The deadline binds the calls that it
     /// makes; the future itself is not cancelled.
     pub fn scope<F: Future>(&self, future: F) -> Scoped<F> {
         Scoped { future, deadline: self.deadline, enclosure: Enclosure::of(self.frame.clone()) }
     }
 
-    /// Puts this context in scope while `work` runs, such as a `Service::call`.
-    pub fn in_scope<R>(&self, work: impl FnOnce() -> R) -> R {
-        Deadline::scope(self.deadline, || Enclosure::of(self.frame.clone()).enter(work))
+    /// As [`scope`](Self::scope), and also while `call` makes the future.
+    #[doc(hidden)]
+    #[inline]
+    pub fn scope_call<F>(self, call: impl FnOnce() -> F) -> Scoped<F> {
+        let (deadline, mut enclosure) = (self.deadline, Enclosure::of(self.frame));
+        Scoped { future: Deadline::scope(deadline, || enclosure.enter(call)), deadline, enclosure }
     }
 }
 
@@ -110,9 +110,25 @@ pin_project! {
     }
 }
 
+impl<F> Scoped<F> {
+    /// When the work must be over.
+    #[doc(hidden)]
+    #[inline]
+    pub fn deadline(&self) -> Option<Moment> {
+        self.deadline.map(|deadline| deadline.at)
+    }
+
+    /// What the future's calls have done.
+    #[doc(hidden)]
+    pub fn below(&self) -> Below {
+        self.enclosure.below()
+    }
+}
+
 impl<F: Future> Future for Scoped<F> {
     type Output = F::Output;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         Deadline::scope(*this.deadline, || this.enclosure.enter(|| this.future.poll(cx)))

@@ -66,12 +66,15 @@ pub struct Verdict {
     pub hint: Option<Duration>,
     /// Whether the server said not to retry.
     pub vetoed: bool,
+    /// Whether an attempt that was not sent to the application still reached the server. Its
+    /// retry is then load, and is charged to the budget.
+    pub turned_away: bool,
 }
 
 impl Verdict {
     /// A final verdict with this effect.
     pub const fn new(effect: Effect) -> Self {
-        Self { effect, advice: Advice::Final, hint: None, vetoed: false }
+        Self { effect, advice: Advice::Final, hint: None, vetoed: false, turned_away: false }
     }
 
     /// The operation is done.

@@ -82,15 +82,16 @@ fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
 
 /// Writes a key bare, as most servers expect, unless only quotes would keep it whole. The value is
 /// marked sensitive, so `Debug` hides it.
+#[inline]
 pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
     let bytes = key.as_bytes();
-    let text = if bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
+    let value = if bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
         let string = sfv::StringRef::from_str(key.as_str()).expect("keys are printable ASCII");
-        sfv::ItemSerializer::new(string).finish().into()
+        sfv::ItemSerializer::new(string).finish().try_into()
     } else {
-        Bytes::copy_from_slice(bytes)
+        HeaderValue::from_bytes(bytes)
     };
-    let mut value = HeaderValue::from_maybe_shared(text).expect("keys are printable ASCII");
+    let mut value = value.expect("keys are printable ASCII");
     value.set_sensitive(true);
     value
 }
@@ -120,8 +121,7 @@ pub fn forbid_retry(headers: &mut HeaderMap) {
 /// Takes from a handler's reply what may be a child's word on its own request. A child that was
 /// not run, or was replayed, says nothing of what the handler did first; only its doubt carries.
 pub(crate) fn disown(fields: &mut HeaderMap) {
-    // Hashing these two names costs more than comparing all of a usual reply's.
-    if !fields.keys().any(|name| name == IDEMPOTENT_REPLAYED || name == REQUEST_OUTCOME) {
+    if !has(fields, &IDEMPOTENT_REPLAYED) && !has(fields, &REQUEST_OUTCOME) {
         return;
     }
     fields.remove(IDEMPOTENT_REPLAYED);
@@ -130,15 +130,16 @@ pub(crate) fn disown(fields: &mut HeaderMap) {
     }
 }
 
-/// Whether the header is there. For a name of ours, a scan is cheaper than hashing it.
+/// Whether the header is there. In maps of the usual size, a scan is cheaper than hashing a name.
 #[inline]
 pub(crate) fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
     headers.keys().any(|each| each == name)
 }
 
 /// A header's text, without the white space around it.
-pub(crate) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {
-    Some(headers.get(name)?.to_str().unwrap_or_default().trim())
+pub(crate) fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    let (_, value) = headers.iter().find(|(each, _)| **each == name)?;
+    Some(value.to_str().unwrap_or_default().trim_ascii())
 }
 
 /// Whether any line of the header is `word`, in any case.
@@ -195,12 +196,14 @@ const GRPC_UNITS: [(char, u64); 6] = [
 
 /// A `grpc-timeout`: the finest unit that fits eight digits, rounded down but never to zero.
 pub(crate) fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
-    let (amount, unit) = GRPC_UNITS
-        .iter()
-        .map(|&(unit, nanos)| (timeout.as_nanos() / u128::from(nanos), unit))
-        .find(|&(amount, _)| amount <= 99_999_999)
-        .unwrap_or((99_999_999, 'H'));
-    HeaderValue::try_from(format!("{}{unit}", amount.max(1))).expect("digits and a letter")
+    let fits = |&&(_, nanos): &&(char, u64)| timeout.as_nanos() < 100_000_000 * u128::from(nanos);
+    let (unit, amount) =
+        GRPC_UNITS.iter().find(fits).map_or(('H', 99_999_999), |&(unit, nanos)| {
+            (unit, (timeout.as_nanos() / u128::from(nanos)) as u32)
+        });
+    let mut buffer = itoa::Buffer::new();
+    let text = [buffer.format(amount.max(1)).as_bytes(), &[unit as u8]].concat();
+    HeaderValue::from_maybe_shared(Bytes::from(text)).expect("digits and a letter")
 }
 
 /// Reads a `grpc-timeout`: one to eight digits and a unit.
@@ -215,6 +218,9 @@ pub(crate) fn parse_grpc_timeout(text: &str) -> Option<Duration> {
 /// duration; a sign, an exponent or `nan` is no duration.
 pub(crate) fn parse_decimal(text: &str, unit: Duration) -> Option<Duration> {
     let plain = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+    if let (true, Ok(whole)) = (plain, text.parse()) {
+        return Some(unit.saturating_mul(whole));
+    }
     let amount: f64 = text.parse().ok().filter(|_| plain)?;
     Some(Duration::try_from_secs_f64(amount * unit.as_secs_f64()).unwrap_or(Duration::MAX))
 }

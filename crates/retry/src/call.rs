@@ -110,10 +110,11 @@ where
     ) -> Poll<Result<P::Held, Error>> {
         loop {
             let (protocol, saved) = (&self.origin.config.protocol, &self.saved);
-            let Ledger { plan, enclosure, .. } = &mut *self.ledger;
+            let Ledger { plan, enclosure, course, watched, .. } = &mut *self.ledger;
             let landing = ready!(enclosure.enter(|| flight.as_mut().poll(
                 cx,
                 plan,
+                || course.fixed_deadline().filter(|_| !*watched),
                 |response| protocol.hold(saved, response),
                 |held, cx| protocol.poll_read(held, cx),
             )));

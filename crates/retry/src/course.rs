@@ -35,6 +35,9 @@ pub(crate) struct History {
     may_have_applied: bool,
     reached_application: bool,
     left_process: bool,
+    /// What any attempt was told of coming back, which outlasts a hedge that was told nothing.
+    vetoed: bool,
+    come_back_at: Moment,
 }
 
 /// How one attempt ended.
@@ -62,6 +65,12 @@ impl Course {
     #[inline]
     fn window(&self) -> Option<Duration> {
         self.keyed.as_ref()?.window
+    }
+
+    /// The deadline, unless it is only an idle limit.
+    #[inline]
+    pub(crate) fn fixed_deadline(&self) -> Option<Moment> {
+        self.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
     }
 
     #[inline]
@@ -108,10 +117,14 @@ impl Course {
     }
 
     /// Takes in an attempt that did not succeed.
-    pub(crate) fn absorb(&mut self, ended: &Ended) {
+    pub(crate) fn absorb(&mut self, ended: &Ended, now: Moment) {
         let (effect, history) = (ended.verdict.effect, &mut self.history);
         history.reached_application |= effect != Effect::NotSent;
-        history.left_process |= effect != Effect::NotSent || ended.answered;
+        history.left_process |=
+            effect != Effect::NotSent || ended.answered || ended.verdict.turned_away;
+        history.vetoed |= ended.verdict.vetoed;
+        history.come_back_at =
+            history.come_back_at.max(now + ended.verdict.hint.unwrap_or_default());
         history.may_have_applied |= effect == Effect::Unknown;
         if effect == Effect::RefusalReplayed {
             history.may_have_applied = false;
@@ -145,15 +158,14 @@ impl Course {
     ) -> Result<Ask, Stop> {
         let Ended { verdict, below, .. } = *ended;
         let polling = verdict.advice == Advice::InProgress;
-        let unapplied = matches!(verdict.effect, Effect::NotSent | Effect::NotApplied)
-            && below.unrepeatable == 0;
+        let unapplied = matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
         if verdict.advice == Advice::Final {
             return Err(Stop::NotRetryable);
         } else if self.is_out_of_time(now) {
             return Err(Stop::Deadline);
-        } else if verdict.vetoed || below.retrying > 0 {
+        } else if verdict.vetoed || self.history.vetoed || below.retrying > 0 {
             return Err(Stop::ServerSaidNo);
-        } else if !unapplied && !self.is_repeatable() {
+        } else if below.unrepeatable > 0 || !unapplied && !self.is_repeatable() {
             return Err(Stop::UnsafeToRepeat);
         } else if !polling && !self.has_attempts_left(policy) {
             return Err(Stop::Attempts);
@@ -162,7 +174,7 @@ impl Course {
         let retry = self.history.attempts - self.history.polls;
         let backoff = policy.backoff.delay(retry, self.history.last_delay, draws[0]);
         let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
-        let hint = verdict.hint.unwrap_or_default().max(floor);
+        let hint = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now).max(floor);
         let earliest = now + hint.max(backoff);
         let not_after = self.last_useful_moment(ended, now, hint, earliest)?;
         // Clients that were all told the same time must not all return at it.

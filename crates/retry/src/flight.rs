@@ -75,18 +75,21 @@ where
         Self { future, reading: None }
     }
 
-    /// `hold` and `read` are the protocol's.
+    /// `hold` and `read` are the protocol's. `unwatched` is a deadline that no layer outside checks.
     #[inline(always)]
     pub(crate) fn poll(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         plan: &mut Plan,
+        unwatched: impl FnOnce() -> Option<Moment>,
         hold: impl FnOnce(Res) -> (H, Option<Duration>),
         read: impl FnOnce(&mut H, &mut Context<'_>) -> Poll<()>,
     ) -> Poll<Landing<H>> {
         let this = self.project();
         // A first poll would send it.
-        if !mem::replace(&mut plan.polled, true) && Deadline::has_expired() {
+        if !mem::replace(&mut plan.polled, true)
+            && (Deadline::has_expired() || unwatched().is_some_and(|at| Moment::now() >= at))
+        {
             return Poll::Ready(None);
         }
         let poll = || {

@@ -1,5 +1,8 @@
 use std::{
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -16,7 +19,7 @@ pub struct Hedge {
 #[derive(Clone, Debug)]
 enum Trigger {
     Delay(Duration),
-    Percentile(f64, Arc<Mutex<Latencies>>),
+    Percentile(f64, Arc<Latencies>),
 }
 
 const SAMPLES: usize = 2_000;
@@ -24,9 +27,10 @@ const REFRESH_EVERY: usize = 100;
 
 #[derive(Debug, Default)]
 struct Latencies {
-    ring: Vec<Duration>,
-    seen: usize,
-    threshold: Option<Duration>,
+    /// The last of them in nanoseconds, and how many there have been.
+    ring: Mutex<(Vec<u64>, usize)>,
+    /// In nanoseconds plus one; zero until there are enough.
+    threshold: AtomicU64,
 }
 
 impl Hedge {
@@ -60,13 +64,16 @@ impl Hedge {
     pub(crate) fn delay(&self) -> Option<Duration> {
         match &self.trigger {
             Trigger::Delay(delay) => Some(*delay),
-            Trigger::Percentile(_, latencies) => lock(latencies).threshold,
+            Trigger::Percentile(_, latencies) => {
+                latencies.threshold.load(Relaxed).checked_sub(1).map(Duration::from_nanos)
+            }
         }
     }
 
     pub(crate) fn observe(&self, latency: Duration) {
         let Trigger::Percentile(percentile, latencies) = &self.trigger else { return };
-        let Latencies { ring, seen, threshold } = &mut *lock(latencies);
+        let latency = u64::try_from(latency.as_nanos()).unwrap_or(u64::MAX);
+        let (ring, seen) = &mut *lock(&latencies.ring);
         match ring.get_mut(*seen % SAMPLES) {
             Some(oldest) => *oldest = latency,
             None => ring.push(latency),
@@ -74,7 +81,8 @@ impl Hedge {
         *seen = seen.wrapping_add(1);
         if seen.is_multiple_of(REFRESH_EVERY) {
             let rank = ((ring.len() - 1) as f64 * percentile / 100.0).ceil() as usize;
-            *threshold = Some(*ring.clone().select_nth_unstable(rank.min(ring.len() - 1)).1);
+            let threshold = *ring.clone().select_nth_unstable(rank.min(ring.len() - 1)).1;
+            latencies.threshold.store(threshold.saturating_add(1), Relaxed);
         }
     }
 }

@@ -36,7 +36,7 @@ pub(crate) struct Ledger {
     pub(crate) flying: u32,
     pub(crate) is_open: bool,
     /// Whether a deadline layer is timing this call, so that no timer is needed here.
-    watched: bool,
+    pub(crate) watched: bool,
     /// Whether the enclosing work has been told that this call is retrying.
     told_retrying: bool,
 }
@@ -70,15 +70,10 @@ impl Ledger {
         self.span = Traced::call(dependency, self.course.key());
     }
 
-    #[inline]
-    fn fixed_deadline(&self) -> Option<Moment> {
-        self.course.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
-    }
-
     /// The deadline, if it falls to this layer to enforce it.
     #[inline]
     pub(crate) fn unwatched_deadline(&self) -> Option<Moment> {
-        self.fixed_deadline().filter(|_| !self.watched)
+        self.course.fixed_deadline().filter(|_| !self.watched)
     }
 
     /// Counts an attempt sent at `now`, and says when this layer must give up on it.
@@ -92,7 +87,8 @@ impl Ledger {
         self.course.history.attempts = earlier.saturating_add(1);
         self.flying += 1;
         let timeout = self.course.attempt_timeout(policy, now);
-        let attempt = Attempt { earlier, sent_at: now, until: timeout.or(self.fixed_deadline()) };
+        let attempt =
+            Attempt { earlier, sent_at: now, until: timeout.or(self.course.fixed_deadline()) };
         (attempt, timeout.or(self.unwatched_deadline()))
     }
 
@@ -125,8 +121,9 @@ impl Ledger {
     ) -> (Ended, Signal) {
         let ended = Ended { verdict, sent_at, answered, below: self.enclosure.below() };
         self.course.follow_idle_limit();
-        self.course.absorb(&ended);
-        (ended, self.course.signal(&ended, Moment::now()))
+        let now = Moment::now();
+        self.course.absorb(&ended, now);
+        (ended, self.course.signal(&ended, now))
     }
 
     #[inline]

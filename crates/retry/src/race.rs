@@ -8,7 +8,7 @@ use std::{
 use tower::Service;
 use tower_steady_core::{
     BoxError, Error,
-    layer::{Ask, Moment, Timer},
+    layer::{Ask, Enclosure, Moment, Timer},
 };
 
 use crate::{
@@ -20,12 +20,15 @@ use crate::{
 
 /// The hedges of one read, running beside its first attempt.
 pub(crate) struct Race<S, F, H> {
-    flights: Vec<(Pin<Box<Flight<F, H>>>, Plan)>,
+    flights: Vec<(Pin<Box<Flight<F, H>>>, Own)>,
     /// When the next hedge is due, and how long after it the one that follows.
     next: Option<(Moment, Duration)>,
     launch: Option<Launch<S>>,
     timer: Timer,
 }
+
+/// What a hedge does not share with the attempt beside it.
+type Own = (Plan, Enclosure);
 
 impl<S, F, H> Race<S, F, H> {
     pub(crate) fn has_flights(&self) -> bool {
@@ -51,11 +54,15 @@ where
         })
     }
 
-    /// Has a hedge's plan stand in the ledger while `work` runs.
-    fn with_plan<R>(&mut self, plan: &mut Plan, work: impl FnOnce(&mut Self) -> R) -> R {
-        mem::swap(&mut self.ledger.plan, plan);
+    /// Has a hedge's own parts stand in the ledger while `work` runs.
+    fn as_hedge<R>(&mut self, own: &mut Own, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mut swap = |call: &mut Self| {
+            mem::swap(&mut call.ledger.plan, &mut own.0);
+            mem::swap(&mut call.ledger.enclosure, &mut own.1);
+        };
+        swap(self);
         let result = work(self);
-        mem::swap(&mut self.ledger.plan, plan);
+        swap(self);
         result
     }
 
@@ -67,10 +74,10 @@ where
     ) -> Poll<(Result<P::Held, Error>, Judged)> {
         loop {
             for index in 0..race.flights.len() {
-                let (flight, plan) = &mut race.flights[index];
-                let polled = self.with_plan(plan, |call| call.poll_flight(flight.as_mut(), cx));
+                let (flight, own) = &mut race.flights[index];
+                let polled = self.as_hedge(own, |call| call.poll_flight(flight.as_mut(), cx));
                 if let Poll::Ready(result) = polled {
-                    return Poll::Ready((result, race.flights.swap_remove(index).1.judged()));
+                    return Poll::Ready((result, race.flights.swap_remove(index).1.0.judged()));
                 }
             }
             let allowed = self.ledger.course.has_attempts_left(self.policy());
@@ -86,11 +93,11 @@ where
             }
             let launch =
                 race.launch.get_or_insert_with(|| self.ask(Ask::between(now.into(), now.into())));
-            let mut plan = Plan::default();
-            let launched = ready!(self.with_plan(&mut plan, |call| call.poll_launch(launch, cx)));
+            let mut own = (Plan::default(), self.ledger.enclosure.copy());
+            let launched = ready!(self.as_hedge(&mut own, |call| call.poll_launch(launch, cx)));
             race.stop_hedging();
             if let Ok(flight) = launched {
-                race.flights.push((Box::pin(flight), plan));
+                race.flights.push((Box::pin(flight), own));
                 race.next = Some((now + delay, delay));
             }
         }

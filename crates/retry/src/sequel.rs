@@ -72,7 +72,7 @@ impl Sequel {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.ledger.course.deadline.is_some_and(|deadline| !deadline.is_idle())
+        self.ledger.course.fixed_deadline().is_some()
             && self.ledger.course.is_out_of_time(Moment::now())
     }
 

@@ -189,8 +189,8 @@ impl Policy {
         #[cfg(feature = "service-config")]
         self.apply_service_config()?;
         self.rules.dedupes = self.dedupe_window.is_some();
-        self.rules.makes_keys = self.rules.dedupes;
-        self.layers(Unpack, Unpack, Http::new(self.rules.clone())?).map(Stack)
+        let layers = self.layers(Unpack, Unpack, Http::new(self.rules.clone())?)?;
+        Ok(Stack { layers, by_host: false })
     }
 
     /// The four layers, with these adapters.

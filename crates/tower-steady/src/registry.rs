@@ -134,7 +134,7 @@ impl Registry {
         let dials = [&self.dial, stack.budget().dial()];
         let budget = authorities.budget(authority, budget.clone(), dials);
         let budget = budget.unwrap_or_else(|| stack.budget().clone());
-        Some(stack.with_budget(budget))
+        Some(stack.for_host(budget))
     }
 
     /// The dial of every dependency, present and future.

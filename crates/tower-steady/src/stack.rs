@@ -1,10 +1,16 @@
-use std::task::{Context, Poll};
+use std::{
+    future::poll_fn,
+    task::{Context, Poll},
+};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt, util::Ready};
 use tower_steady_budget::{Budget, BudgetLayer, BudgetService};
-use tower_steady_core::{BoxError, Error, layer::carry};
+use tower_steady_core::{
+    BoxError, Error,
+    layer::{Deadline, Moment, carry},
+};
 use tower_steady_deadline::{DeadlineLayer, DeadlineService, ResponseFuture};
 use tower_steady_http::{Body, Buffered, Http, Prepared, Timed, Unpack};
 use tower_steady_idempotency::{IdempotencyKeyLayer, IdempotencyKeyService};
@@ -35,7 +41,10 @@ where
 /// The transport `S` inside a [`Stack`]: a `Service` for requests with any body. Clones are cheap,
 /// and share one budget.
 #[derive(Clone, Debug)]
-pub struct Steady<S>(Services<S, Unpack, Unpack, Http>);
+pub struct Steady<S> {
+    services: Services<S, Unpack, Unpack, Http>,
+    by_host: bool,
+}
 
 impl<S> Steady<S> {
     /// Makes one call on a clone of the service, which suits a client in shared state.
@@ -48,8 +57,19 @@ impl<S> Steady<S> {
             Service<Request<B>, Response = Response<R>, Error = Error, Future: Send> + Clone + Send,
         B: Send,
     {
-        // Naming the future's type would trip rustc's check of `Send` over a `BoxError` transport.
-        self.clone().oneshot(request)
+        let (limit, mut service) = (self.http().limit(&request), self.clone());
+        async move {
+            // `poll_ready` is not shown the request, so the request's own limit is put in scope.
+            let inherited = Deadline::inherited;
+            let own = limit.map(|limit| Deadline::total(Moment::now(), limit).soonest(inherited()));
+            poll_fn(|cx| Deadline::scope(own.or_else(inherited), || service.poll_ready(cx)))
+                .await?;
+            service.call(request).await
+        }
+    }
+
+    fn http(&self) -> &Http {
+        self.services.get_ref().get_ref().get_ref().protocol()
     }
 
     /// As [`ServiceExt::ready`], which could not tell what body the request will have.
@@ -73,13 +93,13 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Service::<Prepared>::poll_ready(&mut self.0, cx)
+        Service::<Prepared>::poll_ready(&mut self.services, cx)
     }
 
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let request = self.0.get_ref().get_ref().get_ref().protocol().prepare(request);
-        call(&mut self.0, request)
+        let request = self.http().prepare(request, self.by_host);
+        call(&mut self.services, request)
     }
 }
 
@@ -93,18 +113,22 @@ pub type ResponseBody<B> = Timed<Buffered<B>>;
 /// Put signing and authentication between it and the transport, so that they run for each attempt,
 /// and anything that follows redirects outside it.
 #[derive(Clone, Debug)]
-pub struct Stack(pub(crate) Layers<Unpack, Unpack, Http>);
+pub struct Stack {
+    pub(crate) layers: Layers<Unpack, Unpack, Http>,
+    /// Whether it stands for many hosts, whose child keys must differ.
+    pub(crate) by_host: bool,
+}
 
 impl Stack {
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
-        self.0.2.budget()
+        self.layers.2.budget()
     }
 
     #[cfg(feature = "settings")]
-    pub(crate) fn with_budget(&self, budget: Budget) -> Self {
-        let (deadline, key, _, retry) = self.0.clone();
-        Self((deadline, key, BudgetLayer::new(budget), retry))
+    pub(crate) fn for_host(&self, budget: Budget) -> Self {
+        let (deadline, key, _, retry) = self.layers.clone();
+        Self { layers: (deadline, key, BudgetLayer::new(budget), retry), by_host: true }
     }
 }
 
@@ -112,7 +136,7 @@ impl<S: Clone> Layer<S> for Stack {
     type Service = Steady<S>;
 
     fn layer(&self, transport: S) -> Steady<S> {
-        Steady(self.0.layer(transport))
+        Steady { services: self.layers.layer(transport), by_host: self.by_host }
     }
 }
 

@@ -37,6 +37,8 @@ enum Keys {
     Derived { seed: [u8; 32], occurrences: HashMap<Step, u64> },
     /// Drawn from the parent once, and given out again in each attempt.
     Remembered(HashMap<Step, Drawn>),
+    /// The keys that the parent remembers, for an attempt that overlaps the parent's own.
+    Copied(HashMap<Step, usize>),
 }
 
 #[derive(Default)]
@@ -56,6 +58,15 @@ pub struct Below {
     pub retrying: usize,
     /// Calls that ended without a success.
     pub failures: usize,
+    /// Whether any was given a random key, which a rerun would not repeat.
+    pub random_keys: bool,
+}
+
+impl Below {
+    /// Whether the work could be run again without repeating an effect of these calls.
+    pub fn is_repeatable(self) -> bool {
+        self.unrepeatable == 0 && !(self.random_keys && self.writes > 0)
+    }
 }
 
 impl Frame {
@@ -97,31 +108,56 @@ impl Frame {
         lock(&self.state).below
     }
 
-    fn draw(&self, step: &[&[u8]]) -> IdempotencyKey {
-        let from_parent =
-            || self.parent.as_ref().map_or_else(IdempotencyKey::random, |parent| parent.draw(step));
-        let keys = &mut lock(&self.state).keys;
+    /// The key for the step's next occurrence, and whether a rerun of this work would repeat it.
+    fn draw(&self, step: &[&[u8]]) -> (IdempotencyKey, bool) {
+        let State { keys, below } = &mut *lock(&self.state);
         if let Keys::Unseeded { scope, key } = keys {
             let seed = digest(&[b"scope", scope, key.as_bytes()]);
             *keys = Keys::Derived { seed, occurrences: HashMap::new() };
         }
-        match keys {
-            Keys::Inherited | Keys::Unseeded { .. } => from_parent(),
-            Keys::Derived { seed, occurrences } => {
+        let key = match (keys, &self.parent) {
+            (Keys::Derived { seed, occurrences }, _) => {
                 let step = digest(step);
                 let occurrence = occurrences.entry(step).or_default();
                 *occurrence += 1;
                 IdempotencyKey::from_parts(&[seed, &step, &occurrence.to_le_bytes()])
             }
-            Keys::Remembered(steps) => {
+            (Keys::Remembered(steps), _) => {
                 let drawn = steps.entry(digest(step)).or_default();
-                if drawn.used == drawn.keys.len() {
-                    drawn.keys.push(from_parent());
-                }
                 drawn.used += 1;
-                drawn.keys[drawn.used - 1].clone()
+                self.recall(&mut drawn.keys, drawn.used, step)
             }
+            (Keys::Copied(occurrences), Some(parent))
+                if let Keys::Remembered(steps) = &mut lock(&parent.state).keys =>
+            {
+                let occurrence = occurrences.entry(digest(step)).or_default();
+                *occurrence += 1;
+                parent.recall(&mut steps.entry(digest(step)).or_default().keys, *occurrence, step)
+            }
+            _ => {
+                let (key, stable) = self.inherit(step);
+                below.random_keys |= !stable;
+                return (key, stable);
+            }
+        };
+        (key, true)
+    }
+
+    /// The step's key for this occurrence, counted from 1, which is drawn if it is new.
+    fn recall(
+        &self,
+        keys: &mut Vec<IdempotencyKey>,
+        occurrence: usize,
+        step: &[&[u8]],
+    ) -> IdempotencyKey {
+        if occurrence > keys.len() {
+            keys.push(self.inherit(step).0);
         }
+        keys[occurrence - 1].clone()
+    }
+
+    fn inherit(&self, step: &[&[u8]]) -> (IdempotencyKey, bool) {
+        self.parent.as_ref().map_or_else(|| (IdempotencyKey::random(), false), |p| p.draw(step))
     }
 }
 
@@ -135,7 +171,10 @@ impl fmt::Debug for Frame {
 /// attempt of an enclosing retry and each run of an enclosing operation, and otherwise random.
 #[inline]
 pub fn next_key(step: &[&[u8]]) -> IdempotencyKey {
-    Frame::current().map_or_else(IdempotencyKey::random, |frame| frame.draw(step))
+    match Frame::current() {
+        Some(frame) => frame.draw(step).0,
+        None => IdempotencyKey::random(),
+    }
 }
 
 /// A frame, ready to be put in scope.
@@ -167,6 +206,11 @@ impl Enclosure {
     /// What the calls made inside have done.
     pub fn below(&self) -> Below {
         self.own().map(Frame::below).unwrap_or_default()
+    }
+
+    /// For an attempt that overlaps this one's, whose calls get the same keys.
+    pub fn copy(&mut self) -> Self {
+        Self::of(Frame::new(self.enter(Frame::current), Keys::Copied(HashMap::new())))
     }
 
     /// Starts another attempt, whose calls get the same keys as the last one's.

@@ -15,12 +15,12 @@ pub(super) fn take_spare<T>(pool: &'static LocalKey<Pool<T>>) -> Option<Box<T>> 
     pool.try_with(|pool| pool.borrow_mut().pop()).ok()?
 }
 
-/// Drops `value` instead if the pool holds `most`, or if the thread is ending and has none.
+/// Drops `value` instead if the pool is full, or if the thread is ending and has none.
 #[inline(always)]
-pub(super) fn keep_spare<T>(pool: &'static LocalKey<Pool<T>>, value: Box<T>, most: usize) {
+pub(super) fn keep_spare<T>(pool: &'static LocalKey<Pool<T>>, value: Box<T>) {
     let _ = pool.try_with(|pool| {
         let mut pool = pool.borrow_mut();
-        if pool.len() < most {
+        if pool.len() < POOL_SIZE {
             pool.push(value);
         }
     });
@@ -67,6 +67,6 @@ impl<T: Recycle> Drop for Pooled<T> {
     fn drop(&mut self) {
         let Some(mut value) = self.0.take() else { return };
         value.clear();
-        keep_spare(T::POOL, value, POOL_SIZE);
+        keep_spare(T::POOL, value);
     }
 }

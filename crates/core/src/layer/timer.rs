@@ -26,10 +26,8 @@ use super::{
     slot::{Loan, Slot, slot},
 };
 
-/// The most idle timers a thread keeps. Each holds its last user's waker until it fires.
-const POOL_SIZE: usize = 4096;
-
 thread_local! {
+    /// Each holds its last user's waker until it fires.
     static POOL: Pool<Alarm> = const { Pool::new(Vec::new()) };
 }
 
@@ -100,8 +98,7 @@ impl Timer {
             let spare = || take_spare(&POOL).unwrap_or_else(|| Alarm::new(at));
             return self.0.get_or_insert_with(spare).poll_until(at, cx);
         };
-        let polled =
-            if shared.will_wake(waker, at) { Poll::Pending } else { shared.poll_until(at, cx) };
+        let polled = shared.poll_until(at, cx);
         Some(shared).exchange();
         polled
     }
@@ -129,8 +126,13 @@ impl Alarm {
         self.sleep.as_mut().reset(at.into());
     }
 
-    #[inline(never)]
+    #[inline]
     fn poll_until(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
+        if self.will_wake(waker_id(cx), at) { Poll::Pending } else { self.register(at, cx) }
+    }
+
+    #[inline(never)]
+    fn register(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
         // Another runtime's timer would hang, or panic once that has shut down. One that is still
         // set to wake this waker is being driven, so `will_wake` need not ask.
         if Handle::try_current().is_ok_and(|current| current.id() != self.runtime) {
@@ -155,7 +157,7 @@ impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
         if let Some(alarm) = self.0.take() {
-            keep_spare(&POOL, alarm, POOL_SIZE);
+            keep_spare(&POOL, alarm);
         }
     }
 }

@@ -20,6 +20,7 @@ pin_project! {
         #[pin]
         untouched: Option<B>,
         ahead: Option<Box<Ahead<B>>>,
+        watch: Option<Box<Watch>>,
     }
 }
 
@@ -30,24 +31,23 @@ struct Ahead<B> {
     end: Option<Result<HeaderMap, BoxError>>,
     /// How far to read ahead, if the whole body is wanted.
     limit: Option<usize>,
-    watch: Option<Watch>,
 }
 
 impl<B> Ahead<B> {
     fn new(data: BytesMut, rest: Option<B>) -> Box<Self> {
-        Box::new(Self { data, rest: rest.map(Box::pin), end: None, limit: None, watch: None })
+        Box::new(Self { data, rest: rest.map(Box::pin), end: None, limit: None })
     }
 }
 
 impl<B> Buffered<B> {
     #[inline]
     pub(crate) fn new(body: B) -> Self {
-        Self { untouched: Some(body), ahead: None }
+        Self { untouched: Some(body), ahead: None, watch: None }
     }
 
     /// A body made of `data` alone.
     pub(crate) fn from_bytes(data: Bytes) -> Self {
-        Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)) }
+        Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)), watch: None }
     }
 
     /// A body that is read ahead to its end, unless it is longer than `limit`.
@@ -58,13 +58,18 @@ impl<B> Buffered<B> {
     }
 
     #[inline]
+    pub(crate) fn is_untouched(&self) -> bool {
+        self.ahead.is_none()
+    }
+
+    #[inline]
     pub(crate) fn collection_limit(&self) -> Option<usize> {
         self.ahead.as_ref()?.limit
     }
 
     /// Shows `watch` all that the reader gets.
     pub(crate) fn watch(&mut self, watch: Watch) {
-        self.ahead().watch = Some(watch);
+        self.watch = Some(Box::new(watch));
     }
 
     fn ahead(&mut self) -> &mut Ahead<B> {
@@ -125,17 +130,16 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.project();
-        let Some(Ahead { data, rest, end, watch, .. }) = this.ahead.as_deref_mut() else {
-            let source = this.untouched.as_pin_mut();
-            return source
-                .map_or(Poll::Ready(None), |body| body.poll_frame(cx).map_err(Into::into));
+        let next = match (this.ahead.as_deref_mut(), this.untouched.as_pin_mut()) {
+            (None, Some(body)) => ready!(body.poll_frame(cx).map_err(Into::into)),
+            (None, None) => None,
+            (Some(Ahead { data, rest, end, .. }), _) => match rest {
+                _ if !data.is_empty() => Some(Ok(Frame::data(data.split().freeze()))),
+                Some(rest) => ready!(rest.as_mut().poll_frame(cx).map_err(Into::into)),
+                None => end.take().map(|end| end.map(Frame::trailers)),
+            },
         };
-        let next = match rest {
-            _ if !data.is_empty() => Some(Ok(Frame::data(data.split().freeze()))),
-            Some(rest) => ready!(rest.as_mut().poll_frame(cx).map_err(Into::into)),
-            None => end.take().map(|end| end.map(Frame::trailers)),
-        };
-        if let Some(watch) = watch {
+        if let Some(watch) = this.watch {
             watch.see(next.as_ref());
         }
         Poll::Ready(next)
@@ -166,7 +170,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
 
 impl<B> Default for Buffered<B> {
     fn default() -> Self {
-        Self { untouched: None, ahead: None }
+        Self { untouched: None, ahead: None, watch: None }
     }
 }
 

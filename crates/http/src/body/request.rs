@@ -89,6 +89,19 @@ impl Body {
         }
     }
 
+    /// The whole body, on the terms of [`to_bytes`](Self::to_bytes).
+    ///
+    /// # Errors
+    ///
+    /// Otherwise, the body itself.
+    #[inline]
+    pub fn into_bytes(self) -> Result<Bytes, Self> {
+        match self {
+            Self { kind: Kind::Memory(bytes), watched: None } => Ok(bytes),
+            other => Err(other),
+        }
+    }
+
     /// Wraps `body`, without reading from a stream.
     #[inline]
     pub fn new<B>(mut body: B) -> Self
@@ -278,13 +291,5 @@ impl SavedBody {
     /// Whether the caller's own stream failed.
     pub(crate) fn has_failed(&self) -> bool {
         self.recording().is_some_and(Recording::has_failed)
-    }
-
-    /// Whether there is known to be something after the head.
-    pub(crate) fn has_content(&self) -> bool {
-        match &self.kept {
-            Kept::Memory(bytes) => !bytes.is_empty(),
-            Kept::Recorded(_) => true,
-        }
     }
 }

@@ -12,6 +12,7 @@ pub(super) struct Facts {
     pub(super) route: Option<usize>,
     pub(super) route_deadline: Option<Duration>,
     pub(super) grpc: bool,
+    pub(super) grpc_web: bool,
     /// It has the header that the dependency reads keys from.
     pub(super) has_key: bool,
     /// It has `idempotency-key`, which may be that header.
@@ -37,7 +38,10 @@ impl Facts {
             let name = name.as_str();
             self.has_key |= name == key_header;
             match name {
-                "content-type" => self.grpc |= headers::is_grpc_type(value),
+                "content-type" => {
+                    self.grpc |= headers::is_grpc_type(value);
+                    self.grpc_web |= value.as_bytes().starts_with(b"application/grpc-web");
+                }
                 "idempotency-key" => self.has_standard_key = true,
                 "request-timeout-ms"
                 | "retry-attempt"

@@ -31,9 +31,14 @@ pub(crate) fn code(fields: &HeaderMap) -> Option<u8> {
 }
 
 /// Whether these last fields may be a gRPC library's refusal to send the reply of a handler that
-/// succeeded. That comes in trailers, which have no content type.
+/// succeeded. That comes in trailers, which have no content type; only grpc-go's comes in the head.
 pub(crate) fn may_be_oversized_reply(last: &HeaderMap) -> bool {
-    matches!(code(last), Some(RESOURCE_EXHAUSTED | OUT_OF_RANGE)) && !headers::is_grpc(last)
+    let from_go = || {
+        headers::text(last, GRPC_MESSAGE)
+            .is_some_and(|text| text.contains("to send message larger"))
+    };
+    matches!(code(last), Some(RESOURCE_EXHAUSTED | OUT_OF_RANGE))
+        && (!headers::is_grpc(last) || from_go())
 }
 
 /// The code that stands for an answer with no `grpc-status`, such as a proxy's.
@@ -58,14 +63,16 @@ fn status_for(code: u8) -> StatusCode {
     }
 }
 
+/// Whether a gRPC response with this head has its status still to come.
+#[inline]
+pub(crate) fn is_open(status: StatusCode, head: &HeaderMap) -> bool {
+    status == StatusCode::OK && !headers::has(head, &GRPC_STATUS)
+}
+
 /// The fields that end a response, if they have arrived.
 pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
     let (status, head) = (response.status(), response.headers());
-    let headers = if status != StatusCode::OK || head.contains_key(GRPC_STATUS) {
-        head
-    } else {
-        response.body().end()?.as_ref().ok()?
-    };
+    let headers = if is_open(status, head) { response.body().end()?.as_ref().ok()? } else { head };
     Some(Reply { status, headers, body: &[] })
 }
 

@@ -3,15 +3,18 @@
 use std::time::{Duration, SystemTime};
 
 use http::{
-    HeaderMap,
+    HeaderMap, HeaderName,
     header::{DATE, RETRY_AFTER},
 };
 
 use crate::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
+const OPENAI_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+const AMZ_RETRY_AFTER: HeaderName = HeaderName::from_static("x-amz-retry-after");
+
 pub(super) fn forbids_retry(headers: &HeaderMap) -> bool {
-    let spellings =
-        [SHOULD_RETRY, STRIPE_SHOULD_RETRY, http::HeaderName::from_static("x-should-retry")];
+    let spellings = [SHOULD_RETRY, STRIPE_SHOULD_RETRY, OPENAI_SHOULD_RETRY];
     spellings.into_iter().any(|name| headers::says(headers, name, "false"))
         || headers.contains_key(GRPC_PUSHBACK) && pushback(headers).is_none()
 }
@@ -25,8 +28,8 @@ fn pushback(headers: &HeaderMap) -> Option<Duration> {
 pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let millis =
         |name| headers::parse_decimal(headers::text(headers, name)?, Duration::from_millis(1));
-    let exact = pushback(headers).or_else(|| millis("retry-after-ms"));
-    exact.or_else(|| millis("x-amz-retry-after")).or_else(|| {
+    let exact = pushback(headers).or_else(|| millis(RETRY_AFTER_MS));
+    exact.or_else(|| millis(AMZ_RETRY_AFTER)).or_else(|| {
         let lines = headers.get_all(RETRY_AFTER).iter().filter_map(|value| value.to_str().ok());
         lines.filter_map(|text| until_date(text, headers).or_else(|| seconds(text))).max()
     })

@@ -7,11 +7,15 @@ use std::{
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response};
-use tower_steady_core::{BoxError, Effect, Error, Outcome, Report, Verdict};
+use tower_steady_core::{BoxError, Effect, Error, Outcome, Report, Safety, Verdict};
 use tower_steady_retry::{Judge, Sequel};
 
 use super::{
-    Http, Reply, Rules, Watch, collect, grpc, hint, outcome::PLAIN_SUCCESS, replay::Savable,
+    Http, Reply, Rules, Watch, collect,
+    grpc::{self, Rpc},
+    hint,
+    outcome::PLAIN_SUCCESS,
+    replay::{Savable, Saved},
     status, transport,
 };
 use crate::{Buffered, headers};
@@ -53,24 +57,19 @@ where
         held.body_mut().poll_fill(READ_LIMIT, cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict {
-        if let Some(rpc) = &saved.rpc {
-            return rpc.classify(&self.rules, &saved.body, result);
+        let is_plain = |held: &Self::Held| {
+            held.status().is_success()
+                && held.body().is_untouched()
+                && held.extensions().get::<Report>().is_none()
+        };
+        let has_own_rules =
+            saved.facts.grpc || saved.facts.grpc_web || !self.rules.classifiers.is_empty();
+        if !has_own_rules && result.is_ok_and(is_plain) {
+            return Verdict::succeeded();
         }
-        let reply = result.map(reply_in);
-        let cut = result.ok().and_then(|held| collect::shortfall(held.body()));
-        let verdict = cut.or_else(|| custom(&self.rules, reply)).unwrap_or_else(|| match reply {
-            Ok(reply) if !status::is_failure(reply.status) => Verdict::succeeded(),
-            Ok(reply) => {
-                let usual = status::advice(reply.status, reply.headers);
-                status::classify(reply, usual, &self.rules, saved.facts.has_key)
-            }
-            Err(error) => transport::classify(error, &saved.body),
-        });
-        result.map_or(verdict, |held| {
-            heed_inner(heed_server(verdict, held.headers()), held.extensions())
-        })
+        classify(&self.rules, saved, result)
     }
 
     #[inline]
@@ -104,6 +103,7 @@ where
         if collect::shortfall(held.body()).is_some()
             && report.outcome.is_unknown()
             && !headers::is_grpc(held.headers())
+            && !status::is_moved(held.status())
             && custom(&self.rules, Ok(reply_in(&held)))
                 .is_none_or(|verdict| verdict.effect == Effect::Succeeded)
         {
@@ -116,6 +116,41 @@ where
         }
         held
     }
+}
+
+fn classify<R>(
+    rules: &Rules,
+    saved: &Saved,
+    result: Result<&Response<Buffered<R>>, &Error>,
+) -> Verdict {
+    let held = match (&saved.rpc, result) {
+        (Some(rpc), _) => return rpc.classify(rules, &saved.body, result),
+        (None, Ok(held)) => held,
+        (None, Err(error)) => {
+            return custom(rules, Err(error))
+                .unwrap_or_else(|| transport::classify(error, &saved.body));
+        }
+    };
+    let reply = reply_in(held);
+    // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
+    if saved.facts.grpc_web && grpc::code(reply.headers).is_some() {
+        return Rpc::new(&saved.facts, rules, None).judge(rules, reply);
+    }
+    let builtin = || {
+        let inner_doubt =
+            || held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown());
+        if status::is_failure(reply.status) {
+            let usual = status::advice(reply.status, reply.headers);
+            status::classify(reply, usual, rules, saved.facts.has_key)
+        } else if saved.safety != Safety::Read && (status::is_moved(reply.status) || inner_doubt())
+        {
+            Verdict::unknown()
+        } else {
+            Verdict::succeeded()
+        }
+    };
+    let verdict = collect::shortfall(held.body()).or_else(|| custom(rules, Ok(reply)));
+    heed_inner(heed_server(verdict.unwrap_or_else(builtin), reply.headers), held.extensions())
 }
 
 #[inline]

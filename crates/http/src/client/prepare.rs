@@ -1,7 +1,7 @@
 //! What the deadline and key layers do to an HTTP request.
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, uri::Authority};
 use tower_steady_core::{BoxError, IdempotencyKey, layer::next_key};
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
 use tower_steady_idempotency::Stamp;
@@ -37,7 +37,7 @@ impl<B: http_body::Body> CoverResponse<Response<B>> for Http {
 
 impl<B> Stamp<Request<B>> for Http {
     fn stamp(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
-        stamp(&self.rules, &Facts::of(request, &self.rules), request, |_| ())
+        stamp(&self.rules, &Facts::of(request, &self.rules), request, Keys::ByPath, |_| ())
     }
 }
 
@@ -57,6 +57,16 @@ pub(super) fn set_terms(facts: &Facts, request: &mut Request<Body>, terms: &mut 
     request.body_mut().watch(|| terms.watch_upload());
 }
 
+/// Where a write's key comes from if its caller gave none.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keys {
+    CallersOnly,
+    /// A step of its method and path.
+    ByPath,
+    /// And of its host, where one dependency stands for many.
+    ByHost,
+}
+
 /// Gives the request a key if it needs one, which `added` is shown, and returns any that the
 /// dependency may honour.
 #[inline(always)]
@@ -64,6 +74,7 @@ pub(super) fn stamp<B>(
     rules: &Rules,
     facts: &Facts,
     request: &mut Request<B>,
+    keys: Keys,
     added: impl FnOnce(&HeaderValue),
 ) -> Option<IdempotencyKey> {
     let declared = facts.route.and_then(|route| rules.declared(request, route, |r| r.keyed, false));
@@ -77,12 +88,18 @@ pub(super) fn stamp<B>(
     let options = request.extensions().get::<CallOptions>();
     let key = match options.and_then(|options| options.key.as_ref()) {
         // A proxy's caller need not know what this dependency calls the header.
-        _ if facts.has_standard_key && rules.makes_keys => callers(&IDEMPOTENCY_KEY)?,
+        _ if facts.has_standard_key && keys != Keys::CallersOnly => callers(&IDEMPOTENCY_KEY)?,
         Some(key) => key.clone(),
-        None if rules.makes_keys && declared.unwrap_or(!request.method().is_idempotent()) => {
+        None if keys != Keys::CallersOnly
+            && declared.unwrap_or(!request.method().is_idempotent()) =>
+        {
             let (name, method) = (rules.name.as_bytes(), request.method().as_str().as_bytes());
             match options.and_then(|options| options.step.as_deref()) {
                 Some(step) => next_key(&[name, step.as_bytes()]),
+                None if keys == Keys::ByHost => {
+                    let host = request.uri().authority().map_or("", Authority::as_str).as_bytes();
+                    next_key(&[name, method, host, request.uri().path().as_bytes()])
+                }
                 None => next_key(&[name, method, request.uri().path().as_bytes()]),
             }
         }

@@ -15,7 +15,11 @@ use tower_steady_retry::{Attempt, Replay, RetryPolicy};
 use tracing::Span;
 
 use super::{
-    CallOptions, Http, Prepared, Rules, facts::Facts, grpc::Rpc, head::SavedHead, prepare,
+    CallOptions, Http, Prepared, Rules,
+    facts::Facts,
+    grpc::Rpc,
+    head::SavedHead,
+    prepare::{self, Keys},
 };
 use crate::{
     Body,
@@ -32,6 +36,7 @@ pub struct Saved {
     pub(super) body: SavedBody,
     pub(super) facts: Facts,
     pub(super) rpc: Option<Rpc>,
+    pub(super) safety: Safety,
     /// Whether it was keyed here, so that no layer can have changed the key since.
     stamped: bool,
     /// That key, until the key layer takes it.
@@ -49,15 +54,15 @@ impl Saved {
         saved
     }
 
-    /// Reads and copies the head, and gives the request its key if `stamp` says so.
-    pub(super) fn read(&mut self, rules: &Rules, stamp: bool) {
+    /// Reads and copies the head, and gives the request its key, unless a layer did that.
+    pub(super) fn read(&mut self, rules: &Rules, keys: Option<Keys>) {
         let Self { first: Some(request), head, facts, .. } = self else { return };
         head.start(request);
         facts.read(request, rules, |name, value| head.push(name, value));
-        self.stamped = stamp;
-        if stamp {
+        self.stamped = keys.is_some();
+        if let Some(keys) = keys {
             let mut added = false;
-            self.key = prepare::stamp(rules, facts, request, |value| {
+            self.key = prepare::stamp(rules, facts, request, keys, |value| {
                 head.push(rules.key_header.as_str(), value);
                 added = true;
             });
@@ -158,7 +163,7 @@ where
     #[inline]
     fn prepared(self, rules: &Rules) -> Prepared {
         let mut saved = Saved::holding(self);
-        saved.read(rules, false);
+        saved.read(rules, None);
         Prepared(saved)
     }
 }
@@ -171,6 +176,7 @@ impl<Req: Savable> Replay<Req> for Http {
     fn save(&self, request: Req) -> (Self::Saved, Safety) {
         let Prepared(mut saved) = request.prepared(&self.rules);
         let safety = saved.finish(&self.rules);
+        saved.safety = safety;
         (saved, safety)
     }
 

@@ -62,8 +62,6 @@ pub struct Rules {
     pub honours_preconditions: bool,
     /// It answers 429 and 503 only before doing any work, so any request may then be repeated.
     pub refuses_before_work: bool,
-    /// Whether a write with no key is given one. True by default.
-    pub makes_keys: bool,
     /// The header that carries the key.
     pub key_header: HeaderName,
     /// The most bytes of one streamed request body kept for replay: 1 MiB.
@@ -88,7 +86,6 @@ impl Default for Rules {
             dedupes: false,
             honours_preconditions: false,
             refuses_before_work: false,
-            makes_keys: true,
             key_header: IDEMPOTENCY_KEY,
             replay_per_request: 1 << 20,
             replay_total: 64 << 20,

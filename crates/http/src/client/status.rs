@@ -9,12 +9,18 @@ use tower_steady_core::{Advice, Effect, Verdict};
 use super::{Reply, Rules};
 use crate::{
     Problem,
-    headers::{self, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
+    headers::{self, GRPC_STATUS, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
 };
 
 #[inline]
 pub(crate) fn is_failure(status: StatusCode) -> bool {
     status.as_u16() >= 400
+}
+
+/// Whether the status sends a request elsewhere. Some servers do the work first and some do not.
+#[inline]
+pub(crate) fn is_moved(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 301 | 307 | 308)
 }
 
 /// "It may have applied" is believed from anyone.
@@ -62,8 +68,14 @@ pub(super) fn classify(reply: Reply<'_>, usual: Advice, rules: &Rules, keyed: bo
     let mut verdict = Verdict::new(match status.as_u16() {
         400..500 if replayed => Effect::RefusalReplayed,
         _ if !replayed && believed("not-sent") => Effect::NotSent,
-        429 | 503 if !replayed && rules.refuses_before_work => Effect::NotApplied,
-        400..500 => Effect::Refused,
+        // gRPC's codes for these also stand for a connection that broke, or a child's failure.
+        429 | 503
+            if !replayed && rules.refuses_before_work && !headers.contains_key(GRPC_STATUS) =>
+        {
+            Effect::NotApplied
+        }
+        // 499 says that it was cancelled, perhaps too late.
+        400..499 => Effect::Refused,
         _ if believed("failed") => Effect::Refused,
         _ => Effect::Unknown,
     });

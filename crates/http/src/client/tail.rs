@@ -26,6 +26,7 @@ pub(crate) struct Watch {
     rules: Arc<Rules>,
     rpc: Rpc,
     flowing: bool,
+    ended: bool,
 }
 
 impl Watch {
@@ -37,10 +38,13 @@ impl Watch {
     ) -> Self {
         let tail = Tail(Arc::new(Mutex::new(sequel)));
         head.insert(tail.clone());
-        Self { tail, rules, rpc, flowing: false }
+        Self { tail, rules, rpc, flowing: false, ended: false }
     }
 
     pub(crate) fn see(&mut self, next: Option<&Result<Frame<Bytes>, BoxError>>) {
+        if self.ended {
+            return;
+        }
         let verdict: Verdict = match next.map(|frame| frame.as_ref().map(Frame::trailers_ref)) {
             Some(Ok(None)) => {
                 if !std::mem::replace(&mut self.flowing, true) {
@@ -53,12 +57,15 @@ impl Watch {
             }
             Some(Err(_)) | None => self.rpc.broken(&self.rules, collect::CUT),
         };
+        self.ended = true;
         lock(&self.tail.0).end(verdict);
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        lock(&self.tail.0).abandon();
+        if !self.ended {
+            lock(&self.tail.0).abandon();
+        }
     }
 }

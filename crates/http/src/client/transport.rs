@@ -2,6 +2,7 @@
 
 use std::io;
 
+use h2::Reason;
 use hyper_util::client::legacy;
 use tower_steady_core::{Error, Outcome, Verdict};
 
@@ -12,13 +13,18 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
     if body.has_failed() {
         return Verdict::unknown();
     }
+    let turned_away = error.find::<h2::Error>().is_some_and(|h2| {
+        let reason = if h2.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
+        h2.is_remote() && h2.reason() == Some(reason)
+    });
     // A stack further in knows of attempts that its last error does not.
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
     } else {
-        proves_unsent(error, body)
+        turned_away || never_left(error)
     };
-    let verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
+    let mut verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
+    verdict.turned_away = turned_away;
     let mut io_errors =
         error.causes().filter_map(|cause| cause.downcast_ref::<io::Error>()).peekable();
     let from_network = io_errors.peek().is_some() || is_protocol_failure(error);
@@ -47,22 +53,16 @@ pub(crate) fn is_timeout(error: &Error) -> bool {
     error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some()
 }
 
-fn proves_unsent(error: &Error, body: &SavedBody) -> bool {
-    use h2::Reason;
-
+fn never_left(error: &Error) -> bool {
     #[cfg(feature = "tonic")]
     if error.find::<tonic::ConnectError>().is_some() {
         return true;
     }
-    let never_connected = error.find::<legacy::Error>().is_some_and(legacy::Error::is_connect);
-    // On HTTP/2 a cancelled request's head may have gone, and without a body that is all of it.
-    let never_started =
-        error.find::<hyper::Error>().is_some_and(hyper::Error::is_canceled) && body.has_content();
-    let turned_away = error.find::<h2::Error>().is_some_and(|h2| {
-        let reason = if h2.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
-        h2.is_remote() && h2.reason() == Some(reason)
-    });
-    never_connected || never_started || turned_away
+    // hyper's own `is_canceled` is also true of an HTTP/2 request whose head has gone. The client
+    // says "Canceled" only of one that it was handed back, and says it only in its text.
+    error
+        .find::<legacy::Error>()
+        .is_some_and(|client| client.is_connect() || client.to_string().ends_with("(Canceled)"))
 }
 
 fn is_protocol_failure(error: &Error) -> bool {

@@ -7,15 +7,16 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, request::Parts};
 use pin_project_lite::pin_project;
 use tower_steady_core::{
-    Context, Report, Scoped,
-    layer::{Moment, Timer},
+    Report, Scoped,
+    layer::{Below, Timer},
 };
 use tracing::Span;
 
 use super::{shed::Slot, trace};
 use crate::{
     Buffered, Problem,
-    headers::{self, GRPC_STATUS, REQUEST_OUTCOME},
+    client::grpc,
+    headers::{self, REQUEST_OUTCOME},
     proxy::Proxied,
 };
 
@@ -33,36 +34,19 @@ pin_project! {
 
 #[derive(Debug)]
 struct Running {
-    context: Context,
-    deadline: Option<Moment>,
     timer: Timer,
     grpc: bool,
     _slot: Option<Slot>,
 }
 
 impl<F: Future> InboundFuture<F> {
-    pub(super) fn running(
-        handler: F,
-        context: Context,
-        slot: Option<Slot>,
-        grpc: bool,
-        span: Span,
-    ) -> Self {
-        let handler = Some(context.scope(handler));
-        Self {
-            handler,
-            running: Some(Running {
-                deadline: context.deadline().map(Moment::from),
-                context,
-                timer: Timer::default(),
-                grpc,
-                _slot: slot,
-            }),
-            refusal: None,
-            span,
-        }
+    #[inline]
+    pub(super) fn running(handler: Scoped<F>, slot: Option<Slot>, grpc: bool, span: Span) -> Self {
+        let running = Some(Running { timer: Timer::default(), grpc, _slot: slot });
+        Self { handler: Some(handler), running, refusal: None, span }
     }
 
+    #[cold]
     pub(super) fn refused(problem: Problem, detail: &str, request: &Parts, span: Span) -> Self {
         let mut response = problem.response(headers::is_grpc(&request.headers), detail);
         #[cfg(feature = "server")]
@@ -84,28 +68,34 @@ where
 {
     type Output = Result<Response<Buffered<R>>, E>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let _entered = this.span.enter();
-        let (Some(handler), Some(running)) =
+        let (Some(mut handler), Some(running)) =
             (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
         else {
             let refusal = this.refusal.take().expect("polled after completion");
             return Poll::Ready(Ok(refusal.map(Buffered::from_bytes)));
         };
-        let mut result = match (handler.poll(cx), running.deadline) {
-            (Poll::Ready(result), _) => result.map(|response| response.map(Buffered::new)),
+        let mut result = match (handler.as_mut().poll(cx), handler.deadline()) {
+            (Poll::Ready(Ok(response)), _) => Ok(response.map(Buffered::new)),
+            // An error carries no marks, and hyper would pass a child's REFUSED_STREAM off as ours.
+            (Poll::Ready(Err(_)), _) if handler.below().failures + handler.below().writes > 0 => {
+                Ok(in_doubt(Problem::HandlerFailed, running.grpc, "The handler gave an error."))
+            }
+            (Poll::Ready(Err(error)), _) => Err(error),
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(deadline)) => {
                 ready!(running.timer.poll_until(deadline, cx));
                 let detail = "The deadline passed while the request was being handled.";
-                let mut response = Problem::DeadlineExceeded.response(running.grpc, detail);
-                response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
-                Ok(response.map(Buffered::from_bytes))
+                Ok(in_doubt(Problem::DeadlineExceeded, running.grpc, detail))
             }
         };
-        if let Ok(response) = &mut result {
-            speak_for_children(response, &running.context);
+        if let Ok(response) = &mut result
+            && is_failure(response)
+        {
+            speak_for_children(response, handler.below());
         }
         trace::answered(this.span, result.as_ref().ok());
         this.handler.set(None);
@@ -114,25 +104,33 @@ where
     }
 }
 
+#[cold]
+fn in_doubt<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Buffered<R>> {
+    let mut response = problem.response(grpc, detail);
+    response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+    response.map(Buffered::from_bytes)
+}
+
+#[inline]
+fn is_failure<B>(response: &Response<B>) -> bool {
+    crate::client::is_failure(response.status())
+        || grpc::code(response.headers()).is_some_and(|code| code != grpc::OK)
+}
+
 /// Makes a failure's headers true of the calls that the handler made.
-fn speak_for_children<B>(response: &mut Response<B>, context: &Context) {
-    let grpc_failure = response.headers().get(GRPC_STATUS).is_some_and(|status| status != "0");
-    if !grpc_failure && !crate::client::is_failure(response.status()) {
-        return;
-    }
+#[cold]
+fn speak_for_children<B>(response: &mut Response<B>, below: Below) {
     // A handler may return a child's response whole, or only copy its headers.
     let child = response.extensions_mut().remove::<Report>();
     let proxied = response.extensions().get::<Proxied>().is_some();
     let headers = response.headers_mut();
-    if child.as_ref().is_some_and(|report| report.outcome.is_unknown())
-        || (headers.contains_key(REQUEST_OUTCOME) && context.may_have_applied())
-    {
+    if child.as_ref().is_some_and(|report| report.outcome.is_unknown()) || below.writes > 0 {
         headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
     }
-    if child.is_some() || (context.has_failed_calls() && !proxied) {
+    if child.is_some() || (below.failures > 0 && !proxied) {
         headers::disown(headers);
     }
-    if context.retries_spent() {
+    if below.retrying > 0 || !below.is_repeatable() {
         headers::forbid_retry(headers);
     }
 }

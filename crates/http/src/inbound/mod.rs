@@ -31,7 +31,9 @@ use crate::{
 ///   the answer is 504, or gRPC's `DEADLINE_EXCEEDED`.
 /// - Outbound calls through a tower-steady stack inherit that deadline, and with a
 ///   [`scope`](Self::scope) derive their keys from the caller's.
-/// - A failure whose outbound retries were spent or refused tells callers above not to retry.
+/// - A failure tells callers above not to retry if its outbound retries were spent or refused, or
+///   if a rerun would repeat one of its writes. After any such write, its outcome is `unknown`.
+/// - A handler's error, once one of its calls has failed or written, becomes a 500 with those marks.
 ///
 /// ```
 /// use std::time::Duration;
@@ -101,7 +103,7 @@ impl InboundLayer {
         }
         let overloaded = || (Problem::Overloaded, "The server is shedding load.".into());
         let slot = self.load.as_ref().map(|load| {
-            load.enter(asked::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
+            load.enter(|| asked::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
         });
         let slot = slot.transpose()?;
 
@@ -148,15 +150,18 @@ where
         self.inner.poll_ready(cx)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (head, body) = request.into_parts();
         let grpc = headers::is_grpc(&head.headers);
         let span = trace::request(&head, grpc, &self.layer.key_header);
         match self.layer.admit(&head) {
             Ok((context, slot)) => {
-                let request = Request::from_parts(head, body);
-                let handler = span.in_scope(|| context.in_scope(|| self.inner.call(request)));
-                InboundFuture::running(handler, context, slot, grpc, span)
+                let entered = span.enter();
+                let handler =
+                    context.scope_call(|| self.inner.call(Request::from_parts(head, body)));
+                drop(entered);
+                InboundFuture::running(handler, slot, grpc, span)
             }
             Err((problem, detail)) => InboundFuture::refused(problem, &detail, &head, span),
         }

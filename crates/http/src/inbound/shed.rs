@@ -16,15 +16,11 @@ impl Load {
     }
 
     /// The last quarter is kept for first attempts.
-    pub(super) fn enter(self: &Arc<Self>, retry: bool) -> Option<Slot> {
-        let limit = if retry {
-            self.limit - self.limit.div_ceil(4).min(self.limit / 2)
-        } else {
-            self.limit
-        };
-        let entered = self
-            .running
-            .try_update(Relaxed, Relaxed, |running| (running < limit).then_some(running + 1));
+    pub(super) fn enter(self: &Arc<Self>, is_retry: impl Fn() -> bool) -> Option<Slot> {
+        let for_retries = self.limit - self.limit.div_ceil(4).min(self.limit / 2);
+        let entered = self.running.try_update(Relaxed, Relaxed, |running| {
+            (running < for_retries || running < self.limit && !is_retry()).then_some(running + 1)
+        });
         entered.ok().map(|_| Slot(self.clone()))
     }
 }

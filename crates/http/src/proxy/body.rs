@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error};
 
-use super::failure;
+use super::failure::{self, Caller};
 use crate::{
     Buffered,
     client::{UNJUDGED, reported},
@@ -23,7 +23,7 @@ pin_project! {
         #[pin]
         pub(super) body: Buffered<B>,
         // Where the report will be, while a gRPC status is still to come.
-        pub(super) open: Option<Extensions>,
+        pub(super) open: Option<Box<(Extensions, Caller)>>,
     }
 }
 
@@ -42,7 +42,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ProxyBody<B> {
         let Some(open) = this.open.take_if(is_last) else { return Poll::Ready(next) };
 
         this.body.set(Buffered::from_bytes(Bytes::new()));
-        let report = reported(&open).unwrap_or(UNJUDGED);
+        let report = reported(&open.0).unwrap_or(UNJUDGED);
         let last = next.unwrap_or_else(|| Err("the response ended with no status".into()));
         let mut trailers = match last {
             Ok(frame) => frame.into_trailers().unwrap_or_default(),
@@ -51,7 +51,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ProxyBody<B> {
             }
         };
         trailers.remove(CONTENT_TYPE);
-        failure::describe(&mut trailers, &report);
+        failure::describe(&mut trailers, &report, open.1);
         Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 

@@ -26,8 +26,15 @@ pub(super) fn stand_in(error: &Error, report: &Report, grpc: bool) -> Response<B
     problem.response(grpc, &detail)
 }
 
+/// What would make it safe for the proxy's caller to send its request again.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Caller {
+    pub(super) idempotent: bool,
+    pub(super) keyed: bool,
+}
+
 /// Makes the fields that end a failed call true of all its attempts.
-pub(super) fn describe(fields: &mut HeaderMap, report: &Report) {
+pub(super) fn describe(fields: &mut HeaderMap, report: &Report, caller: Caller) {
     if report.outcome == Outcome::Succeeded {
         return;
     }
@@ -36,9 +43,13 @@ pub(super) fn describe(fields: &mut HeaderMap, report: &Report) {
     if let Outcome::Unknown { key: Some(key) } = &report.outcome {
         headers::set(fields, IDEMPOTENCY_KEY, Some(headers::key_value(key)));
     }
-    // What this stack dared not repeat, the caller must not repeat either.
-    let could_apply_twice =
-        report.outcome.is_unknown() && report.stop == Some(Stop::UnsafeToRepeat);
+    // What this stack dared not repeat, the caller must not either. Nor would a key that the stack
+    // made be on the caller's next request.
+    let could_apply_twice = match &report.outcome {
+        Outcome::Unknown { .. } if report.stop == Some(Stop::UnsafeToRepeat) => true,
+        Outcome::Unknown { key } => !(caller.idempotent || caller.keyed && key.is_some()),
+        _ => false,
+    };
     if report.retries_spent() || could_apply_twice {
         headers::forbid_retry(fields);
     }

@@ -5,12 +5,15 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use http::{Response, StatusCode, Version, header::CONTENT_LENGTH};
+use http::{Response, Version, header::CONTENT_LENGTH};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Report};
 
-use super::{Proxied, ProxyBody, failure};
-use crate::{Buffered, OutcomeExt, headers::GRPC_STATUS};
+use super::{
+    Proxied, ProxyBody,
+    failure::{self, Caller},
+};
+use crate::{Buffered, OutcomeExt, client::grpc};
 
 pin_project! {
     /// The future of a [`ProxyService`](super::ProxyService).
@@ -20,6 +23,7 @@ pin_project! {
         pub(super) inner: Option<F>,
         pub(super) unready: Option<Error>,
         pub(super) grpc: bool,
+        pub(super) caller: Caller,
     }
 }
 
@@ -36,11 +40,15 @@ where
             Some(inner) => ready!(inner.poll(cx)).map_err(Error::new),
             None => Err(this.unready.take().expect("polled after completion")),
         };
-        Poll::Ready(Ok(answer(result, *this.grpc)))
+        Poll::Ready(Ok(answer(result, *this.grpc, *this.caller)))
     }
 }
 
-fn answer<R>(result: Result<Response<R>, Error>, grpc: bool) -> Response<ProxyBody<R>> {
+fn answer<R>(
+    result: Result<Response<R>, Error>,
+    grpc: bool,
+    caller: Caller,
+) -> Response<ProxyBody<R>> {
     let report = result.report();
     let (mut head, body) = match result {
         Ok(response) => response.map(Buffered::new).into_parts(),
@@ -50,8 +58,8 @@ fn answer<R>(result: Result<Response<R>, Error>, grpc: bool) -> Response<ProxyBo
     };
     head.version = Version::default();
     super::strip(&mut head.headers, |_| false);
-    let is_open = grpc && head.status == StatusCode::OK && !head.headers.contains_key(GRPC_STATUS);
-    let open = is_open.then(|| mem::take(&mut head.extensions));
+    let is_open = grpc && grpc::is_open(head.status, &head.headers);
+    let open = is_open.then(|| Box::new((mem::take(&mut head.extensions), caller)));
     if is_open {
         // Trailers may have to end it early.
         head.headers.remove(CONTENT_LENGTH);
@@ -61,7 +69,7 @@ fn answer<R>(result: Result<Response<R>, Error>, grpc: bool) -> Response<ProxyBo
         if report.stop.is_some() {
             head.extensions.insert(Proxied);
         }
-        failure::describe(&mut head.headers, &report);
+        failure::describe(&mut head.headers, &report, caller);
     }
     Response::from_parts(head, ProxyBody { body, open })
 }

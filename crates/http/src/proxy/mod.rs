@@ -15,8 +15,8 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{BoxError, ConfigError, Error, Stop};
 
-use self::request::Origin;
 pub use self::{body::ProxyBody, future::ProxyFuture};
+use self::{failure::Caller, request::Origin};
 use crate::headers;
 
 /// Makes a dependency's stack a streaming reverse proxy, which never returns an error.
@@ -26,8 +26,8 @@ use crate::headers;
 /// - The last real response is passed on. With none, the answer is 502, or 504 on a timeout; a
 ///   gRPC caller gets `UNAVAILABLE` or `DEADLINE_EXCEEDED`.
 /// - A failure carries `request-outcome` for all its attempts, the key if that outcome is
-///   unknown, and `should-retry: false` once retries were spent or refused. A gRPC failure
-///   carries them beside its status.
+///   unknown, and `should-retry: false` once retries were spent or refused, or if the caller's own
+///   retry could apply twice. A gRPC failure carries them beside its status.
 ///
 /// gRPC requests go on as HTTP/2 and others as HTTP/1.1, which a transport may raise. To honour a
 /// caller's timeout, put [`InboundLayer::only_when_asked`](crate::InboundLayer::only_when_asked)
@@ -106,7 +106,10 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let (grpc, unready) = (headers::is_grpc(request.headers()), self.unready.take());
         request::prepare(&mut request, self.layer.origin.as_ref(), grpc);
-        ProxyFuture { inner: unready.is_none().then(|| self.inner.call(request)), unready, grpc }
+        let keyed = headers::has(request.headers(), &headers::IDEMPOTENCY_KEY);
+        let caller = Caller { idempotent: request.method().is_idempotent(), keyed };
+        let inner = unready.is_none().then(|| self.inner.call(request));
+        ProxyFuture { inner, unready, grpc, caller }
     }
 }
 

@@ -12,7 +12,10 @@ use tonic::Status;
 use tower_steady_core::{BoxError, Error, Report, Stop};
 
 use super::status;
-use crate::{OutcomeExt, client::Tail, headers::GRPC_STATUS};
+use crate::{
+    OutcomeExt,
+    client::{Tail, grpc},
+};
 
 pin_project! {
     /// A response's body, which ends in a status that carries the call's report.
@@ -40,7 +43,7 @@ impl Awaited {
 
 pub(super) fn wrap<B>(mut response: Response<B>) -> Response<ResponseBody<B>> {
     let http_status = response.status();
-    let awaited = if http_status != StatusCode::OK || response.headers().contains_key(GRPC_STATUS) {
+    let awaited = if !grpc::is_open(http_status, response.headers()) {
         let report = response.report();
         status::complete(response.headers_mut(), http_status, || report);
         None

@@ -1,6 +1,7 @@
 //! A stack on a tonic `Channel`, for generated clients.
 
 mod body;
+mod request;
 mod status;
 
 use std::{
@@ -68,7 +69,7 @@ impl<S: Service<Request<tonic::body::Body>>> Service<Request<Body>> for Transpor
     }
 
     fn call(&mut self, request: Request<Body>) -> S::Future {
-        self.0.call(request.map(tonic::body::Body::new))
+        self.0.call(request.map(request::to_tonic))
     }
 }
 
@@ -78,7 +79,7 @@ pub struct TonicService<S>(S);
 
 impl<S, B> Service<Request<tonic::body::Body>> for TonicService<S>
 where
-    S: Service<Request<tonic::body::Body>, Response = Response<B>, Error: Into<BoxError>>,
+    S: Service<Request<Body>, Response = Response<B>, Error: Into<BoxError>>,
 {
     type Response = Response<ResponseBody<B>>;
     type Error = tonic::Status;
@@ -89,7 +90,7 @@ where
     }
 
     fn call(&mut self, request: Request<tonic::body::Body>) -> Self::Future {
-        ResponseFuture { inner: self.0.call(request) }
+        ResponseFuture { inner: self.0.call(request.map(request::from_tonic)) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! One reqwest call: into the stack, out to reqwest for each attempt, and back.
+//! One reqwest call: into the stack and back.
 
 use std::{
     error::Error as _,
@@ -8,40 +8,39 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use bytes::Bytes;
+use futures_util::TryFutureExt;
 use http::Uri;
 use http_body_util::BodyExt;
-use reqwest::{Request, Response, ResponseBuilderExt, Url};
-use tower::{Layer, ServiceExt, service_fn};
+use reqwest::{Request, Response};
+use tower::{Layer, Service, service_fn};
 use tower_steady_core::layer::lock;
 
-use super::hops;
-use crate::{
-    BoxError, CallOptions, Error, Outcome, Report, ResponseBody, Stack, Stop, TimedOut, http::Body,
-};
+use super::attempt::Attempt;
+use crate::{BoxError, CallOptions, Error, ResponseBody, Stack, Stop, TimedOut, http::Body};
 
-/// What an attempt is worth when the failure may come from a later hop than the one that applied.
-const MAYBE_REDIRECTED: Report =
-    Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
-
-/// Makes the call, with `send` making each attempt.
-pub(super) async fn through<F>(
+/// Makes the call, with `send` making each attempt. The first goes in the caller's own `shell`,
+/// which saves parsing its URL again.
+#[inline]
+pub(super) fn through<S, F>(
     stack: &Stack,
-    mut request: Request,
+    shell: &mut Mutex<Option<Request>>,
     options: Option<CallOptions>,
-    send: impl Fn(Request) -> F,
-) -> Result<Response, Error>
+    send: &S,
+) -> Result<impl Future<Output = Result<Response, Error>> + Send, Error>
 where
-    F: Future<Output = Result<Response, BoxError>>,
+    S: Fn(Request) -> F + Sync,
+    F: Future<Output = Result<Response, BoxError>> + Send,
 {
-    let call = take_contents(&mut request, options)?;
-    let whole = call.body().to_bytes();
-    // The first attempt goes in the caller's own request, which saves parsing its URL again.
-    let shell = Mutex::new(Some(request));
-    let transport = service_fn(|next| attempt(next, &shell, whole.as_ref(), &send));
-    stack.layer(transport).oneshot(call).await.map(into_reqwest)
+    let request = shell.get_mut().ok().and_then(Option::as_mut).expect("it has not gone");
+    let call = take_contents(request, options)?;
+    let whole = call.method().is_idempotent().then(|| call.body().to_bytes()).flatten();
+    let shell = &*shell;
+    let start = move |next| Attempt::start(next, lock(shell).take(), whole.as_ref(), send);
+    // reqwest is always ready.
+    Ok(stack.layer(service_fn(start)).call(call).map_ok(into_reqwest))
 }
 
+#[inline]
 fn take_contents(
     request: &mut Request,
     mut options: Option<CallOptions>,
@@ -74,64 +73,6 @@ fn ours(mut body: reqwest::Body) -> Body {
         Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap_or_default().into(),
         _ => Body::empty(),
     }
-}
-
-async fn attempt<F>(
-    next: http::Request<Body>,
-    shell: &Mutex<Option<Request>>,
-    whole: Option<&Bytes>,
-    send: &impl Fn(Request) -> F,
-) -> Result<http::Response<reqwest::Body>, Error>
-where
-    F: Future<Output = Result<Response, BoxError>>,
-{
-    let (head, body) = next.into_parts();
-    let mut request = match lock(shell).take() {
-        Some(shell) => shell,
-        None => Request::new(head.method, Url::parse(&head.uri.to_string()).map_err(unsendable)?),
-    };
-    (*request.version_mut(), *request.headers_mut()) = (head.version, head.headers);
-    let body = body.to_bytes().map_or_else(|| reqwest::Body::wrap(body), Into::into);
-    // A large body goes as a stream, so that its progress holds off the idle limit. reqwest cannot
-    // take a stream on to a 307 or 308, which say that nothing was done: then it goes again, whole.
-    let spare = whole.filter(|_| body.as_bytes().is_none()).and_then(|whole| {
-        let mut spare = request.try_clone()?;
-        *spare.body_mut() = Some(whole.clone().into());
-        Some(Box::new(spare))
-    });
-    *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
-
-    let (mut result, mut hops) = hops::counted(send(request)).await;
-    // From a later hop, they say nothing of what the first did.
-    if let (Some(spare), Ok(response), ..=1) = (spare, &result, hops)
-        && matches!(response.status().as_u16(), 307 | 308)
-        && response.url() == spare.url()
-    {
-        (result, hops) = Box::pin(hops::counted(send(*spare))).await;
-    }
-    match result.map_err(Error::new) {
-        Ok(response) => {
-            let mut response = from_reqwest(response);
-            if hops != 1 && response.status().as_u16() >= 400 {
-                response.extensions_mut().insert(MAYBE_REDIRECTED);
-            }
-            Ok(response)
-        }
-        Err(error) if hops == 1 || error.has_report() => Err(error),
-        Err(error) => Err(error.with_report(MAYBE_REDIRECTED)),
-    }
-}
-
-/// Keeps the URL, which reqwest's own conversion drops and its inverse looks for.
-fn from_reqwest(mut response: Response) -> http::Response<reqwest::Body> {
-    let mut carrier = http::Response::builder();
-    let swap = |carrier: &mut http::response::Builder, response: &mut Response| {
-        let carried = carrier.extensions_mut().expect("nothing here can fail");
-        mem::swap(carried, response.extensions_mut());
-    };
-    swap(&mut carrier, &mut response);
-    swap(&mut carrier.url(response.url().clone()), &mut response);
-    response.into()
 }
 
 fn into_reqwest(response: http::Response<ResponseBody<reqwest::Body>>) -> Response {

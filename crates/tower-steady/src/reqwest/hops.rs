@@ -1,12 +1,45 @@
 //! Counting the requests that reqwest makes for one attempt. It follows redirects by itself, and
 //! its errors do not say which hop they come from.
 
-use std::{cell::Cell, future::poll_fn, pin::pin};
+use std::cell::Cell;
 
-use reqwest::{Client, ClientBuilder, retry};
+use reqwest::{Client, ClientBuilder, Method, StatusCode, retry};
+
+/// What reqwest has done for one attempt.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hops {
+    /// Requests started through a [`transport`].
+    pub(super) count: u32,
+    is_post: bool,
+    /// The last status that a POST got. reqwest does not show it if the body is a stream.
+    post_status: Option<StatusCode>,
+}
+
+impl Hops {
+    pub(super) fn of(method: &Method) -> Self {
+        Self { is_post: method == Method::POST, ..Self::default() }
+    }
+
+    /// Whether the response may be to a GET that took the place of a POST that was not done.
+    pub(super) fn may_have_lost_post(self) -> bool {
+        let moved = self.post_status.is_none_or(|status| status == StatusCode::MOVED_PERMANENTLY);
+        self.is_post && self.count > 1 && moved
+    }
+
+    /// Counts what `work` does through a [`transport`].
+    #[inline]
+    pub(super) fn watch<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let outer = HOPS.replace(*self);
+        let result = work();
+        // A stack further out must hear of these requests too.
+        let count = outer.count.wrapping_add(HOPS.get().count.wrapping_sub(self.count));
+        *self = HOPS.replace(Self { count, ..outer });
+        result
+    }
+}
 
 thread_local! {
-    static HOPS: Cell<u32> = const { Cell::new(0) };
+    static HOPS: Cell<Hops> = const { Cell::new(Hops { count: 0, is_post: false, post_status: None }) };
 }
 
 /// Builds a plain reqwest client that a stack can see into: it makes no retries of its own, and
@@ -19,28 +52,23 @@ thread_local! {
 ///
 /// If reqwest cannot build the client.
 pub fn transport(builder: ClientBuilder) -> reqwest::Result<Client> {
-    builder.retry(retry::for_host(NoHost).no_budget()).build()
+    let watch = retry::for_host(AnyPost).no_budget().classify_fn(|hop| {
+        if hop.method() == Method::POST {
+            HOPS.set(Hops { post_status: hop.status(), ..HOPS.get() });
+        }
+        hop.success()
+    });
+    builder.retry(watch).build()
 }
 
 /// reqwest asks, as each hop starts, whether its host is the one to retry. That is the only hook
 /// that leaves the user's redirect policy alone. Were it never called, we would only claim less.
-struct NoHost;
+struct AnyPost;
 
-impl PartialEq<&str> for NoHost {
+impl PartialEq<&str> for AnyPost {
     fn eq(&self, _: &&str) -> bool {
-        HOPS.set(HOPS.get().wrapping_add(1));
-        false
+        let hops = HOPS.get();
+        HOPS.set(Hops { count: hops.count.wrapping_add(1), ..hops });
+        hops.is_post
     }
-}
-
-/// Runs `exchange`, and says how many requests it started through a [`transport`].
-pub(super) async fn counted<F: Future>(exchange: F) -> (F::Output, u32) {
-    let (mut exchange, mut hops) = (pin!(exchange), 0);
-    let output = poll_fn(|cx| {
-        let before = HOPS.get();
-        let polled = exchange.as_mut().poll(cx);
-        hops += HOPS.get().wrapping_sub(before);
-        polled
-    });
-    (output.await, hops)
 }

@@ -46,15 +46,20 @@ impl reqwest_middleware::Middleware for Middleware {
         let options = extensions.get().cloned();
         // Hedged attempts overlap, so each has a copy, and the last to end leaves its own.
         let shared = Mutex::new(extensions);
-        let send = |request| async {
-            let mut own = Extensions::clone(&lock(&shared));
-            let result = next.clone().run(request, &mut own).await;
-            **lock(&shared) = own;
-            result.map_err(|error| match error {
-                Error::Reqwest(error) => call::without_url(error),
-                Error::Middleware(error) => error.into(),
+        // Boxed, since it holds the request and each layer would copy it.
+        let send = |request| {
+            Box::pin(async {
+                let mut own = Extensions::clone(&lock(&shared));
+                let result = next.clone().run(request, &mut own).await;
+                **lock(&shared) = own;
+                result.map_err(|error| match error {
+                    Error::Reqwest(error) => call::without_url(error),
+                    Error::Middleware(error) => error.into(),
+                })
             })
         };
-        call::through(&self.0, request, options, send).await.map_err(Error::middleware)
+        let mut shell = Mutex::new(Some(request));
+        let call = call::through(&self.0, &mut shell, options, &send);
+        call.map_err(Error::middleware)?.await.map_err(Error::middleware)
     }
 }

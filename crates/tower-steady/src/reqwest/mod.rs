@@ -21,14 +21,16 @@
 //! # Ok(()) }
 //! ```
 
+mod attempt;
 mod builder;
 mod call;
 mod hops;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use futures_util::TryFutureExt;
 use reqwest::{ClientBuilder, IntoUrl, Method, Request, Response};
 
 #[cfg(feature = "reqwest-middleware")]
@@ -83,10 +85,8 @@ impl Client {
         options: Option<CallOptions>,
     ) -> Result<Response, Error> {
         let (stack, transport) = &*self.0;
-        call::through(stack, request, options, |request| async {
-            transport.execute(request).await.map_err(call::without_url)
-        })
-        .await
+        let send = |request| transport.execute(request).map_err(call::without_url);
+        call::through(stack, &mut Mutex::new(Some(request)), options, &send)?.await
     }
 }
 

@@ -1,0 +1,55 @@
+//! A request's body, between tonic's type and ours.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Bytes;
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use tonic::Status;
+
+use crate::Body;
+
+type Next = Option<Result<Frame<Bytes>, Status>>;
+
+/// tonic makes a stream even of one message. If the message and the end are both there for the
+/// taking, it is kept as a body in memory, which needs no recording and has no limit. Nothing is
+/// waited for.
+pub(super) fn from_tonic(mut body: tonic::body::Body) -> Body {
+    let mut poll = || Pin::new(&mut body).poll_frame(&mut Context::from_waker(Waker::noop()));
+    let first = poll();
+    let is_data = matches!(&first, Poll::Ready(Some(Ok(frame))) if frame.is_data());
+    let second = if is_data { poll() } else { Poll::Pending };
+    match (first, second) {
+        (Poll::Ready(Some(Ok(data))), Poll::Ready(None)) => {
+            data.into_data().unwrap_or_default().into()
+        }
+        (Poll::Ready(None), _) => Body::empty(),
+        (first, second) => Body::new(Resumed { taken: [first, second], rest: body }),
+    }
+}
+
+/// An exact length would become a `content-length`, which gRPC clients do not send.
+pub(super) fn to_tonic(body: Body) -> tonic::body::Body {
+    tonic::body::Body::new(body.map_frame(|frame| frame))
+}
+
+/// A stream, behind what was taken from it.
+struct Resumed {
+    taken: [Poll<Next>; 2],
+    rest: tonic::body::Body,
+}
+
+impl http_body::Body for Resumed {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Next> {
+        match self.taken.iter_mut().find(|taken| taken.is_ready()) {
+            Some(taken) => std::mem::replace(taken, Poll::Pending),
+            None => Pin::new(&mut self.rest).poll_frame(cx),
+        }
+    }
+}
