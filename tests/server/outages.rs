@@ -11,7 +11,7 @@ use tokio::{
     sync::Mutex,
     time::sleep,
 };
-use tower_steady_dedupe::Dedupe;
+use tower_steady_dedupe::{Dedupe, RecordId, Store};
 use tower_steady_http::server::Tx;
 use tower_steady_store::{PgStore, RedisStore, SqliteStore};
 use tower_steady_tests::services::Private;
@@ -176,6 +176,20 @@ async fn redis_down_read_only_or_full_runs_nothing_and_recovers() {
         let refusal = RedisStore::volatile(client.clone()).await.unwrap_err().to_string();
         assert!(refusal.contains(policy) && refusal.contains("noeviction"), "{refusal}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_silent_redis_connection_is_replaced() {
+    let server = Private::start("redis");
+    let client = redis::Client::open(&*server.url).unwrap();
+    let store = RedisStore::new(client.clone()).await.unwrap();
+    let admin = &mut client.get_connection().unwrap();
+    redis::cmd("CLIENT").arg(&["PAUSE", "60000", "WRITE"]).exec(admin).unwrap();
+    let id = RecordId::new("n", "", &"k".parse().unwrap());
+    assert!(store.get(&id).await.unwrap_err().to_string().contains("timed out"));
+    // On the old connection, this would wait behind the script.
+    store.now().await.unwrap();
 }
 
 /// What a relay does with the next `COMMIT` that it sees.
