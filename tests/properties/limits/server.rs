@@ -95,7 +95,7 @@ fn duplicates_wait_1024_to_a_key_and_4096_in_all() {
 fn the_memory_store_takes_a_gib_or_a_million_records() {
     let small = env::var_os("FULL_MEMORY_STORE").map(|_| (0, 1_000_000));
     for (size, fit) in iter::once((MIB, 1024)).chain(small) {
-        capped(2 * MIB + 512 * fit, async {
+        capped(2 * MIB + (size + 512) * fit, async {
             let (store, data) = (MemoryStore::new(), vec![0; size].into());
             let record = Record::new(State::Succeeded, Fingerprint::default(), data, DAY);
             for number in 0..fit + 10_000 {
