@@ -27,9 +27,9 @@ use tokio::{
 };
 use tower::{Layer, ServiceExt};
 use tower_steady::{
-    BoxError, CallOptions, InboundLayer, Outcome, OutcomeExt, Policy, Steady,
+    BoxError, CallOptions, InboundLayer, Outcome, OutcomeExt, Policy, Scope, Steady,
     dedupe::{Dedupe, MemoryStore},
-    http::{Body, Scope},
+    http::Body,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy, serve};

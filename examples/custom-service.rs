@@ -46,7 +46,7 @@ impl Bank {
 /// What the retry layer must know of this service: a refusal proves that nothing was sent. Any
 /// other error is taken to be transient, and to have perhaps applied.
 fn protocol() -> Cloned<Transfer, (), Reported<()>> {
-    Cloned::new().reported().classify(|result| {
+    Cloned::new().reported().classifier(|result| {
         let refused = result.err()?.find::<Injected>()?.0 == Fault::Refuse;
         refused.then_some(Verdict::not_sent().transient())
     })

@@ -8,9 +8,8 @@ use std::{
 use clap::Parser;
 use tonic::{Code, Request, Response, Status, service::Routes, transport::Channel};
 use tower_steady::{
-    BoxError, InboundLayer, Outcome, OutcomeExt, Policy,
+    BoxError, InboundLayer, Outcome, OutcomeExt, Policy, Safety, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy};
@@ -64,7 +63,7 @@ async fn run() -> Result<(), BoxError> {
     let network = Proxy::to_service(server, []);
 
     let stack = Policy::new("ledger")
-        .read_only("/ledger.Ledger/Count")
+        .safety("/ledger.Ledger/Count", Safety::Read)
         .keyed("/ledger.Ledger/Post")
         .dedupe_window(Duration::from_secs(24 * 3600))
         .collect_up_to(64 << 10)

@@ -8,9 +8,8 @@ use std::{
 use axum::{Json, Router, routing::post};
 use clap::Parser;
 use tower_steady::{
-    BoxError, IdempotencyKey, Outcome, OutcomeExt, Policy,
+    BoxError, IdempotencyKey, Outcome, OutcomeExt, Policy, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy, Reply};

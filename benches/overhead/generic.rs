@@ -116,7 +116,7 @@ pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
         // A budget keeps the recorder that it finds at its first call.
         metrics::with_local_recorder(&recorder, || {
             let report = Report::new(Outcome::NotSent, 0, None);
-            BudgetLayer::new(budget.clone()).layer(()).count_refused(&report);
+            BudgetLayer::new(budget.clone()).layer(()).count_unsent(&report);
         });
         vec![
             entrant("bare", echo(), || 7),

@@ -55,7 +55,7 @@ impl Client {
             hedge: scenario.hedged.then(|| Hedge::at_percentile(95.0)),
             ..RetryPolicy::default()
         };
-        let protocol = Cloned::new().safety(|_| Safety::Read).classify(classify);
+        let protocol = Cloned::new().safety(|_| Safety::Read).classifier(classify);
         let retry = RetryLayer::with_policy(protocol, policy)
             .expect("the policy is valid")
             .seeded(seed)

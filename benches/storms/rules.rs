@@ -87,7 +87,7 @@ impl Peer {
     fn withdraw(self: Arc<Self>) -> Option<Retry> {
         let mut state = lock(&self.state);
         let cost = match (self.rule, state.latest) {
-            (Rule::Aws, Signal::Overloaded) => 5.0,
+            (Rule::Aws, Signal::Throttled) => 5.0,
             (Rule::Aws, _) => 14.0,
             _ => 0.0,
         };

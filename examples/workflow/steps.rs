@@ -54,7 +54,7 @@ impl Run {
                 // This is recorded, so a host with a slower clock cannot run the step after all.
                 Some(Err(_)) => return Err(Failure::permanent("the run is out of time").into()),
             };
-            timeout(left, Context::current().with_timeout(left).scope(act)).await?
+            timeout(left, Context::current().with_deadline(left).scope(act)).await?
         };
         self.steps.run(&self.task.step(name), work).await.into_result()
     }

@@ -71,7 +71,7 @@ async fn with_no_retry_layer_a_hang_opens_it_but_a_callers_short_deadline_does_n
             .layer((DeadlineLayer::new(ms(1_000)), BudgetLayer::new(budget.clone())))
             .service_fn(|()| pending::<Result<(), BoxError>>());
         for _ in 0..8 {
-            let caller = Context::detached().with_timeout(callers_limit);
+            let caller = Context::detached().with_deadline(callers_limit);
             assert!(caller.scope(client.clone().oneshot(())).await.unwrap_err().is_timeout());
         }
         assert_eq!(budget.snapshot().breaker_open, opens);

@@ -6,6 +6,7 @@ use tower::{
     BoxError, Layer, Service, ServiceBuilder, ServiceExt, balance::p2c::Balance,
     discover::ServiceList, load::Constant, load_shed::error::Overloaded,
 };
+use tower_steady::{BudgetLayer, RetryLayer, Safety, retry::Cloned};
 use tower_steady_budget::{Budget, Health};
 use tower_steady_core::{Error, Outcome, Report, Reported, Stop, Verdict};
 
@@ -131,4 +132,16 @@ async fn a_buffer_between_the_budget_and_retry_leaves_retry_its_own_allowance() 
     together(&service, 1_000).await;
     assert!((1_001..=1_210).contains(&dependency.attempts()));
     assert_eq!(budget.snapshot().calls, 1_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn clones_of_one_retry_service_each_keep_to_the_budget_outside_them() {
+    let failing = tower::service_fn(async |()| Err::<(), BoxError>("down".into()));
+    let mut retry = RetryLayer::new(Cloned::new().safety(|()| Safety::Read)).layer(failing);
+    let budgets = [Budget::default(), Budget::default()];
+    for budget in [0, 1, 0].map(|which| &budgets[which]) {
+        BudgetLayer::new(budget.clone()).layer(&mut retry).oneshot(()).await.unwrap_err();
+    }
+    retry.oneshot(()).await.unwrap_err();
+    assert_eq!(budgets.map(|budget| budget.snapshot().retries), [4, 2]);
 }

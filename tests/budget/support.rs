@@ -77,10 +77,11 @@ impl Service<()> for Dependency {
 
 /// A 5 s deadline, `budget`, and the default retries.
 pub(crate) fn stack(budget: &Budget) -> (DeadlineLayer, BudgetLayer, RetryLayer<Protocol>) {
-    let protocol = Cloned::new().safety(|()| Safety::Repeatable).classify(|result| match result {
-        Ok(verdict) => Some(*verdict),
-        Err(error) => error.find::<io::Error>().map(|_| REFUSED),
-    });
+    let protocol =
+        Cloned::new().safety(|()| Safety::Repeatable).classifier(|result| match result {
+            Ok(verdict) => Some(*verdict),
+            Err(error) => error.find::<io::Error>().map(|_| REFUSED),
+        });
     (
         DeadlineLayer::new(ms(5_000)),
         BudgetLayer::new(budget.clone()),

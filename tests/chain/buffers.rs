@@ -21,7 +21,7 @@ where
     S: Service<Request<Body>, Response = Response<B>, Error: Into<BoxError>> + Clone,
 {
     let run = async || {
-        let context = Context::detached().with_timeout(ms(1_000));
+        let context = Context::detached().with_deadline(ms(1_000));
         let call = client.clone().oneshot(Request::post("/").body(Body::empty()).unwrap());
         let call = context.with_keys(b"acme", &"k1".parse().unwrap()).scope(call);
         call.await.map_err(Into::into).unwrap().into_parts().0.headers

@@ -121,7 +121,7 @@ async fn a_handler_that_outruns_its_time_is_dropped_and_its_outcome_unknown() {
 async fn a_call_made_after_the_deadline_is_not_sent() {
     let log = Log::new();
     let next = Dependency::on(policy("next"), listener(log.clone()));
-    let late = Context::current().with_timeout(ms(100)).scope(async {
+    let late = Context::current().with_deadline(ms(100)).scope(async {
         sleep(ms(100)).await;
         next.call(Method::POST).await.report()
     });

@@ -195,7 +195,7 @@ async fn an_expired_call_sends_nothing_and_spends_nothing() {
     let (mock, budget) = (Mock::new([]), Budget::default());
     let policy = || plain().budget(budget.clone());
     let before = budget.snapshot();
-    let expired = Context::current().with_timeout(Duration::ZERO);
+    let expired = Context::current().with_deadline(Duration::ZERO);
     let inherited = expired.scope(mock.story(policy(), post())).await;
     let own = mock.story(policy(), post().extension(CallOptions::new().deadline(millis(0)))).await;
     assert_eq!([inherited, own], ["timeout not-sent, sent 0, stop deadline"; 2]);
@@ -225,7 +225,7 @@ async fn the_soonest_deadline_wins() {
         let mock = Mock::new([HANG]);
         let head = get().extension(CallOptions::new().deadline(secs(call)));
         let story = mock.story(plain().deadline(secs(dependency)), head);
-        Context::current().with_timeout(secs(inbound)).scope(story).await;
+        Context::current().with_deadline(secs(inbound)).scope(story).await;
         assert_eq!(mock.now(), secs(dependency.min(call).min(inbound)).as_millis());
     }
 

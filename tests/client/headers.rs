@@ -23,7 +23,7 @@ fn two_failures() -> [Fault; 2] {
 }
 
 async fn a_callers_key_is_sent_unchanged_on_every_attempt(via: Via) {
-    let option = |key: &str| CallOptions::new().key(key.parse().unwrap());
+    let option = |key: &str| CallOptions::new().idempotency_key(key.parse().unwrap());
     for (head, sent) in [
         (post().header(KEY, "op-1"), "op-1"),
         (post().header(KEY, r#""op-1""#), r#""op-1""#),

@@ -58,7 +58,7 @@ async fn a_retry_layer_alone_sends_nothing_past_an_inherited_deadline() {
     let sent = AtomicU32::new(0);
     let lazy = service_fn(|()| async { Ok::<_, Infallible>(sent.fetch_add(1, Relaxed)) });
     let mut service = RetryLayer::default().layer(lazy);
-    let context = Context::current().with_timeout(LIMIT);
+    let context = Context::current().with_deadline(LIMIT);
     let call = context.scope(std::future::poll_fn(|_| Poll::Ready(service.call(())))).await;
     sleep(LIMIT).await;
 

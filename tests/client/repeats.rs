@@ -189,7 +189,11 @@ async fn classifiers_are_asked_in_order(via: Via) {
 async fn a_narrower_route_keeps_the_cautions_of_a_wider_one() {
     let wider = Route { keyed: Some(false), safety: Some(Safety::Write), ..Route::new("/old/") };
     let slow = Route { deadline: Some(secs(60)), ..Route::new("/old/export") };
-    let policy = deduping().route(wider).route(slow).keyed("/old/new").idempotent("/old/set");
+    let policy = deduping()
+        .route(wider)
+        .route(slow)
+        .keyed("/old/new")
+        .safety("/old/set", Safety::Repeatable);
     for (head, attempts) in [
         (post().uri("/old/export"), 1),
         (put().uri("/old/export"), 1),

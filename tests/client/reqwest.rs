@@ -209,7 +209,8 @@ async fn middleware_on_any_other_client_claims_only_what_it_can_prove() {
 
     let (origin, key) = (server(repeat(Fault::DropReply)), IdempotencyKey::derive("charge", "17"));
     let request = client(deduping()).post(origin.url("/"));
-    let result = request.with_extension(CallOptions::new().key(key.clone())).send().await;
+    let result =
+        request.with_extension(CallOptions::new().idempotency_key(key.clone())).send().await;
     assert_eq!((result.outcome(), origin.seen().len()), (Outcome::Unknown { key: Some(key) }, 3));
 }
 

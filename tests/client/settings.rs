@@ -64,7 +64,7 @@ async fn the_longest_duration_means_no_limit() {
         let mock = Mock::new([Fault::status(503), Fault::Stall(secs(3600))]);
         let story = mock.story(policy, post().extension(CallOptions::new().deadline(MAX)));
         assert_eq!(
-            Context::current().with_timeout(MAX).scope(story).await,
+            Context::current().with_deadline(MAX).scope(story).await,
             "200 succeeded, sent 2"
         );
     }

@@ -5,11 +5,14 @@ use std::{convert::Infallible, time::Duration};
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{Empty, Full};
+use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use tokio::task::yield_now;
-use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use tower::{
+    BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneService,
+};
 use tower_steady::{
     BudgetLayer, DeadlineLayer, IdempotencyKey, IdempotencyKeyLayer, InboundLayer, Policy,
-    RetryLayer, RetryPolicy, retry::Cloned,
+    RetryLayer, RetryPolicy, http::Body, retry::Cloned,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -59,7 +62,7 @@ fn the_generic_layers_allocate_nothing_together_or_alone() {
         (BudgetLayer::default(), RetryLayer::with_policy(Cloned::new(), policy).unwrap());
     let stack = ServiceBuilder::new().layer((&deadline, &key, &budget, &retry)).service(bare);
     assert!(
-        future_size(&stack) <= future_size(&bare) + size_of::<Keyed>() + 160,
+        future_size(&stack) <= future_size(&bare) + size_of::<Keyed>() + 80,
         "{}",
         future_size(&stack)
     );
@@ -101,4 +104,64 @@ fn an_http_call_allocates_only_its_key_however_large_it_is() {
 fn the_inbound_layer_allocates_only_its_context() {
     let service = InboundLayer::new(SECOND).layer(service_fn(answer::<_, Response<()>>));
     assert_eq!(allocations(service, || Request::new(())), 1);
+}
+
+#[test]
+fn a_success_does_not_clone_the_transport() {
+    // Each clone of a boxed service is an allocation.
+    let boxed = || {
+        BoxCloneService::new(service_fn(answer::<_, Response<Empty<Bytes>>>).map_request({
+            let state = 7_u64;
+            move |request| (state, request)
+        }))
+    };
+    let steady = Policy::new("bank").build().unwrap().layer(boxed());
+    assert!(
+        future_size::<_, Request<Body>>(&steady) <= 96,
+        "{}",
+        future_size::<_, Request<Body>>(&steady)
+    );
+    let request = || Request::new(Body::empty());
+    assert_eq!(allocations(steady, request), allocations(boxed(), request));
+}
+
+#[test]
+fn a_unary_grpc_call_adds_a_fixed_few_allocations() {
+    use tonic::body::Body;
+    let channel = service_fn(async |_: Request<Body>| {
+        yield_now().await;
+        Response::builder().body(Body::new(Full::new(Bytes::from_static(b"reply"))))
+    });
+    let request = || {
+        let message = Body::new(Full::new(Bytes::from_static(b"message")));
+        Request::post("/").header("content-type", "application/grpc").body(message).unwrap()
+    };
+    let stack = Policy::new("ledger").deadline(SECOND).build().unwrap();
+    assert_eq!(allocations(stack.tonic(channel), request) - allocations(channel, request), 7);
+}
+
+#[test]
+fn a_reqwest_call_adds_a_fixed_few_allocations() {
+    struct Answer;
+    #[async_trait::async_trait]
+    impl Middleware for Answer {
+        async fn handle(
+            &self,
+            _: reqwest::Request,
+            _: &mut http::Extensions,
+            _: Next<'_>,
+        ) -> reqwest_middleware::Result<reqwest::Response> {
+            yield_now().await;
+            Ok(Response::new("{}").into())
+        }
+    }
+    #[expect(deprecated, reason = "no connection here uses TLS")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let count = |chain: ClientBuilder| {
+        let client = chain.with(Answer).build();
+        allocations(service_fn(|()| client.get("http://bank.test/").send()), || ())
+    };
+    let chain = || ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap());
+    let middleware = Policy::new("bank").build().unwrap().reqwest_middleware();
+    assert_eq!(count(chain().with(middleware)) - count(chain()), 13);
 }

@@ -5,7 +5,8 @@ use std::{iter, time::Duration};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status, service::Routes, transport::Server};
 use tower_steady::{
-    Budget, CallOptions, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy, Stop, Verdict,
+    Budget, CallOptions, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy, Safety, Stop,
+    Verdict,
     dedupe::{Dedupe, MemoryStore},
     http::{Classifier, Route, Scope},
     server::DedupeLayer,
@@ -63,7 +64,7 @@ async fn doubt_outlasts_a_refusal_and_names_the_key() {
         let script = Script::new([fail(Code::Unavailable), refusal]);
         let key = IdempotencyKey::new("order 17").unwrap();
         let mut request = Request::new(String::new());
-        request.extensions_mut().insert(CallOptions::new().key(key.clone()));
+        request.extensions_mut().insert(CallOptions::new().idempotency_key(key.clone()));
         let status = script.client(policy()).unary(POST, request).await.unwrap_err();
         assert_eq!(status.code(), Code::Unauthenticated);
         let unknown = Outcome::Unknown { key: Some(key) };
@@ -142,7 +143,7 @@ async fn a_route_chooses_its_own_codes() {
     let mut route = Route::new("/test.Ledger/Get");
     route.retryable_codes = Some(vec![Code::Aborted as u8]);
     let script = Script::new([fail(Code::Aborted), fail(Code::Unavailable)]);
-    let result = script.client(policy().route(route).read_only(GET)).call(GET).await;
+    let result = script.client(policy().route(route).safety(GET, Safety::Read)).call(GET).await;
     assert_eq!(summary(&result), (Outcome::Failed, 2, Some(Stop::NotRetryable)));
 }
 
@@ -229,4 +230,14 @@ async fn statuses_in_trailers_open_the_breaker_and_are_counted() {
     assert_eq!(summary(&refused), (Outcome::NotSent, 0, Some(Stop::BreakerOpen)));
     let totals = client.stack.budget().totals();
     assert_eq!((totals.succeeded, totals.unknown), (0, 8));
+}
+
+#[tokio::test]
+async fn a_single_message_is_sent_again_at_any_size_and_with_no_content_length() {
+    let (script, message) = (Script::new([fail(Code::Unavailable)]), "x".repeat(100_000));
+    let reply = script.client(policy().replay_limits(0, 0)).unary(PUT, message.clone()).await;
+    assert_eq!(summary(&reply), (Outcome::Succeeded, 2, None));
+    for seen in script.seen() {
+        assert!(seen.message == message && seen.header("content-length").is_none());
+    }
 }

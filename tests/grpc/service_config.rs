@@ -133,8 +133,9 @@ async fn the_most_specific_name_applies_alone() {
 #[tokio::test(start_paused = true)]
 async fn the_policys_own_words_come_first_and_the_sooner_deadline_wins() {
     let config = json!({ "methodConfig": [retrying(json!({ "service": "a.B" }), 4)] });
-    let stack =
-        |limit| stack(Policy::new("ledger").deadline(ms(limit)).read_only("/a.B/Get"), &config);
+    let stack = |limit| {
+        stack(Policy::new("ledger").deadline(ms(limit)).safety("/a.B/Get", Safety::Read), &config)
+    };
     let read = call(&stack(20_000), "/a.B/Get", &[(0, Code::Unavailable)]).await;
     assert_eq!(read.report, Report::new(Outcome::Failed, 4, Some(Stop::Attempts)));
     assert_eq!(read.timeout.unwrap(), "9950000u");

@@ -19,7 +19,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 use tower::service_fn;
-use tower_steady::{Backoff, Outcome, OutcomeExt, Policy, Stack, SteadyChannel, Stop};
+use tower_steady::{Backoff, Outcome, OutcomeExt, Policy, Safety, Stack, SteadyChannel, Stop};
 
 pub(crate) const GET: &str = "/test.Ledger/Get";
 pub(crate) const PUT: &str = "/test.Ledger/Put";
@@ -38,8 +38,8 @@ pub(crate) fn policy() -> Policy {
     Policy::new("ledger")
         .backoff(Backoff { base: ms(1), ..Backoff::default() })
         .dedupe_window(Duration::from_secs(3600))
-        .read_only(GET)
-        .idempotent(PUT)
+        .safety(GET, Safety::Read)
+        .safety(PUT, Safety::Repeatable)
         .keyed(POST)
 }
 

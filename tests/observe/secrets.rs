@@ -64,7 +64,7 @@ fn planted(url: &str) -> Builder {
 }
 
 fn keyed(url: &str) -> Request<Body> {
-    planted(url).extension(CallOptions::new().key(key())).body(SECRET.into()).unwrap()
+    planted(url).extension(CallOptions::new().idempotency_key(key())).body(SECRET.into()).unwrap()
 }
 
 fn stack(name: &str) -> Stack {
@@ -121,7 +121,7 @@ async fn a_key_that_we_put_on_a_request_stays_out_of_its_debug_text() {
         check(&request);
         http::Response::builder().body(String::new())
     });
-    let request = Request::post("/").extension(CallOptions::new().key(key()));
+    let request = Request::post("/").extension(CallOptions::new().idempotency_key(key()));
     stack("stamped")
         .layer(transport)
         .oneshot(request.body(Body::from(SECRET)).unwrap())
@@ -162,7 +162,7 @@ async fn a_tonic_client_shows_no_secret() {
     three_ways(&mut hop, async || {
         let mut request = tonic::Request::new(SECRET.to_owned());
         request.metadata_mut().insert("authorization", SECRET.parse().unwrap());
-        request.extensions_mut().insert(CallOptions::new().key(key()));
+        request.extensions_mut().insert(CallOptions::new().idempotency_key(key()));
         client.ready().await.unwrap();
         let codec = ProstCodec::<String, String>::default();
         let call = client.unary(request, "/bank.Bank/Pay".parse().unwrap(), codec);

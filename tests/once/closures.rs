@@ -61,7 +61,7 @@ async fn a_closure_may_borrow_on_a_spawned_task_and_keeps_its_key() {
 async fn the_soonest_deadline_ends_the_call_and_its_outcome_has_the_key() {
     let (bank, key) = (retrier(Policy::new("bank").deadline(5 * SECOND)), IdempotencyKey::random());
     for (callers, expected) in [(DAY, 5 * SECOND), (SECOND, SECOND)] {
-        let (start, context) = (Instant::now(), Context::current().with_timeout(callers));
+        let (start, context) = (Instant::now(), Context::current().with_deadline(callers));
         let call = bank.run_with(key.clone(), |_| pending::<io::Result<()>>());
         let error = context.scope(call).await.unwrap_err();
         assert!(error.is_timeout());
@@ -119,7 +119,7 @@ async fn a_task_gives_its_calls_the_same_keys_in_each_run() {
 fn a_retrier_refuses_settings_that_it_would_ignore() {
     let classifying = Policy::new("a").classifier(tower_steady::http::Classifier::new(|_| None));
     for (policy, setting) in
-        [(classifying, "classifier"), (Policy::new("a").read_only("/"), "route")]
+        [(classifying, "classifier"), (Policy::new("a").safety("/", Safety::Read), "route")]
     {
         assert_eq!(policy.retrier(|_| None).unwrap_err().setting(), setting);
     }

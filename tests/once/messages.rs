@@ -182,7 +182,7 @@ async fn nothing_starts_when_the_store_is_full_or_the_deadline_has_passed() {
     let full = once(Dedupe::leased(MemoryStore::with_capacity(0, 0)));
     assert_eq!(summary(full.run(&task("m"), never).await), "redeliver Store");
 
-    let (once, late) = (leased(), Context::current().with_timeout(SECOND));
+    let (once, late) = (leased(), Context::current().with_deadline(SECOND));
     sleep(SECOND).await;
     assert_eq!(summary(late.scope(once.run(&task("m"), never)).await), "redeliver NotApplied");
     assert_eq!(summary(once.run(&task("m"), async |_| Ok(1)).await), "done 1");

@@ -26,7 +26,8 @@ async fn a_duplicate_waits_five_seconds_or_until_its_deadline() {
     for app in [&here, &there] {
         for (deadline, waited) in [(secs(30), 5000), (secs(1), 975)] {
             let began = Instant::now();
-            let reply = Context::current().with_timeout(deadline).scope(send(app, post("k"))).await;
+            let reply =
+                Context::current().with_deadline(deadline).scope(send(app, post("k"))).await;
             assert_eq!((&*reply.summary(), reply.header("retry-after")), ("409 in-progress", "1"));
             assert_eq!(began.elapsed().as_millis(), waited);
         }
@@ -66,7 +67,7 @@ async fn the_handler_runs_under_its_own_limit_and_not_the_callers_deadline() {
         std::future::pending::<()>().await;
     });
     let began = Instant::now();
-    let reply = Context::current().with_timeout(secs(1)).scope(ask(&app, "k")).await;
+    let reply = Context::current().with_deadline(secs(1)).scope(ask(&app, "k")).await;
     assert_eq!((&*reply, began.elapsed()), ("500 outcome-unknown", secs(60)));
     assert_eq!((&*ask(&app, "k").await, runs.count()), ("500 outcome-unknown", 1));
 }

@@ -55,7 +55,7 @@ async fn a_task_shares_its_callers_deadline_and_fate() {
     let dedupe = Dedupe::leased(MemoryStore::new()).wait(Duration::ZERO);
     let (jobs, began) = (RunOnce::new(dedupe, "jobs", secs(60)).unwrap(), Instant::now());
     let endless = async |key| summary(jobs.run(&task(key), |_| pending()).await);
-    let answer = Context::current().with_timeout(secs(2)).scope(endless("late")).await;
+    let answer = Context::current().with_deadline(secs(2)).scope(endless("late")).await;
     assert_eq!((answer, began.elapsed()), ("unknown", secs(2)));
 
     timeout(secs(1), endless("dropped")).await.unwrap_err();

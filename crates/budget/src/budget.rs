@@ -71,6 +71,7 @@ impl Budget {
     }
 
     /// Labels the budget's metrics, traces and logs with `name`, unless it has one already.
+    #[doc(hidden)]
     pub fn or_named(self, name: &str) -> Self {
         self.inner.meter.name.get_or_init(|| name.into());
         self

@@ -30,7 +30,7 @@ impl Default for BudgetBuilder {
 }
 
 impl BudgetBuilder {
-    /// The dependency's name, for the log.
+    /// The dependency's name, which labels its metrics, traces and logs.
     pub fn name(self, name: impl Into<Arc<str>>) -> Self {
         Self { name: Some(name.into()), ..self }
     }

@@ -154,8 +154,8 @@ impl Gate {
                 self.blind_hedges = 0;
                 self.monitor.succeeded(now, count);
             }
-            Signal::Failed | Signal::Overloaded => {
-                self.monitor.failed(now, signal == Signal::Overloaded);
+            Signal::Failed | Signal::Throttled => {
+                self.monitor.failed(now, signal == Signal::Throttled);
                 if self.monitor.is_down() {
                     self.postpone_probe(now);
                 }

@@ -69,9 +69,10 @@ impl<S> BudgetService<S> {
         &self.inner
     }
 
-    /// Counts a call that was refused before it reached the retry layer.
+    /// Counts a call that was stopped before it reached the retry layer.
+    #[doc(hidden)]
     #[cold]
-    pub fn count_refused(&self, report: &Report) {
+    pub fn count_unsent(&self, report: &Report) {
         self.budget.iter().for_each(|budget| budget.record_end(report, false));
     }
 }
@@ -94,7 +95,7 @@ where
         if self.budget.as_ref().is_some_and(|budget| !budget.admit_call()) {
             // Callers above must not retry what the breaker refused.
             Child::begin().0.tell(|below| below.retrying += 1);
-            self.count_refused(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)));
+            self.count_unsent(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)));
             return ResponseFuture { future: None, untaken: None };
         }
         let offer = BudgetOffer::new(&mut self.budget);

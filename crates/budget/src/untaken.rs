@@ -46,7 +46,7 @@ impl Untaken {
             }
             Some(false) => (Signal::Failed, Stop::NotRetryable),
             None if !Deadline::has_expired() => return false,
-            None if self.own_deadline => (Signal::Overloaded, Stop::Deadline),
+            None if self.own_deadline => (Signal::Throttled, Stop::Deadline),
             None => (Signal::Neutral, Stop::Deadline),
         };
         budget.record_call(self.started, signal);

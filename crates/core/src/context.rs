@@ -27,7 +27,7 @@ use crate::{
 ///     let task = async { Context::current().deadline() };
 ///     tokio::spawn(Context::current().scope(task)).await.unwrap()
 /// };
-/// let context = Context::current().with_timeout(Duration::from_secs(2));
+/// let context = Context::current().with_deadline(Duration::from_secs(2));
 /// assert_eq!(context.scope(handler).await, context.deadline());
 /// # }
 /// ```
@@ -51,7 +51,7 @@ impl Context {
 
     /// Shortens the deadline to at most `timeout` from now.
     #[inline]
-    pub fn with_timeout(self, timeout: Duration) -> Self {
+    pub fn with_deadline(self, timeout: Duration) -> Self {
         let own = Deadline::total(Moment::now(), timeout);
         Self { deadline: Some(own.soonest(self.deadline)), ..self }
     }
@@ -74,12 +74,14 @@ impl Context {
 
     /// Whether the work could be run again without repeating an effect of its calls: each write
     /// that may have applied was safe to repeat, or had a key that a rerun would send again.
+    #[doc(hidden)]
     pub fn is_repeatable(&self) -> bool {
         self.frame.below().is_repeatable()
     }
 
     /// Whether a call made under this context used up its retries, was refused them, or is
     /// still retrying.
+    #[doc(hidden)]
     pub fn retries_spent(&self) -> bool {
         self.frame.below().retrying > 0
     }

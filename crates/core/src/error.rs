@@ -30,6 +30,7 @@ impl Error {
     }
 
     /// Sets the report.
+    #[doc(hidden)]
     pub fn with_report(mut self, report: Report) -> Self {
         self.0.report = Some(report);
         self
@@ -42,12 +43,12 @@ impl Error {
 
     /// The outcome, the attempts made, and why there were no more.
     pub fn report(&self) -> Report {
-        let unjudged = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
-        self.0.report.clone().unwrap_or(unjudged)
+        self.0.report.clone().unwrap_or(Report::UNJUDGED)
     }
 
     /// Whether a layer has judged this error. One that a classifier sees so marked comes from
     /// another stack, further in.
+    #[doc(hidden)]
     pub fn has_report(&self) -> bool {
         self.0.report.is_some()
     }
@@ -126,6 +127,7 @@ impl ConfigError {
     /// # Errors
     ///
     /// If `holds` is false.
+    #[doc(hidden)]
     pub fn check(
         holds: bool,
         setting: &'static str,

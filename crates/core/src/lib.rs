@@ -8,6 +8,7 @@
 mod context;
 mod error;
 mod key;
+#[doc(hidden)]
 pub mod layer;
 mod outcome;
 mod verdict;

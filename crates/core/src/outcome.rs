@@ -106,6 +106,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// For an exchange of which nothing is known.
+    #[doc(hidden)]
+    pub const UNJUDGED: Self =
+        Self::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
+
     /// A report with these parts.
     pub const fn new(outcome: Outcome, attempts: u32, stop: Option<Stop>) -> Self {
         Self { outcome, attempts, stop }

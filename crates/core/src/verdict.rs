@@ -128,6 +128,7 @@ impl Verdict {
     }
 
     /// Adds to a failure what a stack further in reported of it: its doubt, and its spent retries.
+    #[doc(hidden)]
     pub fn heeding(mut self, inner: &Report) -> Self {
         if self.effect != Effect::Succeeded {
             if inner.outcome.is_unknown() {

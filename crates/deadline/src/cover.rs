@@ -69,6 +69,7 @@ impl Terms {
 
     /// Where the request's body reports progress, if this call has only an idle limit. Set the
     /// other fields first.
+    #[doc(hidden)]
     pub fn watch_upload(&mut self) -> Option<Activity> {
         let idle = self.dependency.is_none() && self.caller.is_none() && self.inherited.is_none();
         self.upload = idle.then(Activity::default);

@@ -24,8 +24,9 @@ pin_project! {
 
 impl<F, C> ResponseFuture<F, C> {
     /// The report of a call whose time ran out before it could start, which no layer inside saw.
+    #[doc(hidden)]
     #[inline]
-    pub fn refusal(&self) -> Option<Report> {
+    pub fn unsent(&self) -> Option<Report> {
         self.inner.is_none().then_some(Report::new(Outcome::NotSent, 0, Some(Stop::Deadline)))
     }
 }

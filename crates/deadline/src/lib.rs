@@ -21,6 +21,8 @@ mod future;
 mod service;
 
 pub use cover::{Cover, CoverResponse, Plain, Terms};
-pub use expiry::{Activity, Expiry};
+#[doc(hidden)]
+pub use expiry::Activity;
+pub use expiry::Expiry;
 pub use future::ResponseFuture;
 pub use service::{DeadlineLayer, DeadlineService};

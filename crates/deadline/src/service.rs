@@ -72,7 +72,7 @@ enum Wait {
 impl Wait {
     /// The deadline of the call that this wait is charged to.
     #[cold]
-    fn deadline(self: Box<Self>, terms: &Terms, now: Moment) -> Deadline {
+    fn deadline(&self, terms: &Terms, now: Moment) -> Deadline {
         match *self {
             Self::Over(waited) => terms.deadline(now - waited),
             Self::Expired(deadline) => Deadline::total(now - deadline.limit(), deadline.limit()),

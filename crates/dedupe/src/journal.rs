@@ -211,7 +211,7 @@ impl Journal {
         // The dependency must still remember the key when the request arrives.
         let left =
             (self.window - self.window / 20).checked_sub(age).filter(|left| !left.is_zero())?;
-        let sending = Context::current().with_timeout(left).scope(async { send().await });
+        let sending = Context::current().with_deadline(left).scope(async { send().await });
         timeout(left, sending).await.ok()
     }
 

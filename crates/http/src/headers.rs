@@ -19,7 +19,7 @@ pub const REQUEST_OUTCOME: HeaderName = HeaderName::from_static("request-outcome
 /// Response: `true` on a recorded reply.
 pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 /// Response: the name of a [`Problem`](crate::Problem), since gRPC has no body to put it in.
-pub const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-problem");
+pub(crate) const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-problem");
 
 pub(crate) const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 pub(crate) const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");

@@ -31,6 +31,7 @@ use std::{
 pub use stamp::{Field, Stamp};
 use tower_layer::Layer;
 use tower_service::Service;
+#[doc(inline)]
 pub use tower_steady_core::layer::next_key;
 use tower_steady_core::{
     IdempotencyKey,

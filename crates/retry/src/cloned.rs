@@ -54,7 +54,7 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     }
 
     /// Adds a classifier. They are asked in order, and one that returns `None` passes.
-    pub fn classify(
+    pub fn classifier(
         mut self,
         classifier: impl Fn(Result<&Res, &Error>) -> Option<Verdict> + Send + Sync + 'static,
     ) -> Self {

@@ -143,7 +143,7 @@ impl Course {
             (Advice::Final, Effect::NotSent | Effect::Unknown) => Signal::Neutral,
             (Advice::Final | Advice::InProgress, _) => Signal::Healthy,
             _ if out_of_callers_time => Signal::Neutral,
-            (Advice::Throttled, _) => Signal::Overloaded,
+            (Advice::Throttled, _) => Signal::Throttled,
             _ => Signal::Failed,
         }
     }

@@ -9,7 +9,7 @@
 //!
 //! # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
 //! let down = service_fn(async |_: u64| Err::<(), _>(io::Error::from(ErrorKind::ConnectionRefused)));
-//! let protocol = Cloned::new().classify(|result| {
+//! let protocol = Cloned::new().classifier(|result| {
 //!     let refused = result.err()?.find::<io::Error>()?.kind() == ErrorKind::ConnectionRefused;
 //!     refused.then_some(Verdict::not_sent().transient())
 //! });
@@ -43,5 +43,6 @@ pub use future::ResponseFuture;
 pub use hedge::Hedge;
 pub use policy::RetryPolicy;
 pub use protocol::{Attempt, Judge, Replay};
+#[doc(hidden)]
 pub use sequel::Sequel;
 pub use service::{RetryLayer, RetryService};

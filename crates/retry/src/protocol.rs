@@ -15,9 +15,17 @@ pub struct Attempt {
     /// How many came before it.
     pub earlier: u32,
     /// When it is sent.
+    #[doc(hidden)]
     pub sent_at: Moment,
     /// When it will be given up, if that is fixed.
-    pub until: Option<Moment>,
+    pub(crate) until: Option<Moment>,
+}
+
+impl Attempt {
+    /// How long it will be waited for, if that is fixed.
+    pub fn time(self) -> Option<Duration> {
+        Some(self.until? - self.sent_at)
+    }
 }
 
 /// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.
@@ -100,11 +108,13 @@ pub trait Judge<Req, Res>: Replay<Req> {
 
     /// Whether a response that passed has its verdict still to come. It then goes to
     /// [`follow`](Self::follow) in place of [`finish`](Self::finish).
+    #[doc(hidden)]
     fn is_open(&self, _saved: &Self::Saved, _held: &Self::Held) -> bool {
         false
     }
 
     /// Hands over an open response, which gives its verdict to `sequel` when it ends.
+    #[doc(hidden)]
     fn follow(&self, _saved: &Self::Saved, held: Self::Held, mut sequel: Sequel) -> Self::Response {
         sequel.end(Verdict::succeeded());
         self.finish(held, sequel.report())

@@ -20,12 +20,14 @@ use crate::{
 
 /// The hedges of one read, running beside its first attempt.
 pub(crate) struct Race<S, F, H> {
-    flights: Vec<(Pin<Box<Flight<F, H>>>, Own)>,
+    flights: Vec<Rival<F, H>>,
     /// When the next hedge is due, and how long after it the one that follows.
     next: Option<(Moment, Duration)>,
     launch: Option<Launch<S>>,
     timer: Timer,
 }
+
+type Rival<F, H> = (Pin<Box<Flight<F, H>>>, Own);
 
 /// What a hedge does not share with the attempt beside it.
 type Own = (Plan, Enclosure);
@@ -46,6 +48,7 @@ where
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
     #[inline]
+    #[expect(clippy::type_complexity, reason = "an alias would need the same parameters")]
     pub(crate) fn start_race(&self) -> Option<Box<Race<S, S::Future, P::Held>>> {
         let hedge = self.policy().hedge.as_ref()?;
         hedge.covers(self.ledger.course.safety).then(|| {

@@ -73,7 +73,9 @@ pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 pub use tower_steady_dedupe::{self as dedupe, once};
 #[cfg(feature = "server")]
 pub use tower_steady_http::server;
-pub use tower_steady_http::{self as http, CallOptions, InboundLayer, OutcomeExt, ProxyLayer};
+pub use tower_steady_http::{
+    self as http, CallOptions, Classifier, InboundLayer, OutcomeExt, ProxyLayer, Route, Scope,
+};
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]

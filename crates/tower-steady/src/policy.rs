@@ -138,15 +138,10 @@ impl Policy {
         self
     }
 
-    /// Declares that the gRPC method or HTTP path has no effect. It may be repeated and hedged, and
-    /// its outcome is never unknown. A path that ends in `/` covers a whole service.
-    pub fn read_only(self, path: impl Into<String>) -> Self {
-        self.amend(path.into(), |route| route.safety = Some(Safety::Read))
-    }
-
-    /// Declares that repeating the gRPC method or HTTP path does the same as calling it once.
-    pub fn idempotent(self, path: impl Into<String>) -> Self {
-        self.amend(path.into(), |route| route.safety = Some(Safety::Repeatable))
+    /// Declares what repeating the gRPC method or HTTP path would do. A path that ends in `/`
+    /// covers a whole service.
+    pub fn safety(self, path: impl Into<String>, safety: Safety) -> Self {
+        self.amend(path.into(), |route| route.safety = Some(safety))
     }
 
     /// Declares that the gRPC method or HTTP path dedupes by key, within the

@@ -33,7 +33,7 @@ where
     Services<S, C, K, P>: Service<Req, Future = ResponseFuture<F, C>>,
 {
     let count = |future: &ResponseFuture<F, C>, services: &Services<S, C, K, P>| {
-        future.refusal().inspect(|report| services.get_ref().get_ref().count_refused(report));
+        future.unsent().inspect(|report| services.get_ref().get_ref().count_unsent(report));
     };
     carry(services.call(request), |future| count(future, services)).0
 }

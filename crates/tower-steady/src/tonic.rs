@@ -14,8 +14,10 @@ impl Stack {
     /// # use std::time::Duration;
     /// # use tonic::{client::Grpc as LedgerClient, transport::Channel};
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
-    /// let stack = tower_steady::Policy::new("ledger")
-    ///     .read_only("/ledger.Ledger/Get")
+    /// use tower_steady::{Policy, Safety};
+    ///
+    /// let stack = Policy::new("ledger")
+    ///     .safety("/ledger.Ledger/Get", Safety::Read)
     ///     .keyed("/ledger.Ledger/Post")
     ///     .dedupe_window(Duration::from_secs(24 * 3600))
     ///     .build()?;

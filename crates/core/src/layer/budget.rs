@@ -13,7 +13,7 @@ pub enum Signal {
     /// A transient failure.
     Failed,
     /// It throttled the attempt, or let it time out.
-    Overloaded,
+    Throttled,
     /// Nothing: a permanent or local error, or a caller's short deadline.
     Neutral,
 }

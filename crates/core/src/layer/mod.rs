@@ -1,4 +1,4 @@
-//! How the layers work together. Programs that only use the layers need none of this.
+//! How the layers work together. It is public only for the other tower-steady crates.
 //!
 //! Only HTTP requests have extensions, so the layers talk through thread-local values that are
 //! set for the length of a `call` or a `poll`. Where such a value does not arrive, as behind a

@@ -197,7 +197,7 @@ impl<C: Send + 'static> Engine<C> {
     fn context(&self, parent: Context, id: &RecordId) -> Context {
         // The digest stands for the key too, and is shorter to hash.
         static ANY: LazyLock<IdempotencyKey> = LazyLock::new(|| "-".parse().expect("a valid key"));
-        parent.with_timeout(self.settings.work_limit).with_keys(id.digest(), &ANY)
+        parent.with_deadline(self.settings.work_limit).with_keys(id.digest(), &ANY)
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {

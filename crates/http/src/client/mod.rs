@@ -19,7 +19,7 @@ mod transport;
 
 pub use options::CallOptions;
 pub use outcome::OutcomeExt;
-pub(crate) use outcome::{UNJUDGED, reported};
+pub(crate) use outcome::reported;
 pub use prepared::{Prepared, Unpack};
 pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;

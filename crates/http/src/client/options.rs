@@ -9,7 +9,7 @@ use tower_steady_core::{IdempotencyKey, Safety};
 /// # use tower_steady_core::IdempotencyKey;
 /// # use tower_steady_http::CallOptions;
 /// let options = CallOptions::new()
-///     .key(IdempotencyKey::derive("charge", "order-17"))
+///     .idempotency_key(IdempotencyKey::derive("charge", "order-17"))
 ///     .deadline(Duration::from_secs(2));
 /// let request = http::Request::post("/v1/charges").extension(options).body(())?;
 /// # Ok::<(), http::Error>(())
@@ -30,7 +30,7 @@ impl CallOptions {
     }
 
     /// Sends this key, unless the request already has the key's header.
-    pub fn key(self, key: IdempotencyKey) -> Self {
+    pub fn idempotency_key(self, key: IdempotencyKey) -> Self {
         Self { key: Some(key), ..self }
     }
 

@@ -1,15 +1,11 @@
 use http::{Extensions, HeaderMap, Response, StatusCode};
-use tower_steady_core::{Error, Outcome, Report, Reported, Stop};
+use tower_steady_core::{Error, Outcome, Report, Reported};
 
 use super::{grpc, status, tail::Tail};
 use crate::headers;
 
 /// The report of a successful response that carries none.
 pub(crate) const PLAIN_SUCCESS: Report = Report::new(Outcome::Succeeded, 1, None);
-
-/// No retry layer saw it, so nothing is known of how it was sent.
-pub(crate) const UNJUDGED: Report =
-    Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
 
 /// The report that a retry layer left with a response.
 pub(crate) fn reported(extensions: &Extensions) -> Option<Report> {
@@ -48,7 +44,7 @@ impl<B> OutcomeExt for Response<B> {
 fn report_of(status: StatusCode, head: &HeaderMap, extensions: &Extensions) -> Report {
     reported(extensions).unwrap_or_else(|| {
         let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
-        if rpc_ok && !status::is_failure(status) { PLAIN_SUCCESS } else { UNJUDGED }
+        if rpc_ok && !status::is_failure(status) { PLAIN_SUCCESS } else { Report::UNJUDGED }
     })
 }
 
@@ -63,8 +59,8 @@ impl OutcomeExt for reqwest::Response {
 #[cfg(feature = "reqwest-middleware")]
 impl OutcomeExt for reqwest_middleware::Error {
     fn report(&self) -> Report {
-        let Self::Middleware(error) = self else { return UNJUDGED };
-        error.downcast_ref().map_or(UNJUDGED, Error::report)
+        let Self::Middleware(error) = self else { return Report::UNJUDGED };
+        error.downcast_ref().map_or(Report::UNJUDGED, Error::report)
     }
 }
 

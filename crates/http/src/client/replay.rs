@@ -214,7 +214,7 @@ impl<Req: Savable> Replay<Req> for Http {
 }
 
 pub(super) fn time_to_announce(attempt: Attempt) -> Option<Duration> {
-    Some(less_margin(attempt.until? - attempt.sent_at))
+    attempt.time().map(less_margin)
 }
 
 /// Leaves a margin in which the server's answer can travel back.

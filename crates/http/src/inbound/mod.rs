@@ -109,7 +109,7 @@ impl InboundLayer {
 
         let mut context = Context::current();
         if let Some(timeout) = timeout.filter(|_| head.extensions.get::<UnderDedupe>().is_none()) {
-            context = context.with_timeout(timeout);
+            context = context.with_deadline(timeout);
         }
         if let Some(tenant) = self.scope.as_ref().and_then(|scope| scope.tenant(head)) {
             let key = headers::read_key(&head.headers, &self.key_header);

@@ -8,13 +8,10 @@ use bytes::Bytes;
 use http::{Extensions, header::CONTENT_TYPE};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tower_steady_core::{BoxError, Error};
+use tower_steady_core::{BoxError, Error, Report};
 
 use super::failure::{self, Caller};
-use crate::{
-    Buffered,
-    client::{UNJUDGED, reported},
-};
+use crate::{Buffered, client::reported};
 
 pin_project! {
     /// The response body of a [`ProxyService`](super::ProxyService). Where a gRPC call fails after
@@ -42,7 +39,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ProxyBody<B> {
         let Some(open) = this.open.take_if(is_last) else { return Poll::Ready(next) };
 
         this.body.set(Buffered::from_bytes(Bytes::new()));
-        let report = reported(&open.0).unwrap_or(UNJUDGED);
+        let report = reported(&open.0).unwrap_or(Report::UNJUDGED);
         let last = next.unwrap_or_else(|| Err("the response ended with no status".into()));
         let mut trailers = match last {
             Ok(frame) => frame.into_trailers().unwrap_or_default(),

@@ -9,7 +9,7 @@ use tower_steady_core::{Error, Outcome, Report, Stop};
 
 use crate::{
     OutcomeExt,
-    client::{PLAIN_SUCCESS, UNJUDGED, grpc, reported},
+    client::{PLAIN_SUCCESS, grpc, reported},
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME},
 };
 
@@ -96,7 +96,7 @@ fn read(metadata: &MetadataMap) -> Option<Report> {
 /// A status that tonic made by itself, such as for a reply that it could not decode, is `Unknown`.
 impl OutcomeExt for Status {
     fn report(&self) -> Report {
-        read(self.metadata()).unwrap_or(UNJUDGED)
+        read(self.metadata()).unwrap_or(Report::UNJUDGED)
     }
 }
 

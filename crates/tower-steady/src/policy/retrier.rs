@@ -76,7 +76,7 @@ impl Policy {
         ConfigError::check(routes.is_empty(), "route", http_only)?;
         let protocol = Cloned::new()
             .safety(|&(_, safety): &Call| safety)
-            .classify(move |result| classify(result.err()?));
+            .classifier(move |result| classify(result.err()?));
         let layers = self.layers(Plain, OwnKey, protocol.reported())?;
         Ok(Retrier { name: self.rules.name.into(), safety: Safety::Write, layers })
     }

@@ -11,11 +11,10 @@ use pin_project_lite::pin_project;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 
 use super::{call::unsendable, hops::Hops};
-use crate::{BoxError, Error, Outcome, Report, Stop, http::Body};
+use crate::{BoxError, Error, Report, http::Body};
 
 /// What an attempt is worth when its result may come from a later hop than the one that applied.
-const MAYBE_REDIRECTED: Report =
-    Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
+const MAYBE_REDIRECTED: Report = Report::UNJUDGED;
 
 pin_project! {
     pub(super) struct Attempt<'a, S, F> {

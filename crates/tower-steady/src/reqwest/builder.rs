@@ -75,7 +75,7 @@ impl RequestBuilder {
     pub async fn send(self) -> Result<Response, Error> {
         let Self { client, inner, mut options, key } = self;
         if let Some(key) = key {
-            options = Some(options.unwrap_or_default().key(key));
+            options = Some(options.unwrap_or_default().idempotency_key(key));
         }
         let request = inner.build().map_err(|error| call::unsendable(call::without_url(error)))?;
         client.execute(request, options).await

@@ -133,7 +133,7 @@ fn route(entry: &Entry) -> Result<Route, String> {
 
 impl Policy {
     /// Follows a service config in gRPC calls. A method that it lists for retry or hedging counts as
-    /// [`idempotent`](Self::idempotent). Whatever else this policy declares for a method comes
+    /// [repeatable](Self::safety). Whatever else this policy declares for a method comes
     /// first, the sooner deadline wins, and a [`budget`](Self::budget) replaces `retryThrottling`.
     pub fn service_config(self, config: ServiceConfig) -> Self {
         Self { service_config: Some(config), ..self }
