@@ -1,5 +1,7 @@
 //! What a warm success allocates, and how large its future is. Times are the benchmarks' job.
 
+mod memory;
+
 use std::{convert::Infallible, time::Duration};
 
 use bytes::Bytes;
