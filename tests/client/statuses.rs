@@ -25,6 +25,12 @@ async fn a_write_that_is_sent_elsewhere_or_cancelled_may_not_have_been_done() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_replayed_cancellation_settles_nothing() {
+    let server = Mock::new([Fault::DropReply, answer(499, &[("idempotent-replayed", "true")])]);
+    assert_eq!(server.story(deduping(), post()).await, "499 unknown, sent 2, stop not-retryable");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_grpc_failure_in_the_head_is_no_success_and_no_proof() {
     let too_large = "grpc: trying to send message larger than max (9 vs. 8)";
     for media in ["application/grpc", "application/grpc-web+proto"] {

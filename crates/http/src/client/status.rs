@@ -65,8 +65,9 @@ pub(super) fn classify(reply: Reply<'_>, usual: Advice, rules: &Rules, keyed: bo
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
     };
+    // 499 is no refusal: it says that the work was cancelled, perhaps too late.
     let mut verdict = Verdict::new(match status.as_u16() {
-        400..500 if replayed => Effect::RefusalReplayed,
+        400..499 if replayed => Effect::RefusalReplayed,
         _ if !replayed && believed("not-sent") => Effect::NotSent,
         // gRPC's codes for these also stand for a connection that broke, or a child's failure.
         429 | 503
@@ -74,7 +75,6 @@ pub(super) fn classify(reply: Reply<'_>, usual: Advice, rules: &Rules, keyed: bo
         {
             Effect::NotApplied
         }
-        // 499 says that it was cancelled, perhaps too late.
         400..499 => Effect::Refused,
         _ if believed("failed") => Effect::Refused,
         _ => Effect::Unknown,
