@@ -141,6 +141,14 @@ async fn a_post_that_a_redirect_may_have_dropped_is_unknown_and_is_sent_once() {
 }
 
 #[tokio::test]
+async fn the_head_of_a_collected_reply_says_nothing_of_a_post_that_was_dropped() {
+    let server = server([redirect(301, "/moved"), Fault::CutBody].into_iter().cycle());
+    let result = client(deduping().collect_up_to(1024)).post(server.url("/")).send().await;
+    assert_eq!(requests(&server), ["POST /", "GET /moved"].repeat(3));
+    assert_eq!(told(result.unwrap().report()), ("unknown", 3));
+}
+
+#[tokio::test]
 async fn a_failure_after_a_redirect_repeats_no_write_and_proves_nothing() {
     let closed = closed_port().await;
     for (location, then) in [

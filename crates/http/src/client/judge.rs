@@ -103,7 +103,7 @@ where
         if collect::shortfall(held.body()).is_some()
             && report.outcome.is_unknown()
             && !headers::is_grpc(held.headers())
-            && !status::is_moved(held.status())
+            && !leaves_doubt(&held)
             && custom(&self.rules, Ok(reply_in(&held)))
                 .is_none_or(|verdict| verdict.effect == Effect::Succeeded)
         {
@@ -137,13 +137,10 @@ fn classify<R>(
         return Rpc::new(&saved.facts, rules, None).judge(rules, reply);
     }
     let builtin = || {
-        let inner_doubt =
-            || held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown());
         if status::is_failure(reply.status) {
             let usual = status::advice(reply.status, reply.headers);
             status::classify(reply, usual, rules, saved.facts.has_key)
-        } else if saved.safety != Safety::Read && (status::is_moved(reply.status) || inner_doubt())
-        {
+        } else if saved.safety != Safety::Read && leaves_doubt(held) {
             Verdict::unknown()
         } else {
             Verdict::succeeded()
@@ -151,6 +148,12 @@ fn classify<R>(
     };
     let verdict = collect::shortfall(held.body()).or_else(|| custom(rules, Ok(reply)));
     heed_inner(heed_server(verdict.unwrap_or_else(builtin), reply.headers), held.extensions())
+}
+
+/// Whether a head that is no failure still does not show that a write was done.
+fn leaves_doubt<B>(held: &Response<B>) -> bool {
+    status::is_moved(held.status())
+        || held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown())
 }
 
 #[inline]
