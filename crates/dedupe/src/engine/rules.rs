@@ -91,6 +91,13 @@ pub(super) fn transactional(exit: Exit, taken: bool, commits: bool, repeatable: 
 mod tests {
     use super::*;
 
+    #[test]
+    fn work_that_never_took_the_transaction_frees_its_key_only_by_deferring() {
+        let fate = |ending| transactional(Exit::Returned(ending), false, false, true);
+        assert_eq!(fate(Ending::Deferral), Fate::Free);
+        assert_eq!(fate(Ending::Failure), Fate::Record(State::Failed));
+    }
+
     /// Only what is abandoned can be taken over.
     #[test]
     fn a_first_run_that_panics_is_not_left_for_a_rerun() {
