@@ -6,7 +6,12 @@ use axum::Router;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_steady::{Hedge, Outcome, OutcomeExt, Policy, ProxyLayer, Safety, Stop, http::Scope};
+use tower_steady::{
+    Hedge, Outcome, OutcomeExt, Policy, ProxyLayer, Safety, Stop,
+    dedupe::{Dedupe, MemoryStore},
+    http::Scope,
+    server::DedupeLayer,
+};
 use tower_steady_test::{Fault, Proxy, serve};
 
 use crate::support::{Dependency, Log, WINDOW, inbound, ms, policy, request};
@@ -43,6 +48,23 @@ async fn a_childs_error_that_a_handler_returns_is_neither_proof_nor_cause_to_ret
         assert_eq!(result.outcome().as_str(), outcome);
         assert_eq!((runs.take().len(), child.seen().len()), (1, 3));
     }
+}
+
+#[tokio::test]
+async fn a_childs_refused_stream_does_not_say_that_a_keyed_handler_never_ran() {
+    let client = || Client::builder(TokioExecutor::new()).http2_only(true).build_http();
+    let child = Proxy::to_service(Router::new(), repeat(Fault::Refuse));
+    let (url, to_child) = (child.url("/"), policy("child").build().unwrap().layer(client()));
+    let handler =
+        service_fn(move |_| to_child.send(Request::get(&url).body(String::new()).unwrap()));
+    let dedupe = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "a", Scope::single_tenant());
+    let parent = serve(inbound().layer(dedupe.layer(handler)));
+    let once = policy("parent").dedupe_window(WINDOW).max_attempts(1).build().unwrap();
+    let call = Request::post(parent.url("/")).body(String::new()).unwrap();
+    let result = once.layer(client()).send(call).await;
+
+    assert_eq!(result.outcome().as_str(), "unknown");
+    assert_eq!(result.unwrap().headers()["should-retry"], "false");
 }
 
 #[tokio::test(start_paused = true)]

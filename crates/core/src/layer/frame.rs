@@ -63,6 +63,16 @@ pub struct Below {
 }
 
 impl Below {
+    /// The counts of the innermost work in scope.
+    pub fn current() -> Self {
+        Frame::current().as_deref().map(Frame::below).unwrap_or_default()
+    }
+
+    /// Whether the work's caller needs to be told more than a bare error can say.
+    pub fn has_failed_or_written(self) -> bool {
+        self.failures + self.writes > 0
+    }
+
     /// Whether the work could be run again without repeating an effect of these calls.
     pub fn is_repeatable(self) -> bool {
         self.unrepeatable == 0 && !(self.random_keys && self.writes > 0)

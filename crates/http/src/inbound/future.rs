@@ -81,7 +81,7 @@ where
         let mut result = match (handler.as_mut().poll(cx), handler.deadline()) {
             (Poll::Ready(Ok(response)), _) => Ok(response.map(Buffered::new)),
             // An error carries no marks, and hyper would pass a child's REFUSED_STREAM off as ours.
-            (Poll::Ready(Err(_)), _) if handler.below().failures + handler.below().writes > 0 => {
+            (Poll::Ready(Err(_)), _) if handler.below().has_failed_or_written() => {
                 Ok(in_doubt(Problem::HandlerFailed, running.grpc, "The handler gave an error."))
             }
             (Poll::Ready(Err(error)), _) => Err(error),

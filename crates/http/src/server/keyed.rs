@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};
 use tower_service::Service;
+use tower_steady_core::layer::Below;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
 
 use super::{
@@ -110,7 +111,12 @@ where
         self.head.extensions.insert(UnderDedupe);
         let (head, body) = match self.call().await {
             Ok(reply) => reply.into_parts(),
-            Err(error) => return failed(grpc, "the handler failed").map(|_| Err(error)),
+            Err(error) => {
+                // An error has no marks, and hyper would pass a child's REFUSED_STREAM off as ours.
+                let answers = Below::current().has_failed_or_written();
+                let failure = failed(grpc, "the handler failed");
+                return failure.map(|reply| if answers { Ok(reply) } else { Err(error) });
+            }
         };
         let read_ahead = max_reply.saturating_mul(if grpc { GRPC_READ_AHEAD } else { 1 });
         match Content::read(body, read_ahead).await {
