@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use axum::{Router, body::Body, extract::State};
 use http::StatusCode;
+use http_body_util::BodyExt;
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt};
 use tower_steady::{
@@ -63,6 +64,36 @@ async fn a_refusal_that_is_in_doubt_is_never_recorded_as_one() {
             assert_eq!((&*reply.summary(), reply.header("request-outcome")), (expected, "unknown"));
         }
         assert_eq!(send(&layer.status_route(), post("k")).await.json()["state"], "unknown");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_after_a_childs_write_never_says_that_nothing_was_done() {
+    for refusal in [StatusCode::PAYMENT_REQUIRED, StatusCode::TOO_MANY_REQUESTS] {
+        let layer = in_memory();
+        let (app, mails) = app(layer.clone(), async move |mails: State<Runs>| {
+            send_mail(&mails).await;
+            refusal
+        });
+        for _ in 0..2 {
+            assert_eq!(call(&app, secs(1)).await.0.as_str(), "unknown", "{refusal}");
+        }
+        assert_eq!(send(&layer.status_route(), post("k")).await.json()["state"], "unknown");
+        assert_eq!(mails.count(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_refusal_after_a_childs_write_has_its_doubt_beside_its_status() {
+    let (app, _) = app(in_memory(), async |mails: State<Runs>| {
+        send_mail(&mails).await;
+        let status = [("grpc-status".parse().unwrap(), 9.into())].into_iter().collect();
+        let body = Body::empty().with_trailers(async { Some(Ok(status)) });
+        ([("content-type", "application/grpc")], Body::new(body))
+    });
+    for _ in 0..2 {
+        let trailers = send(&app, typed("k", "application/grpc", "")).await.trailers.unwrap();
+        assert_eq!(trailers["request-outcome"], "unknown");
     }
 }
 

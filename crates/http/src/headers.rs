@@ -125,9 +125,14 @@ pub(crate) fn disown(fields: &mut HeaderMap) {
         return;
     }
     fields.remove(IDEMPOTENT_REPLAYED);
-    if !says(fields, REQUEST_OUTCOME, "unknown") {
+    if !admits_doubt(fields) {
         fields.remove(REQUEST_OUTCOME);
     }
+}
+
+/// "It may have applied" is believed from anyone.
+pub(crate) fn admits_doubt(headers: &HeaderMap) -> bool {
+    says(headers, REQUEST_OUTCOME, "unknown")
 }
 
 /// Whether the header is there. In maps of the usual size, a scan is cheaper than hashing a name.

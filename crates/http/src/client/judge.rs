@@ -171,7 +171,7 @@ pub(super) fn custom(rules: &Rules, reply: Result<Reply<'_>, &Error>) -> Option<
 #[inline]
 pub(super) fn heed_server(mut verdict: Verdict, headers: &HeaderMap) -> Verdict {
     if verdict.effect != Effect::Succeeded {
-        if status::admits_doubt(headers) {
+        if headers::admits_doubt(headers) {
             verdict.effect = Effect::Unknown;
         }
         verdict.vetoed |= hint::forbids_retry(headers);

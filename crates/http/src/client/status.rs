@@ -23,11 +23,6 @@ pub(crate) fn is_moved(status: StatusCode) -> bool {
     matches!(status.as_u16(), 301 | 307 | 308)
 }
 
-/// "It may have applied" is believed from anyone.
-pub(super) fn admits_doubt(headers: &HeaderMap) -> bool {
-    headers::says(headers, REQUEST_OUTCOME, "unknown")
-}
-
 /// Whether the body may hold one of Stripe's errors about the key, which no header announces.
 pub(super) fn may_explain_key(status: StatusCode, headers: &HeaderMap) -> bool {
     matches!(status.as_u16(), 400 | 409 | 422)

@@ -5,7 +5,7 @@ use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
 
 use super::{content::Content, recorded};
-use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, disown};
+use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, admits_doubt, disown};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
 /// recorded, and a retry runs the handler again. On a 301, 307 or 308, it leaves the key free for
@@ -45,16 +45,22 @@ const AXUM_REJECTIONS: [&str; 12] = [
     "Wrong number of path arguments for `Path`",
 ];
 
-/// Judges a reply, and makes its record, with a body of at most `max_kept` bytes.
+/// Judges a reply, and makes its record, with a body of at most `max_kept` bytes. `wrote` is
+/// whether a call that the handler made may have taken effect.
 pub(super) fn reply(
     reply: Response<Content>,
     max_kept: usize,
     unrouted: bool,
+    wrote: impl FnOnce() -> bool,
 ) -> Finished<Box<Response<Content>>> {
     let (mut head, mut body) = reply.into_parts();
     disown(&mut head.headers);
     body.trailers().into_iter().for_each(disown);
     let ending = ending(&mut head, &mut body, unrouted);
+    // It is still a refusal to the engine, which must not undo kept writes or run it again.
+    if matches!(ending, Ending::Refusal | Ending::Deferral) && wrote() {
+        head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+    }
     let (kept, trailers) = match &body {
         Content::Whole { data, trailers } => {
             ((data.len() <= max_kept).then_some(&data[..]), trailers.as_deref())
@@ -83,10 +89,9 @@ fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
         return ending;
     }
     let vouched = head.extensions.remove::<NotApplied>().is_some() || marked;
-    let doubts = |fields: &HeaderMap| headers::says(fields, REQUEST_OUTCOME, "unknown");
     if child == Some(true)
-        || doubts(&head.headers)
-        || body.trailers().is_some_and(|last| doubts(last))
+        || admits_doubt(&head.headers)
+        || body.trailers().is_some_and(|last| admits_doubt(last))
     {
         head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
         return if ending == Ending::Redirect { ending } else { Ending::Failure };

@@ -123,7 +123,10 @@ where
             Ok(Content::TooLarge(_)) if grpc => {
                 failed(grpc, "the reply is too long for its status to be awaited")
             }
-            Ok(body) => judge::reply(Response::from_parts(head, body), max_reply, unrouted),
+            Ok(body) => {
+                let wrote = || Below::current().writes > 0;
+                judge::reply(Response::from_parts(head, body), max_reply, unrouted, wrote)
+            }
             Err(_) => failed(grpc, "the reply's body ended in an error"),
         }
         .map(Ok)
@@ -132,5 +135,5 @@ where
 
 fn failed(grpc: bool, detail: &str) -> Finished<Box<Response<Content>>> {
     let reply = Problem::HandlerFailed.response(grpc, detail).map(Content::from);
-    judge::reply(reply, usize::MAX, false)
+    judge::reply(reply, usize::MAX, false, || false)
 }

@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     Body, Problem,
-    headers::{GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, forbid_retry, is_grpc, says},
+    headers::{
+        GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, admits_doubt, forbid_retry, is_grpc,
+    },
 };
 
 /// A request that the layer refuses, and why.
@@ -89,16 +91,10 @@ pub(super) fn store_unavailable(grpc: bool, may_have_applied: bool) -> Response<
 
 fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Response<Content>, E> {
     let mut response = *ran.value?;
-    match ran.ending {
-        Ending::Success => {}
-        Ending::Refusal | Ending::Deferral if ran.key_is_free && !ran.retries_spent => {}
-        Ending::Refusal | Ending::Deferral => annotate(&mut response, None, true),
-        Ending::Redirect | Ending::NotApplied | Ending::Failure | Ending::Unknown => {
-            let futile = ran.retries_spent || !ran.key_is_free;
-            // The handler may know of an effect that no rollback reaches.
-            let admitted = says(response.headers(), REQUEST_OUTCOME, "unknown");
-            annotate(&mut response, Some(ran.may_have_applied || admitted), futile);
-        }
+    if ran.ending != Ending::Success {
+        let refused = matches!(ran.ending, Ending::Refusal | Ending::Deferral);
+        let futile = ran.retries_spent || !ran.key_is_free;
+        annotate(&mut response, (!refused).then_some(ran.may_have_applied), futile);
     }
     Ok(response)
 }
@@ -139,6 +135,8 @@ fn replay(record: Record, grpc: bool) -> Response<Content> {
 
 /// A gRPC client may look only beside the status, so trailers that hold one are told as well.
 fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, futile: bool) {
+    // The reply may know of an effect that no rollback reaches.
+    let may_have_applied = admits_doubt(response.headers()).then_some(true).or(may_have_applied);
     let write = |fields: &mut HeaderMap| {
         if let Some(may_have_applied) = may_have_applied {
             set_outcome(fields, may_have_applied);

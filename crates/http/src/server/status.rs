@@ -11,7 +11,7 @@ use tower_service::Service;
 use tower_steady_dedupe::{Fingerprint, State, Status};
 
 use super::{DedupeLayer, fingerprint, recorded, respond, service::Responding};
-use crate::Body;
+use crate::{Body, headers::admits_doubt};
 
 const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerprint");
 
@@ -29,7 +29,7 @@ const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerp
 /// | `mismatch` | Is not the one whose fingerprint was sent |
 /// | `succeeded` | Took effect, and was answered with `status` |
 /// | `refused` | Was refused with `status` |
-/// | `unknown` | Crashed, failed or was redirected, and may have taken effect |
+/// | `unknown` | Crashed, failed, was redirected or was refused after a call that wrote, and may have taken effect |
 pub struct StatusRoute<C = ()>(pub(super) DedupeLayer<C>);
 
 impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
@@ -81,7 +81,10 @@ fn document(status: Status, asked: Option<HeaderValue>) -> Response<Body> {
         Status::Recorded(_) if matched == Some(false) => ("mismatch", None),
         Status::Recorded(record) => match record.state {
             State::Succeeded => ("succeeded", recorded::decode(record.data)),
-            State::Refused => ("refused", recorded::decode(record.data)),
+            State::Refused => match recorded::decode(record.data) {
+                Some(reply) if admits_doubt(&reply.headers) => ("unknown", None),
+                reply => ("refused", reply),
+            },
             State::Running | State::Failed | State::Panicked => ("unknown", None),
         },
     };
