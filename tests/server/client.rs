@@ -98,6 +98,14 @@ async fn a_grpc_refusal_after_a_childs_write_has_its_doubt_beside_its_status() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_cancellation_is_not_recorded_as_a_refusal() {
+    let layer = in_memory();
+    let (app, _) = app(layer.clone(), async || StatusCode::from_u16(499).unwrap());
+    assert_eq!(ask(&app, "k").await, "499");
+    assert_eq!(send(&layer.status_route(), post("k")).await.json()["state"], "unknown");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_childs_rejection_does_not_free_its_parents_key() {
     let child = Router::new().fallback(async |_: axum::Json<u8>| ());
     let child = Policy::new("child").build().unwrap().layer(child);

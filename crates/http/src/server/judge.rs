@@ -108,7 +108,8 @@ pub(crate) fn by_status(status: StatusCode) -> Ending {
         301 | 307 | 308 => Ending::Redirect,
         ..400 => Ending::Success,
         401 | 403 | 408 | 425 | 429 => Ending::Deferral,
-        400..500 => Ending::Refusal,
+        // 499 says that the work was cancelled, perhaps too late.
+        400..499 => Ending::Refusal,
         _ => Ending::Failure,
     }
 }
