@@ -79,3 +79,22 @@ async fn a_calls_own_deadline_bounds_its_wait_for_readiness() {
         assert_eq!((error.outcome(), start.elapsed()), (Outcome::NotSent, LIMIT));
     }
 }
+
+/// On the real clock, since a blocked thread does not move a paused one.
+#[tokio::test]
+async fn a_thread_that_blocks_before_the_first_poll_sends_nothing_past_the_deadline() {
+    let (limit, sent) = (Duration::from_millis(100), AtomicU32::new(0));
+    let lazy = service_fn(|()| async {
+        sent.fetch_add(1, Relaxed);
+        yield_now().await;
+        Ok::<_, Infallible>(())
+    });
+    let mut service = DeadlineLayer::new(limit).layer(lazy);
+    // This leaves a timer that has not fired.
+    _ = service.call(()).await;
+    let (call, before) = (service.call(()), sent.load(Relaxed));
+    std::thread::sleep(limit);
+
+    assert!(call.await.unwrap_err().is_timeout());
+    assert_eq!(sent.load(Relaxed), before);
+}

@@ -6,7 +6,10 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tower_steady_core::{BoxError, Error, Outcome, Report, Stop, layer::Deadline};
+use tower_steady_core::{
+    BoxError, Error, Outcome, Report, Stop,
+    layer::{Deadline, Moment},
+};
 
 use crate::{CoverResponse, Expiry};
 
@@ -48,7 +51,8 @@ where
         };
         clock.follow_upload();
         // Most transports send on the first poll, which a caller can put off past the deadline.
-        if !mem::replace(&mut clock.polled, true) && clock.timer.has_come(clock.deadline.at) {
+        // The timer cannot vouch for the time, since a blocked thread keeps it from firing.
+        if !mem::replace(&mut clock.polled, true) && Moment::now() >= clock.deadline.at {
             clock.deadline = clock.deadline.expired();
         } else {
             clock.has_last_word = true;
