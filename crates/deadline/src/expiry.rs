@@ -10,6 +10,9 @@ use tower_steady_core::{
     layer::{Deadline, Moment, Pool, Pooled, Recycle, Timer, lock},
 };
 
+/// Well above one step of any system's coarse clock.
+pub(crate) const COARSE_STEP: Duration = Duration::from_millis(50);
+
 /// When a request's body last moved.
 #[derive(Clone, Debug, Default)]
 pub struct Activity(Arc<Mutex<Option<Moment>>>);
@@ -39,6 +42,8 @@ pub(crate) struct Clock {
     /// Whether the idle limit is counting. A reader's own slowness is not the dependency's silence.
     waiting: bool,
     pieces: u8,
+    /// The coarse clock at the last call's first poll, unless this call has little time.
+    pub(crate) tick: Option<coarsetime::Instant>,
 }
 
 thread_local! {
@@ -56,6 +61,7 @@ impl Default for Clock {
             has_last_word: false,
             waiting: false,
             pieces: 0,
+            tick: None,
         }
     }
 }
@@ -94,6 +100,17 @@ impl Expiry {
 }
 
 impl Clock {
+    /// Whether the deadline has passed by the call's first poll.
+    ///
+    /// A blocked thread keeps the timer from firing, so alone it proves nothing. It does if the
+    /// coarse clock, which costs a quarter of the exact one, has stood still since before the call.
+    #[inline]
+    pub(crate) fn is_late(&mut self) -> bool {
+        let tick = coarsetime::Instant::now_without_cache_update();
+        let at = self.deadline.at;
+        if self.tick.replace(tick) == Some(tick) { self.timer.has_come(at) } else { Moment::now() >= at }
+    }
+
     /// A short body goes by the timer. A long one that is always ready could keep that from firing.
     fn is_over(&mut self) -> bool {
         self.pieces = self.pieces.saturating_add(1);

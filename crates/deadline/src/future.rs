@@ -8,7 +8,7 @@ use std::{
 use pin_project_lite::pin_project;
 use tower_steady_core::{
     BoxError, Error, Outcome, Report, Stop,
-    layer::{Deadline, Moment},
+    layer::Deadline,
 };
 
 use crate::{CoverResponse, Expiry};
@@ -51,8 +51,7 @@ where
         };
         clock.follow_upload();
         // Most transports send on the first poll, which a caller can put off past the deadline.
-        // The timer cannot vouch for the time, since a blocked thread keeps it from firing.
-        if !mem::replace(&mut clock.polled, true) && Moment::now() >= clock.deadline.at {
+        if !mem::replace(&mut clock.polled, true) && clock.is_late() {
             clock.deadline = clock.deadline.expired();
         } else {
             clock.has_last_word = true;

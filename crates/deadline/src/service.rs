@@ -11,7 +11,7 @@ use tower_steady_core::{
     layer::{Deadline, Loan, Moment, Pooled, Timer, handoff::Watch},
 };
 
-use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms, expiry::Clock};
+use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms, expiry::{COARSE_STEP, Clock}};
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
 /// [`Context`](tower_steady_core::Context) in scope.
@@ -158,6 +158,9 @@ where
         };
         let mut clock = Pooled::<Clock>::default();
         (clock.deadline, clock.upload, clock.head_only) = (deadline, terms.upload, terms.head_only);
+        if now + COARSE_STEP >= deadline.at {
+            clock.tick = None;
+        }
         if now >= deadline.at {
             return ResponseFuture { inner: None, expiry: Some(Expiry(clock)), cover: PhantomData };
         }
