@@ -108,7 +108,11 @@ impl Clock {
     pub(crate) fn is_late(&mut self) -> bool {
         let tick = coarsetime::Instant::now_without_cache_update();
         let at = self.deadline.at;
-        if self.tick.replace(tick) == Some(tick) { self.timer.has_come(at) } else { Moment::now() >= at }
+        if self.tick.replace(tick) == Some(tick) {
+            self.timer.has_come(at)
+        } else {
+            Moment::now() >= at
+        }
     }
 
     /// A short body goes by the timer. A long one that is always ready could keep that from firing.

@@ -6,10 +6,7 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tower_steady_core::{
-    BoxError, Error, Outcome, Report, Stop,
-    layer::Deadline,
-};
+use tower_steady_core::{BoxError, Error, Outcome, Report, Stop, layer::Deadline};
 
 use crate::{CoverResponse, Expiry};
 

@@ -11,7 +11,10 @@ use tower_steady_core::{
     layer::{Deadline, Loan, Moment, Pooled, Timer, handoff::Watch},
 };
 
-use crate::{Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms, expiry::{COARSE_STEP, Clock}};
+use crate::{
+    Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms,
+    expiry::{COARSE_STEP, Clock},
+};
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
 /// [`Context`](tower_steady_core::Context) in scope.

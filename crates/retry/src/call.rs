@@ -14,8 +14,12 @@ use tower_steady_core::{
 };
 
 use crate::{
-    Judge, Replay, RetryPolicy, Sequel, course::Ended, flight::Flight, launch::Launch,
-    ledger::Ledger, origin::Origin,
+    Judge, Replay, RetryPolicy, Sequel,
+    course::Ended,
+    flight::{Flight, Landing},
+    launch::Launch,
+    ledger::Ledger,
+    origin::Origin,
 };
 
 pub(crate) struct Call<S, P: Replay<Req>, Req> {
@@ -107,32 +111,29 @@ where
         &mut self,
         mut flight: Pin<&mut Flight<S::Future, P::Held>>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<P::Held, Error>> {
+        landing: &mut Landing<P::Held>,
+    ) -> Poll<()> {
         loop {
             let (protocol, saved) = (&self.origin.config.protocol, &self.saved);
             let Ledger { plan, enclosure, course, watched, .. } = &mut *self.ledger;
-            let landing = ready!(enclosure.enter(|| flight.as_mut().poll(
+            ready!(enclosure.enter(|| flight.as_mut().poll(
                 cx,
                 plan,
                 || course.fixed_deadline().filter(|_| !*watched),
                 |response| protocol.hold(saved, response),
                 |held, cx| protocol.poll_read(held, cx),
+                landing,
             )));
             match landing {
-                Some(Ok(held)) => {
-                    self.judge(protocol.classify(saved, Ok(&held)), Some(&held));
-                    return Poll::Ready(Ok(held));
-                }
-                Some(Err(error)) => {
-                    self.judge(self.classify_error(&error), None);
-                    return Poll::Ready(Err(error));
-                }
+                Some(Ok(held)) => self.judge(protocol.classify(saved, Ok(held)), Some(held)),
+                Some(Err(error)) => self.judge(self.classify_error(error), None),
                 None => {
                     let Some(cause) = self.time_out() else { continue };
                     self.judge(Verdict::unknown().throttled(), None);
-                    return Poll::Ready(Err(Error::new(cause)));
+                    *landing = Some(Err(Error::new(cause)));
                 }
             }
+            return Poll::Ready(());
         }
     }
 

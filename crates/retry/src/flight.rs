@@ -62,7 +62,7 @@ pub(crate) struct Judged {
     pub(crate) permit: Option<Box<dyn Permit>>,
 }
 
-/// How a flight ended; `None` if its time ran out before any response.
+/// Where a flight puts its result. Returning it would copy a response at each step on the way.
 pub(crate) type Landing<H> = Option<Result<H, Error>>;
 
 impl<F, H, Res, E> Flight<F, H>
@@ -76,6 +76,7 @@ where
     }
 
     /// `hold` and `read` are the protocol's. `unwatched` is a deadline that no layer outside checks.
+    /// It is ready with nothing landed if its time ran out before any response.
     #[inline(always)]
     pub(crate) fn poll(
         self: Pin<&mut Self>,
@@ -84,13 +85,14 @@ where
         unwatched: impl FnOnce() -> Option<Moment>,
         hold: impl FnOnce(Res) -> (H, Option<Duration>),
         read: impl FnOnce(&mut H, &mut Context<'_>) -> Poll<()>,
-    ) -> Poll<Landing<H>> {
+        landing: &mut Landing<H>,
+    ) -> Poll<()> {
         let this = self.project();
         // A first poll would send it.
         if !mem::replace(&mut plan.polled, true)
             && (Deadline::has_expired() || unwatched().is_some_and(|at| Moment::now() >= at))
         {
-            return Poll::Ready(None);
+            return Poll::Ready(());
         }
         let poll = || {
             let _entered = plan.span.enter();
@@ -99,21 +101,28 @@ where
         if this.reading.is_none()
             && let Poll::Ready(result) = poll()
         {
-            match result.map(hold) {
-                Ok((held, None)) => return Poll::Ready(Some(Ok(held))),
-                Err(error) => return Poll::Ready(Some(Err(Error::new(error)))),
-                Ok((held, Some(patience))) => {
-                    let read_until = Moment::now() + patience;
-                    plan.until = Some(plan.until.map_or(read_until, |until| until.min(read_until)));
-                    *this.reading = Some(Box::new(held));
+            let patience = match result {
+                Ok(response) => {
+                    let (held, patience) = hold(response);
+                    *landing = Some(Ok(held));
+                    patience
                 }
-            }
+                Err(error) => {
+                    *landing = Some(Err(Error::new(error)));
+                    None
+                }
+            };
+            let Some(patience) = patience else { return Poll::Ready(()) };
+            let read_until = Moment::now() + patience;
+            plan.until = Some(plan.until.map_or(read_until, |until| until.min(read_until)));
+            *this.reading = landing.take().and_then(Result::ok).map(Box::new);
         }
         let is_read = this.reading.as_mut().is_some_and(|held| read(held, cx).is_ready());
         if !is_read && !Deadline::has_expired() {
             let Some(until) = plan.until else { return Poll::Pending };
             ready!(plan.timer.poll_until(until, cx));
         }
-        Poll::Ready(this.reading.take().map(|held| Ok(*held)))
+        *landing = this.reading.take().map(|held| Ok(*held));
+        Poll::Ready(())
     }
 }

@@ -193,18 +193,24 @@ where
         loop {
             let mut this = self.as_mut().project();
             let (call, alone) = (this.call, this.race.is_none());
-            let result = match this.flight.as_mut().as_pin_mut().map(|f| call.poll_flight(f, cx)) {
-                Some(Poll::Pending) if alone => return Poll::Pending,
-                Some(Poll::Ready(Ok(held))) if alone && call.is_plain_success(&held) => {
+            let mut landing = None;
+            if let Some(flight) = this.flight.as_mut().as_pin_mut()
+                && call.poll_flight(flight, cx, &mut landing).is_pending()
+                && alone
+            {
+                return Poll::Pending;
+            }
+            let result = match landing {
+                Some(Ok(held)) if alone && call.is_plain_success(&held) => {
                     this.flight.set(None);
                     return Poll::Ready(Ok(call.finish_at_once(held)));
                 }
-                Some(Poll::Ready(result)) => {
+                Some(result) => {
                     this.flight.set(None);
                     let judged = call.ledger.plan.judged();
                     self.as_mut().land(result, judged)
                 }
-                Some(Poll::Pending) | None => ready!(self.as_mut().poll_others(cx)),
+                None => ready!(self.as_mut().poll_others(cx)),
             };
             if let Some(result) = result {
                 return Poll::Ready(result);

@@ -78,8 +78,9 @@ where
         loop {
             for index in 0..race.flights.len() {
                 let (flight, own) = &mut race.flights[index];
-                let polled = self.as_hedge(own, |call| call.poll_flight(flight.as_mut(), cx));
-                if let Poll::Ready(result) = polled {
+                let mut landing = None;
+                _ = self.as_hedge(own, |call| call.poll_flight(flight.as_mut(), cx, &mut landing));
+                if let Some(result) = landing {
                     return Poll::Ready((result, race.flights.swap_remove(index).1.0.judged()));
                 }
             }
