@@ -23,6 +23,8 @@ pub(crate) use outcome::reported;
 pub use prepared::{Prepared, Unpack};
 pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;
+#[cfg(feature = "server")]
+pub(crate) use status::is_moved;
 pub(crate) use tail::Watch;
 pub(crate) use transport::is_timeout;
 #[cfg(feature = "tonic")]

@@ -5,6 +5,7 @@ use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
 
 use super::{content::Content, recorded};
+use crate::client::is_moved;
 use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, admits_doubt, disown};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
@@ -105,7 +106,7 @@ pub(super) fn is_grpc_reply(headers: &HeaderMap) -> bool {
 
 pub(crate) fn by_status(status: StatusCode) -> Ending {
     match status.as_u16() {
-        301 | 307 | 308 => Ending::Redirect,
+        _ if is_moved(status) => Ending::Redirect,
         ..400 => Ending::Success,
         401 | 403 | 408 | 425 | 429 => Ending::Deferral,
         // 499 says that the work was cancelled, perhaps too late.
