@@ -5,8 +5,10 @@ use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
 
 use super::{content::Content, recorded};
-use crate::client::is_moved;
-use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, admits_doubt, disown};
+use crate::{
+    client::is_moved,
+    headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, admits_doubt, disown},
+};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
 /// recorded, and a retry runs the handler again. On a 301, 307 or 308, it leaves the key free for
