@@ -4,7 +4,6 @@ use std::{
     io,
     sync::{Arc, Mutex},
     task::{Context, Poll},
-    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
@@ -17,6 +16,7 @@ use tower_steady_budget::{Budget, BudgetBuilder, BudgetLayer};
 use tower_steady_core::{Error, Report, Reported, Safety, Stop, Verdict, layer::lock};
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Cloned, RetryLayer};
+pub(crate) use tower_steady_tests::ms;
 
 pub(crate) const OK: Verdict = Verdict::succeeded();
 pub(crate) const UNAVAILABLE: Verdict = Verdict::unknown().transient();
@@ -27,10 +27,6 @@ pub(crate) const REFUSED: Verdict = Verdict::not_sent().transient();
 type Protocol = Cloned<(), Verdict, Reported<Verdict>>;
 pub(crate) type Reply = Result<Reported<Verdict>, Error>;
 pub(crate) type Calls = Vec<JoinHandle<Reply>>;
-
-pub(crate) const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 /// Answers in 10 ms, with the verdict that its classifier will give.
 #[derive(Clone, Debug)]

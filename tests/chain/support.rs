@@ -21,13 +21,10 @@ use tower::{
     util::{BoxCloneSyncService, MapResponse},
 };
 use tower_steady::{Backoff, Context, Error, InboundLayer, Policy, Stack};
+pub(crate) use tower_steady_tests::ms;
 
 pub(crate) const LIMIT: Duration = Duration::from_secs(30);
 pub(crate) const WINDOW: Duration = Duration::from_secs(3600);
-
-pub(crate) fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 pub(crate) fn inbound() -> InboundLayer {
     InboundLayer::new(LIMIT)

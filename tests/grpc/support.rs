@@ -20,6 +20,7 @@ use tonic::{
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 use tower_steady::{Backoff, Outcome, OutcomeExt, Policy, Safety, Stack, SteadyChannel, Stop};
+pub(crate) use tower_steady_tests::ms;
 
 pub(crate) const GET: &str = "/test.Ledger/Get";
 pub(crate) const PUT: &str = "/test.Ledger/Put";
@@ -29,10 +30,6 @@ pub(crate) const SEND: &str = "/test.Ledger/Send";
 
 pub(crate) const LONG: Duration = Duration::from_secs(20);
 pub(crate) const UNKNOWN: Outcome = Outcome::Unknown { key: None };
-
-pub(crate) fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 pub(crate) fn policy() -> Policy {
     Policy::new("ledger")

@@ -16,12 +16,9 @@ use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData
 use tower::{service_fn, util::BoxCloneSyncService};
 use tower_steady::{Backoff, Error, Policy, http::Body};
 use tower_steady_test::Fault;
+pub(crate) use tower_steady_tests::ms;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt::format::FmtSpan, prelude::*};
-
-pub(crate) fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 /// A dependency that dedupes, with waits short enough for a real clock.
 pub(crate) fn keyed_policy(name: &str) -> Policy {

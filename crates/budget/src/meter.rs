@@ -108,7 +108,7 @@ impl Meter {
     #[inline]
     pub(crate) fn count_success(&self, replayed: bool) {
         if replayed {
-            return self.count_other(&Report::new(Outcome::Succeeded, 1, None), replayed);
+            return self.count_other(&Report::PLAIN_SUCCESS, replayed);
         }
         let handles = self.handles();
         self.plain.add();

@@ -106,6 +106,10 @@ pub struct Report {
 }
 
 impl Report {
+    /// For a call that succeeded on its first attempt.
+    #[doc(hidden)]
+    pub const PLAIN_SUCCESS: Self = Self::new(Outcome::Succeeded, 1, None);
+
     /// For an exchange of which nothing is known.
     #[doc(hidden)]
     pub const UNJUDGED: Self =

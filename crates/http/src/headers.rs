@@ -130,6 +130,11 @@ pub(crate) fn disown(fields: &mut HeaderMap) {
     }
 }
 
+/// Tells the caller that its request may have applied.
+pub(crate) fn admit_doubt(headers: &mut HeaderMap) {
+    headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+}
+
 /// "It may have applied" is believed from anyone.
 pub(crate) fn admits_doubt(headers: &HeaderMap) -> bool {
     says(headers, REQUEST_OUTCOME, "unknown")

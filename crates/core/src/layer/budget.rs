@@ -3,7 +3,7 @@ use std::{fmt::Debug, pin::Pin, sync::Arc};
 use tokio::time::Instant;
 
 use super::Moment;
-use crate::{Outcome, Report, Stop};
+use crate::{Report, Stop};
 
 /// What an attempt says of the dependency's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     /// Counts a call that began at `started` and is over, its first attempt having succeeded.
     fn record_success(&self, started: Moment, replayed: bool) {
         self.record_call(started, Signal::Healthy);
-        self.record_end(&Report::new(Outcome::Succeeded, 1, None), replayed);
+        self.record_end(&Report::PLAIN_SUCCESS, replayed);
     }
 
     /// The dependency's name, for traces.

@@ -140,9 +140,10 @@ impl Frame {
             (Keys::Copied(occurrences), Some(parent))
                 if let Keys::Remembered(steps) = &mut lock(&parent.state).keys =>
             {
-                let occurrence = occurrences.entry(digest(step)).or_default();
+                let name = digest(step);
+                let occurrence = occurrences.entry(name).or_default();
                 *occurrence += 1;
-                parent.recall(&mut steps.entry(digest(step)).or_default().keys, *occurrence, step)
+                parent.recall(&mut steps.entry(name).or_default().keys, *occurrence, step)
             }
             _ => {
                 let (key, stable) = self.inherit(step);

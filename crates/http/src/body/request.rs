@@ -132,7 +132,7 @@ impl Body {
 
     /// Whether no frame has been left half given out.
     #[inline]
-    pub(crate) fn is_between_frames(&self) -> bool {
+    fn is_between_frames(&self) -> bool {
         self.rest() == 0
     }
 

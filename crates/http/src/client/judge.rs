@@ -14,7 +14,6 @@ use super::{
     Http, Reply, Rules, Watch, collect,
     grpc::{self, Rpc},
     hint,
-    outcome::PLAIN_SUCCESS,
     replay::{Savable, Saved},
     status, transport,
 };
@@ -111,7 +110,7 @@ where
             report = Report::new(Outcome::Succeeded, report.attempts, None);
         }
         // The usual case is told by the status alone, which saves three allocations.
-        if report != PLAIN_SUCCESS || status::is_failure(held.status()) {
+        if report != Report::PLAIN_SUCCESS || status::is_failure(held.status()) {
             held.extensions_mut().insert(report);
         }
         held

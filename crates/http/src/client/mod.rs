@@ -25,7 +25,7 @@ pub use rules::{Classifier, Http, Reply, Route, Rules};
 pub(crate) use status::is_failure;
 #[cfg(feature = "server")]
 pub(crate) use status::is_moved;
+#[cfg(feature = "tonic")]
+pub(crate) use tail::Tail;
 pub(crate) use tail::Watch;
 pub(crate) use transport::is_timeout;
-#[cfg(feature = "tonic")]
-pub(crate) use {outcome::PLAIN_SUCCESS, tail::Tail};

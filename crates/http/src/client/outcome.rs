@@ -4,9 +4,6 @@ use tower_steady_core::{Error, Outcome, Report, Reported};
 use super::{grpc, status, tail::Tail};
 use crate::headers;
 
-/// The report of a successful response that carries none.
-pub(crate) const PLAIN_SUCCESS: Report = Report::new(Outcome::Succeeded, 1, None);
-
 /// The report that a retry layer left with a response.
 pub(crate) fn reported(extensions: &Extensions) -> Option<Report> {
     extensions.get::<Report>().cloned().or_else(|| extensions.get().map(Tail::report))
@@ -44,7 +41,7 @@ impl<B> OutcomeExt for Response<B> {
 fn report_of(status: StatusCode, head: &HeaderMap, extensions: &Extensions) -> Report {
     reported(extensions).unwrap_or_else(|| {
         let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
-        if rpc_ok && !status::is_failure(status) { PLAIN_SUCCESS } else { Report::UNJUDGED }
+        if rpc_ok && !status::is_failure(status) { Report::PLAIN_SUCCESS } else { Report::UNJUDGED }
     })
 }
 

@@ -107,7 +107,7 @@ where
 #[cold]
 fn in_doubt<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Buffered<R>> {
     let mut response = problem.response(grpc, detail);
-    response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+    headers::admit_doubt(response.headers_mut());
     response.map(Buffered::from_bytes)
 }
 
@@ -125,7 +125,7 @@ fn speak_for_children<B>(response: &mut Response<B>, below: Below) {
     let proxied = response.extensions().get::<Proxied>().is_some();
     let headers = response.headers_mut();
     if child.as_ref().is_some_and(|report| report.outcome.is_unknown()) || below.writes > 0 {
-        headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+        headers::admit_doubt(headers);
     }
     if child.is_some() || (below.failures > 0 && !proxied) {
         headers::disown(headers);

@@ -1,13 +1,13 @@
 //! How a handler's reply says that it ended.
 
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
 use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
 
 use super::{content::Content, recorded};
 use crate::{
     client::is_moved,
-    headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME, admits_doubt, disown},
+    headers::{self, GRPC_MESSAGE, GRPC_STATUS, admit_doubt, admits_doubt, disown},
 };
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
@@ -62,7 +62,7 @@ pub(super) fn reply(
     let ending = ending(&mut head, &mut body, unrouted);
     // It is still a refusal to the engine, which must not undo kept writes or run it again.
     if matches!(ending, Ending::Refusal | Ending::Deferral) && wrote() {
-        head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+        admit_doubt(&mut head.headers);
     }
     let (kept, trailers) = match &body {
         Content::Whole { data, trailers } => {
@@ -96,7 +96,7 @@ fn ending(head: &mut Parts, body: &mut Content, unrouted: bool) -> Ending {
         || admits_doubt(&head.headers)
         || body.trailers().is_some_and(|last| admits_doubt(last))
     {
-        head.headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
+        admit_doubt(&mut head.headers);
         return if ending == Ending::Redirect { ending } else { Ending::Failure };
     }
     if vouched { Ending::NotApplied } else { ending }

@@ -73,7 +73,7 @@ impl<S: fmt::Debug, C> fmt::Debug for DedupeService<S, C> {
 pub(super) type Responding<E> = Pin<Box<dyn Future<Output = Result<Response<Body>, E>> + Send>>;
 
 pin_project! {
-    /// The response of a [`DedupeService`] service. Dropping it does not cancel a keyed handler.
+    /// The response of a [`DedupeService`]. Dropping it does not cancel a keyed handler.
     pub struct DedupeFuture<F, E> {
         #[pin]
         way: Way<F, E>,

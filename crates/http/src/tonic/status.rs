@@ -9,7 +9,7 @@ use tower_steady_core::{Error, Outcome, Report, Stop};
 
 use crate::{
     OutcomeExt,
-    client::{PLAIN_SUCCESS, grpc, reported},
+    client::{grpc, reported},
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME},
 };
 
@@ -103,6 +103,6 @@ impl OutcomeExt for Status {
 /// A stream is `Unknown` until its status has been read.
 impl<T> OutcomeExt for tonic::Response<T> {
     fn report(&self) -> Report {
-        reported(self.extensions()).unwrap_or(PLAIN_SUCCESS)
+        reported(self.extensions()).unwrap_or(Report::PLAIN_SUCCESS)
     }
 }
