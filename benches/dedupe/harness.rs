@@ -16,7 +16,7 @@ use axum::{
 use tokio::{task::JoinSet, time::Instant};
 use tower::Service;
 use tower_steady_dedupe::Dedupe;
-use tower_steady_http::server::{DedupeLayer, Scope};
+use tower_steady_server::dedupe::{DedupeLayer, Scope};
 
 pub(crate) const CHARGE: &str = r#"{"amount":1200,"currency":"eur","customer":"cus_17"}"#;
 const CHARGED: &str = r#"{"id":"ch_1","object":"charge","amount":1200,"currency":"eur"}"#;

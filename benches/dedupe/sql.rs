@@ -9,7 +9,7 @@ use sqlx::{
     sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
 use tower_steady_dedupe::Dedupe;
-use tower_steady_http::server::Tx;
+use tower_steady_server::dedupe::Tx;
 use tower_steady_store::{PgStore, SqliteStore};
 
 use crate::{

@@ -7,9 +7,8 @@ use http::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_steady::{
-    Hedge, Outcome, OutcomeExt, Policy, ProxyLayer, Safety, Stop,
+    Hedge, Outcome, OutcomeExt, Policy, ProxyLayer, Safety, Scope, Stop,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy, serve};

@@ -6,9 +6,8 @@ use axum::{Router, extract::Request};
 use http::{HeaderMap, Method, StatusCode};
 use tower::ServiceExt;
 use tower_steady::{
-    CallOptions, Context, Safety,
+    CallOptions, Context, Safety, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::{DedupeLayer, NotApplied},
 };
 use tower_steady_test::{Fault, Proxy, serve};

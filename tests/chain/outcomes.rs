@@ -8,9 +8,8 @@ use axum::{
 use http::{Method, StatusCode};
 use tower::{ServiceBuilder, service_fn};
 use tower_steady::{
-    Outcome, OutcomeExt, ProxyLayer, Report,
+    Outcome, OutcomeExt, ProxyLayer, Report, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::DedupeLayer,
 };
 

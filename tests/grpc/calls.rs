@@ -6,9 +6,8 @@ use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status, service::Routes, transport::Server};
 use tower_steady::{
     Budget, CallOptions, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy, Safety, Stop,
-    Verdict,
+    Verdict, XXX,
     dedupe::{Dedupe, MemoryStore},
-    http::{Classifier, Route, Scope},
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy, Reply, serve};

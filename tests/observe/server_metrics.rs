@@ -7,8 +7,8 @@ use http::Request;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 use tower_steady::{
+    Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::Scope,
     server::DedupeLayer,
 };
 

@@ -10,7 +10,7 @@ use tokio::{net::TcpListener, time::sleep};
 use tower_steady_core::BoxError;
 use tower_steady_dedupe::Dedupe;
 use tower_steady_examples::payments;
-use tower_steady_http::server::{DedupeLayer, Scope};
+use tower_steady_server::dedupe::{DedupeLayer, Scope};
 use tower_steady_store::{PgStore, RedisStore, SqliteStore};
 
 const WORK: Duration = Duration::from_millis(5);

@@ -9,7 +9,7 @@ use tower_steady_dedupe::{
     Dedupe, MemoryStore, Store,
     once::{Handled, Reason, RunOnce, Task},
 };
-use tower_steady_http::server::Tx;
+use tower_steady_server::dedupe::Tx;
 
 use crate::{
     databases::{Database, Sqlite},

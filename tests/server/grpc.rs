@@ -11,7 +11,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 use tower::service_fn;
-use tower_steady_http::server::{DedupeLayer, NotApplied, Scope, Tx};
+use tower_steady_server::dedupe::{DedupeLayer, NotApplied, Scope, Tx};
 
 use crate::databases::{Database, Sqlite};
 

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use http::Response;
 use tokio::time::sleep;
 use tower_steady_dedupe::{Dedupe, Listing, MemoryStore};
-use tower_steady_http::server::{DedupeLayer, Resolution};
+use tower_steady_server::dedupe::{DedupeLayer, Resolution};
 
 use crate::support::*;
 

@@ -12,7 +12,7 @@ use tokio::{
     time::sleep,
 };
 use tower_steady_dedupe::{Dedupe, RecordId, Store};
-use tower_steady_http::server::Tx;
+use tower_steady_server::dedupe::Tx;
 use tower_steady_store::{PgStore, RedisStore, SqliteStore};
 use tower_steady_tests::services::Private;
 

@@ -5,7 +5,7 @@ use http::StatusCode;
 use sqlx::{Executor, PgConnection, PgPool, postgres::PgPoolOptions};
 use tokio::{sync::mpsc, time::sleep};
 use tower_steady_dedupe::Dedupe;
-use tower_steady_http::server::Tx;
+use tower_steady_server::dedupe::Tx;
 use tower_steady_store::PgStore;
 
 use crate::{

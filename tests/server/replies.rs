@@ -10,7 +10,7 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady_dedupe::{Dedupe, MemoryStore};
-use tower_steady_http::server::NotApplied;
+use tower_steady_server::dedupe::NotApplied;
 
 use crate::support::*;
 

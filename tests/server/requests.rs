@@ -8,7 +8,7 @@ use axum::{
 };
 use http::{Request, StatusCode};
 use tower_steady_dedupe::{Dedupe, MemoryStore};
-use tower_steady_http::server::{DedupeLayer, KeyRule, Scope};
+use tower_steady_server::dedupe::{DedupeLayer, KeyRule, Scope};
 
 use crate::support::*;
 

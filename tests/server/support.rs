@@ -18,7 +18,7 @@ use tower_steady_dedupe::{
     Dedupe, Listing, MemoryStore, Record, RecordId, Store, StoreError,
     store::{Fence, Records, async_trait},
 };
-use tower_steady_http::server::{DedupeLayer, Scope};
+use tower_steady_server::dedupe::{DedupeLayer, Scope};
 
 pub(crate) const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)

@@ -13,7 +13,7 @@ use http::StatusCode;
 use tokio::time::{sleep, timeout};
 use tower_steady_core::layer::{Child, next_key};
 use tower_steady_dedupe::{Dedupe, Status};
-use tower_steady_http::server::{NotApplied, Tx};
+use tower_steady_server::dedupe::{NotApplied, Tx};
 
 use crate::{
     databases::{Database, on_each_database},

@@ -23,10 +23,14 @@ pub(crate) const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-pr
 
 pub(crate) const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 pub(crate) const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
-pub(crate) const GRPC_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
-pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
-pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-pub(crate) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+/// gRPC request: how many attempts came before this one.
+pub const GRPC_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+/// gRPC response: the milliseconds to wait, or a negative number to forbid a retry.
+pub const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+/// gRPC response: the status code.
+pub const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+/// gRPC response: the status's text.
+pub const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
 /// Why a header does not hold a key.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -98,7 +102,7 @@ pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
 
 /// Whether these are the headers of a gRPC request or response.
 #[inline]
-pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+pub fn is_grpc(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(is_grpc_type)
 }
 
@@ -120,7 +124,7 @@ pub fn forbid_retry(headers: &mut HeaderMap) {
 
 /// Takes from a handler's reply what may be a child's word on its own request. A child that was
 /// not run, or was replayed, says nothing of what the handler did first; only its doubt carries.
-pub(crate) fn disown(fields: &mut HeaderMap) {
+pub fn disown(fields: &mut HeaderMap) {
     if !has(fields, &IDEMPOTENT_REPLAYED) && !has(fields, &REQUEST_OUTCOME) {
         return;
     }
@@ -131,29 +135,29 @@ pub(crate) fn disown(fields: &mut HeaderMap) {
 }
 
 /// Tells the caller that its request may have applied.
-pub(crate) fn admit_doubt(headers: &mut HeaderMap) {
+pub fn admit_doubt(headers: &mut HeaderMap) {
     headers.insert(REQUEST_OUTCOME, HeaderValue::from_static("unknown"));
 }
 
 /// "It may have applied" is believed from anyone.
-pub(crate) fn admits_doubt(headers: &HeaderMap) -> bool {
+pub fn admits_doubt(headers: &HeaderMap) -> bool {
     says(headers, REQUEST_OUTCOME, "unknown")
 }
 
 /// Whether the header is there. In maps of the usual size, a scan is cheaper than hashing a name.
 #[inline]
-pub(crate) fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
+pub fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
     headers.keys().any(|each| each == name)
 }
 
 /// A header's text, without the white space around it.
-pub(crate) fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     let (_, value) = headers.iter().find(|(each, _)| **each == name)?;
     Some(value.to_str().unwrap_or_default().trim_ascii())
 }
 
 /// Whether any line of the header is `word`, in any case.
-pub(crate) fn says(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+pub fn says(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
     words(headers, name).any(|said| said.eq_ignore_ascii_case(word.as_bytes()))
 }
 
@@ -169,7 +173,7 @@ fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Tells which names describe only the connection that `headers` came over.
-pub(crate) fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool + use<> {
+pub fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool + use<> {
     let lines = headers.get_all(http::header::CONNECTION).into_iter();
     let words = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
     let named: std::collections::HashSet<_> =
@@ -184,11 +188,7 @@ pub(crate) fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool + 
 }
 
 /// Replaces or removes a header. A map that is full is left as it is.
-pub(crate) fn set(
-    headers: &mut HeaderMap,
-    name: HeaderName,
-    value: Option<impl Into<HeaderValue>>,
-) {
+pub fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<impl Into<HeaderValue>>) {
     match value {
         Some(value) => drop(headers.try_insert(name, value.into())),
         None => drop(headers.remove(name)),
@@ -217,7 +217,7 @@ pub(crate) fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
 }
 
 /// Reads a `grpc-timeout`: one to eight digits and a unit.
-pub(crate) fn parse_grpc_timeout(text: &str) -> Option<Duration> {
+pub fn parse_grpc_timeout(text: &str) -> Option<Duration> {
     let (digits, nanos) =
         GRPC_UNITS.iter().find_map(|&(unit, nanos)| Some((text.strip_suffix(unit)?, nanos)))?;
     let legal = digits.len() <= 8 && digits.bytes().all(|byte| byte.is_ascii_digit());
@@ -226,7 +226,7 @@ pub(crate) fn parse_grpc_timeout(text: &str) -> Option<Duration> {
 
 /// Reads a count of `unit`s, which may have a fraction. Too many to represent is the longest
 /// duration; a sign, an exponent or `nan` is no duration.
-pub(crate) fn parse_decimal(text: &str, unit: Duration) -> Option<Duration> {
+pub fn parse_decimal(text: &str, unit: Duration) -> Option<Duration> {
     let plain = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
     if let (true, Ok(whole)) = (plain, text.parse()) {
         return Some(unit.saturating_mul(whole));

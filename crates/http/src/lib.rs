@@ -1,21 +1,15 @@
-//! HTTP and gRPC for tower-steady.
+//! HTTP and gRPC for tower-steady's client stack.
 //!
-//! [`Http`] adapts the client layers to HTTP, and [`InboundLayer`] carries deadlines and keys
-//! through a server. Most programs use both through the `tower-steady` crate.
-
+//! [`Http`] adapts the four layers to HTTP. [`headers`], [`status`] and [`grpc`] hold what clients
+//! and servers must read alike. Most programs use this crate through `tower-steady`.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod body;
 mod client;
+pub mod grpc;
 pub mod headers;
-mod inbound;
-#[cfg(feature = "server")]
-pub mod journal;
 mod problem;
-mod proxy;
-mod scope;
-#[cfg(feature = "server")]
-pub mod server;
+pub mod status;
 #[cfg(feature = "tonic")]
 pub mod tonic;
 
@@ -23,7 +17,5 @@ pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
 #[doc(hidden)]
 pub use client::{Prepared, Unpack};
-pub use inbound::{InboundFuture, InboundLayer, InboundService};
+pub use client::{is_timeout, reported};
 pub use problem::Problem;
-pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};
-pub use scope::Scope;

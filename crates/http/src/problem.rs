@@ -93,11 +93,12 @@ impl Problem {
     }
 
     /// A problem document, or for a gRPC caller a trailers-only status.
-    pub(crate) fn response(self, grpc: bool, detail: &str) -> Response<Bytes> {
+    pub fn response(self, grpc: bool, detail: &str) -> Response<Bytes> {
         self.response_with_status(self.facts().status, grpc, detail)
     }
 
-    pub(crate) fn response_with_status(
+    /// As [`response`](Self::response), with another HTTP status.
+    pub fn response_with_status(
         self,
         status: StatusCode,
         grpc: bool,

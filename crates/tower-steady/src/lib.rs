@@ -71,12 +71,14 @@ pub use tower_steady_core::{
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
 pub use tower_steady_dedupe::{self as dedupe, once};
-#[cfg(feature = "server")]
-pub use tower_steady_http::server;
-pub use tower_steady_http::{
-    self as http, CallOptions, Classifier, InboundLayer, OutcomeExt, ProxyLayer, Route, Scope,
-};
+pub use tower_steady_http::{self as http, CallOptions, Classifier, OutcomeExt, Route};
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
+#[cfg(feature = "server")]
+pub use tower_steady_server::dedupe as server;
+pub use tower_steady_server::{
+    InboundFuture, InboundLayer, InboundService, ProxyBody, ProxyFuture, ProxyLayer, ProxyService,
+    Scope,
+};
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 pub use tower_steady_store as store;

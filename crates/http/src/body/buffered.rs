@@ -40,13 +40,14 @@ impl<B> Ahead<B> {
 }
 
 impl<B> Buffered<B> {
+    /// Wraps `body`, and reads nothing yet.
     #[inline]
-    pub(crate) fn new(body: B) -> Self {
+    pub fn new(body: B) -> Self {
         Self { untouched: Some(body), ahead: None, watch: None }
     }
 
     /// A body made of `data` alone.
-    pub(crate) fn from_bytes(data: Bytes) -> Self {
+    pub fn from_bytes(data: Bytes) -> Self {
         Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)), watch: None }
     }
 
@@ -77,8 +78,7 @@ impl<B> Buffered<B> {
     }
 
     /// Ends a body made by [`from_bytes`](Self::from_bytes) with `trailers`.
-    #[cfg(feature = "server")]
-    pub(crate) fn with_trailers(mut self, trailers: HeaderMap) -> Self {
+    pub fn with_trailers(mut self, trailers: HeaderMap) -> Self {
         if let Some(ahead) = &mut self.ahead {
             ahead.end = Some(Ok(trailers));
         }
@@ -96,14 +96,14 @@ impl<B> Buffered<B> {
     }
 
     /// Whether reading ahead reached the end, or an error.
-    pub(crate) fn is_drained(&self) -> bool {
+    pub fn is_drained(&self) -> bool {
         self.ahead.as_ref().is_some_and(|ahead| ahead.rest.is_none())
     }
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Buffered<B> {
     /// Reads ahead to the end, or to the first frame that takes it past its own limit, or `limit`.
-    pub(crate) fn poll_fill(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+    pub fn poll_fill(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
         let ahead = self.ahead();
         let limit = ahead.limit.unwrap_or(limit);
         while let Some(rest) = ahead.rest.as_mut().filter(|_| ahead.data.len() <= limit) {

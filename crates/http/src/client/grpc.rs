@@ -14,44 +14,12 @@ use super::{
 use crate::{
     Buffered, Problem,
     body::SavedBody,
+    grpc::{
+        CANCELLED, DEADLINE_EXCEEDED, OK, RESOURCE_EXHAUSTED, UNAVAILABLE, code, code_for, is_open,
+        may_be_oversized_reply,
+    },
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT},
 };
-
-pub(crate) const OK: u8 = 0;
-const CANCELLED: u8 = 1;
-const UNKNOWN: u8 = 2;
-const DEADLINE_EXCEEDED: u8 = 4;
-const RESOURCE_EXHAUSTED: u8 = 8;
-const OUT_OF_RANGE: u8 = 11;
-const UNAVAILABLE: u8 = 14;
-
-/// The `grpc-status` among these headers or trailers.
-pub(crate) fn code(fields: &HeaderMap) -> Option<u8> {
-    headers::text(fields, GRPC_STATUS).map(|code| code.parse().unwrap_or(UNKNOWN))
-}
-
-/// Whether these last fields may be a gRPC library's refusal to send the reply of a handler that
-/// succeeded. That comes in trailers, which have no content type; only grpc-go's comes in the head.
-pub(crate) fn may_be_oversized_reply(last: &HeaderMap) -> bool {
-    let from_go = || {
-        headers::text(last, GRPC_MESSAGE)
-            .is_some_and(|text| text.contains("to send message larger"))
-    };
-    matches!(code(last), Some(RESOURCE_EXHAUSTED | OUT_OF_RANGE))
-        && (!headers::is_grpc(last) || from_go())
-}
-
-/// The code that stands for an answer with no `grpc-status`, such as a proxy's.
-pub(crate) fn code_for(status: StatusCode) -> u8 {
-    match status.as_u16() {
-        400 => 13,
-        401 => 16,
-        403 => 7,
-        404 => 12,
-        429 | 502..=504 => UNAVAILABLE,
-        _ => UNKNOWN,
-    }
-}
 
 /// The HTTP status that says the same of an attempt's effect.
 fn status_for(code: u8) -> StatusCode {
@@ -61,12 +29,6 @@ fn status_for(code: u8) -> StatusCode {
         UNAVAILABLE => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
-}
-
-/// Whether a gRPC response with this head has its status still to come.
-#[inline]
-pub(crate) fn is_open(status: StatusCode, head: &HeaderMap) -> bool {
-    status == StatusCode::OK && !headers::has(head, &GRPC_STATUS)
 }
 
 /// The fields that end a response, if they have arrived.

@@ -132,7 +132,7 @@ fn classify<R>(
     };
     let reply = reply_in(held);
     // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
-    if saved.facts.grpc_web && grpc::code(reply.headers).is_some() {
+    if saved.facts.grpc_web && crate::grpc::code(reply.headers).is_some() {
         return Rpc::new(&saved.facts, rules, None).judge(rules, reply);
     }
     let builtin = || {

@@ -2,7 +2,7 @@
 
 mod collect;
 mod facts;
-pub(crate) mod grpc;
+mod grpc;
 mod head;
 mod hint;
 mod judge;
@@ -19,13 +19,10 @@ mod transport;
 
 pub use options::CallOptions;
 pub use outcome::OutcomeExt;
-pub(crate) use outcome::reported;
+pub use outcome::reported;
 pub use prepared::{Prepared, Unpack};
 pub use rules::{Classifier, Http, Reply, Route, Rules};
-pub(crate) use status::is_failure;
-#[cfg(feature = "server")]
-pub(crate) use status::is_moved;
 #[cfg(feature = "tonic")]
 pub(crate) use tail::Tail;
 pub(crate) use tail::Watch;
-pub(crate) use transport::is_timeout;
+pub use transport::is_timeout;

@@ -1,11 +1,11 @@
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported};
 
-use super::{grpc, status, tail::Tail};
-use crate::headers;
+use super::tail::Tail;
+use crate::{grpc, headers, status};
 
 /// The report that a retry layer left with a response.
-pub(crate) fn reported(extensions: &Extensions) -> Option<Report> {
+pub fn reported(extensions: &Extensions) -> Option<Report> {
     extensions.get::<Report>().cloned().or_else(|| extensions.get().map(Tail::report))
 }
 

@@ -7,21 +7,11 @@ use http::{
 use tower_steady_core::{Advice, Effect, Verdict};
 
 use super::{Reply, Rules};
+pub(super) use crate::status::{is_failure, is_moved};
 use crate::{
     Problem,
     headers::{self, GRPC_STATUS, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
 };
-
-#[inline]
-pub(crate) fn is_failure(status: StatusCode) -> bool {
-    status.as_u16() >= 400
-}
-
-/// Whether the status sends a request elsewhere. Some servers do the work first and some do not.
-#[inline]
-pub(crate) fn is_moved(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 301 | 307 | 308)
-}
 
 /// Whether the body may hold one of Stripe's errors about the key, which no header announces.
 pub(super) fn may_explain_key(status: StatusCode, headers: &HeaderMap) -> bool {

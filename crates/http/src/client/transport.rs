@@ -41,7 +41,7 @@ pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
 }
 
 /// Whether a timer ended the attempt: ours, or one further in.
-pub(crate) fn is_timeout(error: &Error) -> bool {
+pub fn is_timeout(error: &Error) -> bool {
     #[cfg(feature = "tonic")]
     if error.find::<tonic::TimeoutExpired>().is_some() {
         return true;

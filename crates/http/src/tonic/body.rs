@@ -12,10 +12,7 @@ use tonic::Status;
 use tower_steady_core::{BoxError, Error, Report, Stop};
 
 use super::status;
-use crate::{
-    OutcomeExt,
-    client::{Tail, grpc},
-};
+use crate::{OutcomeExt, client::Tail, grpc};
 
 pin_project! {
     /// A response's body, which ends in a status that carries the call's report.

@@ -9,7 +9,8 @@ use tower_steady_core::{Error, Outcome, Report, Stop};
 
 use crate::{
     OutcomeExt,
-    client::{grpc, reported},
+    client::reported,
+    grpc,
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME},
 };
 

@@ -4,8 +4,7 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tower_steady_core::BoxError;
-
-use crate::{Body, Buffered};
+use tower_steady_http::{Body, Buffered};
 
 /// Any body that the layer can take.
 pub trait AnyBody: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static {}

@@ -3,17 +3,17 @@
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, header};
 use tower_steady_dedupe::{Answer, Ending, Ran, Record, State};
+use tower_steady_http::{
+    Body, Problem,
+    headers::{
+        GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, admits_doubt, forbid_retry, is_grpc,
+    },
+};
 
 use super::{
     content::Content,
     judge::is_grpc_reply,
     recorded::{self, Recorded},
-};
-use crate::{
-    Body, Problem,
-    headers::{
-        GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, admits_doubt, forbid_retry, is_grpc,
-    },
 };
 
 /// A request that the layer refuses, and why.

@@ -8,12 +8,12 @@ use std::{
 use http::{Response, Version, header::CONTENT_LENGTH};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Report};
+use tower_steady_http::{Buffered, OutcomeExt, grpc};
 
 use super::{
     Proxied, ProxyBody,
     failure::{self, Caller},
 };
-use crate::{Buffered, OutcomeExt, client::grpc};
 
 pin_project! {
     /// The future of a [`ProxyService`](super::ProxyService).

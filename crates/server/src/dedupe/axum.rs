@@ -5,9 +5,9 @@ use axum::{
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 use http::request::Parts;
+use tower_steady_http::Problem;
 
 use super::{NotApplied, Tx, TxError};
-use crate::Problem;
 
 impl<C: Send + 'static, S: Sync> FromRequestParts<S> for Tx<C> {
     type Rejection = TxError;

@@ -3,12 +3,12 @@
 use http::{Method, Request, Response, Uri, header};
 use tower_steady_core::{Effect, Error, Outcome};
 use tower_steady_dedupe::Ending;
-
-use crate::{
+use tower_steady_http::{
     Body, OutcomeExt,
     headers::{IDEMPOTENT_REPLAYED, says},
-    server::{judge::by_status, status},
 };
+
+use crate::dedupe::{judge::by_status, status};
 
 /// Puts the result of a call through a stack beside its effect, as the journal takes them.
 ///
@@ -33,7 +33,7 @@ pub fn judge<B>(result: Result<Response<B>, Error>) -> (Effect, Result<Response<
 /// `route` what became of it. Its path and query must be those that the server saw.
 ///
 /// ```
-/// # use {http::Request, tower_steady_http::journal::status_request};
+/// # use {http::Request, tower_steady_server::journal::status_request};
 /// let charge = Request::post("/charges").header("idempotency-key", "k").body("amount=5")?;
 /// let question = status_request(charge, "/idempotency-status".parse()?);
 /// assert_eq!((question.method().as_str(), question.uri().path()), ("GET", "/idempotency-status"));
@@ -55,7 +55,7 @@ pub fn status_request(request: Request<impl AsRef<[u8]>>, route: Uri) -> Request
 /// an answer that may be about another request under the same key.
 ///
 /// ```
-/// # use {tower_steady_core::Outcome, tower_steady_http::journal::read_status};
+/// # use {tower_steady_core::Outcome, tower_steady_server::journal::read_status};
 /// assert_eq!(read_status(br#"{"matched":true,"state":"refused","status":402}"#), Outcome::Failed);
 /// assert!(read_status(br#"{"state":"absent"}"#).is_unknown());
 /// ```

@@ -15,13 +15,15 @@ use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::Context;
+use tower_steady_http::{
+    Buffered, Problem,
+    headers::{self, IDEMPOTENCY_KEY},
+};
 
 pub use self::future::InboundFuture;
 use self::shed::{Load, Slot};
-use crate::{
-    Buffered, Problem, Scope,
-    headers::{self, IDEMPOTENCY_KEY},
-};
+
+use crate::Scope;
 
 /// Carries a caller's deadline and key through a handler to the calls that it makes, on an axum,
 /// hyper or tonic server.
@@ -40,7 +42,7 @@ use crate::{
 /// use http::{Request, Response};
 /// use tower::{Layer, ServiceExt, service_fn};
 /// use tower_steady_core::Context;
-/// use tower_steady_http::InboundLayer;
+/// use tower_steady_server::InboundLayer;
 ///
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), http::Error> {
 /// let handler = service_fn(async |_| {

@@ -5,11 +5,10 @@ use std::io;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response};
 use tower_steady_core::{Error, Outcome, Report, Stop};
-
-use crate::{
+use tower_steady_http::{
     Problem,
-    client::is_timeout,
     headers::{self, IDEMPOTENCY_KEY, REQUEST_OUTCOME},
+    is_timeout,
 };
 
 /// The error's own text stays out of the answer, since it may hold an address or a secret.

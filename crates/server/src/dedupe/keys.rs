@@ -3,12 +3,12 @@
 use http::{Method, header::CONTENT_ENCODING, request::Parts};
 use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::RecordId;
-
-use super::{layer::Settings, respond::Rejection};
-use crate::{
+use tower_steady_http::{
     Problem,
     headers::{self, is_grpc, read_key},
 };
+
+use super::{layer::Settings, respond::Rejection};
 
 /// Whether a request needs a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,9 +5,9 @@ use http::{HeaderName, Request, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
 use tower_steady_dedupe::{Dedupe, Finished, Listing, RecordId, StoreError, store::Records};
+use tower_steady_http::headers::IDEMPOTENCY_KEY;
 
 use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute};
-use crate::headers::IDEMPOTENCY_KEY;
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 type Reconciling = Pin<Box<dyn Future<Output = Resolution> + Send>>;
@@ -22,7 +22,7 @@ pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Se
 /// ```
 /// # use {http::{Request, Response}, tower::{Layer, ServiceExt, service_fn}};
 /// # use tower_steady_dedupe::{Dedupe, MemoryStore};
-/// # use tower_steady_http::server::{DedupeLayer, Scope};
+/// # use tower_steady_server::dedupe::{DedupeLayer, Scope};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), http::Error> {
 /// let dedupe = Dedupe::leased(MemoryStore::new());
 /// let layer = DedupeLayer::new(dedupe, "payments", Scope::single_tenant());

@@ -2,13 +2,13 @@
 //! can hold secrets.
 
 use http::{HeaderName, Response, request::Parts};
+use tower_steady_http::{Problem, grpc, headers};
 use tracing::{
     Span,
     field::{self, Empty},
 };
 
 use super::asked;
-use crate::{Problem, client::grpc, headers};
 
 pub(super) fn request(head: &Parts, grpc: bool, key_header: &HeaderName) -> Span {
     let rpc = || grpc.then(|| head.uri.path().trim_start_matches('/'));

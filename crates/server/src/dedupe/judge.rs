@@ -3,12 +3,12 @@
 use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
 use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
+use tower_steady_http::{
+    headers::{self, GRPC_MESSAGE, GRPC_STATUS, admit_doubt, admits_doubt, disown},
+    status::is_moved,
+};
 
 use super::{content::Content, recorded};
-use crate::{
-    client::is_moved,
-    headers::{self, GRPC_MESSAGE, GRPC_STATUS, admit_doubt, admits_doubt, disown},
-};
 
 /// A response extension by which a handler vouches that its failure had no effect. Nothing is
 /// recorded, and a retry runs the handler again. On a 301, 307 or 308, it leaves the key free for
@@ -120,7 +120,7 @@ pub(crate) fn by_status(status: StatusCode) -> Ending {
 fn by_grpc_status(last: &HeaderMap) -> Ending {
     match headers::text(last, GRPC_STATUS).and_then(|code| code.parse().ok()) {
         Some(0) => Ending::Success,
-        _ if crate::client::grpc::may_be_oversized_reply(last) => Ending::Failure,
+        _ if tower_steady_http::grpc::may_be_oversized_reply(last) => Ending::Failure,
         // INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, FAILED_PRECONDITION, OUT_OF_RANGE
         Some(3 | 5 | 6 | 9 | 11) => Ending::Refusal,
         // PERMISSION_DENIED, RESOURCE_EXHAUSTED, ABORTED, UNAUTHENTICATED

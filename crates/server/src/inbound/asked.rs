@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
-
-use crate::headers;
+use tower_steady_http::headers;
 
 /// The shortest timeout that any header asks for, or what is wrong with one.
 pub(super) fn timeout(headers: &HeaderMap) -> Result<Option<Duration>, String> {

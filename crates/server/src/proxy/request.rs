@@ -6,8 +6,7 @@ use http::{
     uri::{Authority, PathAndQuery, Scheme},
 };
 use tower_steady_core::ConfigError;
-
-use crate::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
+use tower_steady_http::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
 
 /// Where requests go.
 #[derive(Clone, Debug)]

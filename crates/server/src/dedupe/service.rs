@@ -7,9 +7,9 @@ use std::{
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
+use tower_steady_http::Body;
 
 use super::{DedupeLayer, KeyRule, content::AnyBody, keyed::Keyed, transaction::Unkeyed};
-use crate::Body;
 
 /// A service behind a [`DedupeLayer`].
 pub struct DedupeService<S, C = ()> {

@@ -9,9 +9,9 @@ use http::{Extensions, header::CONTENT_TYPE};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Report};
+use tower_steady_http::{Buffered, reported};
 
 use super::failure::{self, Caller};
-use crate::{Buffered, client::reported};
 
 pin_project! {
     /// The response body of a [`ProxyService`](super::ProxyService). Where a gRPC call fails after

@@ -9,9 +9,9 @@ use http::{HeaderName, HeaderValue, Request, Response, header, request::Parts};
 use serde_json::json;
 use tower_service::Service;
 use tower_steady_dedupe::{Fingerprint, State, Status};
+use tower_steady_http::{Body, headers::admits_doubt};
 
 use super::{DedupeLayer, fingerprint, recorded, respond, service::Responding};
-use crate::{Body, headers::admits_doubt};
 
 const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerprint");
 

@@ -3,9 +3,9 @@ use std::fmt;
 use bytes::Bytes;
 use http::Response;
 use tower_steady_dedupe::{Ending, Finished};
+use tower_steady_http::headers::{GRPC_STATUS, is_grpc};
 
 use super::{content::Content, judge};
-use crate::headers::{GRPC_STATUS, is_grpc};
 
 /// What was found to have become of a request whose outcome was unknown.
 pub enum Resolution {

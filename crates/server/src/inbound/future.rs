@@ -10,15 +10,15 @@ use tower_steady_core::{
     Report, Scoped,
     layer::{Below, Timer},
 };
+use tower_steady_http::{
+    Buffered, Problem, grpc,
+    headers::{self, REQUEST_OUTCOME},
+};
 use tracing::Span;
 
 use super::{shed::Slot, trace};
-use crate::{
-    Buffered, Problem,
-    client::grpc,
-    headers::{self, REQUEST_OUTCOME},
-    proxy::Proxied,
-};
+
+use crate::proxy::Proxied;
 
 pin_project! {
     /// The future of an [`InboundService`](super::InboundService).
@@ -49,9 +49,9 @@ impl<F: Future> InboundFuture<F> {
     #[cold]
     pub(super) fn refused(problem: Problem, detail: &str, request: &Parts, span: Span) -> Self {
         let mut response = problem.response(headers::is_grpc(&request.headers), detail);
-        #[cfg(feature = "server")]
+        #[cfg(feature = "dedupe")]
         if request.extensions.get::<super::UnderDedupe>().is_some() {
-            response.extensions_mut().insert(crate::server::NotApplied);
+            response.extensions_mut().insert(crate::dedupe::NotApplied);
         }
         response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
         if problem == Problem::Overloaded {
@@ -113,7 +113,7 @@ fn in_doubt<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Buffered<
 
 #[inline]
 fn is_failure<B>(response: &Response<B>) -> bool {
-    crate::client::is_failure(response.status())
+    tower_steady_http::status::is_failure(response.status())
         || grpc::code(response.headers()).is_some_and(|code| code != grpc::OK)
 }
 

@@ -14,10 +14,10 @@ use http::{Request, Response, Uri};
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{BoxError, ConfigError, Error, Stop};
+use tower_steady_http::headers;
 
 pub use self::{body::ProxyBody, future::ProxyFuture};
 use self::{failure::Caller, request::Origin};
-use crate::headers;
 
 /// Makes a dependency's stack a streaming reverse proxy, which never returns an error.
 ///
@@ -38,7 +38,8 @@ use crate::headers;
 /// use std::io::{Error, ErrorKind};
 /// use http::{Request, Response};
 /// use tower::{ServiceBuilder, ServiceExt};
-/// use tower_steady_http::{Http, ProxyLayer};
+/// use tower_steady_http::Http;
+/// use tower_steady_server::ProxyLayer;
 /// use tower_steady_retry::RetryLayer;
 ///
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {

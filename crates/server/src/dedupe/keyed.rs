@@ -7,6 +7,7 @@ use http::{Request, Response, request::Parts};
 use tower_service::Service;
 use tower_steady_core::layer::Below;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
+use tower_steady_http::{Body, Problem, headers::is_grpc};
 
 use super::{
     DedupeLayer, KeyRule,
@@ -16,7 +17,8 @@ use super::{
     respond::{self, Rejection},
     transaction::Unkeyed,
 };
-use crate::{Body, Problem, headers::is_grpc, inbound::UnderDedupe};
+
+use crate::inbound::UnderDedupe;
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
 const GRPC_READ_AHEAD: usize = 16;

@@ -1,0 +1,48 @@
+//! Reading a gRPC status from a response's headers or trailers.
+
+use http::{HeaderMap, StatusCode};
+
+use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
+
+/// The code of a success.
+pub const OK: u8 = 0;
+pub(crate) const CANCELLED: u8 = 1;
+pub(crate) const UNKNOWN: u8 = 2;
+pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
+pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
+pub(crate) const OUT_OF_RANGE: u8 = 11;
+pub(crate) const UNAVAILABLE: u8 = 14;
+
+/// The `grpc-status` among these headers or trailers.
+pub fn code(fields: &HeaderMap) -> Option<u8> {
+    headers::text(fields, GRPC_STATUS).map(|code| code.parse().unwrap_or(UNKNOWN))
+}
+
+/// Whether these last fields may be a gRPC library's refusal to send the reply of a handler that
+/// succeeded. That comes in trailers, which have no content type; only grpc-go's comes in the head.
+pub fn may_be_oversized_reply(last: &HeaderMap) -> bool {
+    let from_go = || {
+        headers::text(last, GRPC_MESSAGE)
+            .is_some_and(|text| text.contains("to send message larger"))
+    };
+    matches!(code(last), Some(RESOURCE_EXHAUSTED | OUT_OF_RANGE))
+        && (!headers::is_grpc(last) || from_go())
+}
+
+/// The code that stands for an answer with no `grpc-status`, such as a proxy's.
+pub fn code_for(status: StatusCode) -> u8 {
+    match status.as_u16() {
+        400 => 13,
+        401 => 16,
+        403 => 7,
+        404 => 12,
+        429 | 502..=504 => UNAVAILABLE,
+        _ => UNKNOWN,
+    }
+}
+
+/// Whether a gRPC response with this head has its status still to come.
+#[inline]
+pub fn is_open(status: StatusCode, head: &HeaderMap) -> bool {
+    status == StatusCode::OK && !headers::has(head, &GRPC_STATUS)
+}

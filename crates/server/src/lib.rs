@@ -1,0 +1,18 @@
+//! The server's side of tower-steady, for HTTP and gRPC.
+//!
+//! [`InboundLayer`] carries deadlines and keys through a server, [`ProxyLayer`] forwards requests
+//! through a client stack, and the `dedupe` module runs each keyed request once. Most programs use
+//! them through the `tower-steady` crate.
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+#[cfg(feature = "dedupe")]
+pub mod dedupe;
+mod inbound;
+#[cfg(feature = "dedupe")]
+pub mod journal;
+mod proxy;
+mod scope;
+
+pub use inbound::{InboundFuture, InboundLayer, InboundService};
+pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};
+pub use scope::Scope;

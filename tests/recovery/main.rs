@@ -1,0 +1,1 @@
+//! Stores and servers through freezes, failovers and overload.

@@ -1,0 +1,1 @@
+//! Outcomes beside the effects that a backend counted, behind real proxies and libraries.
