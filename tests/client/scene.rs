@@ -7,9 +7,9 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Builder};
 use tower::{ServiceExt, service_fn};
 use tower_steady::{
-    Error, Policy,
+    Error, Policy, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::{Body, Scope},
+    http::Body,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy};

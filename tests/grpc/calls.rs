@@ -5,8 +5,8 @@ use std::{iter, time::Duration};
 use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status, service::Routes, transport::Server};
 use tower_steady::{
-    Budget, CallOptions, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy, Safety, Stop,
-    Verdict, XXX,
+    Budget, CallOptions, Classifier, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy,
+    Route, Safety, Scope, Stop, Verdict,
     dedupe::{Dedupe, MemoryStore},
     server::DedupeLayer,
 };

@@ -12,9 +12,9 @@ use tonic::transport::Channel;
 use tonic_prost::ProstCodec;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_steady::{
-    CallOptions, Context, IdempotencyKey, InboundLayer, OutcomeExt, ProxyLayer, Stack,
+    CallOptions, Context, IdempotencyKey, InboundLayer, OutcomeExt, ProxyLayer, Scope, Stack,
     dedupe::{Dedupe, Listing, MemoryStore, Operation},
-    http::{Body, Scope},
+    http::Body,
     server::DedupeLayer,
 };
 use tower_steady_store::{PgStore, RedisStore, SqliteStore};

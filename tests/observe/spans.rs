@@ -9,9 +9,9 @@ use opentelemetry_sdk::trace::SpanData;
 use tokio::time::timeout;
 use tower::{Layer, ServiceExt};
 use tower_steady::{
-    IdempotencyKey, InboundLayer,
+    IdempotencyKey, InboundLayer, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::{Body, Scope},
+    http::Body,
     server::DedupeLayer,
 };
 use tower_steady_test::{Fault, Proxy, Reply};

@@ -51,6 +51,9 @@ where
         if ledger.course.key().is_some_and(|key| !protocol.carries(&saved, key)) {
             ledger.course.keyed = None;
         }
+        if protocol.is_resend(&saved) {
+            ledger.course.doubt();
+        }
         ledger.open(|| origin.budget(budgeted).name());
         Self { origin, saved, ledger }
     }

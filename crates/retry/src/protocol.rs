@@ -57,6 +57,11 @@ pub trait Replay<Req> {
         true
     }
 
+    /// Whether an earlier call may already have applied the request.
+    fn is_resend(&self, _saved: &Self::Saved) -> bool {
+        false
+    }
+
     /// A policy for this request in place of the layer's.
     fn policy(&self, _saved: &Self::Saved) -> Option<&RetryPolicy> {
         None

@@ -20,6 +20,7 @@ pub struct CallOptions {
     pub(crate) step: Option<Cow<'static, str>>,
     pub(crate) deadline: Option<Duration>,
     pub(crate) endless: bool,
+    pub(crate) resend: bool,
     pub(crate) safety: Option<Safety>,
 }
 
@@ -48,6 +49,12 @@ impl CallOptions {
     /// Ends the deadline at the response's head, for a stream that may stay open or silent.
     pub fn endless_response(self) -> Self {
         Self { endless: true, ..self }
+    }
+
+    /// Marks the call as a resend of one whose outcome was unknown. It starts from `Unknown`, which
+    /// only a success or a replayed refusal settles.
+    pub fn resend(self) -> Self {
+        Self { resend: true, ..self }
     }
 
     /// Says what a repeat would do, whatever the method.

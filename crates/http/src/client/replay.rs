@@ -37,6 +37,8 @@ pub struct Saved {
     pub(super) facts: Facts,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
+    /// Whether the dependency may have seen its key before the latest attempt.
+    pub(super) key_may_be_used: bool,
     /// Whether it was keyed here, so that no layer can have changed the key since.
     stamped: bool,
     /// That key, until the key layer takes it.
@@ -60,6 +62,10 @@ impl Saved {
         head.start(request);
         facts.read(request, rules, |name, value| head.push(name, value));
         self.stamped = keys.is_some();
+        let options = request.extensions().get::<CallOptions>();
+        self.key_may_be_used = facts.has_key
+            || facts.has_standard_key
+            || options.is_some_and(|options| options.resend || options.key.is_some());
         if let Some(keys) = keys {
             let mut added = false;
             self.key = prepare::stamp(rules, facts, request, keys, |value| {
@@ -95,6 +101,7 @@ impl Saved {
             Some(first) => first,
             gone => gone.insert(self.head.rebuild(self.body.replay()?)?),
         };
+        self.key_may_be_used |= attempt.earlier > 0;
         let headers = request.headers_mut();
         // A forwarded request holds its own caller's figures.
         if self.facts.has_attempt_headers {
@@ -188,6 +195,10 @@ impl<Req: Savable> Replay<Req> for Http {
 
     fn can_rebuild(&self, saved: &Self::Saved) -> bool {
         saved.body.is_replayable()
+    }
+
+    fn is_resend(&self, saved: &Self::Saved) -> bool {
+        saved.head.extensions.get::<CallOptions>().is_some_and(|options| options.resend)
     }
 
     fn can_hedge(&self, saved: &Self::Saved) -> bool {
