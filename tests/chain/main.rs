@@ -6,6 +6,7 @@ mod doubts;
 mod health;
 mod keys;
 mod outcomes;
+mod resets;
 mod retries;
 mod shedding;
 mod support;

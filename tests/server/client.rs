@@ -38,11 +38,11 @@ async fn a_reply_that_was_not_kept_is_still_a_success() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_recorded_failure_is_unknown_and_a_refused_claim_is_not() {
+async fn a_recorded_failure_is_not_retried_and_a_refused_claim_is() {
     let (failing, _) = app(in_memory(), async || StatusCode::SERVICE_UNAVAILABLE);
     assert!(matches!(call(&failing, secs(1)).await, (Outcome::Unknown { .. }, 1)));
     let (full, _) = charging(layer(Dedupe::leased(MemoryStore::with_capacity(0, 0))), secs(0));
-    assert_eq!(call(&full, secs(1)).await, (Outcome::Failed, 3));
+    assert!(matches!(call(&full, secs(1)).await, (Outcome::Unknown { .. }, 3)));
 }
 
 #[tokio::test(start_paused = true)]

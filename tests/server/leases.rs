@@ -23,7 +23,7 @@ fn peer(store: &MemoryStore) -> Dedupe {
 }
 
 /// A store in which the owner of the key `k` was cut off 31 s ago, mid-work.
-async fn after_a_crash() -> (MemoryStore, Flaky) {
+pub(crate) async fn after_a_crash() -> (MemoryStore, Flaky) {
     let store = MemoryStore::new();
     let (app, _, link) = owner(&store, secs(2));
     start(&app, "k", secs(1)).await;
@@ -191,7 +191,7 @@ async fn nothing_runs_while_the_claim_cannot_be_written() {
         let reply = send(&app, post("k")).await;
         assert_eq!(
             (&*reply.summary(), reply.header("request-outcome")),
-            ("503 store-unavailable", "failed")
+            ("503 store-unavailable", "unknown")
         );
         assert_eq!(runs.count(), 0);
         link.set(Link::Up);
@@ -236,9 +236,15 @@ async fn the_longest_settings_never_expire_and_empty_ones_are_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn only_a_success_or_a_lasting_refusal_resolves_a_crash() {
-    for (code, resolved) in
-        [(201, true), (402, true), (307, false), (429, false), (500, false), (503, false)]
-    {
+    for (code, resolved) in [
+        (201, true),
+        (402, true),
+        (302, false),
+        (307, false),
+        (429, false),
+        (500, false),
+        (503, false),
+    ] {
         let found =
             move || Resolution::Finished(Response::builder().status(code).body("".into()).unwrap());
         let expected =

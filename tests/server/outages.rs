@@ -97,7 +97,7 @@ async fn sqlite_read_only_or_full_commits_nothing_and_recovers() {
         let reply = send(&app.0, post(pragma)).await;
         assert_eq!(
             (&*reply.summary(), reply.header("request-outcome")),
-            ("503 store-unavailable", "failed")
+            ("503 store-unavailable", "unknown")
         );
         assert_eq!((app.1.count(), database.rows().await), (runs, vec![]));
 
@@ -254,7 +254,7 @@ async fn a_commit_that_gets_no_reply_is_settled_by_the_record() {
     let dedupe: Dedupe<PgConnection> = Dedupe::transactional(PgStore::new(pool).await.unwrap());
     let (relayed, _) = writing::<Postgres>(dedupe, 0);
     for (cut, answer, outcome, retried) in [
-        (Cut::Before, "503 store-unavailable", "failed", "201"),
+        (Cut::Before, "503 store-unavailable", "unknown", "201"),
         (Cut::After, "201", "", "201 replayed"),
         (Cut::AfterAndStayDown, "503 store-unavailable", "unknown", "201 replayed"),
     ] {

@@ -1,11 +1,6 @@
 //! Which requests are duplicates of which, and which are refused.
 
-use axum::{
-    Form, Json, Router,
-    body::Body,
-    extract::{Path, Query, State},
-    routing,
-};
+use axum::{Router, body::Body, extract::State};
 use http::{Request, StatusCode};
 use tower_steady_dedupe::{Dedupe, MemoryStore};
 use tower_steady_server::dedupe::{DedupeLayer, KeyRule, Scope};
@@ -163,7 +158,7 @@ async fn a_key_that_compression_may_hide_is_not_taken_for_none() {
         (&[grpc], "\x01\0\0\0\x01x", "200 malformed-key"),
         (&[gzip], "x", "400 malformed-key"),
         (&[("content-encoding", "identity")], "x", "201"),
-        (&[gzip, ("tenant", "a"), ("idempotency-key", "k")], "x", "201"),
+        (&[gzip, ("tenant", "a"), ("idempotency-key", "k")], "x", "400 malformed-key"),
     ] {
         let call = request("POST", "/c", headers).map(|_| body.into());
         assert_eq!(send(&app, call).await.summary(), expected, "{headers:?}");
@@ -224,44 +219,6 @@ async fn a_request_that_is_too_large_or_cut_short_does_not_run() {
         assert_eq!(send(&app, head("k").body(body).unwrap()).await.summary(), expected);
     }
     assert_eq!(runs.count(), 1);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_request_that_axum_rejects_leaves_its_key_free() {
-    type Numbers = std::collections::HashMap<String, u8>;
-    let app = Router::new()
-        .route("/charges", routing::post(async |_: Query<Numbers>, _: Json<Numbers>| ()))
-        .route("/form/{id}", routing::post(async |_: Path<u8>, _: Form<Numbers>| ()))
-        .route("/text", routing::post(async |_: String| ()))
-        .route(
-            "/small",
-            routing::post(async |_: String| ()).layer(axum::extract::DefaultBodyLimit::max(1)),
-        )
-        .route("/unwired", routing::post(async |_: axum::Extension<u8>| ()))
-        .route("/pathless", routing::post(async |_: Path<u8>| ()))
-        .route("/read", routing::get(async || ()))
-        .layer(in_memory());
-    let (json, form) = ("application/json", "application/x-www-form-urlencoded");
-    let rejected: [(&str, &str, &[u8], u16); 13] = [
-        ("/charges", json, b"{", 400),
-        ("/charges", json, br#"{"a":"b"}"#, 422),
-        ("/charges", form, b"{}", 415),
-        ("/charges?a=b", json, b"{}", 400),
-        ("/form/1", form, b"a=b", 422),
-        ("/form/1", json, b"a=1", 415),
-        ("/form/x", form, b"a=1", 400),
-        ("/text", json, b"\xff", 400),
-        ("/small", json, b"{}", 413),
-        ("/unwired", json, b"", 500),
-        ("/pathless", json, b"", 500),
-        ("/read", json, b"", 405),
-        ("/absent", json, b"", 404),
-    ];
-    for (uri, content_type, body, status) in rejected {
-        let request = head("k").uri(uri).header("content-type", content_type);
-        assert_eq!(send(&app, request.body(body.into()).unwrap()).await.status, status, "{uri}");
-    }
-    assert_eq!(send(&app, typed("k", json, "{}")).await.summary(), "200");
 }
 
 #[tokio::test(start_paused = true)]

@@ -116,7 +116,11 @@ async fn each_reply_commits_what_it_should<D: Database>(database: D) {
         let key = format!("{status}-{keep}");
         let first = send(&app, post(&key)).await;
         assert_eq!(first.status, status);
-        assert_eq!(first.header("request-outcome") == "failed", status >= 500, "{key}");
+        assert_eq!(
+            first.header("request-outcome") == "unknown",
+            status >= 500 || status == 408,
+            "{key}"
+        );
         assert_eq!(ask(&app, &key).await, retried, "{key}");
         assert_eq!(database.rows().await, rows, "{key}");
         database.execute("DELETE FROM effects").await;
@@ -127,7 +131,7 @@ async fn a_redirect_that_asks_for_a_resend_commits_and_is_unknown<D: Database>(d
     let dedupe = database.instance().await;
     let route = layer(dedupe.clone()).status_route();
     for (code, marked, state, retried, rows) in [
-        (302, false, "succeeded", "302 replayed", [1]),
+        (302, false, "unknown", "302 replayed", [1]),
         (303, true, "succeeded", "303 replayed", [1]),
         (301, false, "unknown", "301 replayed", [1]),
         (307, false, "unknown", "307 replayed", [1]),
@@ -156,7 +160,7 @@ async fn a_panic_or_a_timeout_rolls_back<D: Database>(database: D) {
         let reply = send(&app, post(key)).await;
         assert_eq!(
             (&*reply.summary(), reply.header("request-outcome")),
-            ("500 handler-failed", "failed")
+            ("500 handler-failed", "unknown")
         );
         assert_eq!(ask(&writing::<D>(dedupe.clone(), millis(0), created).0, key).await, "201");
     }

@@ -2,17 +2,23 @@
 
 use http::{Method, Request, Response, Uri, header};
 use tower_steady_core::{Effect, Error, Outcome};
-use tower_steady_dedupe::Ending;
 use tower_steady_http::{
-    Body, OutcomeExt,
+    Body, OutcomeExt, grpc,
     headers::{IDEMPOTENT_REPLAYED, says},
+    status::Meaning,
 };
 
-use crate::dedupe::{judge::by_status, status};
+use crate::dedupe::status;
 
-/// Puts the result of a call through a stack beside its effect, as the journal takes them.
+/// Pairs the result of a call through a stack with its effect, for the journal to store.
 ///
 /// A refusal that may pass, such as a 401 or a 429, leaves the key free to be sent again.
+///
+/// ```
+/// # use {tower_steady_core::Effect, tower_steady_server::journal::judge};
+/// let (effect, _result) = judge(Ok(http::Response::new(())));
+/// assert_eq!(effect, Effect::Succeeded);
+/// ```
 pub fn judge<B>(result: Result<Response<B>, Error>) -> (Effect, Result<Response<B>, Error>) {
     let effect = match (result.outcome(), &result) {
         (Outcome::Succeeded, _) => Effect::Succeeded,
@@ -20,13 +26,15 @@ pub fn judge<B>(result: Result<Response<B>, Error>) -> (Effect, Result<Response<
         (Outcome::Failed, Ok(reply)) if says(reply.headers(), IDEMPOTENT_REPLAYED, "true") => {
             Effect::RefusalReplayed
         }
-        (Outcome::Failed, Ok(reply)) if by_status(reply.status()) == Ending::Refusal => {
-            Effect::Refused
-        }
+        (Outcome::Failed, Ok(reply)) if meaning(reply) == Meaning::Refused => Effect::Refused,
         (Outcome::Failed, _) => Effect::NotApplied,
         (Outcome::Unknown { .. }, _) => Effect::Unknown,
     };
     (effect, result)
+}
+
+fn meaning<B>(reply: &Response<B>) -> Meaning {
+    grpc::code(reply.headers()).map_or(Meaning::of_status(reply.status()), Meaning::of_grpc_code)
 }
 
 /// Turns a request, with its key and credentials, into a `GET` that asks the server's status
@@ -41,7 +49,7 @@ pub fn judge<B>(result: Result<Response<B>, Error>) -> (Effect, Result<Response<
 /// ```
 pub fn status_request(request: Request<impl AsRef<[u8]>>, route: Uri) -> Request<Body> {
     let (mut head, body) = request.into_parts();
-    status::name_request(&mut head, body.as_ref());
+    status::add_fingerprint(&mut head, body.as_ref());
     for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING] {
         head.headers.remove(name);
     }

@@ -11,8 +11,9 @@ mod inbound;
 #[cfg(feature = "dedupe")]
 pub mod journal;
 mod proxy;
+mod reset;
 mod scope;
 
-pub use inbound::{InboundFuture, InboundLayer, InboundService};
+pub use inbound::{InboundBody, InboundFuture, InboundLayer, InboundService};
 pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};
 pub use scope::Scope;

@@ -4,7 +4,7 @@ use http::request::Parts;
 use smallvec::SmallVec;
 
 type Tenant = SmallVec<[u8; 64]>;
-type Find = dyn Fn(&Parts) -> Option<Tenant> + Send + Sync;
+type FindTenant = dyn Fn(&Parts) -> Option<Tenant> + Send + Sync;
 
 /// Finds the tenant that a request's key belongs to, so that no tenant can fetch another's reply
 /// or share its child keys.
@@ -12,8 +12,16 @@ type Find = dyn Fn(&Parts) -> Option<Tenant> + Send + Sync;
 /// It must come from authentication, outside the layer that uses it, and be the same on every
 /// retry. The dedupe layer stores it, so use an account's id and never its credential; that layer
 /// answers 401 to a request without one.
+///
+/// ```
+/// # use tower_steady_server::Scope;
+/// #[derive(Clone)]
+/// struct Account { id: u64 }
+///
+/// let scope = Scope::from_fn(|head| Some(head.extensions.get::<Account>()?.id.to_be_bytes()));
+/// ```
 #[derive(Clone)]
-pub struct Scope(Arc<Find>);
+pub struct Scope(Arc<FindTenant>);
 
 impl Scope {
     /// The request extension `T`, which an authentication layer has set.
@@ -21,7 +29,7 @@ impl Scope {
         Self(Arc::new(|head| Some(Tenant::from_slice(head.extensions.get::<T>()?.as_ref()))))
     }
 
-    /// Whatever `tenant` makes of the request's head.
+    /// The value that `tenant` finds in the request's head.
     pub fn from_fn<T: AsRef<[u8]>>(
         tenant: impl Fn(&Parts) -> Option<T> + Send + Sync + 'static,
     ) -> Self {

@@ -23,8 +23,7 @@ impl IntoResponse for TxError {
             Self::MissingKey => Problem::MissingKey,
             Self::MissingLayer | Self::Refused(_) => Problem::HandlerFailed,
         };
-        let response = problem.response(false, &self.to_string()).map(axum::body::Body::from);
-        (NotApplied, response).into_response()
+        problem.response(false, &self.to_string()).map(axum::body::Body::from)
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) enum Content {
         data: Bytes,
         trailers: Option<Box<HeaderMap>>,
     },
-    /// Still to be read from its start.
+    /// Over the limit. It holds all that has not been passed on.
     TooLarge(Box<Body>),
 }
 

@@ -4,11 +4,31 @@ use http::{Uri, header::CONTENT_TYPE, request::Parts};
 use memchr::memmem;
 use mime::Mime;
 use tower_steady_dedupe::{Fingerprint, Fingerprinter};
+use tower_steady_http::headers::is_grpc;
+
+use super::{layer::Settings, messages};
+
+impl Settings {
+    /// The request's fingerprint, by the user's function if that gives one.
+    pub(super) fn fingerprint(&self, head: &Parts, body: &[u8]) -> Fingerprint {
+        self.custom_fingerprint(head, body).unwrap_or_else(|| of(head, body))
+    }
+
+    fn custom_fingerprint(&self, head: &Parts, body: &[u8]) -> Option<Fingerprint> {
+        let custom = self.fingerprint.as_ref()?;
+        let mut parts = request_line(head);
+        if !is_grpc(&head.headers) {
+            return Some(parts.bytes(custom(head, body)?.0).finish());
+        }
+        for message in messages::decompressed(&head.headers, body, self.max_request) {
+            parts.bytes(custom(head, &message?)?.0);
+        }
+        Some(parts.finish())
+    }
+}
 
 pub(super) fn of(head: &Parts, body: &[u8]) -> Fingerprint {
-    let uri = uri_as_sent(head);
-    let mut parts = Fingerprint::builder();
-    parts.bytes(head.method.as_str()).bytes(uri.path()).bytes(uri.query().unwrap_or_default());
+    let mut parts = request_line(head);
     let content_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
     if content_type == b"application/json" {
         return parts.bytes(content_type).json(body).finish();
@@ -25,6 +45,13 @@ pub(super) fn of(head: &Parts, body: &[u8]) -> Fingerprint {
         None => parts.bytes(body),
     }
     .finish()
+}
+
+fn request_line(head: &Parts) -> Fingerprinter {
+    let uri = uri_as_sent(head);
+    let mut parts = Fingerprint::builder();
+    parts.bytes(head.method.as_str()).bytes(uri.path()).bytes(uri.query().unwrap_or_default());
+    parts
 }
 
 /// HTTP allows white space around a semicolon, and nothing after one; `Mime` does not.
@@ -44,10 +71,10 @@ fn uri_as_sent(head: &Parts) -> &Uri {
 
 /// In lower case, without the parameters that say nothing about the content.
 fn media_type(media: &Mime) -> String {
-    let telling = media.params().filter(|&(name, value)| {
+    let significant = media.params().filter(|&(name, value)| {
         name != mime::BOUNDARY && (name, value) != (mime::CHARSET, mime::UTF_8)
     });
-    telling.fold(media.essence_str().to_owned(), |text, (name, value)| {
+    significant.fold(media.essence_str().to_owned(), |text, (name, value)| {
         format!("{text};{name}={value}")
     })
 }

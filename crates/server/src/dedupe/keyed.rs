@@ -1,27 +1,34 @@
-//! A keyed request's way through the layer: read it, name it, and hand it to the engine.
+//! Handling a keyed request: read it, find its record's id, and give it to the engine.
 
-use std::sync::Arc;
+use std::{fmt::Debug, sync::Arc};
 
 use bytes::Bytes;
-use http::{Request, Response, request::Parts};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header, request::Parts};
+use tokio::sync::oneshot;
 use tower_service::Service;
 use tower_steady_core::layer::Below;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
-use tower_steady_http::{Body, Problem, headers::is_grpc};
-
-use super::{
-    DedupeLayer, KeyRule,
-    content::{AnyBody, Content},
-    fingerprint, judge,
-    layer::{Reconcile, Settings},
-    respond::{self, Rejection},
-    transaction::Unkeyed,
+use tower_steady_http::{
+    Body, Problem,
+    headers::{self, is_grpc},
 };
 
-use crate::inbound::UnderDedupe;
+use super::{
+    DedupeLayer, KeyRule, classify,
+    content::{AnyBody, Content},
+    layer::{Reconcile, Settings},
+    messages,
+    respond::{self, Rejection},
+    stream::{self, EarlyReply},
+    transaction::Unkeyed,
+};
+use crate::{inbound::InsideDedupe, reset::is_refused_stream};
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
 const GRPC_READ_AHEAD: usize = 16;
+
+const ACCEPTED_ENCODINGS: [HeaderName; 2] =
+    [header::ACCEPT_ENCODING, HeaderName::from_static("grpc-accept-encoding")];
 
 /// A request and the ready service for it. It is boxed, since each future that it passes through
 /// would otherwise hold a copy.
@@ -33,21 +40,30 @@ pub(super) struct Keyed<S> {
     grpc: bool,
     max_reply: usize,
     reconcile: Option<Arc<Reconcile>>,
+    /// Takes a reply that may be sent before it is recorded, which only leased mode allows.
+    early: Option<oneshot::Sender<EarlyReply>>,
 }
 
 impl<S> Keyed<S> {
-    pub(super) fn new(inner: S, head: Parts, settings: &Settings) -> Box<Self> {
+    pub(super) fn new(
+        inner: S,
+        head: Parts,
+        settings: &Settings,
+        early: Option<oneshot::Sender<EarlyReply>>,
+    ) -> Box<Self> {
         let (grpc, body) = (is_grpc(&head.headers), Bytes::new().into());
         let (max_reply, reconcile) = (settings.max_reply, settings.reconcile.clone());
-        Box::new(Self { inner, head, body, grpc, max_reply, reconcile })
+        Box::new(Self { inner, head, body, grpc, max_reply, reconcile, early })
     }
 }
 
-type Handled<E> = Finished<Result<Box<Response<Content>>, E>>;
+type HandlerResult<E> = Finished<Result<Box<Response<Content>>, E>>;
 
 impl<S, Out> Keyed<S>
 where
-    S: Service<Request<Body>, Response = Response<Out>, Future: Send, Error: Send> + Send + 'static,
+    S: Service<Request<Body>, Response = Response<Out>, Future: Send, Error: Debug + Send>
+        + Send
+        + 'static,
     Out: AnyBody,
 {
     pub(super) async fn serve<C: Send + 'static>(
@@ -57,8 +73,8 @@ where
         body: impl AnyBody,
     ) -> Result<Response<Body>, S::Error> {
         let (settings, grpc) = (&layer.0.settings, self.grpc);
-        // What the head alone condemns is refused before the body is read.
-        if let Some(refusal) = respond::to_unjudgeable(&self.head.headers) {
+        // Faults in the head are refused before the body is read.
+        if let Some(refusal) = respond::unsupported_protocol(&self.head.headers) {
             return Ok(refusal);
         }
         let id = settings.key_from_body.is_none().then(|| settings.identify(&self.head, None));
@@ -67,8 +83,8 @@ where
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
         let Ok(body) = Content::read(body, settings.max_request).await else {
-            let detail = "the request's body ended in an error".into();
-            return Ok(Rejection(Problem::UnreadableRequest, detail).response(grpc));
+            let detail = "the request's body ended in an error";
+            return Ok(respond::unknown(Problem::UnreadableRequest, grpc, detail).map(Body::from));
         };
         let Some(data) = body.data() else {
             let detail =
@@ -84,10 +100,10 @@ where
             }
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
-        let intent = Intent::new(id, fingerprint::of(&self.head, data), settings.retention);
+        let intent = Intent::new(id, settings.fingerprint(&self.head, data), settings.retention);
         self.body = body;
         let work = move |operation| Box::pin(self.handle(operation));
-        respond::to(layer.0.dedupe.run(intent, work).await, grpc)
+        respond::to_answer(layer.0.dedupe.run(intent, work).await, grpc)
     }
 
     fn call(mut self) -> S::Future {
@@ -97,37 +113,47 @@ where
     async fn handle<C: Send + 'static>(
         mut self: Box<Self>,
         operation: Operation<C>,
-    ) -> Handled<S::Error> {
+    ) -> HandlerResult<S::Error> {
         let (grpc, max_reply) = (self.grpc, self.max_reply);
-        if let Some(reconcile) = self.reconcile.take_if(|_| operation.abandoned().is_some()) {
+        let mut earlier_run = operation.abandoned().is_some();
+        if let Some(reconcile) = self.reconcile.take_if(|_| earlier_run) {
             let data = self.body.data().cloned().unwrap_or_default();
             let copy = Request::from_parts(self.head.clone(), data);
-            let found = reconcile(operation.id().clone(), copy).await.judge();
+            let found = reconcile(operation.id().clone(), copy).await.classify();
             if found.ending != Ending::NotApplied {
                 let unknown = || Box::new(respond::outcome_unknown(grpc));
                 return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
             }
+            earlier_run = false;
         }
-        let unrouted = judge::is_unrouted(&self.head);
+        // A refusal says nothing of a run that crashed, or of a stream's earlier messages.
+        let client_stream =
+            grpc && self.body.data().is_some_and(|data| messages::split(data).nth(1).is_some());
+        let early = self.early.take();
+        accept_only_identity(&mut self.head.headers);
         self.head.extensions.insert(operation);
-        self.head.extensions.insert(UnderDedupe);
-        let (head, body) = match self.call().await {
+        self.head.extensions.insert(InsideDedupe);
+        let (mut head, body) = match self.call().await {
             Ok(reply) => reply.into_parts(),
             Err(error) => {
-                // An error has no marks, and hyper would pass a child's REFUSED_STREAM off as ours.
-                let answers = Below::current().has_failed_or_written();
+                // An error cannot carry the headers that tell the caller of these.
+                let replaced =
+                    Below::current().has_failed_or_written() || is_refused_stream(&error);
                 let failure = failed(grpc, "the handler failed");
-                return failure.map(|reply| if answers { Ok(reply) } else { Err(error) });
+                return failure.map(|reply| if replaced { Ok(reply) } else { Err(error) });
             }
         };
         let read_ahead = max_reply.saturating_mul(if grpc { GRPC_READ_AHEAD } else { 1 });
-        match Content::read(body, read_ahead).await {
+        match stream::read(&mut head, body, read_ahead, early).await {
             Ok(Content::TooLarge(_)) if grpc => {
                 failed(grpc, "the reply is too long for its status to be awaited")
             }
             Ok(body) => {
-                let wrote = || Below::current().writes > 0;
-                judge::reply(Response::from_parts(head, body), max_reply, unrouted, wrote)
+                let wrote = || earlier_run || client_stream || Below::current().writes > 0;
+                let mut finished =
+                    classify::reply(Response::from_parts(head, body), max_reply, wrote);
+                stream::drop_sent_data(&mut finished.value);
+                finished
             }
             Err(_) => failed(grpc, "the reply's body ended in an error"),
         }
@@ -135,7 +161,16 @@ where
     }
 }
 
+/// Duplicates may accept other encodings than the first request, so a reply is recorded with none.
+fn accept_only_identity(request: &mut HeaderMap) {
+    for name in ACCEPTED_ENCODINGS {
+        if request.contains_key(&name) {
+            headers::set(request, name, Some(HeaderValue::from_static("identity")));
+        }
+    }
+}
+
 fn failed(grpc: bool, detail: &str) -> Finished<Box<Response<Content>>> {
     let reply = Problem::HandlerFailed.response(grpc, detail).map(Content::from);
-    judge::reply(reply, usize::MAX, false, || false)
+    classify::reply(reply, usize::MAX, || false)
 }

@@ -1,4 +1,4 @@
-//! Whose request it is, and what its key is.
+//! Finding a request's tenant and key.
 
 use http::{Method, header::CONTENT_ENCODING, request::Parts};
 use tower_steady_core::IdempotencyKey;
@@ -8,7 +8,7 @@ use tower_steady_http::{
     headers::{self, is_grpc, read_key},
 };
 
-use super::{layer::Settings, respond::Rejection};
+use super::{layer::Settings, messages, respond::Rejection};
 
 /// Whether a request needs a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +26,8 @@ impl KeyRule {
     /// `Required` for POST and PATCH, and so for other gRPC methods, and otherwise `Optional`.
     pub fn by_method(head: &Parts) -> Self {
         let is_under = |package: &str| head.uri.path().starts_with(package);
-        let grpcs_own = || is_under("/grpc.health.v1.") || is_under("/grpc.reflection.v1");
-        if head.method.is_safe() || (grpcs_own() && is_grpc(&head.headers)) {
+        let is_built_in = || is_under("/grpc.health.v1.") || is_under("/grpc.reflection.v1");
+        if head.method.is_safe() || (is_built_in() && is_grpc(&head.headers)) {
             Self::Ignored
         } else if head.method == Method::POST || head.method == Method::PATCH {
             Self::Required
@@ -45,11 +45,6 @@ impl Settings {
         body: Option<&[u8]>,
     ) -> Result<RecordId, Rejection> {
         let key = self.key(head, body)?.ok_or_else(|| {
-            // Taken for a request with no key, it might pass straight through.
-            if self.key_from_body.is_some() && body.is_some_and(|body| is_compressed(head, body)) {
-                let detail = format!("a compressed request needs its key in `{}`", self.key_header);
-                return Rejection(Problem::MalformedKey, detail);
-            }
             let detail = format!("send a unique key for this operation in `{}`", self.key_header);
             Rejection(Problem::MissingKey, detail)
         })?;
@@ -61,26 +56,43 @@ impl Settings {
     }
 
     fn key(&self, head: &Parts, body: Option<&[u8]>) -> Result<Option<IdempotencyKey>, Rejection> {
-        let malformed = |error: &dyn ToString| Rejection(Problem::MalformedKey, error.to_string());
-        let in_body = self.key_from_body.as_ref().zip(body).and_then(|(key, body)| {
-            key(head, if is_grpc(&head.headers) { first_message(body)? } else { body })
-        });
+        match body.map_or(Ok(None), |body| self.key_in_body(head, body))? {
+            Some(key) => key.parse().map(Some).map_err(malformed),
+            None => read_key(&head.headers, &self.key_header).map_err(malformed),
+        }
+    }
+
+    /// A body that cannot be searched is refused. It may hold a key, so the header's key, which
+    /// can differ between duplicates, must not stand in for it.
+    fn key_in_body(&self, head: &Parts, body: &[u8]) -> Result<Option<String>, Rejection> {
+        let Some(find) = &self.key_from_body else { return Ok(None) };
         // An unset protobuf field reads as an empty one.
-        match in_body.filter(|key| !key.is_empty()) {
-            Some(key) => key.parse().map(Some).map_err(|error| malformed(&error)),
-            None => read_key(&head.headers, &self.key_header).map_err(|error| malformed(&error)),
+        let find = |content: &[u8]| find(head, content).filter(|key| !key.is_empty());
+        if !is_grpc(&head.headers) {
+            return match find(body) {
+                None if is_compressed(head) => Err(malformed(
+                    "the key cannot be read from a compressed body; send the body uncompressed",
+                )),
+                found => Ok(found),
+            };
+        }
+        match messages::decompressed(&head.headers, body, self.max_request).next() {
+            Some(Some(message)) => Ok(find(&message)),
+            Some(None) => Err(malformed(format!(
+                "the key cannot be read from the first message, which must be whole, \
+                 uncompressed or gzip, and at most {} bytes",
+                self.max_request
+            ))),
+            None => Ok(None),
         }
     }
 }
 
-fn is_compressed(head: &Parts, body: &[u8]) -> bool {
-    let coding = headers::text(&head.headers, CONTENT_ENCODING).unwrap_or_default();
-    !(coding.is_empty() || coding.eq_ignore_ascii_case("identity"))
-        || (is_grpc(&head.headers) && body.starts_with(&[1]))
+fn malformed(why: impl ToString) -> Rejection {
+    Rejection(Problem::MalformedKey, why.to_string())
 }
 
-/// A gRPC message is a byte that is zero unless it is compressed, a length, and the content.
-fn first_message(body: &[u8]) -> Option<&[u8]> {
-    let (length, rest) = body.strip_prefix(&[0])?.split_first_chunk()?;
-    rest.get(..u32::from_be_bytes(*length) as usize)
+fn is_compressed(head: &Parts) -> bool {
+    let coding = headers::text(&head.headers, CONTENT_ENCODING).unwrap_or_default();
+    !(coding.is_empty() || coding.eq_ignore_ascii_case("identity"))
 }

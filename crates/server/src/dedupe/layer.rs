@@ -4,14 +4,17 @@ use bytes::Bytes;
 use http::{HeaderName, Request, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
-use tower_steady_dedupe::{Dedupe, Finished, Listing, RecordId, StoreError, store::Records};
+use tower_steady_dedupe::{
+    Dedupe, Fingerprint, Finished, Listing, RecordId, StoreError, store::Records,
+};
 use tower_steady_http::headers::IDEMPOTENCY_KEY;
 
 use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute};
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
-type Reconciling = Pin<Box<dyn Future<Output = Resolution> + Send>>;
-pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> Reconciling + Send + Sync;
+type FingerprintBody = dyn Fn(&Parts, &[u8]) -> Option<Fingerprint> + Send + Sync;
+type ReconcileFuture = Pin<Box<dyn Future<Output = Resolution> + Send>>;
+pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture + Send + Sync;
 
 /// Runs each keyed request once, and gives its duplicates the recorded reply.
 ///
@@ -50,6 +53,7 @@ pub(super) struct Settings {
     pub(super) key_header: HeaderName,
     pub(super) key_rule: Arc<dyn Fn(&Parts) -> KeyRule + Send + Sync>,
     pub(super) key_from_body: Option<Arc<KeyFromBody>>,
+    pub(super) fingerprint: Option<Arc<FingerprintBody>>,
     pub(super) max_request: usize,
     pub(super) max_reply: usize,
     pub(super) reconcile: Option<Arc<Reconcile>>,
@@ -68,6 +72,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
             key_header: IDEMPOTENCY_KEY,
             key_rule: Arc::new(KeyRule::by_method),
             key_from_body: None,
+            fingerprint: None,
             max_request: 2 << 20,
             max_reply: 2 << 20,
             reconcile: None,
@@ -104,13 +109,40 @@ impl<C: Send + 'static> DedupeLayer<C> {
     }
 
     /// Takes the key from the body where `key` finds one, and otherwise from the header. For
-    /// gRPC it is given the first message, unless that is compressed. A compressed request in
-    /// which no key is found is refused, even where a key is optional.
+    /// gRPC it is given the first message, with any gzip undone.
+    ///
+    /// A request whose compression may hide a key is refused, even if it has the header. Put a
+    /// layer that decompresses HTTP bodies outside this one.
     pub fn key_from_body(
         self,
         key: impl Fn(&Parts, &[u8]) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
         self.with(|shared| shared.settings.key_from_body = Some(Arc::new(key)))
+    }
+
+    /// Compares bodies by what `fingerprint` makes of them, where it gives `Some`. The method, path
+    /// and query must still match. For gRPC it is given each message, with any gzip undone.
+    ///
+    /// Use it where equal requests can differ in their bytes, as protobuf messages with a map field
+    /// do. Fingerprints are stored, so a change to it makes earlier requests mismatch. The status
+    /// route cannot match such a request to a client's `request-fingerprint`.
+    ///
+    /// ```
+    /// # use tower_steady_dedupe::{Dedupe, Fingerprint, MemoryStore};
+    /// # use tower_steady_server::dedupe::{DedupeLayer, Scope};
+    /// # let layer = DedupeLayer::new(Dedupe::leased(MemoryStore::new()), "a", Scope::single_tenant());
+    /// // A form's fields may come in any order.
+    /// let layer = layer.fingerprint(|_, form| {
+    ///     let mut fields: Vec<_> = form.split(|&byte| byte == b'&').collect();
+    ///     fields.sort();
+    ///     Some(Fingerprint::builder().bytes(fields.join(&b'&')).finish())
+    /// });
+    /// ```
+    pub fn fingerprint(
+        self,
+        fingerprint: impl Fn(&Parts, &[u8]) -> Option<Fingerprint> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|shared| shared.settings.fingerprint = Some(Arc::new(fingerprint)))
     }
 
     /// The most bytes in a keyed request's body: 2 MiB unless set. A larger one gets 413.
@@ -146,7 +178,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
     ///
     /// If the store fails.
     pub async fn resolve(&self, id: &RecordId, found: Resolution) -> Result<bool, StoreError> {
-        let Finished { ending, data, .. } = found.judge();
+        let Finished { ending, data, .. } = found.classify();
         self.0.dedupe.resolve(id, ending, data, self.0.settings.retention).await
     }
 }

@@ -1,25 +1,27 @@
-//! The server's half: each keyed request runs once, and its duplicates get the recorded reply.
+//! Deduplication: each keyed request runs once, and its duplicates get the recorded reply.
 //!
 //! [`DedupeLayer`] wraps any HTTP service: an axum router, a tonic server, or one of your own
 //! on hyper.
 
 #[cfg(feature = "axum")]
 mod axum;
+mod classify;
 mod content;
 mod fingerprint;
-pub(crate) mod judge;
 mod keyed;
 mod keys;
 mod layer;
+mod messages;
 mod recorded;
 mod resolution;
 mod respond;
 mod service;
 pub(crate) mod status;
+mod stream;
 mod transaction;
 
 pub use crate::Scope;
-pub use judge::NotApplied;
+pub use classify::NotApplied;
 pub use keys::KeyRule;
 pub use layer::DedupeLayer;
 pub use resolution::Resolution;

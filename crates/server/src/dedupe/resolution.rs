@@ -5,25 +5,25 @@ use http::Response;
 use tower_steady_dedupe::{Ending, Finished};
 use tower_steady_http::headers::{GRPC_STATUS, is_grpc};
 
-use super::{content::Content, judge};
+use super::{classify, content::Content};
 
 /// What was found to have become of a request whose outcome was unknown.
 pub enum Resolution {
     /// It took effect or was refused for good, and this becomes its recorded reply. A reply that
-    /// says neither, such as a 503 or a 429, counts as `Unknown`.
+    /// says neither, such as a 503, a 429 or a 302, counts as `Unknown`.
     ///
     /// For gRPC, give the content type and the framed message; the status is `OK` unless a header
     /// says otherwise.
     Finished(Response<Bytes>),
     /// It had no effect, so it may run.
     NotApplied,
-    /// There is no telling yet.
+    /// It is still not known.
     Unknown,
 }
 
 impl Resolution {
     /// How the request ended, with its reply if it has one.
-    pub(super) fn judge(self) -> Finished<Option<Box<Response<Content>>>> {
+    pub(super) fn classify(self) -> Finished<Option<Box<Response<Content>>>> {
         let without_reply = |ending| Finished { ending, data: Bytes::new(), value: None };
         let reply = match self {
             Self::Finished(reply) => reply,
@@ -34,9 +34,9 @@ impl Resolution {
         let trailers =
             needs_status.then(|| Box::new([(GRPC_STATUS, 0.into())].into_iter().collect()));
         let reply = reply.map(|data| Content::Whole { data, trailers });
-        let judged = judge::reply(reply, usize::MAX, false, || false);
-        match judged.ending {
-            Ending::Success | Ending::Refusal => judged.map(Some),
+        let classified = classify::reply(reply, usize::MAX, || false);
+        match classified.ending {
+            Ending::Success | Ending::Refusal => classified.map(Some),
             _ => without_reply(Ending::Unknown),
         }
     }

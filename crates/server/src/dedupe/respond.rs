@@ -11,8 +11,8 @@ use tower_steady_http::{
 };
 
 use super::{
+    classify::is_grpc_reply,
     content::Content,
-    judge::is_grpc_reply,
     recorded::{self, Recorded},
 };
 
@@ -27,7 +27,7 @@ impl Rejection {
 
 /// Refuses a call in gRPC-Web or Connect streaming. Their replies are 200 with the status inside
 /// the body, so a failure would commit.
-pub(super) fn to_unjudgeable(request: &HeaderMap) -> Option<Response<Body>> {
+pub(super) fn unsupported_protocol(request: &HeaderMap) -> Option<Response<Body>> {
     let media = request.get(header::CONTENT_TYPE)?;
     let subtype = media.as_bytes().strip_prefix(b"application/")?;
     let web = subtype.starts_with(b"grpc-web");
@@ -41,60 +41,68 @@ pub(super) fn to_unjudgeable(request: &HeaderMap) -> Option<Response<Body>> {
     })
 }
 
-pub(super) fn to<E>(
+pub(super) fn to_answer<E>(
     answer: Answer<Result<Box<Response<Content>>, E>>,
     grpc: bool,
 ) -> Result<Response<Body>, E> {
-    let problem = |problem: Problem, may_have_applied, detail| {
-        let mut response = problem.response(grpc, detail).map(Content::from);
-        set_outcome(response.headers_mut(), may_have_applied);
-        response
-    };
+    let problem = |problem, detail| unknown(problem, grpc, detail);
     let response = match answer {
         Answer::Ran(ran) => first_reply(ran)?,
         Answer::Replayed(record) => replay(record, grpc),
         Answer::InProgress => {
             let detail = "the first request with this key is still running; repeat this one later";
-            retry_soon(problem(Problem::InProgress, true, detail))
+            retry_soon(problem(Problem::InProgress, detail))
+        }
+        Answer::Mismatch if grpc => {
+            let detail = "this key was first used with another method or message; messages are \
+                compared as bytes, and one with a map field can differ each time that it is \
+                encoded, unless the server sets `DedupeLayer::fingerprint`";
+            problem(Problem::KeyMismatch, detail)
         }
         Answer::Mismatch => {
             let detail = "this key was first used with another method, path, query or body";
-            problem(Problem::KeyMismatch, true, detail)
+            problem(Problem::KeyMismatch, detail)
         }
         Answer::Unknown | Answer::Expired => outcome_unknown(grpc),
-        Answer::Aborted { may_have_applied } => {
+        Answer::Aborted { .. } => {
             let detail = "the handler panicked or ran out of time, and was rolled back";
-            problem(Problem::HandlerFailed, may_have_applied, detail)
+            problem(Problem::HandlerFailed, detail)
         }
-        Answer::Unavailable { may_have_applied, .. } => store_unavailable(grpc, may_have_applied),
+        Answer::Unavailable { .. } => store_unavailable(grpc),
         Answer::Overloaded => {
-            retry_soon(problem(Problem::Overloaded, false, "too many requests are running"))
+            retry_soon(problem(Problem::Overloaded, "too many requests are running"))
         }
     };
     Ok(response.map(Body::from))
 }
 
+/// An answer in the handler's place. It cannot rule out an effect of this run or an earlier one.
+pub(super) fn unknown(problem: Problem, grpc: bool, detail: &str) -> Response<Content> {
+    let mut response = problem.response(grpc, detail).map(Content::from);
+    set_outcome(response.headers_mut(), true);
+    response
+}
+
 pub(super) fn outcome_unknown(grpc: bool) -> Response<Content> {
     let detail = "the first request with this key did not finish, and may have taken effect";
-    let mut response = Problem::OutcomeUnknown.response(grpc, detail).map(Content::from);
-    set_outcome(response.headers_mut(), true);
+    let mut response = unknown(Problem::OutcomeUnknown, grpc, detail);
     forbid_retry(response.headers_mut());
     response
 }
 
-pub(super) fn store_unavailable(grpc: bool, may_have_applied: bool) -> Response<Content> {
+pub(super) fn store_unavailable(grpc: bool) -> Response<Content> {
     let detail = "the record of this key cannot be read or written; repeat the request later";
-    let mut response = Problem::StoreUnavailable.response(grpc, detail).map(Content::from);
-    set_outcome(response.headers_mut(), may_have_applied);
-    response
+    unknown(Problem::StoreUnavailable, grpc, detail)
 }
 
 fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Response<Content>, E> {
     let mut response = *ran.value?;
     if ran.ending != Ending::Success {
         let refused = matches!(ran.ending, Ending::Refusal | Ending::Deferral);
-        let futile = ran.retries_spent || !ran.key_is_free;
-        annotate(&mut response, (!refused).then_some(ran.may_have_applied), futile);
+        let no_retry = ran.retries_spent || !ran.key_is_free;
+        // A rollback undoes only the transaction, so `failed` needs the handler's word too.
+        let may_have_applied = ran.may_have_applied || ran.ending != Ending::NotApplied;
+        annotate(&mut response, (!refused).then_some(may_have_applied), no_retry);
     }
     Ok(response)
 }
@@ -103,7 +111,7 @@ fn replay(record: Record, grpc: bool) -> Response<Content> {
     let Some(Recorded { status, mut headers, body, trailers }) = recorded::decode(record.data)
     else {
         tracing::error!("a recorded reply is damaged, or was written by a later release");
-        return store_unavailable(grpc, true);
+        return store_unavailable(grpc);
     };
     let succeeded = record.state == State::Succeeded;
     let mut response = match body {
@@ -117,8 +125,8 @@ fn replay(record: Record, grpc: bool) -> Response<Content> {
                 "the first request with this key is done, but its reply was too large to keep";
             let problem = Problem::BodyNotKept.response_with_status(status, grpc, detail);
             let (head, document) = problem.into_parts();
-            let of_the_body = headers.keys().filter(|name| name.as_str().starts_with("content-"));
-            for name in of_the_body.cloned().chain([header::ETAG]).collect::<Vec<_>>() {
+            let body_headers = headers.keys().filter(|name| name.as_str().starts_with("content-"));
+            for name in body_headers.cloned().chain([header::ETAG]).collect::<Vec<_>>() {
                 headers.remove(name);
             }
             headers.extend(head.headers);
@@ -133,15 +141,16 @@ fn replay(record: Record, grpc: bool) -> Response<Content> {
     response
 }
 
-/// A gRPC client may look only beside the status, so trailers that hold one are told as well.
-fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, futile: bool) {
+/// Sets a failure's outcome and retry advice. They also go in trailers that hold a gRPC status,
+/// since a client may look only there.
+fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, no_retry: bool) {
     // The reply may know of an effect that no rollback reaches.
     let may_have_applied = admits_doubt(response.headers()).then_some(true).or(may_have_applied);
     let write = |fields: &mut HeaderMap| {
         if let Some(may_have_applied) = may_have_applied {
             set_outcome(fields, may_have_applied);
         }
-        if futile {
+        if no_retry {
             forbid_retry(fields);
         }
     };

@@ -1,4 +1,5 @@
 use std::{
+    any::TypeId,
     fmt, mem,
     pin::Pin,
     task::{Context, Poll},
@@ -6,10 +7,17 @@ use std::{
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
+use tokio::sync::oneshot;
 use tower_service::Service;
 use tower_steady_http::Body;
 
-use super::{DedupeLayer, KeyRule, content::AnyBody, keyed::Keyed, transaction::Unkeyed};
+use super::{
+    DedupeLayer, KeyRule,
+    content::AnyBody,
+    keyed::Keyed,
+    stream::{self, EarlyReply},
+    transaction::Unkeyed,
+};
 
 /// A service behind a [`DedupeLayer`].
 pub struct DedupeService<S, C = ()> {
@@ -21,7 +29,7 @@ impl<S, C, In, Out> Service<Request<In>> for DedupeService<S, C>
 where
     S: Service<Request<Body>, Response = Response<Out>> + Clone + Send + 'static,
     S::Future: Send,
-    S::Error: Send,
+    S::Error: fmt::Debug + Send,
     C: Send + 'static,
     In: AnyBody,
     Out: AnyBody,
@@ -45,13 +53,16 @@ where
                 head.extensions.insert(Unkeyed);
             }
             let future = self.inner.call(Request::from_parts(head, Body::new(body)));
-            return DedupeFuture { way: Way::Through { future } };
+            return DedupeFuture { kind: Kind::PassThrough { future } };
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
-        let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings);
+        // A transactional reply must wait for its commit. Leased mode has no connection type.
+        let leased = TypeId::of::<C>() == TypeId::of::<()>();
+        let (sender, early) = leased.then(oneshot::channel).unzip();
+        let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings, sender);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
-        DedupeFuture { way: Way::Keyed { future } }
+        DedupeFuture { kind: Kind::Keyed { future: Some(future), early } }
     }
 }
 
@@ -70,33 +81,55 @@ impl<S: fmt::Debug, C> fmt::Debug for DedupeService<S, C> {
     }
 }
 
-pub(super) type Responding<E> = Pin<Box<dyn Future<Output = Result<Response<Body>, E>> + Send>>;
+pub(super) type BoxedFuture<E> = Pin<Box<dyn Future<Output = Result<Response<Body>, E>> + Send>>;
 
 pin_project! {
     /// The response of a [`DedupeService`]. Dropping it does not cancel a keyed handler.
     pub struct DedupeFuture<F, E> {
         #[pin]
-        way: Way<F, E>,
+        kind: Kind<F, E>,
     }
 }
 
 pin_project! {
-    #[project = WayProjection]
-    enum Way<F, E> {
-        Through { #[pin] future: F },
-        Keyed { future: Responding<E> },
+    #[project = KindProjection]
+    enum Kind<F, E> {
+        PassThrough { #[pin] future: F },
+        Keyed { future: Option<BoxedFuture<E>>, early: Option<oneshot::Receiver<EarlyReply>> },
     }
 }
 
-impl<F: Future<Output = Result<Response<B>, E>>, B: AnyBody, E> Future for DedupeFuture<F, E> {
+impl<F, B, E> Future for DedupeFuture<F, E>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: AnyBody,
+    E: Send + 'static,
+{
     type Output = Result<Response<Body>, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().way.project() {
-            WayProjection::Through { future } => {
+        match self.project().kind.project() {
+            KindProjection::PassThrough { future } => {
                 future.poll(cx).map_ok(|reply| reply.map(Body::new))
             }
-            WayProjection::Keyed { future } => future.as_mut().poll(cx),
+            KindProjection::Keyed { future, early } => {
+                let answer = future.as_mut().expect("polled after completion").as_mut().poll(cx);
+                let Some(receiver) = early else { return answer };
+                match (Pin::new(receiver).poll(cx), answer) {
+                    (Poll::Ready(Ok(reply)), Poll::Ready(answer)) => {
+                        Poll::Ready(Ok(stream::respond(*reply, Box::pin(async { answer }))))
+                    }
+                    (Poll::Ready(Ok(reply)), Poll::Pending) => {
+                        let handling = future.take().expect("polled above");
+                        Poll::Ready(Ok(stream::respond(*reply, handling)))
+                    }
+                    (Poll::Ready(Err(_)), answer) => {
+                        *early = None;
+                        answer
+                    }
+                    (Poll::Pending, answer) => answer,
+                }
+            }
         }
     }
 }

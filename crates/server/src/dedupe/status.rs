@@ -9,9 +9,14 @@ use http::{HeaderName, HeaderValue, Request, Response, header, request::Parts};
 use serde_json::json;
 use tower_service::Service;
 use tower_steady_dedupe::{Fingerprint, State, Status};
-use tower_steady_http::{Body, headers::admits_doubt};
+use tower_steady_http::{Body, headers::admits_doubt, status::Meaning};
 
-use super::{DedupeLayer, fingerprint, recorded, respond, service::Responding};
+use super::{
+    DedupeLayer, fingerprint,
+    recorded::{self, Recorded},
+    respond,
+    service::BoxedFuture,
+};
 
 const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerprint");
 
@@ -29,13 +34,13 @@ const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerp
 /// | `mismatch` | Is not the one whose fingerprint was sent |
 /// | `succeeded` | Took effect, and was answered with `status` |
 /// | `refused` | Was refused with `status` |
-/// | `unknown` | Crashed, failed, was redirected or was refused after a call that wrote, and may have taken effect |
+/// | `unknown` | Crashed, failed, timed out, was redirected or was refused after a write, and may have taken effect |
 pub struct StatusRoute<C = ()>(pub(super) DedupeLayer<C>);
 
 impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Responding<Infallible>;
+    type Future = BoxedFuture<Infallible>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
@@ -49,7 +54,7 @@ impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
             Ok(match id {
                 Ok(id) => match layer.0.dedupe.status(&id).await {
                     Ok(status) => document(status, asked),
-                    Err(_) => respond::store_unavailable(false, false).map(Body::from),
+                    Err(_) => respond::store_unavailable(false).map(Body::from),
                 },
                 Err(rejection) => rejection.response(false),
             })
@@ -58,7 +63,7 @@ impl<C: Send + 'static, B> Service<Request<B>> for StatusRoute<C> {
 }
 
 /// Adds the header that names this request to the status route.
-pub(crate) fn name_request(head: &mut Parts, body: &[u8]) {
+pub(crate) fn add_fingerprint(head: &mut Parts, body: &[u8]) {
     head.headers.insert(REQUEST_FINGERPRINT, header_value(fingerprint::of(head, body)));
 }
 
@@ -79,13 +84,16 @@ fn document(status: Status, asked: Option<HeaderValue>) -> Response<Body> {
         Status::Absent => ("absent", None),
         Status::Running => ("running", None),
         Status::Recorded(_) if matched == Some(false) => ("mismatch", None),
-        Status::Recorded(record) => match record.state {
-            State::Succeeded => ("succeeded", recorded::decode(record.data)),
-            State::Refused => match recorded::decode(record.data) {
-                Some(reply) if admits_doubt(&reply.headers) => ("unknown", None),
-                reply => ("refused", reply),
-            },
-            State::Running | State::Failed | State::Panicked => ("unknown", None),
+        Status::Recorded(record) => match (record.state, recorded::decode(record.data)) {
+            (State::Succeeded, reply) if reply.as_ref().is_none_or(is_conclusive) => {
+                ("succeeded", reply)
+            }
+            (State::Refused, Some(reply))
+                if is_conclusive(&reply) && !admits_doubt(&reply.headers) =>
+            {
+                ("refused", Some(reply))
+            }
+            _ => ("unknown", None),
         },
     };
     let mut document = json!({ "state": state });
@@ -101,6 +109,11 @@ fn document(status: Status, asked: Option<HeaderValue>) -> Response<Body> {
         (header::CACHE_CONTROL, HeaderValue::from_static("no-store")),
     ]);
     response
+}
+
+/// Version 0.1 recorded a 302 as a success and a 408 as a refusal, and its records are still read.
+fn is_conclusive(reply: &Recorded) -> bool {
+    !matches!(Meaning::of_status(reply.status), Meaning::Redirected | Meaning::Unknown)
 }
 
 impl<C> Clone for StatusRoute<C> {

@@ -11,7 +11,7 @@ use tower_steady_dedupe::{self as dedupe, Operation};
 #[derive(Debug)]
 pub struct Tx<C>(dedupe::Tx<C>);
 
-/// Left on a request that passed through the layer for want of a key.
+/// Marks a request that passed through the layer because it has no key.
 #[derive(Clone, Copy)]
 pub(super) struct Unkeyed;
 
@@ -59,10 +59,10 @@ pub enum TxError {
     /// The key was optional, and the request has none.
     #[error("this request needs an idempotency key")]
     MissingKey,
-    /// The server is put together wrongly.
+    /// No transactional layer covers the route, or its store has another type of connection.
     #[error("no transactional dedupe layer with this type of connection covers this request")]
     MissingLayer,
-    /// The layer knows why, and answers in the handler's place.
+    /// The store failed or the key is already recorded. The layer replaces the handler's reply.
     #[error(transparent)]
     Refused(#[from] dedupe::TxError),
 }
@@ -70,9 +70,9 @@ pub enum TxError {
 #[cfg(feature = "tonic")]
 impl From<TxError> for tonic::Status {
     fn from(error: TxError) -> Self {
-        super::NotApplied::status(match error {
+        match error {
             TxError::MissingKey => Self::invalid_argument(error.to_string()),
             TxError::MissingLayer | TxError::Refused(_) => Self::internal(error.to_string()),
-        })
+        }
     }
 }

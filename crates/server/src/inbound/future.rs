@@ -1,4 +1,5 @@
 use std::{
+    fmt::Debug,
     pin::Pin,
     task::{self, Poll, ready},
 };
@@ -16,9 +17,8 @@ use tower_steady_http::{
 };
 use tracing::Span;
 
-use super::{shed::Slot, trace};
-
-use crate::proxy::Proxied;
+use super::{InboundBody, shed::Permit, trace};
+use crate::{proxy::Proxied, reset::is_refused_stream};
 
 pin_project! {
     /// The future of an [`InboundService`](super::InboundService).
@@ -36,13 +36,18 @@ pin_project! {
 struct Running {
     timer: Timer,
     grpc: bool,
-    _slot: Option<Slot>,
+    _permit: Option<Permit>,
 }
 
 impl<F: Future> InboundFuture<F> {
     #[inline]
-    pub(super) fn running(handler: Scoped<F>, slot: Option<Slot>, grpc: bool, span: Span) -> Self {
-        let running = Some(Running { timer: Timer::default(), grpc, _slot: slot });
+    pub(super) fn running(
+        handler: Scoped<F>,
+        permit: Option<Permit>,
+        grpc: bool,
+        span: Span,
+    ) -> Self {
+        let running = Some(Running { timer: Timer::default(), grpc, _permit: permit });
         Self { handler: Some(handler), running, refusal: None, span }
     }
 
@@ -50,7 +55,7 @@ impl<F: Future> InboundFuture<F> {
     pub(super) fn refused(problem: Problem, detail: &str, request: &Parts, span: Span) -> Self {
         let mut response = problem.response(headers::is_grpc(&request.headers), detail);
         #[cfg(feature = "dedupe")]
-        if request.extensions.get::<super::UnderDedupe>().is_some() {
+        if request.extensions.get::<super::InsideDedupe>().is_some() {
             response.extensions_mut().insert(crate::dedupe::NotApplied);
         }
         response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
@@ -65,8 +70,9 @@ impl<F: Future> InboundFuture<F> {
 impl<F, R, E> Future for InboundFuture<F>
 where
     F: Future<Output = Result<Response<R>, E>>,
+    E: Debug,
 {
-    type Output = Result<Response<Buffered<R>>, E>;
+    type Output = Result<Response<InboundBody<R>>, E>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
@@ -76,20 +82,27 @@ where
             (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
         else {
             let refusal = this.refusal.take().expect("polled after completion");
-            return Poll::Ready(Ok(refusal.map(Buffered::from_bytes)));
+            let body = |data| InboundBody { body: Buffered::from_bytes(data), calls: None };
+            return Poll::Ready(Ok(refusal.map(body)));
         };
         let mut result = match (handler.as_mut().poll(cx), handler.deadline()) {
             (Poll::Ready(Ok(response)), _) => Ok(response.map(Buffered::new)),
-            // An error carries no marks, and hyper would pass a child's REFUSED_STREAM off as ours.
-            (Poll::Ready(Err(_)), _) if handler.below().has_failed_or_written() => {
-                Ok(in_doubt(Problem::HandlerFailed, running.grpc, "The handler gave an error."))
+            // An error cannot carry the headers that tell the caller of these.
+            (Poll::Ready(Err(error)), _)
+                if handler.below().has_failed_or_written() || is_refused_stream(&error) =>
+            {
+                Ok(unknown_outcome(
+                    Problem::HandlerFailed,
+                    running.grpc,
+                    "The handler gave an error.",
+                ))
             }
             (Poll::Ready(Err(error)), _) => Err(error),
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(deadline)) => {
                 ready!(running.timer.poll_until(deadline, cx));
                 let detail = "The deadline passed while the request was being handled.";
-                Ok(in_doubt(Problem::DeadlineExceeded, running.grpc, detail))
+                Ok(unknown_outcome(Problem::DeadlineExceeded, running.grpc, detail))
             }
         };
         if let Ok(response) = &mut result
@@ -97,18 +110,27 @@ where
         {
             speak_for_children(response, handler.below());
         }
+        let is_open = running.grpc && result.as_ref().is_ok_and(awaits_handlers_status);
+        let calls = is_open.then(|| handler.below());
         trace::answered(this.span, result.as_ref().ok());
         this.handler.set(None);
         *this.running = None;
-        Poll::Ready(result)
+        Poll::Ready(result.map(|response| response.map(|body| InboundBody { body, calls })))
     }
 }
 
 #[cold]
-fn in_doubt<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Buffered<R>> {
+fn unknown_outcome<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Buffered<R>> {
     let mut response = problem.response(grpc, detail);
     headers::admit_doubt(response.headers_mut());
     response.map(Buffered::from_bytes)
+}
+
+/// Whether a gRPC status is still to come from a handler. A proxy and a replay mark their own.
+fn awaits_handlers_status<B>(response: &Response<B>) -> bool {
+    grpc::is_open(response.status(), response.headers())
+        && response.extensions().get::<Proxied>().is_none()
+        && !headers::has(response.headers(), &headers::IDEMPOTENT_REPLAYED)
 }
 
 #[inline]
@@ -119,7 +141,7 @@ fn is_failure<B>(response: &Response<B>) -> bool {
 
 /// Makes a failure's headers true of the calls that the handler made.
 #[cold]
-fn speak_for_children<B>(response: &mut Response<B>, below: Below) {
+pub(super) fn speak_for_children<B>(response: &mut Response<B>, below: Below) {
     // A handler may return a child's response whole, or only copy its headers.
     let child = response.extensions_mut().remove::<Report>();
     let proxied = response.extensions().get::<Proxied>().is_some();

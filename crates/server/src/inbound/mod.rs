@@ -1,11 +1,13 @@
 //! The server's side of a chain of services.
 
-mod asked;
+mod body;
 mod future;
+mod parse;
 mod shed;
 mod trace;
 
 use std::{
+    fmt::Debug,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
@@ -16,12 +18,12 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::Context;
 use tower_steady_http::{
-    Buffered, Problem,
+    Problem,
     headers::{self, IDEMPOTENCY_KEY},
 };
 
-pub use self::future::InboundFuture;
-use self::shed::{Load, Slot};
+use self::shed::{LoadShedder, Permit};
+pub use self::{body::InboundBody, future::InboundFuture};
 
 use crate::Scope;
 
@@ -35,7 +37,8 @@ use crate::Scope;
 ///   [`scope`](Self::scope) derive their keys from the caller's.
 /// - A failure tells callers above not to retry if its outbound retries were spent or refused, or
 ///   if a rerun would repeat one of its writes. After any such write, its outcome is `unknown`.
-/// - A handler's error, once one of its calls has failed or written, becomes a 500 with those marks.
+/// - A handler's error becomes a 500 with those marks once one of its calls has failed or written,
+///   or if it holds a child's `REFUSED_STREAM`, which hyper would send as the handler's own.
 ///
 /// ```
 /// use std::time::Duration;
@@ -57,26 +60,32 @@ use crate::Scope;
 #[derive(Clone, Debug)]
 pub struct InboundLayer {
     max: Duration,
-    unasked: Option<Duration>,
+    default_timeout: Option<Duration>,
     scope: Option<Scope>,
     key_header: HeaderName,
-    load: Option<Arc<Load>>,
+    load: Option<Arc<LoadShedder>>,
 }
 
-/// Left on a request by a dedupe layer, whose handler runs under that layer's limit alone.
+/// Marks a request that a dedupe layer is running, so that the caller's deadline does not apply.
 #[derive(Clone, Copy)]
-pub(crate) struct UnderDedupe;
+pub(crate) struct InsideDedupe;
 
 impl InboundLayer {
     /// Gives each request what its caller asks for, up to `max`; and `max` if it does not ask.
     pub fn new(max: Duration) -> Self {
-        Self { max, unasked: Some(max), scope: None, key_header: IDEMPOTENCY_KEY, load: None }
+        Self {
+            max,
+            default_timeout: Some(max),
+            scope: None,
+            key_header: IDEMPOTENCY_KEY,
+            load: None,
+        }
     }
 
     /// Gives no deadline to a request that asks for none. This suits a proxy, where each
     /// dependency's stack has its own limits and long transfers must live on.
     pub fn only_when_asked(self) -> Self {
-        Self { unasked: None, ..self }
+        Self { default_timeout: None, ..self }
     }
 
     /// Derives outbound keys from the tenant that `scope` finds and the caller's key. A dedupe
@@ -93,24 +102,24 @@ impl InboundLayer {
     /// Sheds requests while `limit` are being handled, and retries from three quarters of that.
     /// What is shed gets a 503 that says it was not run and must not be retried.
     pub fn shed_above(self, limit: usize) -> Self {
-        Self { load: Some(Arc::new(Load::new(limit))), ..self }
+        Self { load: Some(Arc::new(LoadShedder::new(limit))), ..self }
     }
 
-    fn admit(&self, head: &Parts) -> Result<(Context, Option<Slot>), (Problem, String)> {
-        let asked =
-            asked::timeout(&head.headers).map_err(|detail| (Problem::MalformedTimeout, detail))?;
-        let timeout = asked.map(|asked| asked.min(self.max)).or(self.unasked);
+    fn admit(&self, head: &Parts) -> Result<(Context, Option<Permit>), (Problem, String)> {
+        let requested =
+            parse::timeout(&head.headers).map_err(|detail| (Problem::MalformedTimeout, detail))?;
+        let timeout = requested.map(|timeout| timeout.min(self.max)).or(self.default_timeout);
         if timeout == Some(Duration::ZERO) {
             return Err((Problem::DeadlineExceeded, "The deadline had passed on arrival.".into()));
         }
         let overloaded = || (Problem::Overloaded, "The server is shedding load.".into());
-        let slot = self.load.as_ref().map(|load| {
-            load.enter(|| asked::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
+        let permit = self.load.as_ref().map(|load| {
+            load.enter(|| parse::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
         });
-        let slot = slot.transpose()?;
+        let permit = permit.transpose()?;
 
         let mut context = Context::current();
-        if let Some(timeout) = timeout.filter(|_| head.extensions.get::<UnderDedupe>().is_none()) {
+        if let Some(timeout) = timeout.filter(|_| head.extensions.get::<InsideDedupe>().is_none()) {
             context = context.with_deadline(timeout);
         }
         if let Some(tenant) = self.scope.as_ref().and_then(|scope| scope.tenant(head)) {
@@ -121,7 +130,7 @@ impl InboundLayer {
                 context = context.with_keys(&tenant, &key);
             }
         }
-        Ok((context, slot))
+        Ok((context, permit))
     }
 }
 
@@ -142,9 +151,9 @@ pub struct InboundService<S> {
 
 impl<S, B, R> Service<Request<B>> for InboundService<S>
 where
-    S: Service<Request<B>, Response = Response<R>>,
+    S: Service<Request<B>, Response = Response<R>, Error: Debug>,
 {
-    type Response = Response<Buffered<R>>;
+    type Response = Response<InboundBody<R>>;
     type Error = S::Error;
     type Future = InboundFuture<S::Future>;
 
@@ -158,12 +167,12 @@ where
         let grpc = headers::is_grpc(&head.headers);
         let span = trace::request(&head, grpc, &self.layer.key_header);
         match self.layer.admit(&head) {
-            Ok((context, slot)) => {
+            Ok((context, permit)) => {
                 let entered = span.enter();
                 let handler =
                     context.scope_call(|| self.inner.call(Request::from_parts(head, body)));
                 drop(entered);
-                InboundFuture::running(handler, slot, grpc, span)
+                InboundFuture::running(handler, permit, grpc, span)
             }
             Err((problem, detail)) => InboundFuture::refused(problem, &detail, &head, span),
         }

@@ -3,33 +3,33 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-/// The requests being handled.
+/// Counts the requests being handled, and refuses those over the limit.
 #[derive(Debug)]
-pub(super) struct Load {
+pub(super) struct LoadShedder {
     limit: usize,
     running: AtomicUsize,
 }
 
-impl Load {
+impl LoadShedder {
     pub(super) fn new(limit: usize) -> Self {
         Self { limit, running: AtomicUsize::new(0) }
     }
 
     /// The last quarter is kept for first attempts.
-    pub(super) fn enter(self: &Arc<Self>, is_retry: impl Fn() -> bool) -> Option<Slot> {
+    pub(super) fn enter(self: &Arc<Self>, is_retry: impl Fn() -> bool) -> Option<Permit> {
         let for_retries = self.limit - self.limit.div_ceil(4).min(self.limit / 2);
         let entered = self.running.try_update(Relaxed, Relaxed, |running| {
             (running < for_retries || running < self.limit && !is_retry()).then_some(running + 1)
         });
-        entered.ok().map(|_| Slot(self.clone()))
+        entered.ok().map(|_| Permit(self.clone()))
     }
 }
 
-/// One request's share of the [`Load`].
+/// Counts one request as running until it is dropped.
 #[derive(Debug)]
-pub(super) struct Slot(Arc<Load>);
+pub(super) struct Permit(Arc<LoadShedder>);
 
-impl Drop for Slot {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.running.fetch_sub(1, Relaxed);
     }

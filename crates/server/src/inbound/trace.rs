@@ -8,7 +8,7 @@ use tracing::{
     field::{self, Empty},
 };
 
-use super::asked;
+use super::parse;
 
 pub(super) fn request(head: &Parts, grpc: bool, key_header: &HeaderName) -> Span {
     let rpc = || grpc.then(|| head.uri.path().trim_start_matches('/'));
@@ -17,7 +17,7 @@ pub(super) fn request(head: &Parts, grpc: bool, key_header: &HeaderName) -> Span
         "steady.inbound",
         otel.kind = "server",
         otel.name = rpc().unwrap_or(head.method.as_str()),
-        attempt = asked::earlier_attempts(&head.headers) + 1,
+        attempt = parse::earlier_attempts(&head.headers) + 1,
         http.request.method = head.method.as_str(),
         rpc.method = rpc(),
         operation_id = key().map(|key| field::display(key.operation_id())),

@@ -11,16 +11,16 @@ use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Report};
 use tower_steady_http::{Buffered, reported};
 
-use super::failure::{self, Caller};
+use super::failure::{self, CallerSafety};
 
 pin_project! {
     /// The response body of a [`ProxyService`](super::ProxyService). Where a gRPC call fails after
-    /// its head, the trailers say what the head could not.
+    /// its head, the trailers carry its outcome.
     pub struct ProxyBody<B> {
         #[pin]
         pub(super) body: Buffered<B>,
         // Where the report will be, while a gRPC status is still to come.
-        pub(super) open: Option<Box<(Extensions, Caller)>>,
+        pub(super) open: Option<Box<(Extensions, CallerSafety)>>,
     }
 }
 
@@ -44,11 +44,11 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ProxyBody<B> {
         let mut trailers = match last {
             Ok(frame) => frame.into_trailers().unwrap_or_default(),
             Err(error) => {
-                failure::stand_in(&Error::new(error), &report, true).into_parts().0.headers
+                failure::error_response(&Error::new(error), &report, true).into_parts().0.headers
             }
         };
         trailers.remove(CONTENT_TYPE);
-        failure::describe(&mut trailers, &report, open.1);
+        failure::annotate(&mut trailers, &report, open.1);
         Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 

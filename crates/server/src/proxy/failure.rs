@@ -11,9 +11,9 @@ use tower_steady_http::{
     is_timeout,
 };
 
-/// The error's own text stays out of the answer, since it may hold an address or a secret.
+/// The response for a call that got none. The error's text is left out, since it may hold an address or a secret.
 #[cold]
-pub(super) fn stand_in(error: &Error, report: &Report, grpc: bool) -> Response<Bytes> {
+pub(super) fn error_response(error: &Error, report: &Report, grpc: bool) -> Response<Bytes> {
     let timed_out = is_timeout(error)
         || error.find::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::TimedOut);
     let (problem, what) = if timed_out {
@@ -27,13 +27,13 @@ pub(super) fn stand_in(error: &Error, report: &Report, grpc: bool) -> Response<B
 
 /// What would make it safe for the proxy's caller to send its request again.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Caller {
+pub(super) struct CallerSafety {
     pub(super) idempotent: bool,
     pub(super) keyed: bool,
 }
 
-/// Makes the fields that end a failed call true of all its attempts.
-pub(super) fn describe(fields: &mut HeaderMap, report: &Report, caller: Caller) {
+/// Adds the call's outcome and retry advice to the headers or trailers that end a failure.
+pub(super) fn annotate(fields: &mut HeaderMap, report: &Report, caller: CallerSafety) {
     if report.outcome == Outcome::Succeeded {
         return;
     }
@@ -42,8 +42,8 @@ pub(super) fn describe(fields: &mut HeaderMap, report: &Report, caller: Caller) 
     if let Outcome::Unknown { key: Some(key) } = &report.outcome {
         headers::set(fields, IDEMPOTENCY_KEY, Some(headers::key_value(key)));
     }
-    // What this stack dared not repeat, the caller must not either. Nor would a key that the stack
-    // made be on the caller's next request.
+    // The caller must not repeat what was unsafe for this stack to repeat. A key that the stack
+    // made does not help, since the caller's retry would get another.
     let could_apply_twice = match &report.outcome {
         Outcome::Unknown { .. } if report.stop == Some(Stop::UnsafeToRepeat) => true,
         Outcome::Unknown { key } => !(caller.idempotent || caller.keyed && key.is_some()),

@@ -12,7 +12,7 @@ use tower_steady_http::{Buffered, OutcomeExt, grpc};
 
 use super::{
     Proxied, ProxyBody,
-    failure::{self, Caller},
+    failure::{self, CallerSafety},
 };
 
 pin_project! {
@@ -21,9 +21,9 @@ pin_project! {
     pub struct ProxyFuture<F> {
         #[pin]
         pub(super) inner: Option<F>,
-        pub(super) unready: Option<Error>,
+        pub(super) ready_error: Option<Error>,
         pub(super) grpc: bool,
-        pub(super) caller: Caller,
+        pub(super) caller: CallerSafety,
     }
 }
 
@@ -38,7 +38,7 @@ where
         let this = self.project();
         let result = match this.inner.as_pin_mut() {
             Some(inner) => ready!(inner.poll(cx)).map_err(Error::new),
-            None => Err(this.unready.take().expect("polled after completion")),
+            None => Err(this.ready_error.take().expect("polled after completion")),
         };
         Poll::Ready(Ok(answer(result, *this.grpc, *this.caller)))
     }
@@ -47,13 +47,13 @@ where
 fn answer<R>(
     result: Result<Response<R>, Error>,
     grpc: bool,
-    caller: Caller,
+    caller: CallerSafety,
 ) -> Response<ProxyBody<R>> {
     let report = result.report();
     let (mut head, body) = match result {
         Ok(response) => response.map(Buffered::new).into_parts(),
         Err(error) => {
-            failure::stand_in(&error, &report, grpc).map(Buffered::from_bytes).into_parts()
+            failure::error_response(&error, &report, grpc).map(Buffered::from_bytes).into_parts()
         }
     };
     head.version = Version::default();
@@ -61,15 +61,16 @@ fn answer<R>(
     let is_open = grpc && grpc::is_open(head.status, &head.headers);
     let open = is_open.then(|| Box::new((mem::take(&mut head.extensions), caller)));
     if is_open {
-        // Trailers may have to end it early.
+        // If the upstream fails, trailers end the body before that length.
         head.headers.remove(CONTENT_LENGTH);
+        head.extensions.insert(Proxied);
     } else {
-        // An inbound layer would take a response with a report for a child's, and doubt it.
+        // An outer layer reads a report as a sign that a handler passed on a child's response.
         head.extensions.remove::<Report>();
         if report.stop.is_some() {
             head.extensions.insert(Proxied);
         }
-        failure::describe(&mut head.headers, &report, caller);
+        failure::annotate(&mut head.headers, &report, caller);
     }
     Response::from_parts(head, ProxyBody { body, open })
 }

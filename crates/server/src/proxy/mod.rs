@@ -17,7 +17,7 @@ use tower_steady_core::{BoxError, ConfigError, Error, Stop};
 use tower_steady_http::headers;
 
 pub use self::{body::ProxyBody, future::ProxyFuture};
-use self::{failure::Caller, request::Origin};
+use self::{failure::CallerSafety, request::Upstream};
 
 /// Makes a dependency's stack a streaming reverse proxy, which never returns an error.
 ///
@@ -31,8 +31,8 @@ use self::{failure::Caller, request::Origin};
 ///
 /// gRPC requests go on as HTTP/2 and others as HTTP/1.1, which a transport may raise. To honour a
 /// caller's timeout, put [`InboundLayer::only_when_asked`](crate::InboundLayer::only_when_asked)
-/// outside. Use it only for a pure proxy: it speaks for the whole request, so it must not follow
-/// work of your own.
+/// outside. Use it only for a pure proxy: its outcome describes the whole request, so it must
+/// not follow work of your own.
 ///
 /// ```
 /// use std::io::{Error, ErrorKind};
@@ -55,7 +55,7 @@ use self::{failure::Caller, request::Origin};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct ProxyLayer {
-    origin: Option<Origin>,
+    upstream: Option<Upstream>,
 }
 
 impl ProxyLayer {
@@ -66,7 +66,7 @@ impl ProxyLayer {
     ///
     /// If `url` is anything more or less than a scheme, a host and perhaps a port.
     pub fn to(url: &Uri) -> Result<Self, ConfigError> {
-        Ok(Self { origin: Some(Origin::new(url)?) })
+        Ok(Self { upstream: Some(Upstream::new(url)?) })
     }
 }
 
@@ -74,7 +74,7 @@ impl<S> Layer<S> for ProxyLayer {
     type Service = ProxyService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        ProxyService { inner, layer: self.clone(), unready: None }
+        ProxyService { inner, layer: self.clone(), ready_error: None }
     }
 }
 
@@ -83,8 +83,8 @@ impl<S> Layer<S> for ProxyLayer {
 pub struct ProxyService<S> {
     inner: S,
     layer: ProxyLayer,
-    /// An error from `poll_ready`, which the next call answers for.
-    unready: Option<Error>,
+    /// An error from `poll_ready`, which the next call turns into a response.
+    ready_error: Option<Error>,
 }
 
 impl<S, B, R> Service<Request<B>> for ProxyService<S>
@@ -97,20 +97,20 @@ where
     type Future = ProxyFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        if self.unready.is_none() {
+        if self.ready_error.is_none() {
             let error = ready!(self.inner.poll_ready(cx)).err();
-            self.unready = error.map(|error| Error::not_sent(error, Stop::NotRetryable));
+            self.ready_error = error.map(|error| Error::not_sent(error, Stop::NotRetryable));
         }
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let (grpc, unready) = (headers::is_grpc(request.headers()), self.unready.take());
-        request::prepare(&mut request, self.layer.origin.as_ref(), grpc);
+        let (grpc, ready_error) = (headers::is_grpc(request.headers()), self.ready_error.take());
+        request::prepare(&mut request, self.layer.upstream.as_ref(), grpc);
         let keyed = headers::has(request.headers(), &headers::IDEMPOTENCY_KEY);
-        let caller = Caller { idempotent: request.method().is_idempotent(), keyed };
-        let inner = unready.is_none().then(|| self.inner.call(request));
-        ProxyFuture { inner, unready, grpc, caller }
+        let caller = CallerSafety { idempotent: request.method().is_idempotent(), keyed };
+        let inner = ready_error.is_none().then(|| self.inner.call(request));
+        ProxyFuture { inner, ready_error, grpc, caller }
     }
 }
 
@@ -120,7 +120,7 @@ impl<S: Clone> Clone for ProxyService<S> {
     }
 }
 
-/// Marks a proxy's failure, whose headers are true of the whole request.
+/// Marks a proxy's response. Its `request-outcome` describes the whole request, and not a child's.
 #[derive(Clone, Copy)]
 pub(crate) struct Proxied;
 

@@ -1,4 +1,4 @@
-//! A caller's request, made fit for the next hop.
+//! Rewriting a caller's request for the upstream.
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Uri, Version,
@@ -10,13 +10,13 @@ use tower_steady_http::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_
 
 /// Where requests go.
 #[derive(Clone, Debug)]
-pub(super) struct Origin {
+pub(super) struct Upstream {
     scheme: Scheme,
     authority: Authority,
     host: HeaderValue,
 }
 
-impl Origin {
+impl Upstream {
     /// No message repeats the URL, which may hold a credential.
     pub(super) fn new(url: &Uri) -> Result<Self, ConfigError> {
         let check = |holds, problem| ConfigError::check(holds, "url", problem);
@@ -46,7 +46,7 @@ impl Origin {
 
 pub(super) fn prepare<B: http_body::Body>(
     request: &mut Request<B>,
-    origin: Option<&Origin>,
+    upstream: Option<&Upstream>,
     grpc: bool,
 ) {
     // hyper takes a GET of unknown length to have no body, and would drop it.
@@ -55,7 +55,7 @@ pub(super) fn prepare<B: http_body::Body>(
         && request.body().size_hint().exact().is_none();
     let fields = request.headers_mut();
     let takes_trailers = headers::says(fields, TE, "trailers");
-    super::strip(fields, is_of_callers_attempt);
+    super::strip(fields, is_per_attempt);
     for (wanted, name, value) in
         [(takes_trailers, TE, "trailers"), (needs_chunks, TRANSFER_ENCODING, "chunked")]
     {
@@ -67,12 +67,12 @@ pub(super) fn prepare<B: http_body::Body>(
         join_cookies(request.headers_mut());
     }
     *request.version_mut() = if grpc { Version::HTTP_2 } else { Version::HTTP_11 };
-    if let Some(origin) = origin {
-        origin.address(request, grpc);
+    if let Some(upstream) = upstream {
+        upstream.address(request, grpc);
     }
 }
 
-fn is_of_callers_attempt(name: &HeaderName) -> bool {
+fn is_per_attempt(name: &HeaderName) -> bool {
     [REQUEST_TIMEOUT_MS, RETRY_ATTEMPT, GRPC_ATTEMPTS].contains(name)
         || name.as_str().starts_with("x-envoy-")
 }

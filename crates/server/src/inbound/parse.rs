@@ -1,4 +1,4 @@
-//! What a request's headers say of its time and its attempt.
+//! Parsing a request's timeout and attempt headers.
 
 use std::time::Duration;
 

@@ -1,0 +1,81 @@
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, Response};
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+use tower_steady_core::{BoxError, layer::Below};
+use tower_steady_http::{Buffered, grpc, headers};
+
+use super::future::speak_for_children;
+use crate::reset::is_refused_stream;
+
+pin_project! {
+    /// The response body of an [`InboundService`](super::InboundService). A gRPC failure in its
+    /// trailers gets the same marks as one in the head.
+    pub struct InboundBody<B> {
+        #[pin]
+        pub(super) body: Buffered<B>,
+        // What the handler's calls had done, while its gRPC status is still to come.
+        pub(super) calls: Option<Below>,
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for InboundBody<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.project();
+        Poll::Ready(ready!(this.body.poll_frame(cx)).map(|next| match (next, *this.calls) {
+            (Ok(frame), Some(calls)) => match frame.into_trailers() {
+                Ok(trailers) => Ok(Frame::trailers(annotate(trailers, calls))),
+                Err(data) => Ok(data),
+            },
+            // A reset can overtake the response's head.
+            (Err(error), _) if is_refused_stream(&error) => Err(error.to_string().into()),
+            (next, _) => next,
+        }))
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+fn annotate(mut trailers: HeaderMap, calls: Below) -> HeaderMap {
+    if grpc::code(&trailers) == Some(grpc::OK) {
+        return trailers;
+    }
+    // The handler has started, so any "not sent" here is a child's.
+    headers::disown(&mut trailers);
+    let mut failure = Response::new(());
+    *failure.headers_mut() = trailers;
+    speak_for_children(&mut failure, calls);
+    failure.into_parts().0.headers
+}
+
+impl<B> Default for InboundBody<B> {
+    fn default() -> Self {
+        Self { body: Buffered::default(), calls: None }
+    }
+}
+
+impl<B> fmt::Debug for InboundBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InboundBody").finish_non_exhaustive()
+    }
+}
