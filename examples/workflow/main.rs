@@ -1,7 +1,5 @@
 //! Books trips in steps that each happen once, through crashes, timeouts and compensation.
 
-mod steps;
-
 use std::{
     future::pending,
     sync::Mutex,
@@ -9,12 +7,11 @@ use std::{
 };
 
 use clap::Parser;
-use steps::Run;
 use tokio::sync::Notify;
 use tower_steady::{
     BoxError,
     dedupe::Dedupe,
-    once::{Failure, Reason, RunOnce, Task},
+    once::{Failure, Reason, RunOnce, Task, WorkflowPass},
     store::SqliteStore,
 };
 
@@ -27,17 +24,17 @@ const RETENTION: Duration = Duration::from_secs(30 * 86_400);
 struct Args {}
 
 /// The workflow. It returns whether the trip is booked, or why it must be resumed.
-async fn book_trip(run: &Run, supplier: &Supplier) -> Result<bool, Reason> {
+async fn book_trip(pass: &WorkflowPass, supplier: &Supplier) -> Result<bool, Reason> {
     let mut booked = Vec::new();
     for part in ["flight", "hotel", "car"] {
         let book = format!("book {part}");
-        match run.step(&book, STEP_LIMIT, supplier.ask(&book), supplier.find(&book)).await {
+        match pass.step(&book, STEP_LIMIT, supplier.ask(&book), supplier.find(&book)).await {
             Ok(booking) => booked.push(booking),
             Err(Reason::Permanent(_)) => {
-                let run = run.compensating();
+                let pass = pass.compensating();
                 for booking in booked.iter().rev() {
                     let undo = format!("cancel #{booking}");
-                    run.step(&undo, STEP_LIMIT, supplier.ask(&undo), supplier.find(&undo)).await?;
+                    pass.step(&undo, STEP_LIMIT, supplier.ask(&undo), supplier.find(&undo)).await?;
                 }
                 return Ok(false);
             }
@@ -82,12 +79,13 @@ async fn trip(
     let (folder, began) = (tempfile::tempdir()?, SystemTime::now());
     let booked = loop {
         let store = SqliteStore::open(folder.path().join("steps.db")).await?;
-        let dedupe = Dedupe::leased(store).lease(Duration::from_millis(300))?.rerun_abandoned();
+        let dedupe = Dedupe::leased(store).lease(Duration::from_millis(300))?;
         let steps = RunOnce::new(dedupe, "trips", RETENTION)?;
-        let run = Run::new(&steps, Task::new("acme", "trip-17".parse()?), began, RUN_LIMIT);
+        let pass =
+            WorkflowPass::new(&steps, Task::new("acme", "trip-17".parse()?), began, RUN_LIMIT);
         tokio::select! {
             () = supplier.crash.notified() => println!("{name}: the worker crashed"),
-            ended = book_trip(&run, &supplier) => match ended {
+            ended = book_trip(&pass, &supplier) => match ended {
                 Ok(booked) => break booked,
                 Err(Reason::Expired) => return Err(Reason::Expired.into()),
                 Err(reason) => println!("{name}: {reason}"),

@@ -19,7 +19,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{
     BoxError,
     dedupe::{Dedupe, Operation},
-    once::{Failure, Handled, RunOnceLayer},
+    once::{Failure, Handled, Reason, RunOnceLayer},
     store::{PgStore, SqliteStore},
 };
 use tower_steady_tests::services::{postgres_schema, variable};
@@ -158,5 +158,54 @@ async fn each_effect_happens_once<D: Database>(test: &str, database: &D, store: 
          {took:.1?}: {tally:?}",
         dead.count()
     );
+    broker.delete_stream(name).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_redriven_dead_letter_is_the_same_task_with_the_same_age() {
+    let (broker, name) = (connect().await, format!("test-{:x}", rand::random::<u64>()));
+    let (stream, consumer) = jetstream::open(&broker, &name, 30 * SECOND).await.unwrap();
+    let mut messages = consumer.messages().await.unwrap();
+    let mut next = async || timeout(10 * SECOND, messages.next()).await.unwrap().unwrap().unwrap();
+    let (new, dead) = (format!("{name}.new"), format!("{name}.dead"));
+    let publish = PublishMessage::build().message_id("m-1").payload("5".into());
+    broker.send_publish(new.clone(), publish).await.unwrap().await.unwrap();
+
+    let mut message = next().await;
+    let task = jetstream::identify(&message).unwrap();
+    for _redrive in 0..2 {
+        jetstream::answer(&message, &Handled::<()>::SetAside(Reason::Mismatch)).await.unwrap();
+        let letter = stream.get_last_raw_message_by_subject(&dead).await.unwrap();
+        let redrive = broker.publish_with_headers(new.clone(), letter.headers, letter.payload);
+        redrive.await.unwrap().await.unwrap();
+        message = next().await;
+        assert_eq!(jetstream::identify(&message).unwrap(), task);
+    }
+    broker.delete_stream(name).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_message_that_always_fails_ends_among_the_dead_letters() {
+    let (broker, name) = (connect().await, format!("test-{:x}", rand::random::<u64>()));
+    let (stream, consumer) = jetstream::open(&broker, &name, 30 * SECOND).await.unwrap();
+    let publish = PublishMessage::build().message_id("m-1").payload("5".into());
+    broker.send_publish(format!("{name}.new"), publish).await.unwrap().await.unwrap();
+
+    let fail = service_fn(async |_| Err::<(), _>(Failure::not_applied("always")));
+    let once = leased().redeliver_after(SECOND / 1000);
+    let service = RunOnceLayer::new(once, jetstream::identify).layer(fail);
+    let mut messages = consumer.messages().await.unwrap().take(100);
+    while let Some(message) = timeout(10 * SECOND, messages.next()).await.unwrap() {
+        let message = message.unwrap();
+        let handled = service.clone().oneshot(message.clone()).await.unwrap();
+        jetstream::answer(&message, &handled).await.unwrap();
+        if matches!(handled, Handled::SetAside(_)) {
+            break;
+        }
+    }
+    let letter = stream.get_last_raw_message_by_subject(&format!("{name}.dead")).await;
+    assert_eq!(letter.unwrap().payload, "5");
     broker.delete_stream(name).await.unwrap();
 }

@@ -101,7 +101,7 @@ async fn a_task_gives_its_calls_the_same_keys_in_each_run() {
             }
             Err::<(), _>(Failure::not_applied("run it again").into())
         };
-        assert_eq!(summary(once.run(&task, work).await), "redeliver NotApplied");
+        assert_eq!(summary(once.run(&task, work).await), "redeliver Incomplete");
         keys
     };
     let first = keys_of(task("a")).await;

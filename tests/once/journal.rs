@@ -5,7 +5,7 @@ use std::{future::pending, time::Duration};
 use http::Response;
 use tokio::time::{Instant, sleep, timeout};
 use tower_steady::{
-    Context, Effect, IdempotencyKey, Outcome, Report,
+    Context, Effect, IdempotencyKey, Outcome, Policy, Report,
     dedupe::MemoryStore,
     journal::{Entry, Journal, JournalError, judge},
 };
@@ -164,9 +164,29 @@ fn a_refusal_that_may_pass_does_not_close_the_operation() {
 #[tokio::test(start_paused = true)]
 async fn an_unkeyed_write_beside_a_failed_send_leaves_it_unknown() {
     let journal = journal();
-    let mail = tower_steady::Policy::new("mail").retrier(|_| None).unwrap();
+    let mail = Policy::new("mail").retrier(|_| None).unwrap();
     let send = async || (Effect::NotSent, mail.run(async |_| Ok::<_, &str>(())).await);
     let sent = journal.send(&key(), &1, send).await.unwrap();
     assert!(sent.outcome.is_unknown());
     assert_eq!(journal.unresolved().await.unwrap().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_send_that_follows_one_in_doubt_in_the_same_closure_is_not_forgotten() {
+    for last in [Effect::NotSent, Effect::NotApplied, Effect::Refused] {
+        let journal = journal();
+        let bank = Policy::new("bank").dedupe_window(DAY).retrier(|_| None).unwrap();
+        let send = async || (last, bank.run(async |_| Err::<(), _>("timed out")).await);
+        assert!(journal.send(&key(), &1, send).await.unwrap().outcome.is_unknown(), "{last:?}");
+        assert_eq!(journal.unresolved().await.unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_grpc_refusal_is_judged_by_its_code() {
+    for (code, expected) in [(9, Effect::Refused), (16, Effect::NotApplied)] {
+        let reply = Response::builder().header("grpc-status", code);
+        let reply = reply.extension(Report::new(Outcome::Failed, 1, None)).body(()).unwrap();
+        assert_eq!(judge(Ok(reply)).0, expected, "{code}");
+    }
 }

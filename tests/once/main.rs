@@ -10,6 +10,7 @@ mod journal;
 mod killed_client;
 mod messages;
 mod process;
+mod results;
 mod slots;
 mod support;
 mod transactions;

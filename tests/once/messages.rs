@@ -65,7 +65,7 @@ async fn a_message_whose_commit_fails_is_not_acknowledged<D: Database>(database:
 async fn only_keyed_calls_are_made_again_after_a_rollback<D: Database>(database: D) {
     let once = once(database.instance().await);
     for (name, policy, expected) in [
-        ("keyed", Policy::new("mail").dedupe_window(DAY), "redeliver NotApplied"),
+        ("keyed", Policy::new("mail").dedupe_window(DAY), "redeliver Incomplete"),
         ("unkeyed", Policy::new("mail"), "aside Unknown"),
     ] {
         let mail = policy.retrier(|_| None).unwrap();
@@ -168,9 +168,9 @@ async fn a_result_that_cannot_be_replayed_is_still_acknowledged() {
     assert_eq!(retyped, "replayed, but the stored value cannot be read as a `i64`");
 
     let large = once.run(&task("large"), async |_| Ok("x".repeat(3 << 20))).await;
-    assert_eq!(large.into_result().unwrap().len(), 3 << 20);
+    assert!(summary(large).starts_with("done, but the value takes 3145730 bytes"));
     let odd = once.run(&task("odd"), async |_| Ok(HashMap::from([((1, 2), 3)]))).await;
-    assert_eq!(summary(odd), "done {(1, 2): 3}");
+    assert_eq!(summary(odd), "done, but the value cannot be written as JSON");
     for key in ["large", "odd"] {
         let replay = summary(once.run(&task(key), never).await);
         assert!(replay.starts_with("replayed, but the value was not kept"), "{replay}");

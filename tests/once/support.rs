@@ -43,6 +43,7 @@ pub(crate) fn summary<T: std::fmt::Debug>(handled: Handled<T>) -> String {
     match handled {
         Handled::Acknowledge { result: Ok(value), replayed: false } => format!("done {value:?}"),
         Handled::Acknowledge { result: Ok(value), .. } => format!("replayed {value:?}"),
+        Handled::Acknowledge { result: Err(lost), replayed: false } => format!("done, but {lost}"),
         Handled::Acknowledge { result: Err(lost), .. } => format!("replayed, but {lost}"),
         Handled::Redeliver { reason, .. } => format!("redeliver {}", name(reason)),
         Handled::SetAside(reason) => format!("aside {}", name(reason)),

@@ -1,7 +1,4 @@
-//! The `workflow` example's steps, in processes that are killed.
-
-#[path = "../../examples/workflow/steps.rs"]
-mod steps;
+//! A workflow's steps, also in processes that are killed.
 
 use std::{
     cell::Cell,
@@ -13,12 +10,11 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use steps::Run;
 use tokio::time::{Instant, sleep};
 use tower_steady::{
     BoxError, Context, Policy,
     dedupe::{Dedupe, MemoryStore},
-    once::{Failure, Reason, RunOnce},
+    once::{Failure, Reason, RunOnce, WorkflowPass},
     store::SqliteStore,
 };
 
@@ -30,8 +26,8 @@ const KILLED: &str = "workflow::killed_at_any_point_it_ends_as_if_never_killed";
 /// halts before a step, or before or after its effect, at the `halt_at`th such point.
 async fn trip(folder: &Path, sold_out: &str, halt_at: usize) {
     let store = SqliteStore::open(folder.join("steps.db")).await.unwrap();
-    let steps = once(Dedupe::leased(store).lease(SECOND / 10).unwrap().rerun_abandoned());
-    let run = Run::new(&steps, task("trip"), SystemTime::now(), DAY);
+    let steps = once(Dedupe::leased(store).lease(SECOND / 10).unwrap());
+    let pass = WorkflowPass::new(&steps, task("trip"), SystemTime::now(), DAY);
     let supplier = Policy::new("supplier").retrier(|_| None).unwrap();
     let (ledger, points) = (folder.join("ledger"), Cell::new(0));
     let point = || {
@@ -39,7 +35,7 @@ async fn trip(folder: &Path, sold_out: &str, halt_at: usize) {
             process::halt();
         }
     };
-    let step = async |run: &Run, name: &str| {
+    let step = async |pass: &WorkflowPass, name: &str| {
         let act = async {
             point();
             if name == sold_out {
@@ -57,15 +53,15 @@ async fn trip(folder: &Path, sold_out: &str, halt_at: usize) {
             Ok(lines.lines().find(|line| line.starts_with(name)).map(str::to_owned))
         };
         point();
-        run.step(name, 30 * SECOND, act, find).await
+        pass.step(name, 30 * SECOND, act, find).await
     };
     let mut booked = Vec::new();
     for part in ["flight", "hotel", "car"] {
-        match step(&run, part).await {
+        match step(&pass, part).await {
             Ok(booking) => booked.push(booking),
             Err(Reason::Permanent(_)) => {
                 while let Some(booking) = booked.pop() {
-                    step(&run.compensating(), &format!("cancel {booking}")).await.unwrap();
+                    step(&pass.compensating(), &format!("cancel {booking}")).await.unwrap();
                 }
             }
             Err(reason) => panic!("{reason}"),
@@ -96,7 +92,7 @@ async fn killed_at_any_point_it_ends_as_if_never_killed() {
 }
 
 fn steps() -> RunOnce {
-    once(Dedupe::leased(MemoryStore::new()).rerun_abandoned())
+    once(Dedupe::leased(MemoryStore::new()))
 }
 
 async fn unasked<T>() -> Result<T, BoxError> {
@@ -105,38 +101,67 @@ async fn unasked<T>() -> Result<T, BoxError> {
 
 #[tokio::test(start_paused = true)]
 async fn a_step_gets_the_sooner_of_its_own_deadline_and_the_runs() {
-    let run = Run::new(&steps(), task("trip"), SystemTime::now() - 50 * SECOND, 60 * SECOND);
+    let pass =
+        WorkflowPass::new(&steps(), task("trip"), SystemTime::now() - 50 * SECOND, 60 * SECOND);
     let left = async || Ok(Context::current().deadline().unwrap() - Instant::now());
-    assert_eq!(run.step("short", SECOND, left(), unasked()).await.unwrap(), SECOND);
-    let long: Duration = run.step("long", 30 * SECOND, left(), unasked()).await.unwrap();
+    assert_eq!(pass.step("short", SECOND, left(), unasked()).await.unwrap(), SECOND);
+    let long: Duration = pass.step("long", 30 * SECOND, left(), unasked()).await.unwrap();
     assert!((5 * SECOND..=10 * SECOND).contains(&long), "{long:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_step_in_doubt_is_reconciled_before_anything_else_even_days_later() {
     let (steps, began) = (steps(), SystemTime::now());
-    let run = Run::new(&steps, task("trip"), began, DAY);
-    assert_eq!(run.step("flight", SECOND, async { Ok(1) }, unasked()).await.unwrap(), 1);
+    let pass = WorkflowPass::new(&steps, task("trip"), began, DAY);
+    assert_eq!(pass.step("flight", SECOND, async { Ok(1) }, unasked()).await.unwrap(), 1);
     for name in ["hotel", "car"] {
-        let hung = run.step::<u32>(name, SECOND, pending(), unasked()).await;
+        let hung = pass.step::<u32>(name, SECOND, pending(), unasked()).await;
         assert!(matches!(hung, Err(Reason::Unknown(_))));
     }
     sleep(3 * DAY).await;
 
-    let run = Run::new(&steps, task("trip"), began - 3 * DAY, DAY);
-    assert_eq!(run.step::<u32>("flight", SECOND, unasked(), unasked()).await.unwrap(), 1);
-    let no_answer = run.step::<u32>("hotel", SECOND, unasked(), pending()).await;
+    let pass = WorkflowPass::new(&steps, task("trip"), began - 3 * DAY, DAY);
+    assert_eq!(pass.step::<u32>("flight", SECOND, unasked(), unasked()).await.unwrap(), 1);
+    let no_answer = pass.step::<u32>("hotel", SECOND, unasked(), pending()).await;
     assert!(matches!(no_answer, Err(Reason::Unknown(_))));
-    assert_eq!(run.step("hotel", SECOND, unasked(), async { Ok(Some(2)) }).await.unwrap(), 2);
-    let late = run.step("car", SECOND, async { Ok(3) }, async { Ok(None) }).await.unwrap_err();
+
+    let pass = WorkflowPass::new(&steps, task("trip"), began - 3 * DAY, DAY);
+    assert_eq!(pass.step("hotel", SECOND, unasked(), async { Ok(Some(2)) }).await.unwrap(), 2);
+    let late = pass.step("car", SECOND, async { Ok(3) }, async { Ok(None) }).await.unwrap_err();
     assert_eq!(late.to_string(), "the task failed for good: the run is out of time");
-    let undone = run.compensating().step("cancel", SECOND, async { Ok(4) }, unasked()).await;
+    let undone = pass.compensating().step("cancel", SECOND, async { Ok(4) }, unasked()).await;
     assert_eq!(undone.unwrap(), 4);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_run_older_than_its_retention_is_refused() {
-    let run = Run::new(&steps(), task("trip"), SystemTime::now() - 8 * DAY, 30 * DAY);
-    let refused = run.step("flight", SECOND, async { Ok(1) }, unasked()).await;
+    let pass = WorkflowPass::new(&steps(), task("trip"), SystemTime::now() - 8 * DAY, 30 * DAY);
+    let refused = pass.step("flight", SECOND, async { Ok(1) }, unasked()).await;
     assert!(matches!(refused, Err(Reason::Expired)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn using_a_steps_name_twice_in_one_pass_is_an_error() {
+    let (steps, paid) = (steps(), Cell::new(0));
+    for _resume in 0..2 {
+        let pass = WorkflowPass::new(&steps, task("order"), SystemTime::now(), DAY);
+        let pay = async || Ok(paid.replace(paid.get() + 1));
+        assert_eq!(pass.step("pay seller", SECOND, pay(), unasked()).await.unwrap(), 0);
+        for same_pass in [pass.clone(), pass.compensating()] {
+            let error = same_pass.step("pay seller", SECOND, pay(), unasked()).await.unwrap_err();
+            assert!(error.to_string().contains("`pay seller`"), "{error}");
+        }
+    }
+    assert_eq!(paid.get(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lookup_that_fails_for_good_leaves_its_step_in_doubt() {
+    let steps = steps();
+    for act_hangs in [true, false] {
+        let pass = WorkflowPass::new(&steps, task("trip"), SystemTime::now(), Duration::MAX);
+        let act = async { if act_hangs { pending().await } else { Ok(1) } };
+        let ended = pass.step("hotel", SECOND, act, unasked()).await;
+        assert!(matches!(ended, Err(Reason::Unknown(_))), "{ended:?}");
+    }
 }

@@ -1,4 +1,4 @@
-//! A client's memory of the operations that it has begun, which outlives the client.
+//! A client's durable log of the operations that it has begun.
 
 use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -121,7 +121,8 @@ impl Journal {
     /// Stores `key` and `payload`, calls `send`, and stores the effect that it reports. If the
     /// key is there already, this is a [`repeat`](Self::repeat).
     ///
-    /// An operation that is known not to have applied, and was not refused, leaves no entry.
+    /// An operation that is known not to have applied, and was not refused, leaves no entry. If
+    /// any write that `send` made through a stack may have applied, it stays unresolved instead.
     ///
     /// # Errors
     ///
@@ -156,8 +157,8 @@ impl Journal {
     }
 
     /// Calls `send` again, unless the window has passed, and cancels it before the window does.
-    /// Only a success or a replayed refusal settles the entry, since any other failure speaks for
-    /// this send alone.
+    /// Only a success or a replayed refusal settles the entry, since any other failure describes
+    /// only this send.
     ///
     /// # Errors
     ///
@@ -168,7 +169,7 @@ impl Journal {
         send: impl FnOnce() -> F,
     ) -> Result<Sent<R>, JournalError> {
         let asked = Instant::now();
-        self.reopen(entry, async |age| self.resend(age + asked.elapsed(), send).await).await
+        self.run_existing(entry, async |age| self.resend(age + asked.elapsed(), send).await).await
     }
 
     /// Resolves the entry, at any age, by what `ask` finds out. `Failed` and `NotSent` both close
@@ -187,7 +188,7 @@ impl Journal {
             Outcome::Failed | Outcome::NotSent => Some((Effect::RefusalReplayed, ())),
             Outcome::Unknown { .. } => None,
         };
-        Ok(self.reopen(entry, ask).await?.outcome)
+        Ok(self.run_existing(entry, ask).await?.outcome)
     }
 
     /// What the journal knows of `key`, if anything.
@@ -215,8 +216,8 @@ impl Journal {
         timeout(left, sending).await.ok()
     }
 
-    /// An entry that has gone since it was listed is not begun afresh.
-    async fn reopen<R, F: Future<Output = Option<(Effect, R)>>>(
+    /// Runs `work` on an existing entry. One that has been removed since it was listed is not sent.
+    async fn run_existing<R, F: Future<Output = Option<(Effect, R)>>>(
         &self,
         entry: &Entry,
         work: impl FnOnce(Duration) -> F,
@@ -249,16 +250,20 @@ impl Journal {
         let unknown = || outcome_of(State::Running, key);
         let work = async |operation: Operation| {
             let earlier = operation.abandoned().map(|record| record.age);
+            let calls = Context::current();
             // The engine would record a panic, and the entry would no longer be listed.
-            let done = AssertUnwindSafe(work(earlier)).catch_unwind().await.ok().flatten();
-            let (effect, response) = done.unzip();
-            let (ending, outcome) = match (effect, earlier) {
+            let done =
+                AssertUnwindSafe(calls.scope(async { work(earlier).await })).catch_unwind().await;
+            let (effect, response) = done.ok().flatten().unzip();
+            // The effect describes the closure's last call, and not one that it made before.
+            let in_doubt = earlier.is_some() || calls.may_have_applied();
+            let (ending, outcome) = match (effect, in_doubt) {
                 (Some(Effect::Succeeded), _) => (Ending::Success, Outcome::Succeeded),
-                (Some(Effect::RefusalReplayed), _) | (Some(Effect::Refused), None) => {
+                (Some(Effect::RefusalReplayed), _) | (Some(Effect::Refused), false) => {
                     (Ending::Refusal, Outcome::Failed)
                 }
-                (Some(Effect::NotApplied), None) => (Ending::NotApplied, Outcome::Failed),
-                (Some(Effect::NotSent), None) => (Ending::NotApplied, Outcome::NotSent),
+                (Some(Effect::NotApplied), false) => (Ending::NotApplied, Outcome::Failed),
+                (Some(Effect::NotSent), false) => (Ending::NotApplied, Outcome::NotSent),
                 _ => (Ending::Unknown, unknown()),
             };
             Finished { ending, data: Bytes::new(), value: Sent { outcome, response } }

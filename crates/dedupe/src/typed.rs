@@ -36,9 +36,9 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Bytes, Unreadable> {
     }
 }
 
-/// For what has already happened, and must be recorded with its value or without.
-pub(crate) fn encode_or_omit(value: &impl Serialize) -> Bytes {
-    encode(value).unwrap_or_else(|problem| {
+/// What has already happened must be recorded, even if its value cannot be.
+pub(crate) fn or_omitted(encoded: Result<Bytes, Unreadable>) -> Bytes {
+    encoded.unwrap_or_else(|problem| {
         tracing::warn!(%problem, "a result is recorded without its value");
         Bytes::from_static(&[VERSION])
     })

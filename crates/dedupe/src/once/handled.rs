@@ -1,6 +1,6 @@
-//! How work says that it failed, and what its caller is told to do.
+//! What became of a task, and what its caller should do.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use tower_steady_core::BoxError;
 
@@ -12,7 +12,8 @@ use crate::{StoreError, Unreadable};
 pub enum Handled<T> {
     /// It is done, and its effect is durable.
     Acknowledge {
-        /// What the work returned. A record that no longer fits `T` is still a message done.
+        /// What the work returned, read back from its record, so that every delivery gets the same.
+        /// The message is done even if that cannot be read.
         result: Result<T, Unreadable>,
         /// Whether it had been done before.
         replayed: bool,
@@ -58,7 +59,13 @@ pub enum Reason {
     /// The work failed, and was rolled back or said that it had no effect.
     #[error("the work failed, and may be run again: {0}")]
     NotApplied(BoxError),
-    /// The work [refused](Failure::permanent) it, now or before, in these words.
+    /// The work failed and was rolled back, but a keyed call that it made may have taken effect.
+    /// Another run sends that call with the same key.
+    #[error(
+        "the work failed after a call that may have taken effect, and should be run again: {0}"
+    )]
+    Incomplete(BoxError),
+    /// The work [refused](super::Failure::permanent) it, now or before, in these words.
     #[error("the task failed for good: {0}")]
     Permanent(String),
     /// The work failed or crashed, now or before, and may have taken effect.
@@ -73,43 +80,11 @@ pub enum Reason {
     /// The layer could not tell which task the message is.
     #[error("the message names no task: {0}")]
     Unidentified(BoxError),
+    /// One [pass](super::WorkflowPass) of a workflow used this step's name twice, and the second
+    /// step did not run.
+    #[error("the step name `{0}` was used twice in one pass; give each step a name of its own")]
+    DuplicateStep(String),
     /// It is done, but its result cannot be read.
     #[error("the task is done, but {0}")]
     Unreadable(Unreadable),
-}
-
-/// An error with which work says more than that it failed. Return it unwrapped.
-///
-/// Any other error may have come after an effect. If the work took its transaction, that is rolled
-/// back and the message redelivered. Otherwise the outcome is unknown.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    /// See [`permanent`](Self::permanent).
-    #[error("{0}")]
-    Permanent(String),
-    /// See [`not_applied`](Self::not_applied).
-    #[error("{0}")]
-    NotApplied(BoxError),
-}
-
-impl Failure {
-    /// It had no effect, and never will succeed. Its writes are undone and `reason` is stored, so
-    /// keep secrets out of it.
-    pub fn permanent(reason: impl fmt::Display) -> Self {
-        Self::Permanent(reason.to_string())
-    }
-
-    /// It had no effect, and may succeed later.
-    pub fn not_applied(cause: impl Into<BoxError>) -> Self {
-        Self::NotApplied(cause.into())
-    }
-}
-
-impl From<Failure> for Reason {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Permanent(reason) => Self::Permanent(reason),
-            Failure::NotApplied(cause) => Self::NotApplied(cause),
-        }
-    }
 }

@@ -86,13 +86,12 @@ where
 
     fn call(&mut self, message: M) -> Self::Future {
         let (once, task) = (self.layer.once.clone(), (self.layer.identify)(&message));
-        let spare = self.inner.clone();
-        let mut ready = mem::replace(&mut self.inner, spare);
-        let work =
-            async move |operation| ready.call((message, operation)).await.map_err(Into::into);
+        let clone = self.inner.clone();
+        let mut ready = mem::replace(&mut self.inner, clone);
+        let work = move |operation| ready.call((message, operation));
         let handling = Context::detached().scope(async move {
             match task {
-                Ok(task) => once.run(&task, work).await,
+                Ok(task) => once.try_run(&task, work).await,
                 Err(error) => Handled::SetAside(Reason::Unidentified(error)),
             }
         });

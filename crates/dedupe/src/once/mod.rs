@@ -21,9 +21,11 @@
 //! # Ok(()) }
 //! ```
 
+mod failure;
 mod handled;
 mod layer;
 mod task;
+mod workflow;
 
 use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -31,16 +33,21 @@ use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
-use tower_steady_core::{BoxError, ConfigError, layer::Deadline};
+use tower_steady_core::{
+    BoxError, ConfigError,
+    layer::{Below, Deadline},
+};
 
 pub use self::{
-    handled::{Failure, Handled, Reason},
+    failure::Failure,
+    handled::{Handled, Reason},
     layer::{RunOnceLayer, RunOnceService},
     task::Task,
+    workflow::WorkflowPass,
 };
 use crate::{
     Answer, Dedupe, Ending, Finished, Intent, Listing, Operation, Ran, RecordId, State, StoreError,
-    typed,
+    Unreadable, typed,
 };
 
 /// Runs each [`Task`] of one consumer, workflow or schedule once. See the [module](self).
@@ -74,7 +81,7 @@ impl<C: Send + 'static> RunOnce<C> {
         Self { delay, ..self }
     }
 
-    /// Runs `work`, unless `task` is done, running, or in doubt. An error that is a [`Failure`]
+    /// Runs `work`, unless `task` is done, running, or in doubt. An error that holds a [`Failure`]
     /// says that nothing was applied.
     ///
     /// The work may borrow. It inherits the deadline in scope, and the calls that it makes get
@@ -84,15 +91,33 @@ impl<C: Send + 'static> RunOnce<C> {
         F: Future<Output = Result<T, BoxError>>,
         T: Serialize + DeserializeOwned,
     {
+        self.try_run(task, work).await
+    }
+
+    /// As [`run`](Self::run), for work with its own type of error, such as `anyhow::Error`.
+    pub async fn try_run<T, E, F>(
+        &self,
+        task: &Task,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Handled<T>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError>,
+        T: Serialize + DeserializeOwned,
+    {
         let intent = Intent::new(self.id(task), task.fingerprint, self.retention);
         let intent = task.issued.into_iter().fold(intent, Intent::issued_at);
-        let work = |operation| attempt(|| work(operation)).map(finish);
-        let reason = match conclude(self.dedupe.run_attached(intent, work).await) {
+        let work = |operation| run_work(|| work(operation)).map(to_record);
+        let reason = match acknowledge(self.dedupe.run_attached(intent, work).await) {
             Ok(done) => return done,
             Err(reason) => reason,
         };
         match reason {
-            Reason::NotApplied(_) | Reason::Store(_) | Reason::InProgress | Reason::Overloaded => {
+            Reason::NotApplied(_)
+            | Reason::Incomplete(_)
+            | Reason::Store(_)
+            | Reason::InProgress
+            | Reason::Overloaded => {
                 let jitter = (self.delay / 2).mul_f64(rand::random());
                 Handled::Redeliver { after: self.delay.saturating_add(jitter), reason }
             }
@@ -126,7 +151,7 @@ impl<C: Send + 'static> RunOnce<C> {
         task: &Task,
         found: Result<T, Failure>,
     ) -> Result<bool, StoreError> {
-        let Finished { ending, data, .. } = finish(found.map_err(Reason::from));
+        let Finished { ending, data, .. } = to_record(found.map_err(Reason::from));
         self.dedupe.resolve(&self.id(task), ending, data, self.retention).await
     }
 
@@ -135,26 +160,35 @@ impl<C: Send + 'static> RunOnce<C> {
     }
 }
 
-const UNKEYED_WRITE: &str = "the work failed after a call that another run would apply again";
-
 /// A panic is taken for an error, so that its task is listed and reconciled like any other.
-async fn attempt<T, F>(start: impl FnOnce() -> F) -> Result<T, Reason>
+async fn run_work<T, E, F>(start: impl FnOnce() -> F) -> Result<T, Reason>
 where
-    F: Future<Output = Result<T, BoxError>>,
+    F: Future<Output = Result<T, E>>,
+    E: Into<BoxError>,
 {
     if let Some(deadline) = Deadline::inherited().filter(|due| due.at <= Instant::now().into()) {
         return Err(Reason::NotApplied(deadline.timed_out().into()));
     }
-    let returned = AssertUnwindSafe(async { start().await }).catch_unwind().await;
-    returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(|error| {
-        error.downcast::<Failure>().map_or_else(Reason::Unknown, |failure| (*failure).into())
-    })
+    let returned =
+        AssertUnwindSafe(async { start().await.map_err(Into::into) }).catch_unwind().await;
+    match returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(failure::classify) {
+        Err(Reason::Permanent(reason)) if !Below::current().is_repeatable() => {
+            Err(Reason::Unknown(format!("the work failed after an unkeyed write: {reason}").into()))
+        }
+        result => result,
+    }
 }
 
-fn finish<T: Serialize>(value: Result<T, Reason>) -> Finished<Result<T, Reason>> {
+/// A success's value as it is stored, or why it is not.
+type Stored = Result<Bytes, Unreadable>;
+
+fn to_record<T: Serialize>(result: Result<T, Reason>) -> Finished<Result<Stored, Reason>> {
+    let value = result.map(|value| typed::encode(&value));
     let (ending, data) = match &value {
-        Ok(value) => (Ending::Success, typed::encode_or_omit(value)),
-        Err(Reason::Permanent(reason)) => (Ending::Refusal, typed::encode_or_omit(reason)),
+        Ok(stored) => (Ending::Success, typed::or_omitted(stored.clone())),
+        Err(Reason::Permanent(reason)) => {
+            (Ending::Refusal, typed::or_omitted(typed::encode(reason)))
+        }
         Err(Reason::NotApplied(_)) => (Ending::NotApplied, Bytes::new()),
         Err(_) => (Ending::Unknown, Bytes::new()),
     };
@@ -162,10 +196,13 @@ fn finish<T: Serialize>(value: Result<T, Reason>) -> Finished<Result<T, Reason>>
 }
 
 /// The acknowledgement, or why there can be none.
-fn conclude<T: DeserializeOwned>(answer: Answer<Result<T, Reason>>) -> Result<Handled<T>, Reason> {
+fn acknowledge<T: DeserializeOwned>(
+    answer: Answer<Result<Stored, Reason>>,
+) -> Result<Handled<T>, Reason> {
     Err(match answer {
-        Answer::Ran(Ran { value: Ok(value), .. }) => {
-            return Ok(Handled::Acknowledge { result: Ok(value), replayed: false });
+        Answer::Ran(Ran { value: Ok(stored), .. }) => {
+            let result = stored.and_then(|data| typed::decode(&data));
+            return Ok(Handled::Acknowledge { result, replayed: false });
         }
         Answer::Replayed(record) if record.state == State::Succeeded => {
             let result = typed::decode(&record.data);
@@ -174,14 +211,19 @@ fn conclude<T: DeserializeOwned>(answer: Answer<Result<T, Reason>>) -> Result<Ha
         Answer::Replayed(record) if record.state == State::Refused => {
             Reason::Permanent(typed::decode(&record.data).unwrap_or_else(|lost| lost.to_string()))
         }
-        Answer::Ran(Ran { value: Err(Reason::Unknown(cause)), key_is_free: true, .. }) => {
-            Reason::NotApplied(cause)
-        }
+        Answer::Ran(Ran {
+            value: Err(Reason::Unknown(cause) | Reason::NotApplied(cause)),
+            key_is_free: true,
+            may_have_applied,
+            ..
+        }) => to_run_again(cause, may_have_applied),
         Answer::Ran(Ran { value: Err(Reason::NotApplied(_)), ending: Ending::Unknown, .. }) => {
-            Reason::Unknown(UNKEYED_WRITE.into())
+            Reason::Unknown("an earlier run, or a call that this one made, may have applied".into())
         }
         Answer::Ran(Ran { value: Err(reason), .. }) => reason,
-        Answer::Aborted { .. } => Reason::NotApplied("it ran out of time".into()),
+        Answer::Aborted { may_have_applied } => {
+            to_run_again("it ran out of time".into(), may_have_applied)
+        }
         Answer::Replayed(_) | Answer::Unknown => {
             Reason::Unknown("a run failed, crashed or ran out of time".into())
         }
@@ -191,6 +233,10 @@ fn conclude<T: DeserializeOwned>(answer: Answer<Result<T, Reason>>) -> Result<Ha
         Answer::Mismatch => Reason::Mismatch,
         Answer::Expired => Reason::Expired,
     })
+}
+
+fn to_run_again(cause: BoxError, may_have_applied: bool) -> Reason {
+    if may_have_applied { Reason::Incomplete(cause) } else { Reason::NotApplied(cause) }
 }
 
 impl<C> Clone for RunOnce<C> {

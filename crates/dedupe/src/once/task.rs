@@ -46,7 +46,8 @@ impl Task {
     }
 
     /// The part of this task called `name`, which runs once by itself. It has the same scope,
-    /// payload and time of issue.
+    /// payload and time of issue. The same name always means the same step; a
+    /// [`WorkflowPass`](super::WorkflowPass) catches one that is used twice by mistake.
     pub fn step(&self, name: &str) -> Self {
         Self { key: self.key.child(name), ..self.clone() }
     }

@@ -1,0 +1,92 @@
+//! How work says that its failure had no effect.
+
+use std::{error::Error as StdError, fmt, iter};
+
+use tower_steady_core::{BoxError, Error};
+
+use super::Reason;
+
+/// An error by which work declares that it had no effect. It counts anywhere in an error's chain
+/// of sources, as under `anyhow`'s context.
+///
+/// Any other error may have come after an effect. If the work took its transaction, that is rolled
+/// back and the message redelivered. Otherwise the outcome is unknown.
+#[derive(Debug)]
+pub enum Failure {
+    /// See [`permanent`](Self::permanent).
+    Permanent(String),
+    /// See [`not_applied`](Self::not_applied).
+    NotApplied(BoxError),
+}
+
+impl Failure {
+    /// The task had no effect, in this run or an [abandoned](crate::Operation::abandoned) one, and
+    /// never will succeed. Its writes are undone and `reason` is stored, so keep secrets out of it.
+    pub fn permanent(reason: impl fmt::Display) -> Self {
+        Self::Permanent(reason.to_string())
+    }
+
+    /// This run had no effect, and another may succeed.
+    pub fn not_applied(cause: impl Into<BoxError>) -> Self {
+        Self::NotApplied(cause.into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Permanent(reason) => reason.fmt(f),
+            Self::NotApplied(cause) => cause.fmt(f),
+        }
+    }
+}
+
+impl StdError for Failure {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(match self {
+            Self::Permanent(_) => &FailureKind::Permanent,
+            Self::NotApplied(_) => &FailureKind::NotApplied,
+        })
+    }
+}
+
+/// The source of a [`Failure`]. `anyhow`, `io::Error` and `#[error(transparent)]` hide the type of
+/// the error that they wrap, but pass on its text and its source.
+#[derive(Debug, thiserror::Error)]
+enum FailureKind {
+    #[error("the task had no effect, and never will succeed")]
+    Permanent,
+    #[error("the task had no effect, and may be run again")]
+    NotApplied,
+}
+
+impl From<Failure> for Reason {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Permanent(reason) => Self::Permanent(reason),
+            Failure::NotApplied(cause) => Self::NotApplied(cause),
+        }
+    }
+}
+
+/// What an error from the work means.
+pub(super) fn classify(error: BoxError) -> Reason {
+    let first: &(dyn StdError + 'static) = &*error;
+    let declared = iter::successors(Some(first), |error| (*error).source())
+        .take_while(|error| !hides_earlier_attempts(*error))
+        .find_map(|error| Some((error, error.source()?.downcast_ref::<FailureKind>()?)));
+    match declared {
+        Some((failure, FailureKind::Permanent)) => Reason::Permanent(failure.to_string()),
+        Some((_, FailureKind::NotApplied)) => match error.downcast::<Failure>() {
+            Ok(failure) => (*failure).into(),
+            Err(wrapped) => Reason::NotApplied(wrapped),
+        },
+        None => Reason::Unknown(error),
+    }
+}
+
+/// A retried call's source is only its last attempt's error, and an earlier one may have applied.
+fn hides_earlier_attempts(error: &(dyn StdError + 'static)) -> bool {
+    let report = error.downcast_ref().map(Error::report);
+    report.is_some_and(|report| report.attempts > 1 && report.outcome.is_unknown())
+}
