@@ -6,7 +6,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{Method, StatusCode};
-use tower::{ServiceBuilder, service_fn};
+use tower::{ServiceBuilder, ServiceExt, service_fn};
 use tower_steady::{
     Outcome, OutcomeExt, ProxyLayer, Report, Scope,
     dedupe::{Dedupe, MemoryStore},
@@ -92,4 +92,17 @@ async fn a_pure_proxy_passes_not_sent_on() {
         .layer(ProxyLayer::default())
         .service(service_fn(move |request| child.send(request)));
     assert_eq!(post(Router::new().fallback_service(proxy)).await.outcome, Outcome::NotSent);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_childs_shedding_through_a_client_with_no_stack_is_not_its_parents() {
+    let shedding = Router::new().fallback(()).layer(inbound().shed_above(0));
+    assert_eq!(post(shedding.clone()).await.outcome, Outcome::NotSent);
+
+    let parent = Router::new().fallback(async move |request: axum::extract::Request| {
+        let mut received = shedding.oneshot(request).await.unwrap();
+        received.extensions_mut().clear();
+        received
+    });
+    assert!(post(parent).await.outcome.is_unknown());
 }

@@ -59,6 +59,7 @@ impl<F: Future> InboundFuture<F> {
             response.extensions_mut().insert(crate::dedupe::NotApplied);
         }
         response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
+        response.extensions_mut().insert(NotStarted);
         if problem == Problem::Overloaded {
             headers::forbid_retry(response.headers_mut());
         }
@@ -108,6 +109,7 @@ where
         if let Ok(response) = &mut result
             && is_failure(response)
         {
+            drop_foreign_outcome(response);
             speak_for_children(response, handler.below());
         }
         let is_open = running.grpc && result.as_ref().is_ok_and(awaits_handlers_status);
@@ -124,6 +126,22 @@ fn unknown_outcome<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Bu
     let mut response = problem.response(grpc, detail);
     headers::admit_doubt(response.headers_mut());
     response.map(Buffered::from_bytes)
+}
+
+/// Marks an inbound layer's own refusal, for another such layer outside it.
+#[derive(Clone, Copy)]
+struct NotStarted;
+
+/// A problem that no layer in this process made is a child's, passed on from a client with no
+/// stack. Its "not sent" does not describe the handler.
+#[cold]
+fn drop_foreign_outcome<B>(response: &mut Response<B>) {
+    let marks = response.extensions();
+    let is_own = marks.get::<NotStarted>().is_some() || marks.get::<Proxied>().is_some();
+    let fields = response.headers_mut();
+    if !is_own && Problem::of(fields).is_some() && !headers::admits_doubt(fields) {
+        fields.remove(REQUEST_OUTCOME);
+    }
 }
 
 /// Whether a gRPC status is still to come from a handler. A proxy and a replay mark their own.
