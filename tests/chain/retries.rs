@@ -128,7 +128,7 @@ async fn retries_of_refused_streams_are_charged() {
     use tower_steady_test::{Fault, Proxy};
 
     let server = Proxy::to_service(Router::new(), [Fault::Refuse, Fault::Refuse]);
-    let stack = policy("full").build().unwrap();
+    let stack = policy("full").honours_refused_stream().build().unwrap();
     let client = stack.layer(Client::builder(TokioExecutor::new()).http2_only(true).build_http());
     client.send(http::Request::post(server.url("/")).body(String::new()).unwrap()).await.unwrap();
     assert_eq!((server.seen().len(), stack.budget().snapshot().retries), (3, 2));

@@ -22,6 +22,7 @@ pub(crate) type Client = BoxCloneSyncService<Request<Body>, Response<Body>, Erro
 #[derive(Clone, Copy)]
 pub(crate) struct Via {
     pub(crate) adapter: fn(Stack, bool) -> Client,
+    pub(crate) is_reqwest: bool,
     pub(crate) http2: bool,
 }
 
@@ -105,7 +106,9 @@ macro_rules! on_sockets {
             $(#[tokio::test]
             async fn $version() {
                 let http2 = stringify!($version) == "http2";
-                let via = $crate::adapters::Via { adapter: $crate::adapters::$adapter, http2 };
+                let is_reqwest = stringify!($adapter) != "hyper";
+                let adapter = $crate::adapters::$adapter;
+                let via = $crate::adapters::Via { adapter, is_reqwest, http2 };
                 let test = tokio::time::timeout($crate::support::secs(60), super::super::$test(via));
                 test.await.expect("the test hung");
             })+

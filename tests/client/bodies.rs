@@ -102,7 +102,7 @@ async fn a_multipart_body_keeps_its_boundary(via: Via) {
 }
 
 async fn a_body_unread_by_a_refused_stream_is_sent_once(via: Via) {
-    let scene = via.scene(plain(), [Fault::Refuse]);
+    let scene = via.scene(plain().honours_refused_stream(), [Fault::Refuse]);
     let late = drip(1, millis(200)).map(|_| "abc");
     assert_eq!(ended(&scene.send(post(), streamed(late)).await), "201 succeeded, sent 2");
     assert_eq!(scene.applied(), ["abc"]);

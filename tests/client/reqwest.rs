@@ -102,7 +102,9 @@ async fn the_clients_own_timeout_is_an_attempt_timeout() {
 
 #[tokio::test]
 async fn redirects_are_followed_as_reqwest_follows_them() {
-    for (status, length, next) in [(303, 5, "GET"), (307, 5, "POST"), (308, 1 << 20, "PUT")] {
+    for (status, length, next) in
+        [(303, 5, "GET"), (307, 1 << 20, "POST"), (308, 1 << 20, "PUT"), (302, 1 << 20, "PUT")]
+    {
         let target = server([]);
         // This origin reads the whole upload before it answers.
         let moved = reply(status, &[("location", &target.url("/next"))]);
@@ -113,6 +115,7 @@ async fn redirects_are_followed_as_reqwest_follows_them() {
         let response = request.body(vec![7; length]).send().await.unwrap();
         assert_eq!(told(response.report()), ("succeeded", 1));
         assert_eq!(response.url().as_str(), target.url("/next"));
+        assert_eq!(requests(&origin).len(), 1);
         assert_eq!(requests(&target), [format!("{next} /next")]);
         let arrived = target.seen().remove(0);
         assert_eq!(arrived.request.body().len(), if next == "GET" { 0 } else { length });
@@ -131,7 +134,8 @@ async fn a_post_that_a_redirect_may_have_dropped_is_unknown_and_is_sent_once() {
     for (status, body, seen) in [
         (301, "ab".into(), &["POST /charges", "GET /charges/"][..]),
         (301, stream(), &["POST /charges", "GET /charges/"]),
-        (307, vec![7; 1 << 20].into(), &["POST /charges"]),
+        (302, "ab".into(), &["POST /charges", "GET /charges/"]),
+        (307, stream(), &["POST /charges"]),
     ] {
         let origin = server([Fault::ReplaceReply(reply(status, &[("location", "/charges/")]))]);
         let result = client(plain()).post(origin.url("/charges")).body(body).send().await;
@@ -213,6 +217,11 @@ async fn middleware_on_any_other_client_claims_only_what_it_can_prove() {
         let result = client(plain().refuses_before_work()).post(origin.url("/")).send().await;
         assert_eq!(told(result.report()), ("unknown", 1));
     }
+    for (fault, outcome) in [(redirect(301, "/moved"), "unknown"), (Fault::Pass, "succeeded")] {
+        let origin = server([fault]);
+        let result = client(plain()).post(origin.url("/a b?c=d#e")).send().await;
+        assert_eq!(told(result.report()), (outcome, 1));
+    }
     assert_eq!(told(client(plain()).get(closed.url("/")).send().await.report()), ("failed", 3));
 
     let (origin, key) = (server(repeat(Fault::DropReply)), IdempotencyKey::derive("charge", "17"));
@@ -224,6 +233,7 @@ async fn middleware_on_any_other_client_claims_only_what_it_can_prove() {
 
 #[tokio::test]
 async fn later_middleware_runs_for_each_attempt_and_keeps_its_extensions() {
+    static LARGE: [u8; 1 << 20] = [0; _];
     struct Signer(Arc<Mutex<Vec<u32>>>);
     #[async_trait::async_trait]
     impl reqwest_middleware::Middleware for Signer {
@@ -236,7 +246,7 @@ async fn later_middleware_runs_for_each_attempt_and_keeps_its_extensions() {
             let nonce = extensions.get_or_insert(0_u32);
             *nonce += 1;
             self.0.lock().unwrap().push(*nonce);
-            assert_eq!(request.body().and_then(reqwest::Body::as_bytes), Some(&b"hello"[..]));
+            assert_eq!(request.body().and_then(reqwest::Body::as_bytes), Some(&LARGE[..]));
             request.headers_mut().append("authorization", (*nonce).into());
             next.run(request, extensions).await
         }
@@ -246,7 +256,7 @@ async fn later_middleware_runs_for_each_attempt_and_keeps_its_extensions() {
         .with(plain().build().unwrap().reqwest_middleware())
         .with(Signer(Arc::clone(&nonces)))
         .build();
-    let result = client.put(origin.url("/")).body("hello").send().await;
+    let result = client.put(origin.url("/")).body(&LARGE[..]).send().await;
     assert_eq!(told(result.report()), ("succeeded", 3));
     assert_eq!(*nonces.lock().unwrap(), [1, 2, 3]);
     let last = origin.seen().remove(2).request;
@@ -270,4 +280,29 @@ async fn a_classifier_cannot_take_a_later_hops_error_for_proof() {
     let origin = server(repeat(redirect(303, &closed.url("/"))));
     let result = client(plain().classifier(unsent)).post(origin.url("/")).send().await;
     assert_eq!(told(result.report()), ("unknown", 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_body_in_memory_has_time_to_upload_though_its_progress_is_hidden() {
+    struct Upload(u64);
+    #[async_trait::async_trait]
+    impl reqwest_middleware::Middleware for Upload {
+        async fn handle(
+            &self,
+            _: Request,
+            _: &mut Extensions,
+            _: Next<'_>,
+        ) -> reqwest_middleware::Result<Response> {
+            tokio::time::sleep(millis(self.0 * 1000)).await;
+            Ok(http::Response::new("").into())
+        }
+    }
+    for (length, seconds, outcome) in
+        [(4 << 20, 300, "succeeded"), (4 << 20, 400, "unknown"), (5, 31, "unknown")]
+    {
+        let client = ClientBuilder::new(reqwest_builder().build().unwrap());
+        let client = client.with(plain().build().unwrap().reqwest_middleware());
+        let request = client.with(Upload(seconds)).build().put("http://shop.invalid/");
+        assert_eq!(told(request.body(vec![7; length]).send().await.report()), (outcome, 1));
+    }
 }

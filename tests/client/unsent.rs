@@ -30,7 +30,7 @@ on_sockets!([http1, http2]:
 );
 on_sockets!([http1]: a_garbled_reply_is_unknown);
 on_sockets!([http2]:
-    a_refused_stream_is_retried,
+    a_refused_stream_is_proof_only_where_that_is_declared,
     other_stream_resets_prove_nothing,
     a_stream_that_goaway_leaves_out_is_retried,
     a_stream_that_goaway_includes_proves_nothing,
@@ -109,9 +109,12 @@ async fn a_garbled_reply_is_unknown(via: Via) {
     }
 }
 
-async fn a_refused_stream_is_retried(via: Via) {
-    assert_eq!(via.story(plain(), post(), [Fault::Refuse]).await, RETRIED);
-    let story = via.story(plain(), post(), repeat(Fault::Refuse)).await;
+async fn a_refused_stream_is_proof_only_where_that_is_declared(via: Via) {
+    assert_eq!(via.story(plain(), post(), [Fault::Refuse]).await, IN_DOUBT);
+    assert_eq!(via.story(deduping(), post(), [Fault::Refuse]).await, RETRIED);
+    let declared = || plain().honours_refused_stream();
+    assert_eq!(via.story(declared(), post(), [Fault::Refuse]).await, RETRIED);
+    let story = via.story(declared(), post(), repeat(Fault::Refuse)).await;
     assert_eq!(story, "error not-sent, sent 3, stop attempts, applied 0");
 }
 
@@ -148,8 +151,17 @@ async fn a_stream_that_goaway_leaves_out_is_retried(via: Via) {
         stream.write_all(&GOAWAY_AFTER_NO_STREAM).await.unwrap();
         _ = stream.read_to_end(&mut Vec::new()).await;
     };
-    let scene = via.scene(plain().backoff(waits_of(millis(50))), []);
-    assert_eq!(scene.first_connection(turn_away).await.story(post()).await, RETRIED);
+    let story = async |body| {
+        let scene = via.scene(plain().backoff(waits_of(millis(50))), []);
+        let scene = scene.first_connection(turn_away).await;
+        scene.tell(&scene.send(post(), body).await)
+    };
+    assert_eq!(story(streamed(stream::iter(["a"]))).await, RETRIED);
+    // hyper gives the same error to a request whose head it sends all the same. Only a body that
+    // it began to read tells the two apart, and reqwest hides that of a body in memory.
+    for body in ["", "a"] {
+        assert_eq!(story(body.into()).await, if via.is_reqwest { IN_DOUBT } else { RETRIED });
+    }
 }
 
 async fn a_stream_that_goaway_includes_proves_nothing(via: Via) {

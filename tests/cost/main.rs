@@ -139,7 +139,7 @@ fn a_unary_grpc_call_adds_a_fixed_few_allocations() {
         Request::post("/").header("content-type", "application/grpc").body(message).unwrap()
     };
     let stack = Policy::new("ledger").deadline(SECOND).build().unwrap();
-    assert_eq!(allocations(stack.tonic(channel), request) - allocations(channel, request), 7);
+    assert_eq!(allocations(stack.tonic(channel), request) - allocations(channel, request), 8);
 }
 
 #[test]

@@ -82,7 +82,8 @@ async fn the_outcome_speaks_for_every_attempt_and_not_for_the_last() {
 #[tokio::test]
 async fn a_grpc_failure_after_the_head_has_its_outcome_in_the_trailers() {
     let refusing = Router::new().fallback(async |uri: Uri| {
-        let body = Body::from("message").with_trailers(async move {
+        let data = if uri.path() == "/a.B/Put" { "" } else { "message" };
+        let body = Body::from(data).with_trailers(async move {
             if uri.path() == "/a.B/Stall" {
                 pending::<()>().await;
             }
@@ -99,6 +100,7 @@ async fn a_grpc_failure_after_the_head_has_its_outcome_in_the_trailers() {
     for (path, fault, expected) in [
         ("/a.B/Put", Fault::Pass, ["9", "failed"]),
         ("/a.B/Put", Fault::DropReply, ["9", "unknown"]),
+        ("/a.B/Post", Fault::Pass, ["9", "unknown"]),
         ("/a.B/Post", Fault::CutBody, ["14", "unknown"]),
         ("/a.B/Stall", Fault::Pass, ["4", "unknown"]),
     ] {

@@ -127,6 +127,7 @@ fn each_field_sets_the_policy_that_its_method_would() {
         "collect_up_to": "1 KiB",
         "route": { "/a.B/C": { "keyed": true, "collect_up_to": 0, "retryable_codes": [8, "UNAVAILABLE", "NotFound"] } },
         "internal": true, "honours_preconditions": true, "refuses_before_work": true,
+        "honours_refused_stream": true, "quote_keys": true,
     }))
     .unwrap();
     let secs = Duration::from_secs;
@@ -150,6 +151,8 @@ fn each_field_sets_the_policy_that_its_method_would() {
         .route(route)
         .internal()
         .honours_preconditions()
+        .honours_refused_stream()
+        .quote_keys()
         .refuses_before_work();
     for (read, built) in iter::zip(
         [dependency, Dependency::default()],

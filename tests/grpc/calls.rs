@@ -35,7 +35,7 @@ async fn only_unavailable_is_transient_and_only_a_refusal_is_a_failure() {
         let (write, read) = (client.call(PUT).await, client.call(GET).await);
         let (attempts, stop) =
             if number == 14 { (3, Stop::Attempts) } else { (1, Stop::NotRetryable) };
-        let doubtful = [1, 2, 4, 13, 14, 15].contains(&number);
+        let doubtful = [1, 2, 4, 8, 11, 13, 14, 15].contains(&number);
         let outcome = if doubtful { UNKNOWN } else { Outcome::Failed };
         assert_eq!(summary(&write), (outcome, attempts, Some(stop)), "{code:?}");
         assert_eq!(summary(&read), (Outcome::Failed, attempts, Some(stop)), "{code:?}");
@@ -111,10 +111,10 @@ async fn a_refused_connection_is_not_sent_and_is_retried_for_any_method() {
 }
 
 #[tokio::test]
-async fn a_refused_stream_is_retried_and_a_reset_one_is_not() {
+async fn a_refused_stream_is_retried_if_declared_and_a_reset_one_is_not() {
     let script = Script::new([]);
     let proxy = Proxy::to_service(script.routes(), [Fault::Refuse, Fault::Pass, Fault::DropReply]);
-    let client = Client::new(policy(), proxy.address());
+    let client = Client::new(policy().honours_refused_stream(), proxy.address());
     assert_eq!(summary(&client.call(SEND).await), (Outcome::Succeeded, 2, None));
     let reset = client.call(SEND).await.unwrap_err();
     assert_eq!(summary(&reset), (UNKNOWN, 1, Some(Stop::UnsafeToRepeat)));

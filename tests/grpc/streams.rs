@@ -87,7 +87,38 @@ async fn a_reply_too_large_to_send_is_no_refusal() {
         for policy in [policy(), policy().collect_up_to(1000)] {
             let client = Script::new([fail_after(0, code), fail(code)]).client(policy);
             assert_eq!(client.call(SEND).await.outcome(), UNKNOWN);
-            assert_eq!(client.call(SEND).await.outcome(), Outcome::Failed);
+            assert_eq!(client.call(SEND).await.outcome(), UNKNOWN);
         }
     }
+}
+
+#[tokio::test]
+async fn a_refusal_in_mid_stream_does_not_undo_the_earlier_messages() {
+    for policy in [policy(), policy().collect_up_to(1000)] {
+        for (sent, step, outcome) in [
+            (1, fail(Code::InvalidArgument), Outcome::Failed),
+            (3, fail(Code::InvalidArgument), UNKNOWN),
+            (3, fail_after(0, Code::InvalidArgument), UNKNOWN),
+            (1, fail_after(2, Code::InvalidArgument), UNKNOWN),
+        ] {
+            let client = Script::new([step]).client(policy.clone());
+            let request = Request::new(stream::iter(vec![String::from("line"); sent]));
+            let status = match client.streaming(SEND, request).await {
+                Ok(reply) => {
+                    reply.into_inner().filter_map(async |item| item.err()).boxed().next().await
+                }
+                Err(status) => Some(status),
+            };
+            assert_eq!(status.unwrap().outcome(), outcome, "{sent} sent");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_abort_under_a_used_key_may_mean_that_its_first_call_still_runs() {
+    let mut request = Request::new(String::new());
+    request.metadata_mut().insert("idempotency-key", "k".parse().unwrap());
+    let client = Script::new([fail(Code::Aborted), fail(Code::Aborted)]).client(policy());
+    assert_eq!(client.call(POST).await.outcome(), Outcome::Failed);
+    assert_eq!(summary(&client.unary(POST, request).await), (Outcome::Succeeded, 2, None));
 }

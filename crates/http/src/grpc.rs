@@ -1,5 +1,6 @@
 //! Reading a gRPC status from a response's headers or trailers.
 
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
 use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
@@ -10,6 +11,7 @@ pub(crate) const CANCELLED: u8 = 1;
 pub(crate) const UNKNOWN: u8 = 2;
 pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
 pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
+pub(crate) const ABORTED: u8 = 10;
 pub(crate) const OUT_OF_RANGE: u8 = 11;
 pub(crate) const UNAVAILABLE: u8 = 14;
 
@@ -45,4 +47,31 @@ pub fn code_for(status: StatusCode) -> u8 {
 #[inline]
 pub fn is_open(status: StatusCode, head: &HeaderMap) -> bool {
     status == StatusCode::OK && !headers::has(head, &GRPC_STATUS)
+}
+
+/// A message starts with a byte of flags and four of length.
+const PREFIX: usize = 5;
+
+/// Whether a body that starts with `chunks` has not yet gone past its first message.
+pub(crate) fn is_within_one_message(chunks: &[Bytes]) -> bool {
+    let prefix = chunks.iter().flatten().take(PREFIX).skip(1);
+    let length = prefix.fold(0_usize, |length, &byte| length << 8 | usize::from(byte));
+    chunks.iter().map(Bytes::len).sum::<usize>().saturating_sub(PREFIX) <= length
+}
+
+/// Whether a binary gRPC-Web body ends in trailers that say `OK`.
+pub(crate) fn web_body_is_ok(mut body: &[u8]) -> bool {
+    const TRAILERS: u8 = 0x80;
+    while let Some((&[flags, length @ ..], rest)) = body.split_first_chunk::<PREFIX>()
+        && let Some((frame, rest)) = rest.split_at_checked(u32::from_be_bytes(length) as usize)
+    {
+        if flags == TRAILERS {
+            let lines = str::from_utf8(frame).unwrap_or_default().lines();
+            return lines.filter_map(|line| line.split_once(':')).any(|(name, value)| {
+                name.eq_ignore_ascii_case(GRPC_STATUS.as_str()) && value.trim() == "0"
+            });
+        }
+        body = rest;
+    }
+    false
 }

@@ -12,7 +12,7 @@ pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key
 pub const REQUEST_TIMEOUT_MS: HeaderName = HeaderName::from_static("request-timeout-ms");
 /// Request: how many attempts came before this one.
 pub const RETRY_ATTEMPT: HeaderName = HeaderName::from_static("retry-attempt");
-/// Response: `false` forbids a retry.
+/// Response: `false` forbids a retry, and `true` says that the failure is transient.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("should-retry");
 /// Response: `not-sent`, `failed` or `unknown`.
 pub const REQUEST_OUTCOME: HeaderName = HeaderName::from_static("request-outcome");
@@ -88,8 +88,13 @@ fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
 /// marked sensitive, so `Debug` hides it.
 #[inline]
 pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
+    write_key(key, false)
+}
+
+#[inline]
+pub(crate) fn write_key(key: &IdempotencyKey, quoted: bool) -> HeaderValue {
     let bytes = key.as_bytes();
-    let value = if bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
+    let value = if quoted || bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
         let string = sfv::StringRef::from_str(key.as_str()).expect("keys are printable ASCII");
         sfv::ItemSerializer::new(string).finish().try_into()
     } else {
@@ -110,6 +115,11 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
 pub(crate) fn is_grpc_type(content_type: &HeaderValue) -> bool {
     let subtype = content_type.as_bytes().strip_prefix(b"application/grpc");
     subtype.is_some_and(|subtype| matches!(subtype.first(), None | Some(b'+' | b';')))
+}
+
+/// Whether these are the headers of a gRPC-Web request or response.
+pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
+    text(headers, CONTENT_TYPE).is_some_and(|media| media.starts_with("application/grpc-web"))
 }
 
 /// Tells every client that we know of not to retry this response.

@@ -19,7 +19,7 @@ pub enum Fault {
     DeliverTwice,
     /// The exchange breaks before delivery, which the caller cannot tell from `DropReply`.
     Reset,
-    /// The request is turned away unread, with proof: `REFUSED_STREAM` over HTTP/2. HTTP/1.1 can
+    /// The request is turned away unread, with `REFUSED_STREAM` over HTTP/2. HTTP/1.1 can
     /// refuse only connections ([`Proxy::go_down`](crate::Proxy::go_down)), so there it breaks
     /// like `Reset`.
     Refuse,

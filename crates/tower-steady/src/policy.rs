@@ -98,6 +98,13 @@ impl Policy {
         self
     }
 
+    /// Sends keys in quotes, as the IETF draft asks. Most servers expect them bare. A key header
+    /// that the caller set goes as it was written.
+    pub fn quote_keys(mut self) -> Self {
+        self.rules.quote_keys = true;
+        self
+    }
+
     /// Declares that the dependency is yours. It is told each attempt's time and number, and is
     /// believed when it says that a request was not sent or failed.
     pub fn internal(mut self) -> Self {
@@ -116,6 +123,14 @@ impl Policy {
     /// any request safe to repeat after them.
     pub fn refuses_before_work(mut self) -> Self {
         self.rules.refuses_before_work = true;
+        self
+    }
+
+    /// Declares that the dependency, and any proxy in front of it, sends HTTP/2's `REFUSED_STREAM`
+    /// only before doing any work, which makes any request safe to repeat after it. HAProxy also
+    /// sends it when a backend applies a request and then closes its connection.
+    pub fn honours_refused_stream(mut self) -> Self {
+        self.rules.honours_refused_stream = true;
         self
     }
 

@@ -1,11 +1,13 @@
 //! Bodies that can be sent again, read ahead, and timed.
 
 mod buffered;
+mod probe;
 mod recording;
 mod request;
 mod timed;
 
 pub use buffered::Buffered;
+pub(crate) use probe::Progress;
 pub(crate) use recording::Quota;
 pub use request::Body;
 pub(crate) use request::SavedBody;

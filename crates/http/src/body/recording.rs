@@ -37,7 +37,7 @@ const FRAME_OVERHEAD: usize = 64;
 #[error("the request body has passed to a later attempt, or has already failed")]
 struct Unavailable;
 
-struct Tape {
+struct Shared {
     source: Body,
     state: Source,
     hint: SizeHint,
@@ -62,7 +62,7 @@ enum Source {
     Failed,
 }
 
-impl Tape {
+impl Shared {
     fn keep(&mut self, data: &Bytes) {
         if !self.whole || data.is_empty() {
             return;
@@ -92,18 +92,18 @@ impl Tape {
     }
 }
 
-impl Drop for Tape {
+impl Drop for Shared {
     fn drop(&mut self) {
         self.discard();
     }
 }
 
 /// The call's hold on a recording. Dropping it stops the recording, not the body.
-pub(super) struct Recording(Arc<Mutex<Tape>>);
+pub(super) struct Recording(Arc<Mutex<Shared>>);
 
 impl Recording {
     pub(super) fn start(source: Body, quota: Arc<Quota>) -> (Self, Reader) {
-        let tape = Arc::new(Mutex::new(Tape {
+        let shared = Arc::new(Mutex::new(Shared {
             hint: source.size_hint(),
             source,
             state: Source::Open,
@@ -117,18 +117,19 @@ impl Recording {
             newest: 0,
             waker: None,
         }));
-        (Self(tape.clone()), Reader::new(tape, 0))
+        (Self(shared.clone()), Reader::new(shared, 0))
     }
 
     /// A reader from the start, which takes the source from any earlier one.
     pub(super) fn replay(&self) -> Option<Reader> {
-        let mut tape = lock(&self.0);
-        if !tape.whole {
+        let mut shared = lock(&self.0);
+        if !shared.whole {
             return None;
         }
-        tape.newest += 1;
-        let (reader, superseded) = (Reader::new(self.0.clone(), tape.newest), tape.waker.take());
-        drop(tape);
+        shared.newest += 1;
+        let (reader, superseded) =
+            (Reader::new(self.0.clone(), shared.newest), shared.waker.take());
+        drop(shared);
         superseded.into_iter().for_each(Waker::wake);
         Some(reader)
     }
@@ -139,6 +140,11 @@ impl Recording {
 
     pub(super) fn is_complete(&self) -> bool {
         lock(&self.0).is_complete()
+    }
+
+    pub(super) fn data_is(&self, test: impl FnOnce(&[Bytes]) -> bool) -> bool {
+        let shared = lock(&self.0);
+        shared.whole && test(&shared.frames)
     }
 
     pub(super) fn has_failed(&self) -> bool {
@@ -154,7 +160,7 @@ impl Drop for Recording {
 
 /// One attempt's place in a recording.
 pub(super) struct Reader {
-    tape: Arc<Mutex<Tape>>,
+    shared: Arc<Mutex<Shared>>,
     id: u32,
     next_frame: u32,
     sent_bytes: u64,
@@ -162,53 +168,53 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    fn new(tape: Arc<Mutex<Tape>>, id: u32) -> Self {
-        Self { tape, id, next_frame: 0, sent_bytes: 0, sent_trailers: false }
+    fn new(shared: Arc<Mutex<Shared>>, id: u32) -> Self {
+        Self { shared, id, next_frame: 0, sent_bytes: 0, sent_trailers: false }
     }
 
     /// A superseded reader must never end cleanly on part of the body.
-    fn may_read(&self, tape: &Tape) -> bool {
-        tape.is_complete() || (self.id == tape.newest && tape.state != Source::Failed)
+    fn may_read(&self, shared: &Shared) -> bool {
+        shared.is_complete() || (self.id == shared.newest && shared.state != Source::Failed)
     }
 
     pub(super) fn poll_frame(
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let mut tape = lock(&self.tape);
-        if !self.may_read(&tape) {
+        let mut shared = lock(&self.shared);
+        if !self.may_read(&shared) {
             return Poll::Ready(Some(Err(Unavailable.into())));
         }
-        let frame = if let Some(data) = tape.frames.get(self.next_frame as usize) {
+        let frame = if let Some(data) = shared.frames.get(self.next_frame as usize) {
             self.next_frame += 1;
             Frame::data(data.clone())
-        } else if tape.state == Source::Ended {
-            let Some(trailers) = tape.trailers.clone().filter(|_| !self.sent_trailers) else {
+        } else if shared.state == Source::Ended {
+            let Some(trailers) = shared.trailers.clone().filter(|_| !self.sent_trailers) else {
                 return Poll::Ready(None);
             };
             Frame::trailers(trailers)
         } else {
-            let Poll::Ready(next) = Pin::new(&mut tape.source).poll_frame(cx) else {
-                tape.waker = Some(cx.waker().clone());
+            let Poll::Ready(next) = Pin::new(&mut shared.source).poll_frame(cx) else {
+                shared.waker = Some(cx.waker().clone());
                 return Poll::Pending;
             };
             match next {
                 Some(Ok(frame)) => {
-                    if frame.is_trailers() || tape.source.is_end_stream() {
-                        (tape.state, tape.trailers) =
+                    if frame.is_trailers() || shared.source.is_end_stream() {
+                        (shared.state, shared.trailers) =
                             (Source::Ended, frame.trailers_ref().cloned());
                     }
-                    frame.data_ref().into_iter().for_each(|data| tape.keep(data));
-                    self.next_frame = tape.frames.len() as u32;
+                    frame.data_ref().into_iter().for_each(|data| shared.keep(data));
+                    self.next_frame = shared.frames.len() as u32;
                     frame
                 }
                 Some(Err(error)) => {
-                    tape.state = Source::Failed;
-                    tape.discard();
+                    shared.state = Source::Failed;
+                    shared.discard();
                     return Poll::Ready(Some(Err(error)));
                 }
                 None => {
-                    tape.state = Source::Ended;
+                    shared.state = Source::Ended;
                     return Poll::Ready(None);
                 }
             }
@@ -219,15 +225,15 @@ impl Reader {
     }
 
     pub(super) fn is_end_stream(&self) -> bool {
-        let tape = lock(&self.tape);
-        self.may_read(&tape)
-            && tape.state == Source::Ended
-            && self.next_frame as usize >= tape.frames.len()
-            && (self.sent_trailers || tape.trailers.is_none())
+        let shared = lock(&self.shared);
+        self.may_read(&shared)
+            && shared.state == Source::Ended
+            && self.next_frame as usize >= shared.frames.len()
+            && (self.sent_trailers || shared.trailers.is_none())
     }
 
     pub(super) fn size_hint(&self) -> SizeHint {
-        let exact = lock(&self.tape).hint.exact();
+        let exact = lock(&self.shared).hint.exact();
         exact.map_or_else(SizeHint::new, |length| {
             SizeHint::with_exact(length.saturating_sub(self.sent_bytes))
         })

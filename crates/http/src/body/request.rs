@@ -12,7 +12,10 @@ use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use tower_steady_core::{BoxError, layer::lock};
 use tower_steady_deadline::Activity;
 
-use super::recording::{Quota, Reader, Recording};
+use super::{
+    probe::{Probe, Progress},
+    recording::{Quota, Reader, Recording},
+};
 
 /// The transport takes large frames in pieces of this size when their progress is watched.
 const PIECE: usize = 256 << 10;
@@ -29,6 +32,7 @@ const PIECE: usize = 256 << 10;
 pub struct Body {
     kind: Kind,
     watched: Option<Box<Watched>>,
+    probe: Option<Probe>,
 }
 
 struct Watched {
@@ -80,26 +84,33 @@ impl Body {
         Bytes::new().into()
     }
 
-    /// A share of the whole body, if it is in memory and its progress need not be watched.
     #[inline]
-    pub fn to_bytes(&self) -> Option<Bytes> {
-        match (&self.kind, &self.watched) {
-            (Kind::Memory(bytes), None) => Some(bytes.clone()),
-            _ => None,
-        }
+    fn of(kind: Kind) -> Self {
+        Self { kind, watched: None, probe: None }
     }
 
-    /// The whole body, on the terms of [`to_bytes`](Self::to_bytes).
+    /// A share of the whole body, if it is in memory.
+    #[inline]
+    pub fn to_bytes(&self) -> Option<Bytes> {
+        let Kind::Memory(bytes) = &self.kind else { return None };
+        self.probe.iter().for_each(Probe::measured);
+        self.is_between_frames().then(|| bytes.clone())
+    }
+
+    /// The whole body, if it is in memory.
     ///
     /// # Errors
     ///
     /// Otherwise, the body itself.
     #[inline]
     pub fn into_bytes(self) -> Result<Bytes, Self> {
-        match self {
-            Self { kind: Kind::Memory(bytes), watched: None } => Ok(bytes),
-            other => Err(other),
-        }
+        self.to_bytes().ok_or(self)
+    }
+
+    /// Where reading the body reports progress, to hold off the call's idle limit. A transport
+    /// that takes [the bytes](Self::into_bytes) instead must report it itself.
+    pub fn activity(&self) -> Option<Activity> {
+        self.watched.as_ref().map(|watched| watched.activity.clone())
     }
 
     /// Wraps `body`, without reading from a stream.
@@ -127,7 +138,7 @@ impl Body {
     }
 
     fn stream(stream: UnsyncBoxBody<Bytes, BoxError>) -> Self {
-        Self { kind: Kind::Stream(Box::new(Mutex::new(stream))), watched: None }
+        Self::of(Kind::Stream(Box::new(Mutex::new(stream))))
     }
 
     /// Whether no frame has been left half given out.
@@ -155,26 +166,28 @@ impl Body {
         }
     }
 
-    /// Starts keeping the body, within `quota`.
+    /// Starts keeping the body, within `quota`. With `probe`, the latest attempt's progress is kept
+    /// too, so attempts must not overlap.
     #[inline]
-    pub(crate) fn save(&mut self, quota: &Arc<Quota>) -> SavedBody {
+    pub(crate) fn save(&mut self, quota: &Arc<Quota>, probe: bool) -> SavedBody {
+        self.probe = probe.then(Probe::default);
         let kept = match &self.kind {
             Kind::Memory(bytes) => Kept::Memory(bytes.clone()),
             Kind::Stream(_) | Kind::Recorded(_) => {
-                let source = Self { kind: mem::take(&mut self.kind), watched: None };
+                let source = Self::of(mem::take(&mut self.kind));
                 let (recording, reader) = Recording::start(source, quota.clone());
                 self.kind = Kind::Recorded(reader);
                 Kept::Recorded(recording)
             }
         };
-        SavedBody { kept, activity: self.watched.as_ref().map(|watched| watched.activity.clone()) }
+        SavedBody { kept, activity: self.activity(), probe: self.probe.clone() }
     }
 }
 
 impl From<Bytes> for Body {
     #[inline]
     fn from(bytes: Bytes) -> Self {
-        Self { kind: Kind::Memory(bytes), watched: None }
+        Self::of(Kind::Memory(bytes))
     }
 }
 
@@ -204,7 +217,10 @@ impl HttpBody for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { kind, watched } = &mut *self;
+        if let Some(probe) = &self.probe {
+            probe.read(self.is_end_stream());
+        }
+        let Self { kind, watched, .. } = &mut *self;
         let Some(watched) = watched else { return kind.poll_frame(cx) };
         let next = if watched.rest.is_empty() {
             let mut cut = |data| {
@@ -220,7 +236,9 @@ impl HttpBody for Body {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.rest() == 0
+        // hyper would never read an empty body that said so, and only a read shows its progress.
+        self.probe.as_ref().is_none_or(Probe::was_read)
+            && self.rest() == 0
             && match &self.kind {
                 Kind::Memory(bytes) => bytes.is_empty(),
                 Kind::Stream(stream) => lock(stream).is_end_stream(),
@@ -229,6 +247,7 @@ impl HttpBody for Body {
     }
 
     fn size_hint(&self) -> SizeHint {
+        self.probe.iter().for_each(Probe::measured);
         let unread = match &self.kind {
             Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Stream(stream) => lock(stream).size_hint(),
@@ -249,6 +268,7 @@ impl fmt::Debug for Body {
 pub(crate) struct SavedBody {
     kept: Kept,
     activity: Option<Activity>,
+    probe: Option<Probe>,
 }
 
 enum Kept {
@@ -264,12 +284,27 @@ impl Default for Kept {
 
 impl SavedBody {
     /// The same body from its start, unless it was not kept whole.
-    pub(crate) fn replay(&self) -> Option<Body> {
+    pub(crate) fn replay(&mut self) -> Option<Body> {
         let kind = match &self.kept {
             Kept::Memory(bytes) => Kind::Memory(bytes.clone()),
             Kept::Recorded(recording) => Kind::Recorded(recording.replay()?),
         };
-        Some(Body { kind, watched: self.activity.clone().map(Watched::new) })
+        self.probe = self.probe.as_ref().map(|_| Probe::default());
+        let watched = self.activity.clone().map(Watched::new);
+        Some(Body { kind, watched, probe: self.probe.clone() })
+    }
+
+    /// How far the transport got with the latest attempt's body.
+    pub(crate) fn progress(&self) -> Progress {
+        self.probe.as_ref().map_or(Progress::Unknown, Probe::progress)
+    }
+
+    /// Whether `test` holds of all that may have been sent. It does not if some was not kept.
+    pub(crate) fn sent_data_is(&self, test: impl FnOnce(&[Bytes]) -> bool) -> bool {
+        match &self.kept {
+            Kept::Memory(bytes) => test(std::slice::from_ref(bytes)),
+            Kept::Recorded(recording) => recording.data_is(test),
+        }
     }
 
     fn recording(&self) -> Option<&Recording> {

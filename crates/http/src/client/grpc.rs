@@ -1,6 +1,6 @@
 //! The rules for a call whose content type is gRPC. It is judged by its final `grpc-status`.
 
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response};
 use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Moment};
 use tower_steady_retry::Attempt;
 
@@ -8,28 +8,19 @@ use super::{
     CallOptions, Reply, Rules, collect,
     facts::Facts,
     judge,
-    replay::{less_margin, time_to_announce},
-    status, transport,
+    replay::{Saved, less_margin, time_to_announce},
+    status::{self, Key},
+    transport,
 };
 use crate::{
     Buffered, Problem,
-    body::SavedBody,
     grpc::{
-        CANCELLED, DEADLINE_EXCEEDED, OK, RESOURCE_EXHAUSTED, UNAVAILABLE, code, code_for, is_open,
-        may_be_oversized_reply,
+        CANCELLED, DEADLINE_EXCEEDED, OK, OUT_OF_RANGE, RESOURCE_EXHAUSTED, UNAVAILABLE, code,
+        code_for, is_open, is_within_one_message,
     },
-    headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT},
+    headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT, IDEMPOTENT_REPLAYED},
+    status::Meaning,
 };
-
-/// The HTTP status that says the same of an attempt's effect.
-fn status_for(code: u8) -> StatusCode {
-    match code {
-        3 | 5..=7 | 9..=12 | 16 => StatusCode::BAD_REQUEST,
-        RESOURCE_EXHAUSTED => StatusCode::TOO_MANY_REQUESTS,
-        UNAVAILABLE => StatusCode::SERVICE_UNAVAILABLE,
-        _ => StatusCode::INTERNAL_SERVER_ERROR,
-    }
-}
 
 /// The fields that end a response, if they have arrived.
 pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
@@ -42,7 +33,9 @@ pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rpc {
     route: Option<usize>,
-    keyed: bool,
+    key: Key,
+    /// Messages have passed that a later refusal does not undo.
+    pub(super) partial: bool,
     /// A server would end an endless stream at any timeout that it was told.
     announces_time: bool,
     /// From then on, a server that gives up is only obeying the timeout that it was told.
@@ -55,7 +48,15 @@ impl Rpc {
         let route = facts.route;
         let keyed = facts.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
         let announces_time = !options.is_some_and(|call| call.endless);
-        Self { route, keyed, announces_time, echo_from: None }
+        Self { route, key: Key::of(keyed, false), partial: false, announces_time, echo_from: None }
+    }
+
+    /// Adds what is known once an attempt has been answered.
+    pub(super) fn answered<B>(self, saved: &Saved, held: &Response<Buffered<B>>) -> Self {
+        let key = Key::of(self.key != Key::None, saved.key_may_be_used);
+        let partial =
+            !saved.body.sent_data_is(is_within_one_message) || !held.body().data().is_empty();
+        Self { key, partial, ..self }
     }
 
     pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
@@ -84,18 +85,21 @@ impl Rpc {
     pub(super) fn classify<B>(
         &self,
         rules: &Rules,
-        body: &SavedBody,
+        saved: &Saved,
         result: Result<&Response<Buffered<B>>, &Error>,
     ) -> Verdict {
         let held = match result {
             Ok(held) => held,
             Err(error) => {
-                let builtin = || self.broken(rules, transport::classify(error, body));
+                let builtin =
+                    || self.broken(rules, transport::classify(error, rules, &saved.body, true));
                 return judge::custom(rules, Err(error)).unwrap_or_else(builtin);
             }
         };
         match (ending(held), collect::shortfall(held.body())) {
-            (Some(last), _) => judge::heed_inner(self.judge(rules, last), held.extensions()),
+            (Some(last), _) => {
+                judge::heed_inner(self.answered(saved, held).judge(rules, last), held.extensions())
+            }
             (None, Some(verdict)) => self.broken(rules, verdict),
             (None, None) if held.body().is_drained() => self.broken(rules, collect::CUT),
             (None, None) => Verdict::succeeded(),
@@ -105,30 +109,30 @@ impl Rpc {
     /// Judges the fields that ended an attempt.
     pub(super) fn judge(&self, rules: &Rules, last: Reply<'_>) -> Verdict {
         let verdict = judge::custom(rules, Ok(last)).unwrap_or_else(|| {
-            let (code, status) = match code(last.headers) {
+            let not_kept = || Problem::of(last.headers) == Some(Problem::BodyNotKept);
+            let (code, meaning) = match code(last.headers) {
                 Some(OK) => return Verdict::succeeded(),
-                Some(_)
-                    if self.keyed && Problem::of(last.headers) == Some(Problem::BodyNotKept) =>
-                {
-                    return Verdict::succeeded();
-                }
-                Some(code) if may_be_oversized_reply(last.headers) => {
-                    (code, StatusCode::INTERNAL_SERVER_ERROR)
-                }
-                Some(code) => (code, status_for(code)),
-                None => (code_for(last.status), last.status),
+                Some(_) if self.key != Key::None && not_kept() => return Verdict::succeeded(),
+                Some(code) => (code, self.meaning(code, last.headers)),
+                None => (code_for(last.status), Meaning::of_status(last.status)),
             };
             let advice = match code {
                 CANCELLED | DEADLINE_EXCEEDED if self.is_out_of_time() => Advice::Throttled,
                 _ if !self.retries(rules, code) => Advice::Final,
-                _ => match status::advice(status, last.headers) {
-                    Advice::Final => Advice::Transient,
-                    advice => advice,
-                },
+                _ if code == RESOURCE_EXHAUSTED || status::is_overload(last) => Advice::Throttled,
+                _ => Advice::Transient,
             };
-            status::classify(Reply { status, ..last }, advice, rules, self.keyed)
+            status::classify(last, meaning, advice, rules, self.key)
         });
         judge::heed_server(verdict, last.headers)
+    }
+
+    /// A refusal proves nothing in mid-stream. Nor do the codes that gRPC libraries give a reply
+    /// that is too large, after its handler has run. A dedupe layer's own answer is neither.
+    fn meaning(&self, code: u8, last: &HeaderMap) -> Meaning {
+        let from_layer = last.contains_key(IDEMPOTENT_REPLAYED) || Problem::of(last).is_some();
+        let may_follow_work = self.partial || matches!(code, RESOURCE_EXHAUSTED | OUT_OF_RANGE);
+        if may_follow_work && !from_layer { Meaning::Unknown } else { Meaning::of_grpc_code(code) }
     }
 
     /// A broken exchange counts as `UNAVAILABLE`. One that never began is always worth another try.

@@ -13,9 +13,17 @@ const OPENAI_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry"
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const AMZ_RETRY_AFTER: HeaderName = HeaderName::from_static("x-amz-retry-after");
 
-pub(super) fn forbids_retry(headers: &HeaderMap) -> bool {
+fn should_retry_says(headers: &HeaderMap, word: &str) -> bool {
     let spellings = [SHOULD_RETRY, STRIPE_SHOULD_RETRY, OPENAI_SHOULD_RETRY];
-    spellings.into_iter().any(|name| headers::says(headers, name, "false"))
+    spellings.into_iter().any(|name| headers::says(headers, name, word))
+}
+
+pub(super) fn invites_retry(headers: &HeaderMap) -> bool {
+    should_retry_says(headers, "true")
+}
+
+pub(super) fn forbids_retry(headers: &HeaderMap) -> bool {
+    should_retry_says(headers, "false")
         || headers.contains_key(GRPC_PUSHBACK) && pushback(headers).is_none()
 }
 

@@ -15,9 +15,10 @@ use super::{
     grpc::{self, Rpc},
     hint,
     replay::{Savable, Saved},
-    status, transport,
+    status::{self, Key},
+    transport,
 };
-use crate::{Buffered, headers};
+use crate::{Buffered, headers, status::Meaning};
 
 /// How much of a failure's body is read, to judge it or to free its connection, and for how long
 /// a verdict waits on that.
@@ -45,10 +46,13 @@ where
         {
             return (response.map(|body| Buffered::collecting(body, limit)), Some(Duration::MAX));
         }
-        let needs_body = status::is_failure(response.status())
-            && (self.rules.classifiers.iter().any(|classifier| classifier.reads_body)
+        let needs_body = if status::is_failure(response.status()) {
+            self.rules.classifiers.iter().any(|classifier| classifier.reads_body)
                 || saved.facts.has_key
-                    && status::may_explain_key(response.status(), response.headers()));
+                    && status::may_explain_key(response.status(), response.headers())
+        } else {
+            saved.facts.grpc_web && saved.safety != Safety::Read
+        };
         (response.map(Buffered::new), needs_body.then_some(READ_TIME))
     }
 
@@ -88,7 +92,10 @@ where
 
     fn follow(&self, saved: &Self::Saved, mut held: Self::Held, mut sequel: Sequel) -> Self::Held {
         if let (Some(rpc), None) = (&saved.rpc, grpc::ending(&held)) {
-            let watch = Watch::start(sequel, self.rules.clone(), *rpc, held.extensions_mut());
+            let mut rpc = rpc.answered(saved, &held);
+            // An open request may send more messages before the status comes.
+            rpc.partial |= !saved.body.is_complete();
+            let watch = Watch::start(sequel, self.rules.clone(), rpc, held.extensions_mut());
             held.body_mut().watch(watch);
         } else {
             sequel.end(Verdict::succeeded());
@@ -102,7 +109,8 @@ where
         if collect::shortfall(held.body()).is_some()
             && report.outcome.is_unknown()
             && !headers::is_grpc(held.headers())
-            && !leaves_doubt(&held)
+            && !headers::is_grpc_web(held.headers())
+            && shows_done(&held)
             && custom(&self.rules, Ok(reply_in(&held)))
                 .is_none_or(|verdict| verdict.effect == Effect::Succeeded)
         {
@@ -110,7 +118,7 @@ where
             report = Report::new(Outcome::Succeeded, report.attempts, None);
         }
         // The usual case is told by the status alone, which saves three allocations.
-        if report != Report::PLAIN_SUCCESS || status::is_failure(held.status()) {
+        if report != Report::PLAIN_SUCCESS || !held.status().is_success() {
             held.extensions_mut().insert(report);
         }
         held
@@ -123,36 +131,44 @@ fn classify<R>(
     result: Result<&Response<Buffered<R>>, &Error>,
 ) -> Verdict {
     let held = match (&saved.rpc, result) {
-        (Some(rpc), _) => return rpc.classify(rules, &saved.body, result),
+        (Some(rpc), _) => return rpc.classify(rules, saved, result),
         (None, Ok(held)) => held,
         (None, Err(error)) => {
             return custom(rules, Err(error))
-                .unwrap_or_else(|| transport::classify(error, &saved.body));
+                .unwrap_or_else(|| transport::classify(error, rules, &saved.body, false));
         }
     };
     let reply = reply_in(held);
     // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
     if saved.facts.grpc_web && crate::grpc::code(reply.headers).is_some() {
-        return Rpc::new(&saved.facts, rules, None).judge(rules, reply);
+        let mut rpc = Rpc::new(&saved.facts, rules, None).answered(saved, held);
+        // It has no request streams, and its text form is not framed like gRPC.
+        rpc.partial = false;
+        return rpc.judge(rules, reply);
     }
     let builtin = || {
         if status::is_failure(reply.status) {
-            let usual = status::advice(reply.status, reply.headers);
-            status::classify(reply, usual, rules, saved.facts.has_key)
-        } else if saved.safety != Safety::Read && leaves_doubt(held) {
-            Verdict::unknown()
-        } else {
+            let used = saved.key_may_be_used && saved.safety != Safety::Read;
+            let (meaning, key) =
+                (Meaning::of_status(reply.status), Key::of(saved.facts.has_key, used));
+            status::classify(reply, meaning, status::advice(reply), rules, key)
+        } else if saved.safety == Safety::Read
+            || shows_done(held)
+                && (!saved.facts.grpc_web || crate::grpc::web_body_is_ok(reply.body))
+        {
             Verdict::succeeded()
+        } else {
+            Verdict::unknown()
         }
     };
     let verdict = collect::shortfall(held.body()).or_else(|| custom(rules, Ok(reply)));
     heed_inner(heed_server(verdict.unwrap_or_else(builtin), reply.headers), held.extensions())
 }
 
-/// Whether a head that is no failure still does not show that a write was done.
-fn leaves_doubt<B>(held: &Response<B>) -> bool {
-    status::is_moved(held.status())
-        || held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown())
+/// Whether a head shows that a write was done. It may answer some later hop of a redirect.
+fn shows_done<B>(held: &Response<B>) -> bool {
+    Meaning::of_status(held.status()) == Meaning::Done
+        && !held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown())
 }
 
 #[inline]

@@ -2,7 +2,7 @@ use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported};
 
 use super::tail::Tail;
-use crate::{grpc, headers, status};
+use crate::{grpc, headers, status::Meaning};
 
 /// The report that a retry layer left with a response.
 pub fn reported(extensions: &Extensions) -> Option<Report> {
@@ -15,10 +15,11 @@ pub fn reported(extensions: &Extensions) -> Option<Report> {
 /// # use tower_steady_core::{Error, Outcome};
 /// # use tower_steady_http::OutcomeExt;
 /// # let result: Result<_, Error> = Ok(http::Response::new(()));
+/// let mut unsettled = Vec::new();
 /// match result.outcome() {
 ///     Outcome::Succeeded => println!("charged"),
 ///     Outcome::NotSent | Outcome::Failed => println!("not charged"),
-///     Outcome::Unknown { key } => println!("reconcile {key:?} later"),
+///     Outcome::Unknown { key } => unsettled.extend(key),
 /// }
 /// ```
 pub trait OutcomeExt {
@@ -41,7 +42,11 @@ impl<B> OutcomeExt for Response<B> {
 fn report_of(status: StatusCode, head: &HeaderMap, extensions: &Extensions) -> Report {
     reported(extensions).unwrap_or_else(|| {
         let rpc_ok = !headers::is_grpc(head) || grpc::code(head) == Some(grpc::OK);
-        if rpc_ok && !status::is_failure(status) { Report::PLAIN_SUCCESS } else { Report::UNJUDGED }
+        if rpc_ok && Meaning::of_status(status) == Meaning::Done {
+            Report::PLAIN_SUCCESS
+        } else {
+            Report::UNJUDGED
+        }
     })
 }
 

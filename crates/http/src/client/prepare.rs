@@ -105,7 +105,7 @@ pub(super) fn stamp<B>(
         }
         None => return None,
     };
-    let value = headers::key_value(&key);
+    let value = headers::write_key(&key, rules.quote_keys);
     added(&value);
     request.headers_mut().try_insert(&rules.key_header, value).ok()?;
     (declared != Some(false)).then_some(key)

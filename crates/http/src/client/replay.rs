@@ -84,15 +84,18 @@ impl Saved {
         let declared =
             || rules.declared(request, facts.route?, |route| route.safety, Safety::Write);
         let safety = options.and_then(|options| options.safety).or_else(declared);
-        self.body = request.body_mut().save(&rules.quota);
-        safety.unwrap_or_else(|| match request.method() {
+        let safety = safety.unwrap_or_else(|| match request.method() {
             method if method.is_safe() => Safety::Read,
             method if method.is_idempotent() => Safety::Repeatable,
             _ if rules.honours_preconditions && applies_once(request.headers()) => {
                 Safety::Repeatable
             }
             _ => Safety::Write,
-        })
+        });
+        // Only a write that is never hedged or repeated in doubt needs proof that it was not sent.
+        let probe = safety == Safety::Write && !facts.has_key;
+        self.body = request.body_mut().save(&rules.quota, probe);
+        safety
     }
 
     /// Writes the attempt's number and time into `first`, having rebuilt it if it has gone.

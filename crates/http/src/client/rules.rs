@@ -62,8 +62,12 @@ pub struct Rules {
     pub honours_preconditions: bool,
     /// It answers 429 and 503 only before doing any work, so any request may then be repeated.
     pub refuses_before_work: bool,
+    /// It, and any proxy in front of it, sends HTTP/2's `REFUSED_STREAM` only before doing any work.
+    pub honours_refused_stream: bool,
     /// The header that carries the key.
     pub key_header: HeaderName,
+    /// Keys are sent in quotes, as the IETF draft asks.
+    pub quote_keys: bool,
     /// The most bytes of one streamed request body kept for replay: 1 MiB.
     pub replay_per_request: usize,
     /// The most kept for all calls at once: 64 MiB.
@@ -86,7 +90,9 @@ impl Default for Rules {
             dedupes: false,
             honours_preconditions: false,
             refuses_before_work: false,
+            honours_refused_stream: false,
             key_header: IDEMPOTENCY_KEY,
+            quote_keys: false,
             replay_per_request: 1 << 20,
             replay_total: 64 << 20,
             collect_up_to: None,

@@ -6,12 +6,34 @@ use http::{
 };
 use tower_steady_core::{Advice, Effect, Verdict};
 
-use super::{Reply, Rules};
-pub(super) use crate::status::{is_failure, is_moved};
+use super::{Reply, Rules, hint};
+pub(super) use crate::status::is_failure;
 use crate::{
-    Problem,
+    Problem, grpc,
     headers::{self, GRPC_STATUS, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
+    status::Meaning,
 };
+
+/// What the dependency may know of a request's key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Key {
+    /// It has none that the dependency reads.
+    None,
+    /// It was made for this attempt.
+    New,
+    /// An earlier attempt or call may have used it.
+    Used,
+}
+
+impl Key {
+    pub(super) fn of(keyed: bool, may_be_used: bool) -> Self {
+        match (keyed, may_be_used) {
+            (false, _) => Self::None,
+            (true, false) => Self::New,
+            (true, true) => Self::Used,
+        }
+    }
+}
 
 /// Whether the body may hold one of Stripe's errors about the key, which no header announces.
 pub(super) fn may_explain_key(status: StatusCode, headers: &HeaderMap) -> bool {
@@ -33,46 +55,61 @@ fn foreign_problem(reply: Reply<'_>) -> Option<Problem> {
     }
 }
 
+/// Whether a failure says that the dependency has too much to do.
+pub(super) fn is_overload(reply: Reply<'_>) -> bool {
+    reply.status == StatusCode::TOO_MANY_REQUESTS
+        || reply.headers.contains_key("x-envoy-overloaded")
+}
+
 /// Whether an HTTP failure is likely to pass.
-pub(super) fn advice(status: StatusCode, headers: &HeaderMap) -> Advice {
-    match status.as_u16() {
-        429 => Advice::Throttled,
-        503 if headers.contains_key("x-envoy-overloaded") => Advice::Throttled,
-        408 | 502..=504 => Advice::Transient,
+pub(super) fn advice(reply: Reply<'_>) -> Advice {
+    match reply.status.as_u16() {
+        429 | 503 if is_overload(reply) => Advice::Throttled,
+        408 | 421 | 425 | 502..=504 => Advice::Transient,
+        _ if hint::invites_retry(reply.headers) => Advice::Transient,
         _ => Advice::Final,
     }
 }
 
-/// Judges a failure. `usual` is the advice for its status, which a replay or a problem overrules.
-pub(super) fn classify(reply: Reply<'_>, usual: Advice, rules: &Rules, keyed: bool) -> Verdict {
+/// Judges a reply that is no success. `meaning` and `usual` are its status's, which the server's
+/// own marks overrule.
+pub(super) fn classify(
+    reply: Reply<'_>,
+    meaning: Meaning,
+    usual: Advice,
+    rules: &Rules,
+    key: Key,
+) -> Verdict {
     let Reply { status, headers, .. } = reply;
-    let replayed = keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true");
+    let keyed = key != Key::None;
+    let refused = matches!(meaning, Meaning::Refused | Meaning::Deferred);
+    if keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true") {
+        return Verdict::new(if refused { Effect::RefusalReplayed } else { Effect::Unknown });
+    }
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
     };
-    // 499 is no refusal: it says that the work was cancelled, perhaps too late.
-    let mut verdict = Verdict::new(match status.as_u16() {
-        400..499 if replayed => Effect::RefusalReplayed,
-        _ if !replayed && believed("not-sent") => Effect::NotSent,
-        // gRPC's codes for these also stand for a connection that broke, or a child's failure.
-        429 | 503
-            if !replayed && rules.refuses_before_work && !headers.contains_key(GRPC_STATUS) =>
-        {
-            Effect::NotApplied
-        }
-        400..499 => Effect::Refused,
-        _ if believed("failed") => Effect::Refused,
-        _ => Effect::Unknown,
+    // gRPC's codes for these also stand for a connection that broke, or a child's failure.
+    let busy = matches!(status.as_u16(), 429 | 503) && !headers.contains_key(GRPC_STATUS);
+    let mut verdict = Verdict::new(if believed("not-sent") {
+        Effect::NotSent
+    } else if busy && rules.refuses_before_work {
+        Effect::NotApplied
+    } else if refused || believed("failed") {
+        Effect::Refused
+    } else {
+        Effect::Unknown
     });
-    if replayed {
-        return verdict;
-    }
-    let problem = Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?);
     verdict.advice = usual;
-    match problem {
+    // The IETF draft's "in progress" is a 409 with no other mark.
+    let conflict = status == StatusCode::CONFLICT || grpc::code(headers) == Some(grpc::ABORTED);
+    let may_be_running =
+        conflict && key == Key::Used && !believed("failed") && !believed("not-sent");
+    match Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?) {
         Some(Problem::InProgress) if keyed => Verdict::in_progress(),
         Some(Problem::InProgress | Problem::KeyMismatch) => Verdict::unknown(),
         Some(Problem::Overloaded | Problem::DeadlineExceeded) => verdict.throttled(),
+        None if may_be_running => Verdict::in_progress(),
         _ => verdict,
     }
 }

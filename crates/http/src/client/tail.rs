@@ -48,6 +48,7 @@ impl Watch {
         let verdict: Verdict = match next.map(|frame| frame.as_ref().map(Frame::trailers_ref)) {
             Some(Ok(None)) => {
                 if !std::mem::replace(&mut self.flowing, true) {
+                    self.rpc.partial = true;
                     lock(&self.tail.0).flows();
                 }
                 return;

@@ -6,34 +6,26 @@ use h2::Reason;
 use hyper_util::client::legacy;
 use tower_steady_core::{Error, Outcome, Verdict};
 
-use crate::body::SavedBody;
+use super::Rules;
+use crate::body::{Progress, SavedBody};
 
-pub(super) fn classify(error: &Error, body: &SavedBody) -> Verdict {
+pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: bool) -> Verdict {
     // The chain now holds the caller's own error, which may describe some other exchange.
     if body.has_failed() {
         return Verdict::unknown();
     }
-    let turned_away = error.find::<h2::Error>().is_some_and(|h2| {
-        let reason = if h2.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
-        h2.is_remote() && h2.reason() == Some(reason)
-    });
+    let turned_away = was_turned_away(error, rules, body);
     // A stack further in knows of attempts that its last error does not.
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
     } else {
-        turned_away || never_left(error)
+        turned_away || never_left(error) || grpc && was_still_queued(error, body)
     };
     let mut verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
     verdict.turned_away = turned_away;
-    let mut io_errors =
-        error.causes().filter_map(|cause| cause.downcast_ref::<io::Error>()).peekable();
-    let from_network = io_errors.peek().is_some() || is_protocol_failure(error);
-    // TLS libraries report a bad certificate as invalid data, or with no I/O error at all, and a
-    // connection lost in the handshake as what it is.
-    let permanent = io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData);
     if is_timeout(error) {
         verdict.throttled()
-    } else if from_network && !permanent {
+    } else if is_transient(error) {
         verdict.transient()
     } else {
         verdict
@@ -53,16 +45,65 @@ pub fn is_timeout(error: &Error) -> bool {
     error.is_timeout() || error.find::<tower::timeout::error::Elapsed>().is_some()
 }
 
+/// Whether an HTTP/2 server said that it would not process this request.
+fn was_turned_away(error: &Error, rules: &Rules, body: &SavedBody) -> bool {
+    let Some(h2) = error.find::<h2::Error>().filter(|h2| h2.is_remote()) else { return false };
+    if h2.is_go_away() {
+        // hyper can give a connection's GOAWAY to a request whose head it sends all the same, and
+        // a handler that ignores the body then runs. Once hyper reads the body, the error can only
+        // be the stream's own.
+        h2.reason() == Some(Reason::NO_ERROR) && body.progress() == Progress::Sending
+    } else {
+        // HAProxy also says this when a backend applies the request and then closes.
+        h2.reason() == Some(Reason::REFUSED_STREAM) && rules.honours_refused_stream
+    }
+}
+
 fn never_left(error: &Error) -> bool {
     #[cfg(feature = "tonic")]
     if error.find::<tonic::ConnectError>().is_some() {
         return true;
     }
-    // hyper's own `is_canceled` is also true of an HTTP/2 request whose head has gone. The client
-    // says "Canceled" only of one that it was handed back, and says it only in its text.
-    error
-        .find::<legacy::Error>()
-        .is_some_and(|client| client.is_connect() || client.to_string().ends_with("(Canceled)"))
+    // The client names these kinds only in its text. "Canceled" is a request that it got back.
+    const HANDED_BACK: [&str; 4] = [
+        "(Canceled)",
+        "(UserAbsoluteUriRequired)",
+        "(UserUnsupportedVersion)",
+        "(UserUnsupportedRequestMethod)",
+    ];
+    error.find::<legacy::Error>().is_some_and(|client| {
+        let text = client.to_string();
+        client.is_connect() || HANDED_BACK.iter().any(|kind| text.ends_with(kind))
+    })
+}
+
+/// Whether the connection closed before it took the request from its queue. `is_canceled` alone
+/// is also true of an HTTP/2 request whose head has gone.
+fn was_still_queued(error: &Error, body: &SavedBody) -> bool {
+    error.find::<hyper::Error>().is_some_and(hyper::Error::is_canceled)
+        && body.progress() == Progress::Untouched
+}
+
+/// Failures of a resolver, a forward proxy or a TLS server that pass, and have no public type. A
+/// change of wording would cost only a retry.
+const TRANSIENT_TEXTS: [&str; 5] = [
+    "dns error",
+    "tunnel error: unsuccessful",
+    "tunnel error: unexpected end of file",
+    "received fatal alert: InternalError",
+    "alert internal error",
+];
+
+fn is_transient(error: &Error) -> bool {
+    let mut io_errors =
+        error.causes().filter_map(|cause| cause.downcast_ref::<io::Error>()).peekable();
+    let from_network = io_errors.peek().is_some() || is_protocol_failure(error);
+    // TLS libraries report a bad certificate as invalid data, or with no I/O error at all, and a
+    // connection lost in the handshake as what it is.
+    let permanent = io_errors.any(|io| io.kind() == io::ErrorKind::InvalidData);
+    let mut texts = error.causes().map(ToString::to_string);
+    from_network && !permanent
+        || texts.any(|text| TRANSIENT_TEXTS.iter().any(|known| text.contains(known)))
 }
 
 fn is_protocol_failure(error: &Error) -> bool {

@@ -6,9 +6,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use http_body::{Body as _, Frame};
-use http_body_util::BodyExt;
+use http_body::{Body as _, Frame, SizeHint};
 use tonic::Status;
+use tower_steady_core::BoxError;
 
 use crate::Body;
 
@@ -31,9 +31,33 @@ pub(super) fn from_tonic(mut body: tonic::body::Body) -> Body {
     }
 }
 
-/// An exact length would become a `content-length`, which gRPC clients do not send.
 pub(super) fn to_tonic(body: Body) -> tonic::body::Body {
-    tonic::body::Body::new(body.map_frame(|frame| frame))
+    tonic::body::Body::new(Unsized(body))
+}
+
+/// Hides a body's length, which would become a `content-length`. gRPC clients send none.
+struct Unsized(Body);
+
+impl http_body::Body for Unsized {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        Pin::new(&mut self.0).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        // The body must still be asked, since that tells its call that the head may have gone.
+        _ = self.0.size_hint();
+        SizeHint::new()
+    }
 }
 
 /// A stream, behind what was taken from it.

@@ -33,9 +33,8 @@ where
 {
     let request = shell.get_mut().ok().and_then(Option::as_mut).expect("it has not gone");
     let call = take_contents(request, options)?;
-    let whole = call.method().is_idempotent().then(|| call.body().to_bytes()).flatten();
     let shell = &*shell;
-    let start = move |next| Attempt::start(next, lock(shell).take(), whole.as_ref(), send);
+    let start = move |next| Attempt::start(next, lock(shell).take(), send);
     // reqwest is always ready.
     Ok(stack.layer(service_fn(start)).call(call).map_ok(into_reqwest))
 }

@@ -4,6 +4,7 @@
 use std::cell::Cell;
 
 use reqwest::{Client, ClientBuilder, Method, StatusCode, retry};
+use tower_steady_http::status::Meaning;
 
 /// What reqwest has done for one attempt.
 #[derive(Clone, Copy, Default)]
@@ -20,10 +21,16 @@ impl Hops {
         Self { is_post: method == Method::POST, ..Self::default() }
     }
 
-    /// Whether the response may be to a GET that took the place of a POST that was not done.
-    pub(super) fn may_have_lost_post(self) -> bool {
-        let moved = self.post_status.is_none_or(|status| status == StatusCode::MOVED_PERMANENTLY);
-        self.is_post && self.count > 1 && moved
+    /// Whether the response may be to a GET that took the place of a POST that was not done. With
+    /// a client that is no [`transport`], the only sign of that is that the URL has `moved`.
+    pub(super) fn may_have_lost_post(self, moved: impl FnOnce() -> bool) -> bool {
+        let done = |status| Meaning::of_status(status) == Meaning::Done;
+        self.is_post
+            && match self.count {
+                0 => moved(),
+                1 => false,
+                _ => !self.post_status.is_some_and(done),
+            }
     }
 
     /// Counts what `work` does through a [`transport`].

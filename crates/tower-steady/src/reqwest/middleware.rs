@@ -12,9 +12,9 @@ impl Stack {
     /// This stack as a `reqwest-middleware` middleware. Those added after it run for each attempt,
     /// and a request's [`CallOptions`](crate::CallOptions) go in `with_extension`.
     ///
-    /// Build the client under it with [`transport`](super::transport). Any other may have followed
-    /// a redirect unseen, so each failed write is then `Unknown`, and is repeated only where that
-    /// would be safe.
+    /// Build the client under it with [`transport`](super::transport). Any other makes retries of
+    /// its own over HTTP/2, which can apply a write twice. It also hides its redirects, so each
+    /// failed write, and each POST that is answered from another URL, is then `Unknown`.
     ///
     /// ```
     /// # fn main() -> Result<(), tower::BoxError> {

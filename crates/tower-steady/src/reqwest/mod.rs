@@ -27,6 +27,7 @@ mod call;
 mod hops;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+mod upload;
 
 use std::sync::{Arc, Mutex};
 

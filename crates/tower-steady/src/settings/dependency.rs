@@ -32,9 +32,11 @@ pub struct Dependency {
     budget: Option<BudgetTable>,
     dedupe_window: Option<Span>,
     key_header: Option<String>,
+    quote_keys: Option<bool>,
     internal: Option<bool>,
     honours_preconditions: Option<bool>,
     refuses_before_work: Option<bool>,
+    honours_refused_stream: Option<bool>,
     replay: Option<ReplayTable>,
     collect_up_to: Option<ByteSize>,
     service_config: Option<PathBuf>,
@@ -130,6 +132,8 @@ impl Dependency {
             (self.internal, Policy::internal as fn(_) -> _),
             (self.honours_preconditions, Policy::honours_preconditions),
             (self.refuses_before_work, Policy::refuses_before_work),
+            (self.honours_refused_stream, Policy::honours_refused_stream),
+            (self.quote_keys, Policy::quote_keys),
         ] {
             if declared == Some(true) {
                 policy = declare(policy);
