@@ -2,8 +2,9 @@
 
 use std::{future::pending, time::Duration};
 
-use http::Response;
+use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
+use tower::{Layer, service_fn};
 use tower_steady::{
     Context, Effect, IdempotencyKey, Outcome, Policy, Report,
     dedupe::MemoryStore,
@@ -178,6 +179,22 @@ async fn a_send_that_follows_one_in_doubt_in_the_same_closure_is_not_forgotten()
         let bank = Policy::new("bank").dedupe_window(DAY).retrier(|_| None).unwrap();
         let send = async || (last, bank.run(async |_| Err::<(), _>("timed out")).await);
         assert!(journal.send(&key(), &1, send).await.unwrap().outcome.is_unknown(), "{last:?}");
+        assert_eq!(journal.unresolved().await.unwrap().len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_send_that_meets_a_timeout_layer_or_a_redirect_stays_unresolved() {
+    for status in [408, 302] {
+        let server =
+            service_fn(
+                move |_| async move { Response::builder().status(status).body(String::new()) },
+            );
+        let client = Policy::new("bank").build().unwrap().layer(server);
+        let post =
+            async || judge(client.send(Request::post("/").body(String::new()).unwrap()).await);
+        let journal = journal();
+        assert!(journal.send(&key(), &1, post).await.unwrap().outcome.is_unknown(), "{status}");
         assert_eq!(journal.unresolved().await.unwrap().len(), 1);
     }
 }
