@@ -112,7 +112,10 @@ fn a_result_of_two_mib_is_replayed_and_a_larger_one_is_still_not_rerun() {
             let once = RunOnce::new(Dedupe::leased(MemoryStore::new()), "jobs", DAY).unwrap();
             let (task, quotes) = (Task::new("", IdempotencyKey::random()), 2);
             let first = once.run(&task, async |_| Ok("x".repeat(size - quotes))).await;
-            assert_eq!(first.into_result().unwrap().len(), size - quotes);
+            assert_eq!(
+                first.into_result().ok().map(|text| text.len() + quotes),
+                kept.then_some(size)
+            );
             let again = once.run::<String, _>(&task, async |_| Ok("rerun".into())).await;
             assert_eq!(
                 again.into_result().ok().map(|text| text.len() + quotes),
