@@ -6,12 +6,15 @@ use http::Request;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::{task::JoinSet, time::sleep};
+use tonic::{client::Grpc, metadata::MetadataMap};
+use tonic_prost::ProstCodec;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{
-    Budget, InboundLayer, Outcome, OutcomeExt, Policy, ProxyLayer, Steady, Stop,
+    Budget, Hedge, InboundLayer, Outcome, OutcomeExt, Policy, ProxyLayer, Report, Safety, Stack,
+    Stop,
     http::{
         Body,
-        headers::{IDEMPOTENT_REPLAYED, REQUEST_TIMEOUT_MS},
+        headers::{IDEMPOTENT_REPLAYED, REQUEST_TIMEOUT_MS, parse_grpc_timeout},
     },
 };
 
@@ -28,8 +31,9 @@ const UNKEYED: &str = "/unkeyed";
 /// A stack with random settings, and what the ledger needs to know of it.
 #[derive(Clone)]
 struct Dependency {
-    service: Steady<Transport>,
-    stack: usize,
+    stack: Stack,
+    transport: Transport,
+    number: usize,
     deadline: Duration,
 }
 
@@ -48,19 +52,27 @@ impl Dependency {
             policy = policy.attempt_timeout(deadline / world.pick(&[2, 4]));
         }
         if keyed {
-            policy = policy.dedupe_window(Duration::from_secs(3600));
+            policy = policy.dedupe_window(Duration::from_secs(3600)).keyed(KEYED);
+            if world.chance(0.3) {
+                let hedge = Hedge::after(world.millis(20..400)).including_repeatable_writes();
+                policy = policy.safety(KEYED, Safety::Repeatable).hedge(hedge);
+            }
         }
-        let stack = world.ledger().reserves.len();
+        if world.chance(0.3) {
+            policy = policy.collect_up_to(1024);
+        }
+        let number = world.ledger().reserves.len();
         world.ledger().reserves.push(reserve);
-        Self { service: policy.build().unwrap().layer(transport), stack, deadline }
+        Self { stack: policy.build().unwrap(), transport, number, deadline }
     }
 
     /// Numbers a call that starts now, and has at most the time that its caller `asked` for.
     fn note<B>(&self, world: &World, request: &mut Request<B>, asked: Duration) -> usize {
-        let (stack, started) = (self.stack, now());
+        let (stack, started) = (self.number, now());
         let due = started + self.deadline.min(asked);
         let call = world.ledger().calls.len();
-        world.ledger().calls.push(Call { stack, started, due, last_was_refused: false });
+        let in_flight = Arc::default();
+        world.ledger().calls.push(Call { stack, started, due, last_was_refused: false, in_flight });
         world.tell(format_args!("call {call} to {} on stack {stack}, due {due:?}", request.uri()));
         request.headers_mut().insert(CALL, call.into());
         call
@@ -87,11 +99,13 @@ async fn write(world: Arc<World>, dependency: Dependency, path: &str) {
     let operation = world.ledger().operations.len();
     world.ledger().operations.push(Operation::default());
     let request = Request::post(format!("http://service{path}?{operation}"));
-    let mut request = request.body(Body::from(operation.to_string())).unwrap();
+    let mut request = request.body(operation.to_string()).unwrap();
     let call = dependency.note(&world, &mut request, Duration::MAX);
 
-    let result = dependency.service.oneshot(request).await;
-    let mut report = result.report();
+    let mut report = match world.grpc {
+        true => over_grpc(&world, dependency, request).await,
+        false => over_http(&world, dependency, request).await,
+    };
     if world.plant == Some(Plant::LastErrorWins) && world.ledger().calls[call].last_was_refused {
         report.outcome = Outcome::NotSent;
     }
@@ -101,15 +115,43 @@ async fn write(world: Arc<World>, dependency: Dependency, path: &str) {
     if report.stop == Some(Stop::Budget) {
         world.ledger().count("budget");
     }
-    let Ok(response) = result else { return };
+}
+
+async fn over_http(world: &World, dependency: Dependency, request: Request<String>) -> Report {
+    let sent = request.body().clone();
+    let service = dependency.stack.layer(dependency.transport);
+    let result = service.oneshot(request.map(Body::from)).await;
+    let report = result.report();
+    let Ok(response) = result else { return report };
     if response.headers().contains_key(IDEMPOTENT_REPLAYED) {
         world.ledger().count("replay");
     }
     if response.status().is_success()
         && let Ok(body) = response.into_body().collect().await
     {
-        assert_eq!(body.to_bytes(), operation.to_string(), "another operation's reply");
+        assert_eq!(body.to_bytes(), sent, "another operation's reply");
     }
+    report
+}
+
+async fn over_grpc(world: &World, dependency: Dependency, request: Request<String>) -> Report {
+    let transport = dependency
+        .transport
+        .map_request(|sent: Request<_>| sent.map(Body::new::<tonic::body::Body>));
+    let origin = "http://service".parse().unwrap();
+    let mut client = Grpc::with_origin(dependency.stack.tonic(transport), origin);
+    let (head, sent) = request.into_parts();
+    let metadata = MetadataMap::from_headers(head.headers);
+    let request = tonic::Request::from_parts(metadata, head.extensions, sent.clone());
+    let (method, codec) =
+        (head.uri.into_parts().path_and_query, ProstCodec::<_, String>::default());
+    client.ready().await.unwrap();
+    let result = client.unary(request, method.unwrap(), codec).await;
+    if let Ok(reply) = &result {
+        world.ledger().count("grpc success");
+        assert_eq!(*reply.get_ref(), sent, "another operation's reply");
+    }
+    result.report()
 }
 
 pub(crate) async fn gateway(world: Arc<World>) -> turmoil::Result {
@@ -118,10 +160,13 @@ pub(crate) async fn gateway(world: Arc<World>) -> turmoil::Result {
     let (proxy, notes) = (ProxyLayer::to(&"http://servers".parse()?)?, world.clone());
     let forward = service_fn(move |mut request: Request<Incoming>| {
         let route = &routes[usize::from(request.uri().path() == UNKEYED)];
-        let asked = network::number(request.headers(), REQUEST_TIMEOUT_MS.as_str());
-        let asked = asked.expect("an internal dependency is told the time");
-        route.note(&notes, &mut request, Duration::from_millis(asked as u64));
-        proxy.layer(route.service.clone()).oneshot(request)
+        let asked = match request.headers().get("grpc-timeout") {
+            Some(timeout) => parse_grpc_timeout(timeout.to_str().unwrap()),
+            None => network::number(request.headers(), REQUEST_TIMEOUT_MS.as_str())
+                .map(|millis| Duration::from_millis(millis as u64)),
+        };
+        route.note(&notes, &mut request, asked.expect("an internal dependency is told the time"));
+        proxy.layer(route.stack.layer(route.transport.clone())).oneshot(request)
     });
     let inbound = InboundLayer::new(Duration::from_secs(30)).only_when_asked();
     network::listen(world, inbound.layer(forward)).await

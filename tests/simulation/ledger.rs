@@ -1,6 +1,6 @@
 //! What really happened, seen from outside the product, and the promises checked against it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tower_steady::Outcome;
 
@@ -31,6 +31,8 @@ pub(crate) struct Call {
     pub(crate) started: Duration,
     pub(crate) due: Duration,
     pub(crate) last_was_refused: bool,
+    /// Attempts that have neither ended nor been dropped.
+    pub(crate) in_flight: Arc<()>,
 }
 
 pub(crate) struct Attempt {

@@ -34,7 +34,17 @@ fn every_promise_holds_on_every_seed() {
     println!("seeds {:?}: {seen:#?}", seeds());
     // A world in which nothing happens would keep every promise.
     if seeds().count() >= 200 {
-        for what in ["succeeded", "failed", "not-sent", "unknown", "replay", "repeat", "budget"] {
+        for what in [
+            "succeeded",
+            "failed",
+            "not-sent",
+            "unknown",
+            "replay",
+            "repeat",
+            "budget",
+            "hedge",
+            "grpc success",
+        ] {
             assert!(seen.contains_key(what), "no seed saw {what}");
         }
     }

@@ -53,6 +53,10 @@ pub(crate) fn transport(world: Arc<World>, hosts: &'static [&'static str]) -> Tr
         let attempt = world.ledger().attempts.len();
         world.ledger().attempts.push(Attempt { call, sent: now(), arrived: false });
         world.ledger().calls[call].last_was_refused = false;
+        let in_flight = world.ledger().calls[call].in_flight.clone();
+        if Arc::strong_count(&in_flight) > 2 {
+            world.ledger().count("hedge");
+        }
         world.tell(format_args!("call {call} sends attempt {attempt}"));
         request.headers_mut().insert(ATTEMPT, attempt.into());
         if world.plant == Some(Plant::NewKeyPerAttempt)
@@ -63,6 +67,7 @@ pub(crate) fn transport(world: Arc<World>, hosts: &'static [&'static str]) -> Tr
         let (world, sending) = (world.clone(), client.request(request));
         async move {
             let result = sending.await;
+            drop(in_flight);
             let status = result.as_ref().map(Response::status).map_err(ToString::to_string);
             world.tell(format_args!("attempt {attempt} gets {status:?}"));
             world.ledger().calls[call].last_was_refused =

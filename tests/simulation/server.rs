@@ -2,14 +2,18 @@
 
 use std::{convert::Infallible, panic, sync::Arc, time::Duration};
 
-use http::{Request, Response};
-use http_body_util::BodyExt;
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderMap, Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
 use tokio::time::sleep;
+use tonic::Code;
 use tower::{Layer, service_fn};
 use tower_steady::{
     InboundLayer,
     dedupe::Dedupe,
-    http::Body,
+    http::{Body, headers::GRPC_STATUS},
     server::{DedupeLayer, KeyRule, NotApplied, Scope, Tx, TxError},
 };
 
@@ -51,13 +55,18 @@ enum Ending {
     PanicAfterEffect,
 }
 
-async fn handle(world: Arc<World>, request: Request<Body>) -> Result<Response<String>, Infallible> {
+async fn handle(world: Arc<World>, request: Request<Body>) -> Result<Response<Body>, Infallible> {
     use Ending::{FailAfterEffect, PanicAfterEffect, Refuse, Succeed};
 
-    let reply = |status: u16| Response::builder().status(status);
     let (head, body) = request.into_parts();
-    let Ok(body) = body.collect().await else { return Ok(reply(400).body("".into()).unwrap()) };
-    let operation: usize = str::from_utf8(&body.to_bytes()).unwrap().parse().unwrap();
+    let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let reply = |status| reply(&world, status, body.clone());
+    // gRPC's prefix, and then protobuf's tag and length.
+    let start = if world.grpc { 7 } else { 0 };
+    let Some(text) = body.get(start..).filter(|text| !text.is_empty()) else {
+        return Ok(reply(400));
+    };
+    let operation: usize = str::from_utf8(text).unwrap().parse().unwrap();
     let mishaps = [
         Refuse(400),
         Refuse(429),
@@ -75,19 +84,47 @@ async fn handle(world: Arc<World>, request: Request<Body>) -> Result<Response<St
         // Whatever the ending: the layer must undo this unless it is a success.
         Ok(mut transaction) => transaction.push(operation),
         Err(TxError::Refused(_)) if world.transactional => {
-            return Ok(reply(500).body("".into()).unwrap());
+            return Ok(reply(500));
         }
         Err(_) if matches!(ending, Refuse(_) | Ending::NotApplied) => {}
         Err(_) => world.apply(operation),
     }
     work().await;
 
-    let reply = match ending {
+    Ok(match ending {
         Succeed => reply(200),
         Refuse(status) | FailAfterEffect(status) => reply(status),
-        Ending::NotApplied => reply(503).extension(NotApplied),
+        Ending::NotApplied => {
+            let mut reply = reply(503);
+            reply.extensions_mut().insert(NotApplied);
+            reply
+        }
         // This skips the panic hook, which counts only the panics that nobody meant.
         PanicAfterEffect => panic::resume_unwind(Box::new(())),
+    })
+}
+
+/// Echoes the request with `status`, or its gRPC code. A failure's is in the head or the trailers.
+fn reply(world: &World, status: u16, echo: Bytes) -> Response<Body> {
+    if !world.grpc {
+        return Response::builder().status(status).body(echo.into()).unwrap();
+    }
+    let in_head = status != 200 && world.chance(0.5);
+    let code = match status {
+        200 => Code::Ok,
+        400 => Code::InvalidArgument,
+        429 => Code::ResourceExhausted,
+        503 => Code::Unavailable,
+        _ if in_head => Code::Internal,
+        // As tonic says that a reply was too large to send.
+        _ => Code::OutOfRange,
     };
-    Ok(reply.body(operation.to_string()).unwrap())
+    let head = Response::builder().header("content-type", "application/grpc");
+    if in_head {
+        return head.header(GRPC_STATUS, code as i32).body(Body::empty()).unwrap();
+    }
+    let message = (code == Code::Ok).then(|| Frame::data(echo));
+    let trailers = Frame::trailers(HeaderMap::from_iter([(GRPC_STATUS, (code as i32).into())]));
+    let frames = stream::iter(message.into_iter().chain([trailers]).map(Ok::<_, Infallible>));
+    head.body(Body::new(StreamBody::new(frames))).unwrap()
 }

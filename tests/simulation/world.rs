@@ -36,6 +36,7 @@ pub(crate) struct World {
     pub(crate) plant: Option<Plant>,
     pub(crate) transactional: bool,
     pub(crate) http2: bool,
+    pub(crate) grpc: bool,
     /// The odds that a handler, or a call to the store, goes wrong.
     pub(crate) trouble: f64,
     pub(crate) calls_per_client: usize,
@@ -47,10 +48,12 @@ pub(crate) struct World {
 impl World {
     fn new(seed: u64, plant: Option<Plant>) -> Self {
         let mut dice = Xoshiro256PlusPlus::seed_from_u64(seed);
+        let grpc = dice.random_ratio(1, 4);
         Self {
             plant,
             transactional: dice.random(),
-            http2: dice.random_ratio(1, 4),
+            http2: grpc || dice.random_ratio(1, 4),
+            grpc,
             trouble: dice.random_range(0.0..0.5),
             // A few runs outlast the allowance's ten seconds.
             calls_per_client: if dice.random_ratio(1, 50) { 100 } else { 8 },
