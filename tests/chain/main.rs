@@ -2,6 +2,7 @@
 
 mod buffers;
 mod deadlines;
+mod derived;
 mod doubts;
 mod health;
 mod keys;
