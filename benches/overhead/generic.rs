@@ -2,7 +2,9 @@
 
 use std::{
     fmt::Debug,
+    future::poll_fn,
     hint::black_box,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -10,6 +12,8 @@ use std::{
     time::Duration,
 };
 
+use metrics::{NoopRecorder, Recorder};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::task::JoinSet;
 use tower::{
     BoxError, Layer, Service, ServiceBuilder, ServiceExt,
@@ -17,8 +21,8 @@ use tower::{
     service_fn,
 };
 use tower_steady::{
-    Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, Outcome,
-    Report, RetryLayer, RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
+    Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, RetryLayer,
+    RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
 };
 
 use crate::{
@@ -111,17 +115,21 @@ pub(crate) fn each_layer(table: &mut Table, load: Load) {
 
 pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
     table.row("With a Prometheus recorder", load, Target::NanosAbove(50.0), || {
-        let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
-        let budget = Budget::default();
-        // A budget keeps the recorder that it finds at its first call.
-        metrics::with_local_recorder(&recorder, || {
-            let report = Report::new(Outcome::NotSent, 0, None);
-            BudgetLayer::new(budget.clone()).layer(()).count_unsent(&report);
-        });
+        // A recorder that is in place only during polls lets both sides run in one process.
+        let under = |name, recorder: &'static (dyn Recorder + Sync)| {
+            let service =
+                steady(echo(), Budget::default(), None).map_future(move |call| async move {
+                    let mut call = pin!(call);
+                    poll_fn(|cx| metrics::with_local_recorder(recorder, || call.as_mut().poll(cx)))
+                        .await
+                });
+            entrant(name, service, || 7)
+        };
+        let prometheus = Box::leak(Box::new(PrometheusBuilder::new().build_recorder()));
         vec![
             entrant("bare", echo(), || 7),
-            entrant("steady", steady(echo(), budget, None), || 7),
-            entrant("no recorder", steady(echo(), Budget::default(), None), || 7),
+            under("steady", prometheus),
+            under("no recorder", &NoopRecorder),
         ]
     });
 }

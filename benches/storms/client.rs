@@ -8,11 +8,11 @@ use std::{
 };
 
 use tokio::time::sleep;
-use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
-use tower_steady_budget::BudgetLayer;
+use tower::{Layer, ServiceExt, service_fn, util::BoxCloneService};
+use tower_steady_budget::{Budget, BudgetLayer};
 use tower_steady_core::{
     Error, Safety, Verdict,
-    layer::{RetryBudget, handoff::BudgetOffer, lock},
+    layer::{RetryBudget, lock},
 };
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
@@ -23,8 +23,6 @@ use super::{Rule, Scenario, rules::Peer, run::World, server::Answer};
 pub(super) struct Client {
     /// A request says only whether it is counted.
     service: BoxCloneService<bool, Answer, Error>,
-    /// Offered in place of a budget layer's.
-    peer: Option<Arc<dyn RetryBudget>>,
 }
 
 impl Client {
@@ -55,28 +53,22 @@ impl Client {
             hedge: scenario.hedged.then(|| Hedge::at_percentile(95.0)),
             ..RetryPolicy::default()
         };
-        let protocol = Cloned::new().safety(|_| Safety::Read).classifier(classify);
-        let retry = RetryLayer::with_policy(protocol, policy)
+        let adapter = Cloned::new().safety(|_| Safety::Read).classifier(classify);
+        let retry = RetryLayer::with_policy(adapter, policy)
             .expect("the policy is valid")
             .seeded(seed)
             .layer(transport);
         let deadline = DeadlineLayer::new(Duration::from_secs(5));
-        if rule == Rule::Steady {
-            let service = BoxCloneService::new((deadline, BudgetLayer::default()).layer(retry));
-            return Self { service, peer: None };
-        }
-        let peer = Some(Arc::new(Peer::new(rule, attempts)) as _);
-        Self { service: BoxCloneService::new(deadline.layer(retry)), peer }
+        let budget: Arc<dyn RetryBudget> = match rule {
+            Rule::Steady => Budget::default().into(),
+            _ => Arc::new(Peer::new(rule, attempts)),
+        };
+        Self { service: BoxCloneService::new((deadline, BudgetLayer::new(budget)).layer(retry)) }
     }
 
     /// Makes one call, and says whether it succeeded.
-    pub(super) async fn call(mut self, counted: bool) -> bool {
-        let Ok(service) = self.service.ready().await else { return false };
-        let call = {
-            let _offer = self.peer.is_some().then(|| BudgetOffer::new(&mut self.peer));
-            service.call(counted)
-        };
-        matches!(call.await, Ok(Answer::Ok))
+    pub(super) async fn call(self, counted: bool) -> bool {
+        matches!(self.service.oneshot(counted).await, Ok(Answer::Ok))
     }
 }
 

@@ -1,12 +1,14 @@
 //! Other projects' rules, each behind the trait that the real retry layer asks.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    task::Waker,
+};
 
-use tokio::time::sleep_until;
 use tower::retry::budget::{Budget, TpsBudget};
 use tower_steady_core::{
     Stop,
-    layer::{Admission, Ask, Moment, Permit, RetryBudget, Signal, lock},
+    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp, lock},
 };
 
 /// What decides whether a retry goes.
@@ -73,7 +75,7 @@ impl Peer {
         Self { rule, tower: TpsBudget::default(), attempts, state }
     }
 
-    fn attempt_ended(&self, signal: Signal, refund: f64) {
+    fn record(&self, signal: Signal, refund: f64) {
         let state = &mut *lock(&self.state);
         state.latest = signal;
         state.tokens = match (self.rule, signal) {
@@ -84,7 +86,8 @@ impl Peer {
         };
     }
 
-    fn withdraw(self: Arc<Self>) -> Option<Retry> {
+    /// The tokens that a retry costs, if it may go.
+    fn withdraw(&self) -> Option<u64> {
         let mut state = lock(&self.state);
         let cost = match (self.rule, state.latest) {
             (Rule::Aws, Signal::Throttled) => 5.0,
@@ -103,40 +106,34 @@ impl Peer {
         granted.then(|| {
             state.tokens -= cost;
             state.retries += 1;
-            Retry { peer: self.clone(), cost }
+            cost as u64
         })
     }
 }
 
 impl RetryBudget for Peer {
-    fn record_call(&self, _: Moment, signal: Signal) {
-        self.tower.deposit();
-        self.attempt_ended(signal, 1.0);
+    /// A retry's ticket, and then its permit, holds what it cost.
+    fn admit_retry(&self, retry: &mut PendingRetry, _: &Waker) -> Admission {
+        retry.ticket = retry.ticket.or_else(|| self.withdraw());
+        match retry.ticket {
+            None => Admission::Refused(Stop::Budget),
+            Some(_) if Timestamp::now() < retry.not_before => Admission::Wait(retry.not_before),
+            Some(cost) => Admission::Granted(Permit::retry(cost as u32)),
+        }
     }
 
-    fn admit(self: Arc<Self>, ask: Ask) -> Admission {
-        let retry = self.withdraw();
-        Box::pin(async move {
-            let retry = retry.ok_or(Stop::Budget)?;
-            sleep_until(ask.not_before).await;
-            Ok(Box::new(retry) as Box<dyn Permit>)
-        })
+    fn abandon_retry(&self, _: &mut PendingRetry) {
+        lock(&self.state).retries -= 1;
     }
-}
 
-struct Retry {
-    peer: Arc<Peer>,
-    cost: f64,
-}
-
-impl Permit for Retry {
-    fn finish(self: Box<Self>, signal: Signal) {
-        self.peer.attempt_ended(signal, self.cost);
-    }
-}
-
-impl Drop for Retry {
-    fn drop(&mut self) {
-        lock(&self.peer.state).retries -= 1;
+    fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
+        if permit.is_retry {
+            lock(&self.state).retries -= 1;
+        } else {
+            self.tower.deposit();
+        }
+        if end.signal != Signal::Neutral {
+            self.record(end.signal, if permit.is_retry { permit.note.into() } else { 1.0 });
+        }
     }
 }

@@ -26,7 +26,7 @@ async fn an_open_breaker_sends_nothing_and_says_so() {
     assert!(error.find::<BreakerOpen>().is_some());
     assert!(client.budget.snapshot().breaker_open);
     assert_eq!(client.dependency.attempts(), 8);
-    assert!(handler.retries_spent() && !handler.may_have_applied());
+    assert!(handler.child_effects().retries_spent() && !handler.may_have_applied());
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,10 +2,13 @@
 
 mod allowance;
 mod breaker;
+mod by_hand;
 mod dial;
+mod exporter;
 mod gate;
 mod limits;
 mod log;
 mod neighbours;
 mod orders;
+mod runtimes;
 mod support;

@@ -30,12 +30,12 @@ async fn a_retry_is_granted_only_within_the_ceiling_and_refused_only_near_it() {
             advance(Duration::from_millis(dice.random_range(0..longest))).await;
             let now = Instant::now();
             for _ in 0..dice.random_range(0..10) {
-                allowance.deposit(now);
+                allowance.deposit(now.into());
                 calls.push(now);
             }
             for _ in 0..dice.random_range(0..6) {
-                let room = allowance.balance(now).room;
-                assert_eq!(allowance.try_withdraw(now), room > 0);
+                let room = allowance.balance(now.into()).room;
+                assert_eq!(allowance.try_withdraw(now.into()), room > 0);
                 if room > 0 {
                     retries.push(now);
                     assert!(within(WINDOW, &retries) <= ceiling(within(WINDOW, &calls)));

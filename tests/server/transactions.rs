@@ -11,7 +11,10 @@ use axum::{
 use futures_util::future::join_all;
 use http::StatusCode;
 use tokio::time::{sleep, timeout};
-use tower_steady_core::layer::{Child, next_key};
+use tower_steady_core::{
+    Safety,
+    layer::{CallScope, next_key},
+};
 use tower_steady_dedupe::{Dedupe, Status};
 use tower_steady_server::dedupe::{NotApplied, Tx};
 
@@ -211,7 +214,7 @@ async fn a_refusal_after_a_failed_statement_is_recorded<D: Database>(database: D
 
 async fn a_rerun_repeats_its_child_keys_and_never_claims_to_have_failed<D: Database>(database: D) {
     let (app, _) = app(layer(database.instance().await), |_: Tx<D::Connection>| async {
-        Child::begin().0.tell(|below| (below.writes, below.retrying) = (1, 1));
+        CallScope::current().begin_call(Safety::Write, true).0.set_retrying(true);
         (StatusCode::BAD_GATEWAY, next_key(&[b"psp"]).as_str().to_owned())
     });
     let [first, rerun, other] =

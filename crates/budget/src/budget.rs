@@ -1,20 +1,14 @@
-#[cfg(not(test))]
-use std::sync::{Mutex, atomic::AtomicBool};
-use std::{
-    fmt, mem,
-    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
-    task::Waker,
-};
+use std::{fmt, sync::Arc};
 
-#[cfg(test)]
-use loom::sync::{Mutex, atomic::AtomicBool};
-use tokio::time::Instant;
 use tower_steady_core::{
-    ConfigError, Report,
-    layer::{Admission, Allowance, Ask, Moment, RetryBudget, Signal},
+    ConfigError,
+    layer::{RetryBudget, Signal},
 };
 
-use crate::{BudgetBuilder, Dial, Snapshot, Totals, admission, gate::Gate, meter::Meter, news};
+use crate::{
+    dial::Dial, gate::Gate, metrics::Totals, settings::Settings, snapshot::Snapshot,
+    state::BudgetState,
+};
 
 /// One dependency's retry budget and health. Clones are handles to the same budget.
 ///
@@ -28,18 +22,7 @@ use crate::{BudgetBuilder, Dial, Snapshot, Totals, admission, gate::Gate, meter:
 /// ```
 #[derive(Clone)]
 pub struct Budget {
-    pub(crate) inner: Arc<Inner>,
-}
-
-pub(crate) struct Inner {
-    allowance: Arc<Allowance>,
-    /// Whether the gate is closed or has a backlog. While it is not, a success takes no lock.
-    ///
-    /// A success that races with the closing may miss this. It is still deposited, so the gate
-    /// learns of it at its next step, which a waiter's alarm guarantees.
-    watchful: AtomicBool,
-    gate: Mutex<Gate>,
-    meter: Meter,
+    pub(crate) state: Arc<BudgetState>,
     dial: Dial,
 }
 
@@ -49,37 +32,32 @@ impl Budget {
         BudgetBuilder::default()
     }
 
-    pub(crate) fn new(settings: BudgetBuilder) -> Self {
-        let allowance = Arc::new(Allowance::new(settings.ratio, settings.reserve));
-        let meter = Meter::default();
-        settings.name.iter().for_each(|name| _ = meter.name.set(name.clone()));
-        let gate = Mutex::new(Gate::new(settings, allowance.clone()));
-        let (watchful, dial) = (AtomicBool::new(false), Dial::new());
-        let budget = Self { inner: Arc::new(Inner { allowance, watchful, gate, meter, dial }) };
-        budget.dial().attach(&budget);
+    fn new(settings: Settings) -> Self {
+        let budget = Self { state: Arc::new(BudgetState::new(settings)), dial: Dial::new() };
+        budget.dial.attach(&budget);
         budget
     }
 
     /// The dependency's health and the budget's figures, as they are now.
     pub fn snapshot(&self) -> Snapshot {
-        self.inner.with(|gate, now| gate.snapshot(now))
+        self.state.with_gate(|gate, now| gate.snapshot(now))
     }
 
     /// What the dependency's calls have come to: the figures that its metrics show.
     pub fn totals(&self) -> Totals {
-        self.inner.meter.totals()
+        self.state.metrics.totals()
     }
 
     /// Labels the budget's metrics, traces and logs with `name`, unless it has one already.
-    #[doc(hidden)]
+    #[must_use]
     pub fn or_named(self, name: &str) -> Self {
-        self.inner.meter.name.get_or_init(|| name.into());
+        self.state.metrics.set_name_once(name);
         self
     }
 
     /// The dial of this budget alone.
     pub fn dial(&self) -> &Dial {
-        &self.inner.dial
+        &self.dial
     }
 
     /// Replaces every setting but the name, and keeps the counts, the health and the dials. Waiting retries
@@ -99,15 +77,15 @@ impl Budget {
     ///
     /// If a setting is out of its range. The old settings stay.
     pub fn reconfigure(&self, settings: BudgetBuilder) -> Result<(), ConfigError> {
-        settings.check()?;
-        self.inner.enforce(|gate| gate.settings = settings);
+        settings.0.check()?;
+        self.state.enforce(|gate| gate.settings = settings.0);
         Ok(())
     }
 }
 
 impl Default for Budget {
     fn default() -> Self {
-        Self::new(BudgetBuilder::default())
+        Self::new(Settings::default())
     }
 }
 
@@ -115,96 +93,89 @@ impl Default for Budget {
 /// share the allowance, and are refused whenever the gate is not open.
 impl tower::retry::budget::Budget for Budget {
     fn deposit(&self) {
-        self.inner.with(|gate, now| gate.call_ended(now, Signal::Neutral));
+        self.state.with_gate(|gate, now| gate.call_ended(now, Signal::Neutral));
     }
 
     fn withdraw(&self) -> bool {
-        self.inner.with(Gate::withdraw)
+        self.state.with_gate(Gate::withdraw)
     }
 }
 
-impl Inner {
-    /// Runs one step of the gate. Wakers and log subscribers run after the lock is released.
-    pub(crate) fn with<R>(&self, step: impl FnOnce(&mut Gate, Instant) -> R) -> R {
-        let mut gate = self.gate.lock().unwrap_or_else(PoisonError::into_inner);
-        let now = Instant::now();
-        gate.catch_up(now);
-        let result = step(&mut gate, now);
-        let watchful = gate.settle(now);
-        // A store would take the cache line from every thread that is only reading it.
-        if self.watchful.load(Relaxed) != watchful {
-            self.watchful.store(watchful, Relaxed);
-        }
-        let health = gate.monitor.health();
-        let news = gate.announcer.is_news(now, health);
-        self.meter.show(|| gate.levels(now));
-        let woken = mem::take(&mut gate.waiters.woken);
-        drop(gate);
-
-        woken.into_iter().for_each(Waker::wake);
-        if news {
-            news::announce(self.name(), health);
-        }
-        result
-    }
-
-    /// Has the gate catch up with successes, and count a call that ended with some other `signal`.
-    #[cold]
-    fn note(&self, signal: Option<Signal>) {
-        self.meter.start();
-        self.with(|gate, now| signal.map(|signal| gate.call_ended(now, signal)));
-    }
-
-    /// Puts the settings and dials in force, after `change`.
-    pub(crate) fn enforce(&self, change: impl FnOnce(&mut Gate)) {
-        self.with(|gate, _| {
-            change(gate);
-            gate.enforce();
-        });
-    }
-}
-
-impl RetryBudget for Inner {
-    fn admit_call(&self) -> bool {
-        !self.watchful.load(Relaxed) || self.with(Gate::admit_call)
-    }
-
-    #[inline]
-    fn record_call(&self, started: Moment, signal: Signal) {
-        if signal != Signal::Healthy {
-            self.note(Some(signal));
-        } else if self.allowance.deposit(started) || self.watchful.load(Relaxed) {
-            self.note(None);
-        }
-    }
-
-    fn admit(self: Arc<Self>, ask: Ask) -> Admission {
-        Box::pin(admission::admit(self, ask))
-    }
-
-    fn record_end(&self, report: &Report, replayed: bool) {
-        self.meter.count(report, replayed);
-    }
-
-    fn record_success(&self, started: Moment, replayed: bool) {
-        self.record_call(started, Signal::Healthy);
-        self.meter.count_success(replayed);
-    }
-
-    fn name(&self) -> Option<&str> {
-        self.meter.name.get().map(|name| &**name)
-    }
-}
-
-impl fmt::Debug for Inner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let settings = self.with(|gate, _| gate.settings.clone());
-        f.debug_struct("Budget").field("settings", &settings).finish_non_exhaustive()
+/// The budget as a retry layer asks it.
+impl From<Budget> for Arc<dyn RetryBudget> {
+    fn from(budget: Budget) -> Self {
+        budget.state
     }
 }
 
 impl fmt::Debug for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
+        self.state.fmt(f)
+    }
+}
+
+impl Dial {
+    /// Puts `budget` under this dial, as it is now set, for as long as the budget lives.
+    pub fn attach(&self, budget: &Budget) {
+        self.attach_state(&budget.state);
+    }
+}
+
+/// The settings of a [`Budget`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct BudgetBuilder(Settings);
+
+impl BudgetBuilder {
+    /// The dependency's name, which labels its metrics, traces and logs.
+    pub fn name(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.0.name = Some(name.into());
+        self
+    }
+
+    /// Retries allowed for each call of the last ten seconds, from 0 to 1,000. The default, 0.2,
+    /// lets 1,000 calls make 200 retries.
+    pub fn ratio(mut self, ratio: f64) -> Self {
+        self.0.ratio = ratio;
+        self
+    }
+
+    /// Retries allowed in any ten seconds beyond the ratio, so that a quiet client has some. The
+    /// default is 10.
+    pub fn reserve(mut self, reserve: u32) -> Self {
+        self.0.reserve = reserve;
+        self
+    }
+
+    /// The most retries under way at once, at least 1. Others wait for a place. First attempts do
+    /// not count. The default is 1,000.
+    pub fn max_in_flight(mut self, max_in_flight: u32) -> Self {
+        self.0.max_in_flight = max_in_flight;
+        self
+    }
+
+    /// The most retries waiting at once, in their backoff or at the gate, at least 1. Others are
+    /// refused. The default is 10,000.
+    pub fn max_waiting(mut self, max_waiting: u32) -> Self {
+        self.0.max_waiting = max_waiting;
+        self
+    }
+
+    /// Whether to fail first attempts too, unsent, after eight failures in a row. One call is let
+    /// through as a probe every 0.2 s, slowing to every 2 s, and any success closes the breaker.
+    /// Off by default.
+    pub fn breaker(mut self, breaker: bool) -> Self {
+        self.0.breaker = breaker;
+        self
+    }
+
+    /// Makes the budget.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of its range. The error names it.
+    pub fn build(self) -> Result<Budget, ConfigError> {
+        self.0.check()?;
+        Ok(Budget::new(self.0))
     }
 }

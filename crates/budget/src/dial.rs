@@ -5,13 +5,16 @@ use std::{
 
 use tower_steady_core::{ConfigError, layer::lock};
 
-use crate::{Budget, budget::Inner, builder::check_ratio};
+use crate::{
+    settings::{DialSetting, check_ratio},
+    state::BudgetState,
+};
 
 /// Turns retries down or off at run time, for one dependency or for many.
 ///
-/// Each budget has a [dial of its own](Budget::dial), and can be attached to others. It obeys the
+/// Each budget has a [dial of its own](crate::Budget::dial), and can be attached to others. It obeys the
 /// strictest. A change acts at once, on retries that are already waiting too, and outlasts
-/// [`Budget::reconfigure`]. Clones are handles to the same dial.
+/// [`Budget::reconfigure`](crate::Budget::reconfigure). Clones are handles to the same dial.
 ///
 /// ```
 /// # use tower_steady_budget::{Budget, Dial};
@@ -29,33 +32,9 @@ use crate::{Budget, budget::Inner, builder::check_ratio};
 /// # Ok::<_, tower_steady_core::ConfigError>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Dial(Arc<Mutex<State>>);
-
-#[derive(Default)]
-struct State {
-    limits: Limits,
-    budgets: Vec<Weak<Inner>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub(crate) ratio: f64,
-    pub(crate) off: bool,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { ratio: f64::INFINITY, off: false }
-    }
-}
-
-impl Limits {
-    pub(crate) fn strictest(dials: &[Dial]) -> Self {
-        dials
-            .iter()
-            .map(|dial| lock(&dial.0).limits)
-            .fold(Self::default(), |a, b| Self { ratio: a.ratio.min(b.ratio), off: a.off || b.off })
-    }
+pub struct Dial {
+    setting: Arc<Mutex<DialSetting>>,
+    budgets: Arc<Mutex<Vec<Weak<BudgetState>>>>,
 }
 
 impl Dial {
@@ -64,20 +43,19 @@ impl Dial {
         Self::default()
     }
 
-    /// Puts `budget` under this dial, as it is now set, for as long as the budget lives.
-    pub fn attach(&self, budget: &Budget) {
-        budget.inner.enforce(|gate| {
-            if gate.dials.iter().any(|dial| Arc::ptr_eq(&dial.0, &self.0)) {
+    pub(crate) fn attach_state(&self, budget: &Arc<BudgetState>) {
+        budget.enforce(|gate| {
+            if gate.dials.iter().any(|dial| Arc::ptr_eq(dial, &self.setting)) {
                 return;
             }
-            gate.dials.push(self.clone());
-            let budgets = &mut lock(&self.0).budgets;
+            gate.dials.push(self.setting.clone());
+            let budgets = &mut *lock(&self.budgets);
             // Pruning only when full keeps it cheap for those who make a budget for each host.
             if budgets.len() == budgets.capacity() {
                 budgets.retain(|budget| budget.strong_count() > 0);
                 budgets.reserve(budgets.len());
             }
-            budgets.push(Arc::downgrade(&budget.inner));
+            budgets.push(Arc::downgrade(budget));
         });
     }
 
@@ -88,39 +66,36 @@ impl Dial {
     /// If `ratio` is not from 0 to 1,000. Nothing is changed.
     pub fn limit_ratio(&self, ratio: f64) -> Result<(), ConfigError> {
         check_ratio(ratio)?;
-        self.turn(|limits| limits.ratio = ratio);
+        self.turn(|setting| setting.ratio = ratio);
         Ok(())
     }
 
     /// Refuses every retry and hedge. First attempts still go.
     pub fn switch_off(&self) {
-        self.turn(|limits| limits.off = true);
+        self.turn(|setting| setting.off = true);
     }
 
     /// Switches retries back on, within any limit on the ratio.
     pub fn switch_on(&self) {
-        self.turn(|limits| limits.off = false);
+        self.turn(|setting| setting.off = false);
     }
 
     /// Switches retries back on, and lifts the limit on the ratio.
     pub fn reset(&self) {
-        self.turn(|limits| *limits = Limits::default());
+        self.turn(|setting| *setting = DialSetting::default());
     }
 
-    fn turn(&self, change: impl FnOnce(&mut Limits)) {
-        // Budgets read their dials under their own lock, so this one is let go first.
-        let budgets: Vec<_> = {
-            let mut state = lock(&self.0);
-            change(&mut state.limits);
-            state.budgets.iter().filter_map(Weak::upgrade).collect()
-        };
+    fn turn(&self, change: impl FnOnce(&mut DialSetting)) {
+        change(&mut lock(&self.setting));
+        // Budgets lock their dials while holding their own lock, so none is held here.
+        let budgets: Vec<_> = lock(&self.budgets).iter().filter_map(Weak::upgrade).collect();
         budgets.iter().for_each(|budget| budget.enforce(|_| ()));
     }
 }
 
 impl fmt::Debug for Dial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Limits { ratio, off } = lock(&self.0).limits;
+        let DialSetting { ratio, off } = *lock(&self.setting);
         f.debug_struct("Dial").field("ratio", &ratio).field("switched_off", &off).finish()
     }
 }

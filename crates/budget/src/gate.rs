@@ -1,108 +1,106 @@
 //! A budget's state behind its lock. Pure: the time is an argument, and wake-ups are handed back.
 
-mod rule;
+use std::sync::{Arc, Mutex};
 
-use std::sync::Arc;
+use tower_steady_core::layer::{Allowance, Signal, Timestamp};
 
-use tokio::time::Instant;
-use tower_steady_core::layer::{Allowance, Signal};
-
-pub(crate) use self::rule::Ticket;
 use crate::{
-    BudgetBuilder, Dial, Snapshot,
-    dial::Limits,
-    health::Monitor,
-    news::Announcer,
-    pace::Pace,
-    waiters::{Turn, Waiters},
+    health::HealthMonitor,
+    log::HealthLog,
+    release::ReleaseRate,
+    settings::{DialSetting, Settings},
+    snapshot::Snapshot,
+    waiters::{Grant, Waiters},
 };
 
+mod admission;
+
 pub(crate) struct Gate {
-    pub(crate) settings: BudgetBuilder,
-    pub(crate) monitor: Monitor,
+    pub(crate) settings: Settings,
+    pub(crate) monitor: HealthMonitor,
     pub(crate) waiters: Waiters,
-    pub(crate) announcer: Announcer,
-    pub(crate) dials: Vec<Dial>,
+    pub(crate) log: HealthLog,
+    pub(crate) dials: Vec<Arc<Mutex<DialSetting>>>,
     /// The strictest of the dials.
-    limits: Limits,
+    dial: DialSetting,
     allowance: Arc<Allowance>,
     /// Deposits accounted for. Any beyond these are successes that did not take the lock.
     deposits: u64,
     /// Set from the gate's closing until its backlog is gone.
-    pace: Option<Pace>,
+    release: Option<ReleaseRate>,
     in_flight: u32,
-    blind_hedges: u32,
+    unanswered_hedges: u32,
 }
 
 impl Gate {
-    pub(crate) fn new(settings: BudgetBuilder, allowance: Arc<Allowance>) -> Self {
+    pub(crate) fn new(settings: Settings, allowance: Arc<Allowance>) -> Self {
         Self {
             settings,
-            monitor: Monitor::default(),
+            monitor: HealthMonitor::default(),
             waiters: Waiters::default(),
-            announcer: Announcer::default(),
+            log: HealthLog::default(),
             dials: Vec::new(),
-            limits: Limits::default(),
+            dial: DialSetting::default(),
             allowance,
             deposits: 0,
-            pace: None,
+            release: None,
             in_flight: 0,
-            blind_hedges: 0,
+            unanswered_hedges: 0,
         }
     }
 
     /// Puts the settings and dials in force, on those already waiting too.
-    pub(crate) fn enforce(&mut self) {
-        self.limits = Limits::strictest(&self.dials);
+    pub(crate) fn enforce(&mut self, strictest_dial: DialSetting) {
+        self.dial = strictest_dial;
         self.allowance.set(self.ratio(), self.settings.reserve);
         self.waiters.wake_all();
     }
 
     /// Takes in what happened while the lock was free. Comes before every other step.
-    pub(crate) fn catch_up(&mut self, now: Instant) {
+    pub(crate) fn catch_up(&mut self, now: Timestamp) {
         self.monitor.forget_if_idle(now);
         let successes = self.allowance.deposits().saturating_sub(self.deposits);
         if successes > 0 {
             self.deposits += successes;
             self.record(now, Signal::Healthy, successes);
-            if let Some(pace) = &mut self.pace {
-                pace.calls_succeeded(successes);
+            if let Some(release) = &mut self.release {
+                release.calls_succeeded(successes);
             }
         }
     }
 
-    /// Gives out the turns that are due. Comes after every other step, so that none can forget a
+    /// Gives out the grants that are due. Comes after every other step, so that none can forget a
     /// wake-up. Returns whether the gate needs to hear of each success as it happens.
-    pub(crate) fn settle(&mut self, now: Instant) -> bool {
-        let closed = self.monitor.troubled_for(now).is_some();
+    pub(crate) fn settle(&mut self, now: Timestamp) -> bool {
+        let closed = self.monitor.unhealthy_for(now).is_some();
         if closed {
-            self.pace.get_or_insert_with(|| Pace::new(now)).hold(now);
+            self.release.get_or_insert_with(|| ReleaseRate::new(now)).hold(now);
         }
         while self.waiters.held() > 0 && self.has_room_in_flight() {
-            let turn = match &mut self.pace {
-                Some(pace) => pace.take_turn(now),
-                None => Some(Turn::Ordinary),
+            let grant = match &mut self.release {
+                Some(release) => release.take_grant(now),
+                None => Some(Grant::Ordinary),
             };
-            let Some(turn) = turn else { break };
+            let Some(grant) = grant else { break };
             self.postpone_probe(now);
             self.in_flight += 1;
-            self.waiters.grant(turn);
+            self.waiters.grant(grant);
         }
         if !closed && self.waiters.held() == 0 {
-            self.pace = None;
+            self.release = None;
         }
         if let Some(at) = self.next_probe() {
-            self.waiters.alarm_first(at);
+            self.waiters.wake_first_by(at);
         }
-        self.pace.is_some()
+        self.release.is_some()
     }
 
     /// Whether a first attempt may go: always, unless the breaker is open and no probe is due.
-    pub(crate) fn admit_call(&mut self, now: Instant) -> bool {
+    pub(crate) fn admit_call(&mut self, now: Timestamp) -> bool {
         if !self.is_breaker_open() {
             return true;
         }
-        let probe = self.pace.as_ref().is_none_or(|pace| now >= pace.next_probe());
+        let probe = self.release.as_ref().is_none_or(|release| now >= release.next_probe());
         if probe {
             self.postpone_probe(now);
         }
@@ -110,48 +108,43 @@ impl Gate {
     }
 
     /// Counts a call that is not a success. A success is only a deposit.
-    pub(crate) fn call_ended(&mut self, now: Instant, signal: Signal) {
+    pub(crate) fn call_ended(&mut self, now: Timestamp, signal: Signal) {
         self.allowance.deposit(now);
         self.deposits += 1;
         self.record(now, signal, 1);
     }
 
-    pub(crate) fn retry_ended(&mut self, now: Instant, turn: Turn, signal: Signal) {
-        self.land(turn);
+    pub(crate) fn retry_ended(&mut self, now: Timestamp, grant: Grant, signal: Signal) {
+        self.release_slot(grant);
         self.record(now, signal, 1);
-        if let (Signal::Healthy, Some(pace)) = (signal, &mut self.pace) {
-            pace.retry_succeeded(now, self.waiters.held());
-            if turn == Turn::Probe {
-                pace.pass_on(now, turn);
+        if let (Signal::Healthy, Some(release)) = (signal, &mut self.release) {
+            release.retry_succeeded(now, self.waiters.held());
+            if grant == Grant::Probe {
+                release.pass_on(now, grant);
             }
         }
     }
 
-    pub(crate) fn snapshot(&self, now: Instant) -> Snapshot {
-        let (balance, (available, waiting, in_flight)) =
-            (self.allowance.balance(now), self.levels(now));
+    pub(crate) fn snapshot(&self, now: Timestamp) -> Snapshot {
+        let balance = self.allowance.balance(now);
+        let room = balance.room.saturating_sub(self.waiters.charged());
         Snapshot {
             health: self.monitor.health(),
             breaker_open: self.is_breaker_open(),
-            switched_off: self.limits.off,
+            switched_off: self.dial.off,
             ratio: self.ratio(),
             calls: balance.calls,
             retries: balance.retries,
-            available,
-            waiting,
-            in_flight,
+            available: if self.dial.off { 0 } else { room },
+            waiting: self.waiters.len(),
+            in_flight: self.in_flight,
         }
     }
 
-    /// The retries that there is room for, that are waiting, and that are under way.
-    pub(crate) fn levels(&self, now: Instant) -> (u64, u32, u32) {
-        (if self.limits.off { 0 } else { self.available(now) }, self.waiters.len(), self.in_flight)
-    }
-
-    fn record(&mut self, now: Instant, signal: Signal, count: u64) {
+    fn record(&mut self, now: Timestamp, signal: Signal, count: u64) {
         match signal {
             Signal::Healthy => {
-                self.blind_hedges = 0;
+                self.unanswered_hedges = 0;
                 self.monitor.succeeded(now, count);
             }
             Signal::Failed | Signal::Throttled => {
@@ -164,24 +157,24 @@ impl Gate {
         }
     }
 
-    fn land(&mut self, turn: Turn) {
+    fn release_slot(&mut self, grant: Grant) {
         self.in_flight -= 1;
-        if let (Turn::Probe, Some(pace)) = (turn, &mut self.pace) {
-            pace.probe_ended();
+        if let (Grant::Probe, Some(release)) = (grant, &mut self.release) {
+            release.probe_ended();
         }
     }
 
-    fn postpone_probe(&mut self, now: Instant) {
-        if let Some(pace) = &mut self.pace {
-            pace.postpone_probe(now, self.monitor.failing_for(now));
+    fn postpone_probe(&mut self, now: Timestamp) {
+        if let Some(release) = &mut self.release {
+            release.postpone_probe(now, self.monitor.failing_for(now));
         }
     }
 
-    fn next_probe(&self) -> Option<Instant> {
-        self.pace.as_ref().filter(|_| self.has_room_in_flight()).map(Pace::next_probe)
+    fn next_probe(&self) -> Option<Timestamp> {
+        self.release.as_ref().filter(|_| self.has_room_in_flight()).map(ReleaseRate::next_probe)
     }
 
-    fn available(&self, now: Instant) -> u64 {
+    fn available(&self, now: Timestamp) -> u64 {
         self.allowance.balance(now).room.saturating_sub(self.waiters.charged())
     }
 
@@ -194,6 +187,6 @@ impl Gate {
     }
 
     fn ratio(&self) -> f64 {
-        self.settings.ratio.min(self.limits.ratio)
+        self.settings.ratio.min(self.dial.ratio)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tower_steady_core::layer::Timestamp;
 
-use crate::Health;
+use crate::snapshot::Health;
 
 /// Failures in a row that make the dependency down.
 const DOWN_AFTER: u32 = 8;
@@ -16,16 +16,16 @@ const RECURRING: Duration = Duration::from_secs(1);
 const FORGET_AFTER: Duration = Duration::from_secs(20);
 
 /// Trips at about 15% for a busy client, and on three in a row for a quiet one.
-const THROTTLED: Limit = Limit { share: 0.1, slack: 2.5, attempts: 50.0, half_life: 5.0 };
+const THROTTLED: Threshold = Threshold { share: 0.1, slack: 2.5, attempts: 50.0, half_life: 5.0 };
 /// Trips at about 42% and clears at 37%. Below that, retries are worth their load.
-const FAILING: Limit = Limit { share: 0.36, slack: 6.0, attempts: 100.0, half_life: 20.0 };
+const FAILING: Threshold = Threshold { share: 0.36, slack: 6.0, attempts: 100.0, half_life: 20.0 };
 
 /// When a share of bad attempts is too high.
 #[derive(Debug)]
-struct Limit {
+struct Threshold {
     share: f64,
     /// Bad attempts beyond the share that are put down to chance. It also keeps a share near the
-    /// limit from flickering, since the alarm only clears once the excess is under one.
+    /// limit from flickering, since the state only clears once the excess is under one.
     slack: f64,
     /// About how many attempts are remembered.
     attempts: f64,
@@ -35,14 +35,14 @@ struct Limit {
 
 /// Fading counts of attempts, and of the bad ones among them.
 #[derive(Clone, Copy, Debug, Default)]
-struct Share {
+struct FadingShare {
     seen: f64,
     bad: f64,
     too_high: bool,
 }
 
-impl Share {
-    fn add(&mut self, limit: &Limit, elapsed: Duration, count: u64, bad: bool) {
+impl FadingShare {
+    fn add(&mut self, limit: &Threshold, elapsed: Duration, count: u64, bad: bool) {
         let kept = (1.0 - limit.attempts.recip()).powf(count as f64);
         let added = limit.attempts * (1.0 - kept);
         let kept = kept * (-elapsed.as_secs_f64() / limit.half_life).exp2();
@@ -55,30 +55,30 @@ impl Share {
 
 /// Failures in a row.
 #[derive(Debug)]
-struct Run {
+struct FailureRun {
     length: u32,
-    began: Instant,
-    failing_before: Share,
+    began: Timestamp,
+    failing_before: FadingShare,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Monitor {
-    throttled: Share,
-    failing: Share,
-    run: Option<Run>,
-    last_attempt: Option<Instant>,
-    last_down: Option<Instant>,
-    troubled_since: Option<Instant>,
+pub(crate) struct HealthMonitor {
+    throttled: FadingShare,
+    failing: FadingShare,
+    run: Option<FailureRun>,
+    last_attempt: Option<Timestamp>,
+    last_down: Option<Timestamp>,
+    unhealthy_since: Option<Timestamp>,
 }
 
-impl Monitor {
-    pub(crate) fn forget_if_idle(&mut self, now: Instant) {
+impl HealthMonitor {
+    pub(crate) fn forget_if_idle(&mut self, now: Timestamp) {
         if self.last_attempt.is_some_and(|at| now - at >= FORGET_AFTER) {
             *self = Self::default();
         }
     }
 
-    pub(crate) fn succeeded(&mut self, now: Instant, count: u64) {
+    pub(crate) fn succeeded(&mut self, now: Timestamp, count: u64) {
         if let Some(run) = self.run.take().filter(|run| run.length >= DOWN_AFTER) {
             let recurring = self.last_down.replace(now).is_some_and(|at| now - at < RECURRING);
             // An outage that is over says nothing of how many attempts will fail from here on.
@@ -89,19 +89,19 @@ impl Monitor {
         self.add(now, count, false, false);
     }
 
-    pub(crate) fn failed(&mut self, now: Instant, overloaded: bool) {
-        let first = Run { length: 0, began: now, failing_before: self.failing };
+    pub(crate) fn failed(&mut self, now: Timestamp, overloaded: bool) {
+        let first = FailureRun { length: 0, began: now, failing_before: self.failing };
         let run = self.run.get_or_insert(first);
         run.length = run.length.saturating_add(1);
         self.add(now, 1, true, overloaded);
     }
 
-    fn add(&mut self, now: Instant, count: u64, failed: bool, overloaded: bool) {
+    fn add(&mut self, now: Timestamp, count: u64, failed: bool, overloaded: bool) {
         let elapsed = now - self.last_attempt.replace(now).unwrap_or(now);
         self.throttled.add(&THROTTLED, elapsed, count, overloaded);
         self.failing.add(&FAILING, elapsed, count, failed);
-        let troubled = self.health() != Health::Healthy;
-        self.troubled_since = troubled.then(|| self.troubled_since.unwrap_or(now));
+        let unhealthy = self.health() != Health::Healthy;
+        self.unhealthy_since = unhealthy.then(|| self.unhealthy_since.unwrap_or(now));
     }
 
     pub(crate) fn health(&self) -> Health {
@@ -124,12 +124,12 @@ impl Monitor {
     }
 
     /// How long it has been anything but healthy.
-    pub(crate) fn troubled_for(&self, now: Instant) -> Option<Duration> {
-        self.troubled_since.map(|since| now - since)
+    pub(crate) fn unhealthy_for(&self, now: Timestamp) -> Option<Duration> {
+        self.unhealthy_since.map(|since| now - since)
     }
 
     /// How long every attempt has been failing.
-    pub(crate) fn failing_for(&self, now: Instant) -> Duration {
+    pub(crate) fn failing_for(&self, now: Timestamp) -> Duration {
         self.run.as_ref().map_or(Duration::ZERO, |run| now - run.began)
     }
 }
@@ -141,7 +141,7 @@ mod tests {
     #[test]
     fn throttling_counts_for_less_as_it_ages() {
         for (seconds_apart, needed) in [(0, Some(3)), (1, Some(4)), (10, None)] {
-            let (mut monitor, start) = (Monitor::default(), Instant::now());
+            let (mut monitor, start) = (HealthMonitor::default(), Timestamp::now());
             let tripped = (1..100).find(|count| {
                 monitor.failed(start + Duration::from_secs(count * seconds_apart), true);
                 monitor.is_throttled()
@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn a_busy_client_sheds_at_a_fifth_throttled_and_not_at_a_tenth() {
         for (successes_between, health) in [(4, Health::Shedding), (9, Health::Healthy)] {
-            let (mut monitor, now) = (Monitor::default(), Instant::now());
+            let (mut monitor, now) = (HealthMonitor::default(), Timestamp::now());
             for _ in 0..200 {
                 monitor.succeeded(now, successes_between);
                 monitor.failed(now, true);
@@ -169,7 +169,7 @@ mod tests {
             (Duration::ZERO, RECURRING, Health::Healthy),
             (BRIEF, RECURRING / 2, Health::Healthy),
         ] {
-            let (mut monitor, start) = (Monitor::default(), Instant::now());
+            let (mut monitor, start) = (HealthMonitor::default(), Timestamp::now());
             for began in (0..5).map(|outage| start + period * outage) {
                 (0..20).for_each(|_| monitor.failed(began, false));
                 monitor.succeeded(began + lasting, 1);

@@ -1,18 +1,18 @@
 use std::{
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Outcome, Report, Stop,
-    layer::{Child, Pooled, RetryBudget, carry, handoff::BudgetOffer},
+    BoxError, Error, Stop,
+    layer::{CallScope, CallSettings, Offer, RetryBudget, ShardedArc, Timing},
 };
 
-use crate::{Budget, untaken::Untaken};
+use crate::{budget::Budget, unretried::UnretriedCall};
 
 /// Gives a [`Budget`] to the retry layer inside it.
 ///
@@ -32,26 +32,36 @@ use crate::{Budget, untaken::Untaken};
 /// assert_eq!((budget.snapshot().calls, budget.totals().succeeded), (1, 1));
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug, Default)]
-pub struct BudgetLayer(Budget);
+#[derive(Clone, Debug)]
+pub struct BudgetLayer<B = Budget> {
+    budget: B,
+    shared: ShardedArc<dyn RetryBudget>,
+}
 
-impl BudgetLayer {
-    /// Every service that this layer makes shares `budget`.
-    pub fn new(budget: Budget) -> Self {
-        Self(budget)
+impl<B: Clone + Into<Arc<dyn RetryBudget>>> BudgetLayer<B> {
+    /// Every service that this layer makes shares `budget`, which is a [`Budget`] or an
+    /// `Arc<dyn RetryBudget>` of your own.
+    pub fn new(budget: B) -> Self {
+        Self { shared: ShardedArc::new(budget.clone().into()), budget }
     }
 
     /// The budget.
-    pub fn budget(&self) -> &Budget {
-        &self.0
+    pub fn budget(&self) -> &B {
+        &self.budget
     }
 }
 
-impl<S> Layer<S> for BudgetLayer {
+impl Default for BudgetLayer {
+    fn default() -> Self {
+        Self::new(Budget::default())
+    }
+}
+
+impl<S, B> Layer<S> for BudgetLayer<B> {
     type Service = BudgetService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BudgetService { inner, budget: Some(self.0.inner.clone()) }
+        BudgetService { inner, budget: self.shared.clone() }
     }
 }
 
@@ -59,8 +69,7 @@ impl<S> Layer<S> for BudgetLayer {
 #[derive(Clone, Debug)]
 pub struct BudgetService<S> {
     inner: S,
-    /// `None` only while it is on offer.
-    budget: Option<Arc<dyn RetryBudget>>,
+    budget: ShardedArc<dyn RetryBudget>,
 }
 
 impl<S> BudgetService<S> {
@@ -69,11 +78,13 @@ impl<S> BudgetService<S> {
         &self.inner
     }
 
-    /// Counts a call that was stopped before it reached the retry layer.
-    #[doc(hidden)]
     #[cold]
-    pub fn count_unsent(&self, report: &Report) {
-        self.budget.iter().for_each(|budget| budget.record_end(report, false));
+    fn refuse(&self, refusal: Error) -> Error {
+        let stop = refusal.report().stop.unwrap_or(Stop::Budget);
+        let report = Timing::unsent_report(CallSettings::offered_timing().as_ref(), stop);
+        CallScope::current().record_refused_call(&report);
+        self.budget.get().call_ended(&report, false);
+        refusal.with_report(report)
     }
 }
 
@@ -87,22 +98,27 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        // This is how a deadline layer outside reports a call that it will not pass on.
+        if let Some(timing) = CallSettings::offered_timing().filter(Timing::is_expired) {
+            let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
+            self.budget.get().call_ended(&report, false);
+        }
         self.inner.poll_ready(cx).map_err(Error::new)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: Request) -> Self::Future {
-        if self.budget.as_ref().is_some_and(|budget| !budget.admit_call()) {
-            // Callers above must not retry what the breaker refused.
-            Child::begin().0.tell(|below| below.retrying += 1);
-            self.count_unsent(&Report::new(Outcome::NotSent, 0, Some(Stop::BreakerOpen)));
-            return ResponseFuture { future: None, untaken: None };
+        let mut future = ResponseFuture { inner: None, refusal: None, unretried: None };
+        match self.budget.get().admit_call() {
+            Ok(permit) => {
+                let budget = Some((self.budget.handle(), Some(permit)));
+                let offer = Offer::new(|settings| &mut settings.budget, budget);
+                future.inner = Some(self.inner.call(request));
+                future.unretried = offer.end().map(|(it, permit)| UnretriedCall::new(it, permit));
+            }
+            Err(refusal) => future.refusal = Some(self.refuse(refusal)),
         }
-        let offer = BudgetOffer::new(&mut self.budget);
-        let (future, taken) = carry(self.inner.call(request), |_| offer.end());
-        let (future, untaken) =
-            carry(future, |_| (!taken).then(|| Untaken::new(self.budget.clone())));
-        ResponseFuture { future: Some(future), untaken }
+        future
     }
 }
 
@@ -110,10 +126,11 @@ pin_project! {
     /// The future of a [`BudgetService`].
     #[derive(Debug)]
     pub struct ResponseFuture<F> {
-        // `None` if the breaker refused the call.
+        // `None` if the budget refused the call.
         #[pin]
-        future: Option<F>,
-        untaken: Option<Pooled<Untaken>>,
+        inner: Option<F>,
+        refusal: Option<Error>,
+        unretried: Option<UnretriedCall>,
     }
 }
 
@@ -127,22 +144,15 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Some(future) = this.future.as_pin_mut() else {
-            return Poll::Ready(Err(Error::not_sent(BreakerOpen, Stop::BreakerOpen)));
+        let Some(inner) = this.inner.as_pin_mut() else {
+            return Poll::Ready(Err(this.refusal.take().expect("polled after completion")));
         };
-        let (poll, ()) = carry(future.poll(cx), |poll| {
-            let succeeded =
-                if let Poll::Ready(result) = poll { Some(result.is_ok()) } else { None };
-            if this.untaken.as_ref().is_some_and(|untaken| untaken.count(succeeded)) {
-                *this.untaken = None;
-            }
-        });
-        poll.map_err(Error::new)
+        let result = ready!(inner.poll(cx)).map_err(Error::new);
+        match (this.unretried, &result) {
+            (Some(call), Ok(_)) => call.succeeded(),
+            (Some(call), Err(error)) => call.failed(error),
+            (None, _) => {}
+        }
+        Poll::Ready(result)
     }
 }
-
-/// The cause of an [`Error`] when the circuit breaker kept a call from being sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the dependency is down and its circuit breaker is open")]
-#[non_exhaustive]
-pub struct BreakerOpen;

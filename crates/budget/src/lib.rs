@@ -11,25 +11,28 @@
 //! First attempts always go, unless the [breaker](BudgetBuilder::breaker) is on. In an incident, a
 //! [`Dial`] turns retries down or off, and a [`Snapshot`] shows what the budget sees.
 
-mod admission;
 mod budget;
-mod builder;
 mod dial;
 mod gate;
 mod health;
-mod layer;
-mod meter;
 #[cfg(test)]
-mod model;
-mod news;
-mod pace;
+mod interleavings;
+mod layer;
+mod log;
+mod metrics;
+mod release;
+mod settings;
 mod snapshot;
-mod untaken;
+mod state;
+mod unretried;
 mod waiters;
 
-pub use budget::Budget;
-pub use builder::BudgetBuilder;
+pub use budget::{Budget, BudgetBuilder};
 pub use dial::Dial;
-pub use layer::{BreakerOpen, BudgetLayer, BudgetService, ResponseFuture};
-pub use meter::Totals;
+pub use layer::{BudgetLayer, BudgetService, ResponseFuture};
+pub use metrics::Totals;
 pub use snapshot::{Health, Snapshot};
+pub use state::BreakerOpen;
+pub use tower_steady_core::layer::{
+    Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp,
+};

@@ -5,36 +5,46 @@ use std::{
     task::Waker,
 };
 
-use tokio::time::Instant;
+use tower_steady_core::layer::{Permit, Timestamp};
 
-/// A waiter's place. Those who asked first have the lowest.
-pub(crate) type Place = u64;
+/// A waiter's position in the queue. Those who asked first have the lowest.
+pub(crate) type Ticket = u64;
 
-/// Leave to send, which takes up one of the places in flight.
+/// Permission for a waiter to send. It counts as in flight from the moment that it is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(crate) enum Grant {
     Ordinary,
     /// Sent alone, to find out whether the others can follow.
     Probe,
+}
+
+impl Grant {
+    pub(crate) fn permit(self) -> Permit {
+        Permit::retry(u32::from(self == Self::Probe))
+    }
+
+    pub(crate) fn of(permit: &Permit) -> Self {
+        if permit.note == 0 { Self::Ordinary } else { Self::Probe }
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Waiter {
     pub(crate) waker: Waker,
     /// When it will look again by itself.
-    pub(crate) alarm: Instant,
+    pub(crate) wake_at: Timestamp,
     /// Whether it will need room in the allowance.
     pub(crate) charged: bool,
-    pub(crate) turn: Option<Turn>,
+    pub(crate) grant: Option<Grant>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Waiters {
-    all: BTreeMap<Place, Waiter>,
-    /// Those whose backoff is over, and who have no turn yet.
-    held: BTreeSet<Place>,
+    all: BTreeMap<Ticket, Waiter>,
+    /// Those whose backoff is over, and who have no grant yet.
+    held: BTreeSet<Ticket>,
     charged: u64,
-    last_place: Place,
+    last_ticket: Ticket,
     /// To be woken once the lock is released.
     pub(crate) woken: Vec<Waker>,
 }
@@ -53,43 +63,43 @@ impl Waiters {
         self.charged
     }
 
-    /// Adds `waiter` at its old place, or else at the back.
-    pub(crate) fn insert(&mut self, place: Option<Place>, waiter: Waiter, held: bool) -> Place {
-        self.last_place += 1;
-        let place = place.unwrap_or(self.last_place);
+    /// Adds `waiter` under its old ticket, or else at the back.
+    pub(crate) fn insert(&mut self, ticket: Option<Ticket>, waiter: Waiter, held: bool) -> Ticket {
+        self.last_ticket += 1;
+        let ticket = ticket.unwrap_or(self.last_ticket);
         self.charged += u64::from(waiter.charged);
-        self.all.insert(place, waiter);
+        self.all.insert(ticket, waiter);
         if held {
-            self.held.insert(place);
+            self.held.insert(ticket);
         }
-        place
+        ticket
     }
 
-    pub(crate) fn remove(&mut self, place: Place) -> Option<Waiter> {
-        self.held.remove(&place);
-        self.all.remove(&place).inspect(|waiter| self.charged -= u64::from(waiter.charged))
+    pub(crate) fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
+        self.held.remove(&ticket);
+        self.all.remove(&ticket).inspect(|waiter| self.charged -= u64::from(waiter.charged))
     }
 
-    /// Gives `turn` to the first in line.
-    pub(crate) fn grant(&mut self, turn: Turn) {
-        if let Some(first) = self.held.pop_first().and_then(|place| self.all.get_mut(&place)) {
-            first.turn = Some(turn);
+    /// Gives `grant` to the first in line.
+    pub(crate) fn grant(&mut self, grant: Grant) {
+        if let Some(first) = self.held.pop_first().and_then(|ticket| self.all.get_mut(&ticket)) {
+            first.grant = Some(grant);
             self.woken.push(first.waker.clone());
         }
     }
 
     /// Sees that the first in line looks again by `at`. It keeps the probe's timer for all.
-    pub(crate) fn alarm_first(&mut self, at: Instant) {
-        let first = self.held.first().and_then(|place| self.all.get_mut(place));
-        if let Some(first) = first.filter(|first| first.alarm > at) {
-            first.alarm = at;
+    pub(crate) fn wake_first_by(&mut self, at: Timestamp) {
+        let first = self.held.first().and_then(|ticket| self.all.get_mut(ticket));
+        if let Some(first) = first.filter(|first| first.wake_at > at) {
+            first.wake_at = at;
             self.woken.push(first.waker.clone());
         }
     }
 
-    /// Whether a waiter at `place` would be first in line.
-    pub(crate) fn is_first(&self, place: Option<Place>) -> bool {
-        self.held.first().is_none_or(|first| place.is_some_and(|place| place < *first))
+    /// Whether a waiter with `ticket` would be first in line.
+    pub(crate) fn is_first(&self, ticket: Option<Ticket>) -> bool {
+        self.held.first().is_none_or(|first| ticket.is_some_and(|ticket| ticket < *first))
     }
 
     /// Wakes everyone, newest first, since those who no longer fit leave as they wake.

@@ -30,7 +30,6 @@ impl Error {
     }
 
     /// Sets the report.
-    #[doc(hidden)]
     pub fn with_report(mut self, report: Report) -> Self {
         self.0.report = Some(report);
         self
@@ -48,7 +47,6 @@ impl Error {
 
     /// Whether a layer has judged this error. One that a classifier sees so marked comes from
     /// another stack, further in.
-    #[doc(hidden)]
     pub fn has_report(&self) -> bool {
         self.0.report.is_some()
     }
@@ -127,7 +125,6 @@ impl ConfigError {
     /// # Errors
     ///
     /// If `holds` is false.
-    #[doc(hidden)]
     pub fn check(
         holds: bool,
         setting: &'static str,

@@ -8,12 +8,11 @@
 mod context;
 mod error;
 mod key;
-#[doc(hidden)]
 pub mod layer;
 mod outcome;
 mod verdict;
 
-pub use context::{Context, Scoped};
+pub use context::{ChildEffects, Context, Scoped};
 pub use error::{BoxError, ConfigError, Error, TimedOut};
 pub use key::{IdempotencyKey, InvalidKey, OperationId};
 pub use outcome::{Outcome, Report, Reported, Stop};

@@ -107,11 +107,9 @@ pub struct Report {
 
 impl Report {
     /// For a call that succeeded on its first attempt.
-    #[doc(hidden)]
     pub const PLAIN_SUCCESS: Self = Self::new(Outcome::Succeeded, 1, None);
 
     /// For an exchange of which nothing is known.
-    #[doc(hidden)]
     pub const UNJUDGED: Self =
         Self::new(Outcome::Unknown { key: None }, 1, Some(Stop::NotRetryable));
 

@@ -1,7 +1,5 @@
 use std::time::Duration;
 
-use crate::Report;
-
 /// What sending a request twice would do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Safety {
@@ -125,17 +123,5 @@ impl Verdict {
     /// Forbids another attempt, while the failure still counts against the dependency's health.
     pub const fn veto(self) -> Self {
         Self { vetoed: true, ..self }
-    }
-
-    /// Adds to a failure what a stack further in reported of it: its doubt, and its spent retries.
-    #[doc(hidden)]
-    pub fn heeding(mut self, inner: &Report) -> Self {
-        if self.effect != Effect::Succeeded {
-            if inner.outcome.is_unknown() {
-                self.effect = Effect::Unknown;
-            }
-            self.vetoed |= inner.retries_spent();
-        }
-        self
     }
 }

@@ -1,11 +1,6 @@
-use std::time::Duration;
+//! How a deadline layer is adapted to a request and response type.
 
-use tower_steady_core::layer::{Deadline, Moment};
-
-use crate::{Activity, Expiry};
-
-/// The limit when no deadline is set anywhere.
-const IDLE_LIMIT: Duration = Duration::from_secs(30);
+use crate::{expiry::Expiry, terms::Terms};
 
 /// Tells a deadline layer what a request type has to say about time.
 pub trait Cover<Req> {
@@ -44,49 +39,5 @@ impl<Res> CoverResponse<Res> for Plain {
     #[inline]
     fn cover(response: Res, _: Option<Expiry>) -> Res {
         response
-    }
-}
-
-/// The limits on one call. The soonest wins.
-#[derive(Debug)]
-pub struct Terms {
-    /// The dependency's limit, which a route may replace.
-    pub dependency: Option<Duration>,
-    /// The caller's limit. Running out of it says nothing of the dependency's health.
-    pub caller: Option<Duration>,
-    /// Whether the deadline stops at the response's head, for streams that live on.
-    pub head_only: bool,
-    inherited: Option<Deadline>,
-    pub(crate) upload: Option<Activity>,
-}
-
-impl Terms {
-    #[inline]
-    pub(crate) fn new(dependency: Option<Duration>) -> Self {
-        let inherited = Deadline::inherited();
-        Self { dependency, caller: None, head_only: false, inherited, upload: None }
-    }
-
-    /// Where the request's body reports progress, if this call has only an idle limit. Set the
-    /// other fields first.
-    #[doc(hidden)]
-    pub fn watch_upload(&mut self) -> Option<Activity> {
-        let idle = self.dependency.is_none() && self.caller.is_none() && self.inherited.is_none();
-        self.upload = idle.then(Activity::default);
-        self.upload.clone()
-    }
-
-    /// The deadline of a call that began at `start`.
-    #[inline]
-    pub(crate) fn deadline(&self, start: Moment) -> Deadline {
-        let per_call =
-            self.caller.map(|limit| Deadline::total(start, limit).soonest(self.inherited));
-        let own = self.dependency.map(|limit| Deadline::total(start, limit));
-        match (own, per_call.or(self.inherited)) {
-            (Some(own), Some(callers)) if callers.at < own.at => callers,
-            (Some(own), _) => own.own(),
-            (None, Some(callers)) => callers,
-            (None, None) => Deadline::idle(start, IDLE_LIMIT).own(),
-        }
     }
 }

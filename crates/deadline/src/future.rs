@@ -3,12 +3,20 @@ use std::{
     mem,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use pin_project_lite::pin_project;
-use tower_steady_core::{BoxError, Error, Outcome, Report, Stop, layer::Deadline};
+use tower_steady_core::{
+    BoxError, Error, Outcome, Report, Stop,
+    layer::{CallScope, Timestamp},
+};
 
-use crate::{CoverResponse, Expiry};
+use crate::{cover::CoverResponse, expiry::Expiry};
+
+/// A retry layer that took the deadline ends the call itself, with a fuller report. This layer's
+/// timer is then only for the layers in between, and fires this much later.
+const GRACE: Duration = Duration::from_millis(2);
 
 pin_project! {
     /// The future of a [`DeadlineService`](crate::DeadlineService).
@@ -17,17 +25,13 @@ pin_project! {
         // `None` if the deadline passed before the call could start.
         #[pin]
         pub(crate) inner: Option<F>,
+        pub(crate) refusal: Option<Error>,
         pub(crate) expiry: Option<Expiry>,
+        pub(crate) scope: CallScope,
+        pub(crate) head_only: bool,
+        pub(crate) retry_layer_took_it: bool,
+        pub(crate) polled: bool,
         pub(crate) cover: PhantomData<fn(C)>,
-    }
-}
-
-impl<F, C> ResponseFuture<F, C> {
-    /// The report of a call whose time ran out before it could start, which no layer inside saw.
-    #[doc(hidden)]
-    #[inline]
-    pub fn unsent(&self) -> Option<Report> {
-        self.inner.is_none().then_some(Report::new(Outcome::NotSent, 0, Some(Stop::Deadline)))
     }
 }
 
@@ -42,39 +46,26 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let clock = &mut *this.expiry.as_mut().expect("polled after completion").0;
-        let Some(mut inner) = this.inner.as_mut().as_pin_mut() else {
-            return Poll::Ready(Err(Error::not_sent(clock.deadline.timed_out(), Stop::Deadline)));
+        let (Some(inner), Some(expiry)) = (this.inner.as_mut().as_pin_mut(), &mut *this.expiry)
+        else {
+            return Poll::Ready(Err(this.refusal.take().expect("polled after completion")));
         };
-        clock.follow_upload();
         // Most transports send on the first poll, which a caller can put off past the deadline.
-        if !mem::replace(&mut clock.polled, true) && clock.is_late() {
-            clock.deadline = clock.deadline.expired();
-        } else {
-            clock.has_last_word = true;
-        }
-        while clock.has_last_word {
-            let polled = Deadline::scope(Some(clock.deadline), || {
-                clock.timer.share(cx, |cx| inner.as_mut().poll(cx))
-            });
-            match polled {
-                Poll::Ready(Ok(response)) => {
-                    let expiry = this.expiry.take_if(|expiry| !expiry.0.head_only);
-                    return Poll::Ready(Ok(C::cover(response, expiry)));
-                }
-                Poll::Ready(Err(error)) => return Poll::Ready(Err(Error::new(error))),
-                Poll::Pending if clock.deadline.is_expired() => break,
-                Poll::Pending => ready!(clock.poll_expired(cx)),
+        let is_late = !*this.retry_layer_took_it
+            && !mem::replace(this.polled, true)
+            && Timestamp::now() >= expiry.deadline.at;
+        if !is_late {
+            let entered = this.scope.enter();
+            if let Poll::Ready(result) = inner.poll(cx) {
+                let expiry = this.expiry.take().filter(|_| !*this.head_only);
+                return Poll::Ready(result.map(|res| C::cover(res, expiry)).map_err(Error::new));
             }
-            clock.deadline = clock.deadline.expired();
+            drop(entered);
+            let grace = if *this.retry_layer_took_it { GRACE } else { Duration::ZERO };
+            ready!(expiry.poll_passed(grace, cx));
         }
         this.inner.set(None);
-        Poll::Ready(Err(cut_off(clock.deadline)))
+        let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
+        Poll::Ready(Err(Error::new(expiry.deadline.timed_out()).with_report(report)))
     }
-}
-
-#[cold]
-fn cut_off(deadline: Deadline) -> Error {
-    let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
-    Error::new(deadline.timed_out()).with_report(report)
 }

@@ -18,11 +18,13 @@
 mod cover;
 mod expiry;
 mod future;
+mod readiness;
 mod service;
+mod terms;
 
-pub use cover::{Cover, CoverResponse, Plain, Terms};
-#[doc(hidden)]
-pub use expiry::Activity;
+pub use cover::{Cover, CoverResponse, Plain};
 pub use expiry::Expiry;
 pub use future::ResponseFuture;
+pub use readiness::ReadinessWait;
 pub use service::{DeadlineLayer, DeadlineService};
+pub use terms::Terms;

@@ -1,6 +1,6 @@
 use std::{
     marker::PhantomData,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -8,12 +8,15 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Stop,
-    layer::{Deadline, Loan, Moment, Pooled, Timer, handoff::Watch},
+    layer::{CallScope, Offer, Timestamp, Timing},
 };
 
 use crate::{
-    Cover, CoverResponse, Expiry, Plain, ResponseFuture, Terms,
-    expiry::{COARSE_STEP, Clock},
+    cover::{Cover, CoverResponse, Plain},
+    expiry::Expiry,
+    future::ResponseFuture,
+    readiness::ReadinessWait,
+    terms::Terms,
 };
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
@@ -49,47 +52,19 @@ impl<S, C: Clone> Layer<S> for DeadlineLayer<C> {
     type Service = DeadlineService<S, C>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        DeadlineService { inner, layer: self.clone(), wait: None }
+        DeadlineService { inner, layer: self.clone(), wait: ReadinessWait::default() }
     }
 }
 
 /// The service that a [`DeadlineLayer`] makes.
 ///
 /// Time spent waiting in `poll_ready` is charged to the next call. If the wait uses up the
-/// deadline, the service reports ready and that call fails as not sent, since an error from
-/// `poll_ready` would mean that the service is dead.
+/// deadline, the service reports ready and that call fails as not sent.
 #[derive(Debug)]
 pub struct DeadlineService<S, C = Plain> {
     inner: S,
     layer: DeadlineLayer<C>,
-    wait: Option<Box<Wait>>,
-}
-
-#[derive(Debug)]
-enum Wait {
-    Running { since: Moment, deadline: Deadline, timer: Timer, wake: Moment },
-    Over(Duration),
-    Expired(Deadline),
-}
-
-impl Wait {
-    /// The deadline of the call that this wait is charged to.
-    #[cold]
-    fn deadline(&self, terms: &Terms, now: Moment) -> Deadline {
-        match *self {
-            Self::Over(waited) => terms.deadline(now - waited),
-            Self::Expired(deadline) => Deadline::total(now - deadline.limit(), deadline.limit()),
-            Self::Running { .. } => terms.deadline(now),
-        }
-    }
-}
-
-/// A waiting caller is woken at each [`tick`] and at its deadline. One who comes a tick late, or
-/// this long after the deadline, is a new caller, who does not pay for a wait that another gave up.
-const ABANDONED_AFTER: Duration = Duration::from_millis(100);
-
-fn tick(deadline: Deadline) -> Duration {
-    (deadline.limit() / 10).max(ABANDONED_AFTER)
+    wait: ReadinessWait,
 }
 
 impl<S, C> DeadlineService<S, C> {
@@ -98,34 +73,21 @@ impl<S, C> DeadlineService<S, C> {
         &self.inner
     }
 
+    /// Ends a call that has no time left. The inner service may not be ready, so it is only
+    /// polled: a budget layer there sees the expired timing, and counts the call.
     #[cold]
-    fn poll_wait(&mut self, inner_ready: bool, cx: &mut Context<'_>) -> Poll<()> {
-        let now = Moment::now();
-        self.wait.take_if(|wait| match **wait {
-            Wait::Running { deadline, wake, .. } => {
-                now > (wake + tick(deadline)).min(deadline.at + ABANDONED_AFTER)
-            }
-            Wait::Expired(deadline) => now > deadline.at + ABANDONED_AFTER,
-            Wait::Over(_) => !inner_ready,
-        });
-        if inner_ready {
-            if let Some(wait) = self.wait.as_deref_mut()
-                && let Wait::Running { since, .. } = *wait
-            {
-                *wait = Wait::Over(now - since);
-            }
-            return Poll::Ready(());
+    fn refuse<Req>(&mut self, timing: Timing, scope: &CallScope) -> Error
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+    {
+        let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
+        scope.record_refused_call(&report);
+        let timed_out = timing.deadline.timed_out();
+        let _offer = Offer::new(|settings| &mut settings.timing, Some(timing));
+        match self.inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Err(error)) => Error::new(error).with_report(report),
+            _ => Error::new(timed_out).with_report(report),
         }
-        let wait = self.wait.get_or_insert_with(|| {
-            let deadline = Terms::new(self.layer.limit).deadline(now);
-            Box::new(Wait::Running { since: now, deadline, timer: Timer::default(), wake: now })
-        });
-        if let Wait::Running { deadline, timer, wake, .. } = &mut **wait {
-            *wake = (now + tick(*deadline)).min(deadline.at);
-            ready!(timer.poll_until(*wake, cx));
-            **wait = Wait::Expired(*deadline);
-        }
-        Poll::Ready(())
     }
 }
 
@@ -140,38 +102,37 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let ready = self
-            .inner
-            .poll_ready(cx)
-            .map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
-        if ready.is_ready() && self.wait.is_none() {
-            return Poll::Ready(Ok(()));
-        }
-        self.poll_wait(ready.is_ready(), cx).map(Ok)
+        let inner = self.inner.poll_ready(cx);
+        let inner = inner.map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
+        self.wait.poll(inner, self.layer.limit, cx).map(Ok)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let now = Moment::now();
-        let mut terms = Terms::new(self.layer.limit);
+        let (now, mut terms) =
+            (Timestamp::now(), Terms::new(self.layer.limit, CallScope::current()));
         let request = self.layer.cover.prepare(request, &mut terms);
-        let deadline = match self.wait.take() {
-            Some(wait) => wait.deadline(&terms, now),
-            None => terms.deadline(now),
+        let timing = terms.timing(now, self.wait.charge(&terms, now));
+        let mut future = ResponseFuture {
+            inner: None,
+            refusal: None,
+            expiry: Some(Expiry::new(&timing)),
+            scope: terms.scope.with_deadline(Some(timing.deadline)),
+            head_only: terms.head_only,
+            retry_layer_took_it: false,
+            polled: false,
+            cover: PhantomData,
         };
-        let mut clock = Pooled::<Clock>::default();
-        (clock.deadline, clock.upload, clock.head_only) = (deadline, terms.upload, terms.head_only);
-        if now + COARSE_STEP >= deadline.at {
-            clock.tick = None;
+        if timing.is_expired() {
+            future.refusal = Some(self.refuse(timing, &future.scope));
+            return future;
         }
-        if now >= deadline.at {
-            return ResponseFuture { inner: None, expiry: Some(Expiry(clock)), cover: PhantomData };
-        }
-        let (scope, offer) = (Loan::new(Some(deadline)), Loan::new(Some(Watch { now })));
-        let inner = Some(self.inner.call(request));
-        clock.has_last_word = offer.end().is_none();
-        scope.end();
-        ResponseFuture { inner, expiry: Some(Expiry(clock)), cover: PhantomData }
+        let entered = future.scope.enter();
+        let offer = Offer::new(|settings| &mut settings.timing, Some(timing));
+        future.inner = Some(self.inner.call(request));
+        future.retry_layer_took_it = offer.end().is_none();
+        drop(entered);
+        future
     }
 }
 

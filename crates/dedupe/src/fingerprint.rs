@@ -2,11 +2,10 @@
 //!
 //! Fingerprints are stored, so what is hashed here may never change.
 
-use std::{fmt, ops::Range, thread::LocalKey};
+use std::{fmt, ops::Range};
 
 use jiter::{Jiter, Peek};
 use sha2::{Digest, Sha256};
-use tower_steady_core::layer::{Pool, Pooled, Recycle};
 
 /// Deeper JSON is compared byte for byte.
 const MAX_DEPTH: usize = 128;
@@ -35,15 +34,14 @@ pub struct Fingerprint(pub [u8; 16]);
 impl Fingerprint {
     /// Starts a fingerprint of a list of parts.
     pub fn builder() -> Fingerprinter {
-        Fingerprinter(Pooled::default())
+        Fingerprinter(Canonical { text: Vec::with_capacity(256), members: Vec::new() })
     }
 }
 
 /// Gathers the parts of a [`Fingerprint`].
-pub struct Fingerprinter(Pooled<Canonical>);
+pub struct Fingerprinter(Canonical);
 
 /// The parts, in the form that is hashed.
-#[derive(Default)]
 struct Canonical {
     text: Vec<u8>,
     /// The members of the objects now open.
@@ -53,21 +51,6 @@ struct Canonical {
 struct Member {
     name_end: usize,
     whole: Range<usize>,
-}
-
-thread_local! {
-    static SPARE: Pool<Canonical> = const { Pool::new(Vec::new()) };
-}
-
-impl Recycle for Canonical {
-    const POOL: &'static LocalKey<Pool<Self>> = &SPARE;
-
-    fn clear(&mut self) {
-        if self.text.capacity() > 4 * FOLD_ABOVE {
-            *self = Self::default();
-        }
-        self.text.clear();
-    }
 }
 
 impl Fingerprinter {

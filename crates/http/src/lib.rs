@@ -9,13 +9,15 @@ mod client;
 pub mod grpc;
 pub mod headers;
 mod problem;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
+mod stack;
 pub mod status;
 #[cfg(feature = "tonic")]
 pub mod tonic;
 
 pub use body::{Body, Buffered, Timed};
 pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
-#[doc(hidden)]
-pub use client::{Prepared, Unpack};
 pub use client::{is_timeout, reported};
 pub use problem::Problem;
+pub use stack::{ResponseBody, Stack, Steady, SteadyFuture};

@@ -33,15 +33,15 @@ use tower_layer::Layer;
 use tower_service::Service;
 #[doc(inline)]
 pub use tower_steady_core::layer::next_key;
-use tower_steady_core::{
-    IdempotencyKey,
-    layer::{Loan, carry, handoff::Keyed},
-};
+use tower_steady_core::layer::{KeyField, Offer};
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
 ///
 /// Keys are random, unless the call is made under a [`Context`](tower_steady_core::Context) with
 /// keys or inside another retry: then a rerun repeats them.
+///
+/// A key makes a write repeatable only if the request that reaches the retry layer still carries
+/// it. So convert requests to another type outside this layer, or inside the retry layer.
 #[derive(Clone, Debug)]
 pub struct IdempotencyKeyLayer<K> {
     stamp: K,
@@ -61,10 +61,10 @@ impl<K> IdempotencyKeyLayer<K> {
     }
 }
 
-impl<Req> IdempotencyKeyLayer<Field<Req>> {
+impl<Req: 'static> IdempotencyKeyLayer<Field<Req>> {
     /// Keys requests to the dependency called `name`, in the field that `field` points to.
-    pub fn field(name: &'static str, field: fn(&mut Req) -> &mut Option<IdempotencyKey>) -> Self {
-        Self::new(Field { name, field })
+    pub fn field(name: &'static str, field: KeyField<Req>) -> Self {
+        Self::new(Field::new(name, field))
     }
 }
 
@@ -100,12 +100,13 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
         self.inner.poll_ready(cx)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, mut request: Req) -> S::Future {
-        let key = self.layer.stamp.stamp(&mut request);
-        let keyed = key.map(|key| Keyed::new(key, self.layer.window));
-        // An unkeyed request hides any outer layer's offer.
-        let offer = Loan::new(keyed);
-        carry(self.inner.call(request), |_| drop(offer.end())).0
+        let IdempotencyKeyLayer { stamp, window } = &self.layer;
+        let key = stamp.stamp(&mut request);
+        let key = key.map(|key| stamp.attached(key, *window));
+        // An unkeyed request hides any outer layer's key.
+        let _offer = Offer::new(|settings| &mut settings.key, key);
+        self.inner.call(request)
     }
 }

@@ -1,12 +1,12 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
-use tower_steady_core::{Error, Report, Reported, Safety, Verdict};
+use tower_steady_core::{Error, Report, Reported, Safety, Verdict, layer::AttachedKey};
 
-use crate::{Attempt, Judge, Replay};
+use crate::adapter::{Attempt, Judge, Replay};
 
 type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Send + Sync>;
 
-/// The protocol for any request that is `Clone`.
+/// The adapter for any request that is `Clone`.
 ///
 /// Until told more, it takes each request for a write, each response for a success, and each
 /// error for a transient failure that may have applied. So only keyed requests are retried.
@@ -36,7 +36,7 @@ impl<Res> Finish<Res> for Reported<Res> {
 }
 
 impl<Req, Res> Cloned<Req, Res> {
-    /// The protocol with those defaults.
+    /// The adapter with those defaults.
     pub fn new() -> Self {
         Self { safety: |_| Safety::Write, classifiers: Vec::new(), out: PhantomData }
     }
@@ -63,7 +63,7 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     }
 }
 
-impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
+impl<Req: Clone + 'static, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     type Request = Req;
     type Saved = Req;
 
@@ -77,9 +77,14 @@ impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     fn build(&self, saved: &mut Req, _: Attempt) -> Option<Req> {
         Some(saved.clone())
     }
+
+    #[inline]
+    fn carries(&self, saved: &mut Req, key: &AttachedKey) -> bool {
+        key.is_on(saved)
+    }
 }
 
-impl<Req: Clone, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req, Res, Out> {
+impl<Req: Clone + 'static, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req, Res, Out> {
     type Held = Res;
     type Response = Out;
 

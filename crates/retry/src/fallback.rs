@@ -1,9 +1,8 @@
-use std::sync::Arc;
+use std::task::Waker;
 
-use tokio::time::{Instant, sleep_until};
 use tower_steady_core::{
     Stop,
-    layer::{Admission, Allowance, Ask, Moment, Permit, RetryBudget, Signal},
+    layer::{Admission, Allowance, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp},
 };
 
 /// The budget of a retry layer with no budget layer outside it: the default allowance, no gate.
@@ -11,20 +10,20 @@ use tower_steady_core::{
 pub(crate) struct Fallback(Allowance);
 
 impl RetryBudget for Fallback {
-    fn record_call(&self, started: Moment, _: Signal) {
-        self.0.deposit(started);
+    fn admit_retry(&self, retry: &mut PendingRetry, _: &Waker) -> Admission {
+        let (now, has_paid) = (Timestamp::now(), retry.ticket.replace(0).is_some());
+        if !has_paid && !self.0.try_withdraw(now) {
+            Admission::Refused(Stop::Budget)
+        } else if now < retry.not_before {
+            Admission::Wait(retry.not_before)
+        } else {
+            Admission::Granted(Permit::retry(0))
+        }
     }
 
-    fn admit(self: Arc<Self>, ask: Ask) -> Admission {
-        Box::pin(async move {
-            let now = Instant::now();
-            if !self.0.try_withdraw(now) {
-                return Err(Stop::Budget);
-            }
-            if ask.not_before > now {
-                sleep_until(ask.not_before).await;
-            }
-            Ok(Box::new(()) as Box<dyn Permit>)
-        })
+    fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
+        if !permit.is_retry {
+            self.0.deposit(end.sent_at);
+        }
     }
 }

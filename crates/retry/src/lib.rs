@@ -9,40 +9,39 @@
 //!
 //! # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
 //! let down = service_fn(async |_: u64| Err::<(), _>(io::Error::from(ErrorKind::ConnectionRefused)));
-//! let protocol = Cloned::new().classifier(|result| {
+//! let adapter = Cloned::new().classifier(|result| {
 //!     let refused = result.err()?.find::<io::Error>()?.kind() == ErrorKind::ConnectionRefused;
 //!     refused.then_some(Verdict::not_sent().transient())
 //! });
 //!
-//! let report = RetryLayer::new(protocol).layer(down).oneshot(7).await.unwrap_err().report();
+//! let report = RetryLayer::new(adapter).layer(down).oneshot(7).await.unwrap_err().report();
 //! assert_eq!((report.outcome, report.attempts), (Outcome::NotSent, 3));
 //! # }
 //! ```
 
+mod adapter;
+mod attempt;
 mod backoff;
 mod call;
+mod client;
 mod cloned;
-mod course;
+mod config;
+mod decision;
+mod driver;
 mod fallback;
-mod flight;
-mod future;
 mod hedge;
-mod launch;
-mod ledger;
-mod origin;
+mod next;
 mod policy;
-mod protocol;
-mod race;
-mod sequel;
 mod service;
+mod stream;
 mod trace;
 
+pub use adapter::{Attempt, Judge, Replay};
 pub use backoff::{Backoff, Jitter};
+pub use client::RetryClient;
 pub use cloned::Cloned;
-pub use future::ResponseFuture;
+pub use driver::{NewCall, ResponseFuture};
 pub use hedge::Hedge;
 pub use policy::RetryPolicy;
-pub use protocol::{Attempt, Judge, Replay};
-#[doc(hidden)]
-pub use sequel::Sequel;
 pub use service::{RetryLayer, RetryService};
+pub use stream::StreamCompletion;

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tower_steady_core::ConfigError;
 
-use crate::{Backoff, Hedge};
+use crate::{backoff::Backoff, hedge::Hedge};
 
 /// How often and how soon to try again.
 ///

@@ -3,43 +3,26 @@ use std::{
     task::{Context, Poll},
 };
 
-use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use rand::{SeedableRng, rngs::SmallRng};
 use tower::{Layer, Service};
 use tower_steady_core::{
     BoxError, ConfigError, Error, Stop,
-    layer::{RetryBudget, handoff::BudgetOffer, lock},
+    layer::{CallScope, CallSettings, PerThread, ShardedArc, lock},
 };
 
 use crate::{
-    Cloned, Judge, Replay, ResponseFuture, RetryPolicy, call::Call, fallback::Fallback,
-    origin::Origin,
+    adapter::{Judge, Replay},
+    client::RetryClient,
+    cloned::Cloned,
+    config::Config,
+    driver::{NewCall, ResponseFuture},
+    fallback::Fallback,
+    policy::RetryPolicy,
 };
-
-#[derive(Debug)]
-pub(crate) struct Config<P> {
-    pub(crate) protocol: P,
-    pub(crate) policy: RetryPolicy,
-    pub(crate) fallback: Arc<dyn RetryBudget>,
-    jitter: Mutex<SmallRng>,
-}
-
-impl<P> Config<P> {
-    #[inline]
-    pub(crate) fn policy_for<Req>(&self, saved: &P::Saved) -> &RetryPolicy
-    where
-        P: Replay<Req>,
-    {
-        self.protocol.policy(saved).unwrap_or(&self.policy)
-    }
-
-    pub(crate) fn draw(&self) -> [f64; 2] {
-        lock(&self.jitter).random()
-    }
-}
 
 /// Retries a request that failed transiently and is safe to repeat.
 ///
-/// The protocol `P` knows the request and response types: [`Cloned`] for any that are `Clone`.
+/// The adapter `P` knows the request and response types: [`Cloned`] for any that are `Clone`.
 /// The inner service must be `Clone`; put a `Buffer` around one that is not. With no budget layer
 /// outside it, the layer keeps to a default allowance of its own.
 #[derive(Debug)]
@@ -47,8 +30,8 @@ pub struct RetryLayer<P>(Arc<Config<P>>);
 
 impl<P> RetryLayer<P> {
     /// Retries by the default [`RetryPolicy`].
-    pub fn new(protocol: P) -> Self {
-        Self::checked(protocol, RetryPolicy::default())
+    pub fn new(adapter: P) -> Self {
+        Self::checked(adapter, RetryPolicy::default())
     }
 
     /// Retries by `policy`.
@@ -56,9 +39,9 @@ impl<P> RetryLayer<P> {
     /// # Errors
     ///
     /// Names a setting that makes no sense.
-    pub fn with_policy(protocol: P, policy: RetryPolicy) -> Result<Self, ConfigError> {
+    pub fn with_policy(adapter: P, policy: RetryPolicy) -> Result<Self, ConfigError> {
         policy.check()?;
-        Ok(Self::checked(protocol, policy))
+        Ok(Self::checked(adapter, policy))
     }
 
     /// Makes the jitter repeatable, for tests and simulations.
@@ -67,10 +50,20 @@ impl<P> RetryLayer<P> {
         self
     }
 
-    fn checked(protocol: P, policy: RetryPolicy) -> Self {
-        let fallback = Arc::new(Fallback::default());
-        let jitter = Mutex::new(rand::make_rng());
-        Self(Arc::new(Config { protocol, policy, fallback, jitter }))
+    /// The adapter.
+    #[inline]
+    pub fn adapter(&self) -> &P {
+        &self.0.adapter
+    }
+
+    /// A client whose retries go to clones of `spare`.
+    pub fn client<S>(&self, spare: S) -> RetryClient<S, P> {
+        RetryClient::new(self.0.clone(), spare)
+    }
+
+    fn checked(adapter: P, policy: RetryPolicy) -> Self {
+        let fallback = ShardedArc::new(Arc::new(Fallback::default()) as _);
+        Self(Arc::new(Config { adapter, policy, fallback, jitter: Mutex::new(rand::make_rng()) }))
     }
 }
 
@@ -90,7 +83,7 @@ impl<S: Clone, P> Layer<S> for RetryLayer<P> {
     type Service = RetryService<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        RetryService { origin: Origin::new(self.0.clone(), inner.clone()), inner, calls: 0 }
+        RetryService { inner, shared: Arc::new((self.clone(), PerThread::default())) }
     }
 }
 
@@ -98,44 +91,15 @@ impl<S: Clone, P> Layer<S> for RetryLayer<P> {
 #[derive(Debug)]
 pub struct RetryService<S, P> {
     inner: S,
-    origin: Arc<Origin<S, P>>,
-    calls: u8,
+    shared: Arc<(RetryLayer<P>, Clients<S, P>)>,
 }
+
+type Clients<S, P> = PerThread<RetryClient<S, P>>;
 
 impl<S, P> RetryService<S, P> {
-    /// The protocol.
+    /// The adapter.
     pub fn protocol(&self) -> &P {
-        &self.origin.config.protocol
-    }
-}
-
-impl<S: Clone, P> RetryService<S, P> {
-    /// Takes any budget on offer into the origin, and says whether there was one.
-    #[inline(always)]
-    fn settle_origin(&mut self) -> bool {
-        // When threads share one count, it bounces between their caches and costs more than the
-        // rest of the stack. So a service that is called again moves to an origin of its own.
-        if self.calls < 2 {
-            self.calls += 1;
-            if self.calls == 2 {
-                self.move_origin();
-            }
-        }
-        let offer =
-            BudgetOffer::take(|budget| (!self.origin.holds(budget)).then(|| budget.clone()));
-        offer.map(|new| new.map(|budget| self.adopt(&budget))).is_some()
-    }
-
-    #[cold]
-    fn adopt(&mut self, budget: &Arc<dyn RetryBudget>) {
-        while !self.origin.adopts(budget) {
-            self.move_origin();
-        }
-    }
-
-    #[cold]
-    fn move_origin(&mut self) {
-        self.origin = Origin::new(self.origin.config.clone(), self.inner.clone());
+        self.shared.0.adapter()
     }
 }
 
@@ -153,15 +117,20 @@ where
         self.inner.poll_ready(cx).map_err(|error| Error::not_sent(error, Stop::NotRetryable))
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let budgeted = self.settle_origin();
-        ResponseFuture::start(Call::begin(self.origin.clone(), budgeted, request), &mut self.inner)
+        let (layer, clients) = &*self.shared;
+        let (mut saved, safety) = layer.adapter().save(request);
+        let scope = CallScope::capture(layer.adapter().context(&saved));
+        let mut settings = CallSettings::take();
+        settings.key.take_if(|key| !layer.adapter().carries(&mut saved, key));
+        let client = clients.get_or_init(|| layer.client(self.inner.clone()));
+        client.start(&mut self.inner, NewCall { saved, safety, scope, settings })
     }
 }
 
 impl<S: Clone, P> Clone for RetryService<S, P> {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), origin: self.origin.clone(), calls: 0 }
+        Self { inner: self.inner.clone(), shared: self.shared.clone() }
     }
 }

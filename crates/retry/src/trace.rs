@@ -5,9 +5,9 @@ use tracing::{Level, Span, field, span::Entered};
 
 /// A span, boxed so that a call with no subscriber carries one empty word for it.
 #[derive(Debug, Default)]
-pub(crate) struct Traced(Option<Box<Span>>);
+pub(crate) struct OptionalSpan(Option<Box<Span>>);
 
-impl Traced {
+impl OptionalSpan {
     #[inline]
     fn new(span: impl FnOnce() -> Span) -> Self {
         // Filters can tell spans apart by name and field, so only the global level is asked here.
@@ -34,7 +34,6 @@ impl Traced {
     }
 
     /// A child of this span, if there is one.
-    #[inline(never)]
     pub(crate) fn attempt(
         &self,
         key: Option<&IdempotencyKey>,
@@ -53,14 +52,13 @@ impl Traced {
         self.0.is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter(&self) -> Option<Entered<'_>> {
         self.0.as_deref().map(Span::enter)
     }
 
     /// Closes an attempt's span.
-    #[inline(never)]
-    pub(crate) fn judged(&mut self, verdict: Verdict, describe: impl FnOnce(&Span) -> bool) {
+    pub(crate) fn close_attempt(&mut self, verdict: Verdict, describe: impl FnOnce(&Span) -> bool) {
         let Some(span) = self.0.take() else { return };
         let named = describe(&span);
         if verdict.effect != Effect::Succeeded {
@@ -76,7 +74,7 @@ impl Traced {
     }
 
     /// Closes a call's span.
-    pub(crate) fn finished(&mut self, report: &Report) {
+    pub(crate) fn close_call(&mut self, report: &Report) {
         let Some(span) = self.0.take() else { return };
         span.record("outcome", report.outcome.as_str())
             .record("attempts", i64::from(report.attempts));

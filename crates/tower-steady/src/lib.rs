@@ -31,6 +31,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `http` (default) | Stacks for HTTP and gRPC, and the inbound and proxy layers. A [`Retrier`] needs none of it. |
 //! | `reqwest`, `reqwest-middleware`, `tonic` | Those clients; for tonic, servers too |
 //! | `service-config` | Policies from gRPC service config JSON |
 //! | `settings` | Policies from a TOML file, and a registry that reloads them |
@@ -47,38 +48,38 @@ pub mod journal;
 mod policy;
 #[cfg(feature = "settings")]
 mod registry;
-#[cfg(feature = "reqwest")]
-pub mod reqwest;
 #[cfg(feature = "settings")]
 pub mod settings;
-mod stack;
-#[cfg(feature = "tonic")]
-mod tonic;
 
 pub use policy::{Policy, Retrier};
 #[cfg(feature = "service-config")]
 pub use policy::{ServiceConfig, ServiceConfigError};
 #[cfg(feature = "settings")]
 pub use registry::Registry;
-pub use stack::{ResponseBody, Stack, Steady};
-#[cfg(feature = "tonic")]
-pub use tonic::SteadyChannel;
 pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
 pub use tower_steady_core::{
-    Advice, BoxError, ConfigError, Context, Effect, Error, IdempotencyKey, InvalidKey, OperationId,
-    Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
+    Advice, BoxError, ChildEffects, ConfigError, Context, Effect, Error, IdempotencyKey,
+    InvalidKey, OperationId, Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
 };
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
 pub use tower_steady_dedupe::{self as dedupe, once};
-pub use tower_steady_http::{self as http, CallOptions, Classifier, OutcomeExt, Route};
+#[cfg(feature = "reqwest")]
+pub use tower_steady_http::reqwest;
+#[cfg(feature = "tonic")]
+pub use tower_steady_http::tonic::SteadyChannel;
+#[cfg(feature = "http")]
+pub use tower_steady_http::{
+    self as http, CallOptions, Classifier, OutcomeExt, ResponseBody, Route, Stack, Steady,
+};
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
 #[cfg(feature = "server")]
 pub use tower_steady_server::dedupe as server;
+#[cfg(feature = "http")]
 pub use tower_steady_server::{
-    InboundFuture, InboundLayer, InboundService, ProxyBody, ProxyFuture, ProxyLayer, ProxyService,
-    Scope,
+    InboundBody, InboundFuture, InboundLayer, InboundService, ProxyBody, ProxyFuture, ProxyLayer,
+    ProxyService, Scope,
 };
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 pub use tower_steady_store as store;

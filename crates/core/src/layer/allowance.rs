@@ -13,9 +13,10 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
-
-use super::{Moment, Tally, lock};
+use super::{
+    sync::{ShardedCounter, lock},
+    time::Timestamp,
+};
 
 const WINDOW: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
@@ -28,7 +29,7 @@ const MOST_SLOTS: usize = (WINDOW.as_millis() / TICK.as_millis()) as usize + 2;
 pub struct Allowance {
     /// The moment of the deposit that next moves the window on.
     next_tick: AtomicU64,
-    calls: Tally,
+    calls: ShardedCounter,
     window: Box<Mutex<Window>>,
 }
 
@@ -42,7 +43,7 @@ struct Window {
 }
 
 struct Slot {
-    opened: Instant,
+    opened: Timestamp,
     calls_before: u64,
     retries: u64,
 }
@@ -75,7 +76,7 @@ impl Allowance {
         let slots = VecDeque::with_capacity(MOST_SLOTS);
         Self {
             next_tick: AtomicU64::new(0),
-            calls: Tally::default(),
+            calls: ShardedCounter::default(),
             window: Box::new(Mutex::new(Window { ratio, reserve, slots, retries: 0 })),
         }
     }
@@ -89,8 +90,7 @@ impl Allowance {
     /// Counts one call, and says whether the window moved on. `now` may be as old as the call's
     /// start: it only paces the window.
     #[inline]
-    pub fn deposit(&self, now: impl Into<Moment>) -> bool {
-        let now = now.into();
+    pub fn deposit(&self, now: Timestamp) -> bool {
         let ticked = now.ticks() >= self.next_tick.load(Relaxed);
         if ticked {
             self.tick(now);
@@ -100,7 +100,7 @@ impl Allowance {
     }
 
     /// Takes room for one retry, if there is any.
-    pub fn try_withdraw(&self, now: Instant) -> bool {
+    pub fn try_withdraw(&self, now: Timestamp) -> bool {
         let mut window = self.window_at(now);
         let granted = window.balance(now, self.deposits()).room > 0;
         if granted && let Some(slot) = window.slots.back_mut() {
@@ -111,7 +111,7 @@ impl Allowance {
     }
 
     /// The ten seconds up to `now`.
-    pub fn balance(&self, now: Instant) -> Balance {
+    pub fn balance(&self, now: Timestamp) -> Balance {
         self.window_at(now).balance(now, self.deposits())
     }
 
@@ -121,13 +121,13 @@ impl Allowance {
     }
 
     #[cold]
-    fn tick(&self, now: Moment) {
+    fn tick(&self, now: Timestamp) {
         // The clock is read here so that calls longer than the window still count.
-        drop(self.window_at(Instant::now().max(now.into())));
+        drop(self.window_at(Timestamp::now().max(now)));
         self.next_tick.store((now + TICK).ticks(), Relaxed);
     }
 
-    fn window_at(&self, now: Instant) -> MutexGuard<'_, Window> {
+    fn window_at(&self, now: Timestamp) -> MutexGuard<'_, Window> {
         let mut window = lock(&self.window);
         while let Some(old) = window.slots.pop_front_if(|slot| now - slot.opened >= WINDOW + TICK) {
             window.retries -= old.retries;
@@ -140,7 +140,7 @@ impl Allowance {
 }
 
 impl Window {
-    fn balance(&self, now: Instant, deposits: u64) -> Balance {
+    fn balance(&self, now: Timestamp, deposits: u64) -> Balance {
         let oldest = self.slots.iter().find(|slot| now - slot.opened < WINDOW);
         let calls = oldest.map_or(0, |slot| deposits.saturating_sub(slot.calls_before));
         // The nudge undoes binary rounding: 100 calls at 0.29 earn 29 retries, not 28.999….
@@ -169,14 +169,14 @@ mod tests {
     use super::*;
 
     fn drain(allowance: &Allowance) -> usize {
-        iter::repeat_with(|| allowance.try_withdraw(Instant::now())).take_while(|ok| *ok).count()
+        iter::repeat_with(|| allowance.try_withdraw(Timestamp::now())).take_while(|ok| *ok).count()
     }
 
     #[tokio::test(start_paused = true)]
     async fn every_ratio_is_exact() {
         for percent in 0..=300 {
             let allowance = Allowance::new(f64::from(percent) / 100.0, 0);
-            (0..100).for_each(|_| _ = allowance.deposit(Instant::now()));
+            (0..100).for_each(|_| _ = allowance.deposit(Timestamp::now()));
             assert_eq!(drain(&allowance), percent as usize);
         }
     }
@@ -184,7 +184,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn calls_and_retries_expire_after_ten_seconds() {
         let allowance = Allowance::default();
-        (0..100).for_each(|_| _ = allowance.deposit(Instant::now()));
+        (0..100).for_each(|_| _ = allowance.deposit(Timestamp::now()));
         assert_eq!(drain(&allowance), 30);
         advance(WINDOW - TICK).await;
         assert_eq!(drain(&allowance), 0);
@@ -194,7 +194,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn calls_longer_than_the_window_earn_retries_in_bounded_memory() {
-        let (allowance, start) = (Allowance::new(0.5, 0), Instant::now());
+        let (allowance, start) = (Allowance::new(0.5, 0), Timestamp::now());
         advance(3 * WINDOW).await;
         for call in 0..3_000 {
             allowance.deposit(start + call * TICK / 10);

@@ -1,9 +1,154 @@
-use std::{fmt::Debug, pin::Pin, sync::Arc};
+//! What the retry layer asks of a budget.
 
-use tokio::time::Instant;
+use std::{fmt::Debug, sync::Arc, task::Waker, time::Duration};
 
-use super::Moment;
-use crate::{Report, Stop};
+use super::time::Timestamp;
+use crate::{Error, Report, Stop};
+
+/// Decides whether and when a dependency's attempts go, and hears how each ended.
+///
+/// Every attempt takes a [`Permit`], and gives it back exactly once, even if its call is dropped.
+///
+/// ```
+/// use std::task::Waker;
+/// use tower_steady_core::layer::{
+///     Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp,
+/// };
+///
+/// /// Lets every retry go once its backoff is over.
+/// #[derive(Debug)]
+/// struct Unlimited;
+///
+/// impl RetryBudget for Unlimited {
+///     fn admit_retry(&self, retry: &mut PendingRetry, _: &Waker) -> Admission {
+///         if Timestamp::now() < retry.not_before {
+///             return Admission::Wait(retry.not_before);
+///         }
+///         Admission::Granted(Permit::retry(0))
+///     }
+///
+///     fn attempt_ended(&self, _: Permit, _: &AttemptEnd) {}
+/// }
+/// ```
+pub trait RetryBudget: Debug + Send + Sync + 'static {
+    /// Admits a call's first attempt, or refuses it unsent.
+    ///
+    /// # Errors
+    ///
+    /// Why it may not go, made by [`Error::not_sent`].
+    fn admit_call(&self) -> Result<Permit, Error> {
+        Ok(Permit::first(0))
+    }
+
+    /// Decides on a retry or hedge. After [`Admission::Wait`] it is asked again, until it grants
+    /// or refuses, or [`abandon_retry`](Self::abandon_retry) is called.
+    fn admit_retry(&self, retry: &mut PendingRetry, waker: &Waker) -> Admission;
+
+    /// Hears that a retry which was told to wait is no longer wanted.
+    fn abandon_retry(&self, _retry: &mut PendingRetry) {}
+
+    /// Takes back the permit of an attempt that is over.
+    fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
+
+    /// Hears of a call that is over. `replayed` says that the dependency answered from its record.
+    fn call_ended(&self, _report: &Report, _replayed: bool) {}
+
+    /// The dependency's name, for traces.
+    fn name(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// A call's hold on its budget, from a [`ShardedArc`](super::ShardedArc).
+pub type BudgetHandle = Arc<Arc<dyn RetryBudget>>;
+
+/// Permission to send one attempt.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Permit {
+    /// Whether the attempt is a retry or hedge.
+    pub is_retry: bool,
+    /// Whatever the budget wants to remember until the attempt ends.
+    pub note: u32,
+}
+
+impl Permit {
+    /// For a call's first attempt.
+    #[inline]
+    pub fn first(note: u32) -> Self {
+        Self { is_retry: false, note }
+    }
+
+    /// For any later attempt.
+    pub fn retry(note: u32) -> Self {
+        Self { is_retry: true, note }
+    }
+}
+
+/// A retry or hedge that has yet to be admitted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PendingRetry {
+    /// When the backoff ends.
+    pub not_before: Timestamp,
+    /// The last moment at which the attempt would still be useful.
+    pub not_after: Timestamp,
+    /// It would run beside an attempt that has not failed, so it goes at once or not at all.
+    pub is_hedge: bool,
+    /// No earlier attempt left this process, so this one adds no load.
+    pub never_sent: bool,
+    /// The server named a time to come back.
+    pub invited: bool,
+    /// The budget's own name for it while it waits, such as its position in a queue.
+    pub ticket: Option<u64>,
+}
+
+impl PendingRetry {
+    /// An ordinary retry, to be sent between these two moments.
+    pub fn between(not_before: Timestamp, not_after: Timestamp) -> Self {
+        let (is_hedge, never_sent, invited) = (false, false, false);
+        Self { not_before, not_after, is_hedge, never_sent, invited, ticket: None }
+    }
+
+    /// A hedge that is due `now`.
+    pub fn hedge(now: Timestamp) -> Self {
+        Self { is_hedge: true, ..Self::between(now, now) }
+    }
+}
+
+/// A budget's answer to a [`PendingRetry`].
+#[derive(Debug)]
+pub enum Admission {
+    /// Send it now.
+    Granted(Permit),
+    /// Ask again at this moment, or when woken.
+    Wait(Timestamp),
+    /// Do not send it.
+    Refused(Stop),
+}
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttemptEnd {
+    /// What its verdict says of the dependency's health.
+    pub signal: Signal,
+    /// When it was sent.
+    pub sent_at: Timestamp,
+}
+
+impl AttemptEnd {
+    /// An attempt, sent at `sent_at`, that has just ended.
+    #[inline]
+    pub fn new(signal: Signal, sent_at: Timestamp) -> Self {
+        Self { signal, sent_at }
+    }
+
+    /// How long it took. This reads the clock, which most successes never need.
+    pub fn latency(&self) -> Duration {
+        Timestamp::now() - self.sent_at
+    }
+}
 
 /// What an attempt says of the dependency's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,69 +159,6 @@ pub enum Signal {
     Failed,
     /// It throttled the attempt, or let it time out.
     Throttled,
-    /// Nothing: a permanent or local error, or a caller's short deadline.
+    /// Nothing: a permanent or local error, a caller's short deadline, or a cancelled attempt.
     Neutral,
-}
-
-/// A request to send one more attempt.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Ask {
-    /// When the backoff ends. For a hedge, the present.
-    pub not_before: Instant,
-    /// The last moment at which the attempt would still be useful.
-    pub not_after: Instant,
-    /// No earlier attempt left this process, so this one adds no load.
-    pub never_sent: bool,
-    /// The server named a time to come back.
-    pub invited: bool,
-}
-
-impl Ask {
-    /// An ordinary retry, to be sent between these two moments.
-    pub fn between(not_before: Instant, not_after: Instant) -> Self {
-        Self { not_before, not_after, never_sent: false, invited: false }
-    }
-}
-
-/// Resolves when a retry may be sent, or is refused. Dropping it gives back what it reserved.
-pub type Admission = Pin<Box<dyn Future<Output = Result<Box<dyn Permit>, Stop>> + Send>>;
-
-/// Decides whether and when a dependency's retries go.
-pub trait RetryBudget: Debug + Send + Sync + 'static {
-    /// Whether a first attempt may go. Only an open circuit breaker says no.
-    fn admit_call(&self) -> bool {
-        true
-    }
-
-    /// Counts a call that began at `started` and whose first attempt has just ended.
-    fn record_call(&self, started: Moment, signal: Signal);
-
-    /// Waits out the backoff and admits one retry. A hopeless one is refused at once.
-    fn admit(self: Arc<Self>, ask: Ask) -> Admission;
-
-    /// Counts a call that is over. `replayed` says that the dependency answered from its record.
-    fn record_end(&self, _report: &Report, _replayed: bool) {}
-
-    /// Counts a call that began at `started` and is over, its first attempt having succeeded.
-    fn record_success(&self, started: Moment, replayed: bool) {
-        self.record_call(started, Signal::Healthy);
-        self.record_end(&Report::PLAIN_SUCCESS, replayed);
-    }
-
-    /// The dependency's name, for traces.
-    fn name(&self) -> Option<&str> {
-        None
-    }
-}
-
-/// One admitted retry. Dropping it unfinished cancels it.
-pub trait Permit: Send {
-    /// Says how the retry ended.
-    fn finish(self: Box<Self>, signal: Signal);
-}
-
-/// For budgets that do not follow a retry once it is admitted.
-impl Permit for () {
-    fn finish(self: Box<Self>, _: Signal) {}
 }

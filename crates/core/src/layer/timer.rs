@@ -1,154 +1,110 @@
-//! Timers that stay registered between calls.
+//! A timer that stays registered between calls.
 //!
 //! tokio takes a runtime-wide lock to register a `Sleep` and again to drop it, which is most of
-//! what a timeout costs. Here a finished timer goes back, still registered, to a thread-local
-//! pool. Its next user leaves it alone if it fires early enough, and re-arms it when it does.
+//! what a timeout costs. Here a finished timer goes back to a thread-local pool, still registered.
+//! Its next user leaves it alone if it fires early enough, and sets it again when it does.
 //!
-//! By the same rule, one task's timers can [share](Timer::share) a `Sleep`: it is only ever put
-//! later after it has fired, which wakes them all to ask again.
+//! Only tasks of a multi-thread runtime leave one registered. Anywhere else it could move a test's
+//! paused clock, keep a dropped runtime alive, or wait on a runtime that nothing is driving.
 
 use std::{
-    mem,
+    cell::RefCell,
     pin::{Pin, pin},
     ptr,
     task::{Context, Poll, ready},
 };
 
 use tokio::{
-    runtime::{self, Handle},
-    task::coop,
+    runtime::{self, Handle, RuntimeFlavor},
+    task::{self, coop},
     time::{Sleep, sleep_until},
 };
 
-use super::{
-    Moment, Pool,
-    pooled::{keep_spare, take_spare},
-    slot::{Loan, Slot, slot},
-};
+use super::time::Timestamp;
+
+/// The most spare timers that a thread keeps.
+const POOL_SIZE: usize = 1024;
 
 thread_local! {
-    /// Each holds its last user's waker until it fires.
-    static POOL: Pool<Alarm> = const { Pool::new(Vec::new()) };
-}
-
-// The alarm that is being shared.
-slot!(Shared = None);
-type Shared = Option<Box<Alarm>>;
-
-type WakerId = (usize, usize);
-
-#[inline(always)]
-fn waker_id(cx: &Context<'_>) -> WakerId {
-    (cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr())
+    #[expect(clippy::vec_box, reason = "each box moves in and out whole")]
+    static POOL: RefCell<Vec<Box<Registration>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A timer that costs nothing until it is first polled.
 #[derive(Debug, Default)]
-pub struct Timer(Option<Box<Alarm>>);
+pub struct Timer(Option<Box<Registration>>);
 
 #[derive(Debug)]
-pub struct Alarm {
-    sleep: Pin<Box<Sleep>>,
-    at: Moment,
-    runtime: runtime::Id,
+struct Registration {
+    sleep: Pin<Box<Option<Sleep>>>,
+    fires_at: Timestamp,
     /// The waker that `sleep` was last given. It holds a clone, so the address is not reused.
-    waker: WakerId,
-    /// While it is shared, the waker of the task that may use it.
-    shared_with: WakerId,
+    waker: WakerAddress,
+    runtime: Option<runtime::Id>,
+    stays_registered: bool,
+}
+
+type WakerAddress = (usize, usize);
+
+#[inline]
+fn address(cx: &Context<'_>) -> WakerAddress {
+    (cx.waker().data().addr(), ptr::from_ref(cx.waker().vtable()).addr())
 }
 
 impl Timer {
-    /// Whether `at` has come. A timer that is due no later and has not fired spares the clock.
-    #[inline]
-    pub fn has_come(&self, at: Moment) -> bool {
-        !self.0.as_deref().is_some_and(|alarm| alarm.will_fire_by(at)) && Moment::now() >= at
-    }
-
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
-    pub fn poll_until(&mut self, at: impl Into<Moment>, cx: &mut Context<'_>) -> Poll<()> {
-        let (at, waker) = (at.into(), waker_id(cx));
-        if self.0.as_deref().is_some_and(|alarm| alarm.will_wake(waker, at)) {
-            return Poll::Pending;
-        }
-        self.arm(at, cx)
-    }
-
-    /// Lets the timers that `poll` polls on this task do without alarms of their own, if this one
-    /// has an alarm yet.
-    #[inline(always)]
-    pub fn share<R>(
-        &mut self,
-        cx: &mut Context<'_>,
-        poll: impl FnOnce(&mut Context<'_>) -> R,
-    ) -> R {
-        if let Some(alarm) = &mut self.0 {
-            alarm.shared_with = waker_id(cx);
-        }
-        let loan = Loan::new(self.0.take());
-        let result = poll(cx);
-        mem::forget(mem::replace(&mut self.0, loan.end()));
-        result
-    }
-
-    fn arm(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
-        let waker = waker_id(cx);
-        let shared = Shared::with(|shared| shared.take_if(|alarm| alarm.shared_with == waker));
-        let Some(mut shared) = shared else {
-            let spare = || take_spare(&POOL).unwrap_or_else(|| Alarm::new(at));
-            return self.0.get_or_insert_with(spare).poll_until(at, cx);
-        };
-        let polled = shared.poll_until(at, cx);
-        Some(shared).exchange();
-        polled
+    pub fn poll_until(&mut self, at: impl Into<Timestamp>, cx: &mut Context<'_>) -> Poll<()> {
+        let (at, timer) = (at.into(), self.0.get_or_insert_with(Registration::take));
+        let will_wake_in_time = timer.waker == address(cx)
+            && timer.fires_at <= at
+            && timer.sleep.as_ref().as_pin_ref().is_some_and(|sleep| !sleep.is_elapsed());
+        if will_wake_in_time { Poll::Pending } else { timer.register(at, cx) }
     }
 }
 
-impl Alarm {
-    #[cold]
-    fn new(at: Moment) -> Box<Self> {
-        let (sleep, runtime) = (Box::pin(sleep_until(at.into())), Handle::current().id());
-        Box::new(Self { sleep, at, runtime, waker: (0, 0), shared_with: (0, 0) })
-    }
-
+impl Registration {
     #[inline]
-    fn will_fire_by(&self, at: Moment) -> bool {
-        self.at <= at && !self.sleep.is_elapsed()
+    fn take() -> Box<Self> {
+        let spare = POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten();
+        spare.unwrap_or_else(|| {
+            let (sleep, fires_at) = (Box::pin(None), Timestamp::default());
+            Box::new(Self {
+                sleep,
+                fires_at,
+                waker: (0, 0),
+                runtime: None,
+                stays_registered: false,
+            })
+        })
     }
 
-    #[inline]
-    fn will_wake(&self, waker: WakerId, by: Moment) -> bool {
-        self.waker == waker && self.will_fire_by(by)
-    }
-
-    fn reset(&mut self, at: Moment) {
-        self.at = at;
-        self.sleep.as_mut().reset(at.into());
-    }
-
-    #[inline]
-    fn poll_until(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
-        if self.will_wake(waker_id(cx), at) { Poll::Pending } else { self.register(at, cx) }
-    }
-
-    #[inline(never)]
-    fn register(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
-        // Another runtime's timer would hang, or panic once that has shut down. One that is still
-        // set to wake this waker is being driven, so `will_wake` need not ask.
-        if Handle::try_current().is_ok_and(|current| current.id() != self.runtime) {
-            *self = Self { shared_with: self.shared_with, ..*Self::new(at) };
+    fn register(&mut self, at: Timestamp, cx: &mut Context<'_>) -> Poll<()> {
+        // With no runtime at hand, a timer that is already registered carries on with its own.
+        if let Ok(current) = Handle::try_current()
+            && self.runtime.replace(current.id()) != Some(current.id())
+        {
+            self.sleep.set(None);
+            self.stays_registered = current.runtime_flavor() == RuntimeFlavor::MultiThread;
         }
-        self.waker = waker_id(cx);
-        if self.at > at {
-            self.reset(at);
+        if self.sleep.is_none() {
+            self.fires_at = at;
+            self.sleep.set(Some(sleep_until(at.into())));
+        }
+        let mut sleep = self.sleep.as_mut().as_pin_mut().expect("it was just set");
+        self.waker = address(cx);
+        if self.fires_at > at {
+            self.fires_at = at;
+            sleep.as_mut().reset(at.into());
         }
         loop {
             // A future that always uses up the task's turn must not starve its own timeout.
-            ready!(pin!(coop::unconstrained(self.sleep.as_mut())).poll(cx));
-            if self.at == at {
+            ready!(pin!(coop::unconstrained(sleep.as_mut())).poll(cx));
+            if self.fires_at == at {
                 return Poll::Ready(());
             }
-            self.reset(at);
+            self.fires_at = at;
+            sleep.as_mut().reset(at.into());
         }
     }
 }
@@ -156,9 +112,16 @@ impl Alarm {
 impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
-        if let Some(alarm) = self.0.take() {
-            keep_spare(&POOL, alarm);
+        let Some(mut timer) = self.0.take() else { return };
+        if !(timer.stays_registered && task::try_id().is_some()) {
+            timer.sleep.set(None);
         }
+        _ = POOL.try_with(|pool| {
+            let mut pool = pool.borrow_mut();
+            if pool.len() < POOL_SIZE {
+                pool.push(timer);
+            }
+        });
     }
 }
 
@@ -170,60 +133,40 @@ mod tests {
 
     use super::*;
 
-    async fn time_taken(millis: u64) -> u128 {
+    async fn time_taken(millis: u64) -> Duration {
         let (start, mut timer) = (Instant::now(), Timer::default());
         poll_fn(|cx| timer.poll_until(start + Duration::from_millis(millis), cx)).await;
-        start.elapsed().as_millis()
+        start.elapsed()
     }
 
-    async fn leave_registered(millis: u64) {
+    async fn leave_pending(millis: u64) {
         let at = Instant::now() + Duration::from_millis(millis);
-        let polled = poll_fn(|cx| Poll::Ready(Timer::default().poll_until(at, cx))).await;
-        assert!(polled.is_pending());
+        _ = poll_fn(|cx| Poll::Ready(Timer::default().poll_until(at, cx))).await;
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_reused_timer_fires_neither_early_nor_late() {
-        for (left_at, wanted) in [(10, 500), (500, 10), (70, 70)] {
-            leave_registered(left_at).await;
-            assert_eq!(time_taken(wanted).await, u128::from(wanted));
+    async fn it_fires_at_the_time_of_its_latest_poll() {
+        for (first, wanted) in [(10, 500), (500, 10), (70, 70)] {
+            let (start, mut timer) = (Instant::now(), Timer::default());
+            let after = |millis| start + Duration::from_millis(millis);
+            assert!(
+                poll_fn(|cx| Poll::Ready(timer.poll_until(after(first), cx))).await.is_pending()
+            );
+            poll_fn(|cx| timer.poll_until(after(wanted), cx)).await;
+            assert_eq!(Instant::now(), after(wanted));
         }
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn timers_that_share_an_alarm_each_fire_on_time_in_any_order() {
-        for order in [[10, 20, 30], [30, 20, 10], [20, 30, 10], [30, 10, 10]] {
-            let (start, mut lender) = (Instant::now(), Timer::default());
-            let end = start + Duration::from_millis(99);
-            assert!(poll_fn(|cx| Poll::Ready(lender.poll_until(end, cx))).await.is_pending());
-            let mut timers = order.map(|millis| (millis, Timer::default(), None));
-            poll_fn(|cx| {
-                lender.share(cx, |cx| {
-                    for (millis, timer, fired) in timers.iter_mut().filter(|each| each.2.is_none())
-                    {
-                        let polled = timer.poll_until(start + Duration::from_millis(*millis), cx);
-                        *fired = polled.is_ready().then(|| start.elapsed().as_millis() as u64);
-                        assert!(timer.0.is_none());
-                    }
-                });
-                lender.poll_until(end, cx)
-            })
-            .await;
-            assert_eq!(timers.map(|(.., fired)| fired), order.map(Some));
-        }
-    }
-
-    #[test]
-    fn timers_of_a_dead_runtime_are_not_reused() {
-        for _ in 0..3 {
-            let mut builder = runtime::Builder::new_current_thread();
-            let runtime = builder.enable_time().start_paused(true).build().unwrap();
-            let task = runtime.spawn(async {
-                let taken = time_taken(20).await;
-                leave_registered(5).await;
-                taken
-            });
-            assert_eq!(runtime.block_on(task).unwrap(), 20);
-        }
+    /// On the real clock, since a paused one needs a current-thread runtime.
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn one_that_was_left_registered_fires_neither_early_nor_at_its_old_time() {
+        let task = tokio::spawn(async {
+            for (left_at, wanted) in [(5, 40), (60_000, 5)] {
+                leave_pending(left_at).await;
+                let taken = time_taken(wanted).await.as_millis();
+                assert!((u128::from(wanted)..30_000).contains(&taken), "{taken}");
+            }
+        });
+        task.await.unwrap();
     }
 }

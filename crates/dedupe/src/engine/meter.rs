@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, fmt, sync::OnceLock};
 
 use metrics::{Counter, counter};
-use tower_steady_core::layer::Tally;
+use tower_steady_core::layer::ShardedCounter;
 use tracing::{Span, field};
 
 use crate::{Answer, RecordId, answer::ANSWERS};
 
 #[derive(Default)]
 pub(super) struct Meter {
-    totals: [Tally; ANSWERS.len()],
+    totals: [ShardedCounter; ANSWERS.len()],
     /// Registered at first use, so that the recorder may be installed after the engine is made.
     counters: OnceLock<[Counter; ANSWERS.len()]>,
 }
@@ -24,7 +24,7 @@ impl Meter {
     }
 
     pub(super) fn totals(&self) -> BTreeMap<&'static str, u64> {
-        ANSWERS.into_iter().zip(self.totals.iter().map(Tally::sum)).collect()
+        ANSWERS.into_iter().zip(self.totals.iter().map(ShardedCounter::sum)).collect()
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep_until};
-use tower_steady_core::layer::{Deadline, Timer, later};
+use tower_steady_core::layer::{CallScope, Timer, later};
 
 use crate::StoreError;
 
@@ -65,7 +65,8 @@ impl Patience {
     /// When the wait ends: after its own time, or just before the caller's deadline.
     pub(super) fn until(&mut self) -> Instant {
         *self.until.get_or_insert_with(|| {
-            let caller = Deadline::inherited().map(|due| Instant::from(due.at - REPLY_MARGIN));
+            let caller =
+                CallScope::current().deadline().map(|due| Instant::from(due.at - REPLY_MARGIN));
             from_now(caller.map_or(self.wait, |at| self.wait.min(at - Instant::now())))
         })
     }

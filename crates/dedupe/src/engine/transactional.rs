@@ -55,7 +55,12 @@ impl<C: Send + 'static> Engine<C> {
             Stage::Failed(error) => return give_up(Uncommitted::Failed(error), flight),
         };
         let commits = rules::commits(ended.exit, keep_writes);
-        let fate = rules::transactional(ended.exit, taken, commits, context.is_repeatable());
+        let fate = rules::transactional(
+            ended.exit,
+            taken,
+            commits,
+            context.child_effects().is_repeatable(),
+        );
         let record = match fate {
             Fate::Record(state) => ended.record(state, intent),
             Fate::Abandon => abandoned(intent),
@@ -160,7 +165,7 @@ impl<C: Send + 'static> Engine<C> {
     ) -> Answer<T> {
         match why {
             Uncommitted::Lost(record) => rules::answer_from(&record, intent.fingerprint),
-            _ if !context.is_repeatable() => {
+            _ if !context.child_effects().is_repeatable() => {
                 self.claim_later(intent, flight, abandoned(intent));
                 Answer::Unknown
             }

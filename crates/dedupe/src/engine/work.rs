@@ -28,7 +28,7 @@ pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
 ) -> Ended<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
         Ok(Finished { ending, data, value }) => {
-            let ending = rules::believed(ending, || context.is_repeatable(), rerun);
+            let ending = rules::believed(ending, || context.child_effects().is_repeatable(), rerun);
             Ended { exit: Exit::Returned(ending), data, value: Some(value) }
         }
         Err(_) => Ended::early(Exit::Panicked),
@@ -60,7 +60,8 @@ impl<T> Ended<T> {
         let may_have_applied = !key_is_free || context.may_have_applied();
         match (self.exit, self.value) {
             (Exit::Returned(ending), Some(value)) => {
-                let retries_spent = ending != Ending::Success && context.retries_spent();
+                let retries_spent =
+                    ending != Ending::Success && context.child_effects().retries_spent();
                 Answer::Ran(Ran { value, ending, key_is_free, may_have_applied, retries_spent })
             }
             _ if key_is_free => Answer::Aborted { may_have_applied },

@@ -33,10 +33,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
-use tower_steady_core::{
-    BoxError, ConfigError,
-    layer::{Below, Deadline},
-};
+use tower_steady_core::{BoxError, ChildEffects, ConfigError, layer::CallScope};
 
 pub use self::{
     failure::Failure,
@@ -166,13 +163,15 @@ where
     F: Future<Output = Result<T, E>>,
     E: Into<BoxError>,
 {
-    if let Some(deadline) = Deadline::inherited().filter(|due| due.at <= Instant::now().into()) {
+    if let Some(deadline) =
+        CallScope::current().deadline().filter(|due| due.at <= Instant::now().into())
+    {
         return Err(Reason::NotApplied(deadline.timed_out().into()));
     }
     let returned =
         AssertUnwindSafe(async { start().await.map_err(Into::into) }).catch_unwind().await;
     match returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(failure::classify) {
-        Err(Reason::Permanent(reason)) if !Below::current().is_repeatable() => {
+        Err(Reason::Permanent(reason)) if !ChildEffects::current().is_repeatable() => {
             Err(Reason::Unknown(format!("the work failed after an unkeyed write: {reason}").into()))
         }
         result => result,

@@ -10,7 +10,10 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_steady_core::BoxError;
 
-use crate::client::Watch;
+/// Sees each frame, error or end that a body's reader gets.
+pub(crate) trait FrameObserver: Send + Sync {
+    fn see(&mut self, next: Option<&Result<Frame<Bytes>, BoxError>>);
+}
 
 pin_project! {
     /// A body whose start may have been read ahead. Its reader still gets all of it: data,
@@ -20,7 +23,7 @@ pin_project! {
         #[pin]
         untouched: Option<B>,
         ahead: Option<Box<Ahead<B>>>,
-        watch: Option<Box<Watch>>,
+        observer: Option<Box<dyn FrameObserver>>,
     }
 }
 
@@ -43,12 +46,12 @@ impl<B> Buffered<B> {
     /// Wraps `body`, and reads nothing yet.
     #[inline]
     pub fn new(body: B) -> Self {
-        Self { untouched: Some(body), ahead: None, watch: None }
+        Self { untouched: Some(body), ahead: None, observer: None }
     }
 
     /// A body made of `data` alone.
     pub fn from_bytes(data: Bytes) -> Self {
-        Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)), watch: None }
+        Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)), observer: None }
     }
 
     /// A body that is read ahead to its end, unless it is longer than `limit`.
@@ -68,9 +71,9 @@ impl<B> Buffered<B> {
         self.ahead.as_ref()?.limit
     }
 
-    /// Shows `watch` all that the reader gets.
-    pub(crate) fn watch(&mut self, watch: Watch) {
-        self.watch = Some(Box::new(watch));
+    /// Shows `observer` all that the reader gets.
+    pub(crate) fn observe(&mut self, observer: impl FrameObserver + 'static) {
+        self.observer = Some(Box::new(observer));
     }
 
     fn ahead(&mut self) -> &mut Ahead<B> {
@@ -139,8 +142,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
                 None => end.take().map(|end| end.map(Frame::trailers)),
             },
         };
-        if let Some(watch) = this.watch {
-            watch.see(next.as_ref());
+        if let Some(observer) = this.observer {
+            observer.see(next.as_ref());
         }
         Poll::Ready(next)
     }
@@ -170,7 +173,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
 
 impl<B> Default for Buffered<B> {
     fn default() -> Self {
-        Self { untouched: None, ahead: None, watch: None }
+        Self { untouched: None, ahead: None, observer: None }
     }
 }
 

@@ -7,6 +7,7 @@ mod request;
 mod timed;
 
 pub use buffered::Buffered;
+pub(crate) use buffered::FrameObserver;
 pub(crate) use probe::Progress;
 pub(crate) use recording::Quota;
 pub use request::Body;

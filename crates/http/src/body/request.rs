@@ -9,8 +9,10 @@ use std::{
 use bytes::Bytes;
 use http_body::{Body as HttpBody, Frame, SizeHint};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use tower_steady_core::{BoxError, layer::lock};
-use tower_steady_deadline::Activity;
+use tower_steady_core::{
+    BoxError,
+    layer::{Activity, lock},
+};
 
 use super::{
     probe::{Probe, Progress},

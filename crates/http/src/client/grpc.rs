@@ -1,24 +1,28 @@
 //! The rules for a call whose content type is gRPC. It is judged by its final `grpc-status`.
 
+use std::time::Duration;
+
 use http::{HeaderMap, HeaderValue, Response};
-use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Moment};
+use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Timestamp};
 use tower_steady_retry::Attempt;
 
 use super::{
-    CallOptions, Reply, Rules, collect,
-    facts::Facts,
-    judge,
-    replay::{Saved, less_margin, time_to_announce},
+    collect,
+    hint::{add_inner_report, add_server_advice},
+    options::CallOptions,
+    request::RequestInfo,
+    rules::{Reply, Rules},
     status::{self, Key},
     transport,
 };
 use crate::{
-    Buffered, Problem,
+    body::{Buffered, SavedBody},
     grpc::{
         CANCELLED, DEADLINE_EXCEEDED, OK, OUT_OF_RANGE, RESOURCE_EXHAUSTED, UNAVAILABLE, code,
         code_for, is_open, is_within_one_message,
     },
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT, IDEMPOTENT_REPLAYED},
+    problem::Problem,
     status::Meaning,
 };
 
@@ -39,28 +43,32 @@ pub(super) struct Rpc {
     /// A server would end an endless stream at any timeout that it was told.
     announces_time: bool,
     /// From then on, a server that gives up is only obeying the timeout that it was told.
-    echo_from: Option<Moment>,
+    echo_from: Option<Timestamp>,
 }
 
 impl Rpc {
     #[inline]
-    pub(super) fn new(facts: &Facts, rules: &Rules, options: Option<&CallOptions>) -> Self {
-        let route = facts.route;
-        let keyed = facts.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
+    pub(super) fn new(info: &RequestInfo, rules: &Rules, options: Option<&CallOptions>) -> Self {
+        let route = info.route;
+        let keyed = info.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
         let announces_time = !options.is_some_and(|call| call.endless);
         Self { route, key: Key::of(keyed, false), partial: false, announces_time, echo_from: None }
     }
 
     /// Adds what is known once an attempt has been answered.
-    pub(super) fn answered<B>(self, saved: &Saved, held: &Response<Buffered<B>>) -> Self {
-        let key = Key::of(self.key != Key::None, saved.key_may_be_used);
-        let partial =
-            !saved.body.sent_data_is(is_within_one_message) || !held.body().data().is_empty();
+    pub(super) fn answered<B>(
+        self,
+        info: &RequestInfo,
+        body: &SavedBody,
+        held: &Response<Buffered<B>>,
+    ) -> Self {
+        let key = Key::of(self.key != Key::None, info.key_may_be_used);
+        let partial = !body.sent_data_is(is_within_one_message) || !held.body().data().is_empty();
         Self { key, partial, ..self }
     }
 
     pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
-        if let Some(time) = time_to_announce(attempt).filter(|_| self.announces_time) {
+        if let Some(time) = attempt.time().map(less_margin).filter(|_| self.announces_time) {
             headers::set(headers, GRPC_TIMEOUT, Some(headers::grpc_timeout_value(time)));
             // A server's own dependencies give up a margin ahead of it. A hedge's predecessor may
             // still be running.
@@ -70,7 +78,7 @@ impl Rpc {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.echo_from.is_some_and(|from| Moment::now() >= from)
+        self.echo_from.is_some_and(|from| Timestamp::now() >= from)
     }
 
     /// tonic's servers call a timeout `CANCELLED`.
@@ -85,21 +93,22 @@ impl Rpc {
     pub(super) fn classify<B>(
         &self,
         rules: &Rules,
-        saved: &Saved,
+        info: &RequestInfo,
+        body: &SavedBody,
         result: Result<&Response<Buffered<B>>, &Error>,
     ) -> Verdict {
         let held = match result {
             Ok(held) => held,
             Err(error) => {
-                let builtin =
-                    || self.broken(rules, transport::classify(error, rules, &saved.body, true));
-                return judge::custom(rules, Err(error)).unwrap_or_else(builtin);
+                let builtin = || self.broken(rules, transport::classify(error, rules, body, true));
+                return rules.classify(Err(error)).unwrap_or_else(builtin);
             }
         };
         match (ending(held), collect::shortfall(held.body())) {
-            (Some(last), _) => {
-                judge::heed_inner(self.answered(saved, held).judge(rules, last), held.extensions())
-            }
+            (Some(last), _) => add_inner_report(
+                self.answered(info, body, held).judge(rules, last),
+                held.extensions(),
+            ),
             (None, Some(verdict)) => self.broken(rules, verdict),
             (None, None) if held.body().is_drained() => self.broken(rules, collect::CUT),
             (None, None) => Verdict::succeeded(),
@@ -108,7 +117,7 @@ impl Rpc {
 
     /// Judges the fields that ended an attempt.
     pub(super) fn judge(&self, rules: &Rules, last: Reply<'_>) -> Verdict {
-        let verdict = judge::custom(rules, Ok(last)).unwrap_or_else(|| {
+        let verdict = rules.classify(Ok(last)).unwrap_or_else(|| {
             let not_kept = || Problem::of(last.headers) == Some(Problem::BodyNotKept);
             let (code, meaning) = match code(last.headers) {
                 Some(OK) => return Verdict::succeeded(),
@@ -124,7 +133,7 @@ impl Rpc {
             };
             status::classify(last, meaning, advice, rules, self.key)
         });
-        judge::heed_server(verdict, last.headers)
+        add_server_advice(verdict, last.headers)
     }
 
     /// A refusal proves nothing in mid-stream. Nor do the codes that gRPC libraries give a reply
@@ -151,4 +160,9 @@ impl Rpc {
         let listed = self.route.and_then(|route| rules.routes[route].retryable_codes.as_deref());
         listed.unwrap_or(&[UNAVAILABLE]).contains(&code)
     }
+}
+
+/// Leaves a margin in which the server's answer can travel back.
+pub(super) fn less_margin(time: Duration) -> Duration {
+    time - (time / 20).min(Duration::from_millis(50))
 }

@@ -41,7 +41,7 @@ impl SavedHead {
         self.uri_length = self.text.len();
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn push(&mut self, name: &str, value: &HeaderValue) {
         let (name_length, value_length) = (name.len(), value.len());
         self.fields.push(Field { name_length, value_length, sensitive: value.is_sensitive() });

@@ -3,9 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use http::{
-    HeaderMap, HeaderName,
+    Extensions, HeaderMap, HeaderName,
     header::{DATE, RETRY_AFTER},
 };
+use tower_steady_core::{ChildEffects, Effect, Verdict};
 
 use crate::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
@@ -55,4 +56,23 @@ fn until_date(text: &str, headers: &HeaderMap) -> Option<Duration> {
     let then = httpdate::parse_http_date(text).ok()?;
     let sent = headers::text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
     Some(then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default())
+}
+
+/// Adds what the server said of a failure, which holds whoever judged it.
+pub(super) fn add_server_advice(mut verdict: Verdict, headers: &HeaderMap) -> Verdict {
+    if verdict.effect != Effect::Succeeded {
+        if headers::admits_doubt(headers) {
+            verdict.effect = Effect::Unknown;
+        }
+        verdict.vetoed |= forbids_retry(headers);
+        verdict.hint = verdict.hint.max(retry_after(headers));
+    }
+    verdict
+}
+
+/// Adds what another retry layer, further in, made of a failure.
+pub(super) fn add_inner_report(verdict: Verdict, extensions: &Extensions) -> Verdict {
+    extensions
+        .get()
+        .map_or(verdict, |inner| ChildEffects::default().including(inner).merge(verdict))
 }

@@ -1,28 +1,27 @@
 //! The client's side: what the four layers need to know of HTTP.
 
+mod adapter;
 mod collect;
-mod facts;
 mod grpc;
 mod head;
 mod hint;
-mod judge;
 mod options;
 mod outcome;
-mod prepare;
-mod prepared;
-mod replay;
+mod request;
+mod response;
 mod rules;
+mod saved;
 mod status;
-mod tail;
 mod trace;
+mod trailers;
 mod transport;
 
+pub use adapter::Http;
 pub use options::CallOptions;
-pub use outcome::OutcomeExt;
-pub use outcome::reported;
-pub use prepared::{Prepared, Unpack};
-pub use rules::{Classifier, Http, Reply, Route, Rules};
+pub use outcome::{OutcomeExt, reported};
+pub(crate) use request::KeySource;
+pub use rules::{Classifier, Reply, Route, Rules};
+pub(crate) use saved::SavedRequest;
 #[cfg(feature = "tonic")]
-pub(crate) use tail::Tail;
-pub(crate) use tail::Watch;
+pub(crate) use trailers::StreamReport;
 pub use transport::is_timeout;

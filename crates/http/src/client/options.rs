@@ -1,6 +1,6 @@
 use std::{borrow::Cow, time::Duration};
 
-use tower_steady_core::{IdempotencyKey, Safety};
+use tower_steady_core::{Context, IdempotencyKey, Safety};
 
 /// Settings for one call, put in the request's extensions.
 ///
@@ -19,6 +19,7 @@ pub struct CallOptions {
     pub(crate) key: Option<IdempotencyKey>,
     pub(crate) step: Option<Cow<'static, str>>,
     pub(crate) deadline: Option<Duration>,
+    pub(crate) context: Option<Context>,
     pub(crate) endless: bool,
     pub(crate) resend: bool,
     pub(crate) safety: Option<Safety>,
@@ -44,6 +45,12 @@ impl CallOptions {
     /// Gives the call at most `limit`. A sooner deadline still wins.
     pub fn deadline(self, limit: Duration) -> Self {
         Self { deadline: Some(limit.min(self.deadline.unwrap_or(limit))), ..self }
+    }
+
+    /// Makes the call in `context`, whichever task sends it. Use it where a `Buffer` or a `spawn`
+    /// lies between a handler and the stack.
+    pub fn context(self, context: Context) -> Self {
+        Self { context: Some(context), ..self }
     }
 
     /// Ends the deadline at the response's head, for a stream that may stay open or silent.

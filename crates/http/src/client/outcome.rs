@@ -1,12 +1,12 @@
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported};
 
-use super::tail::Tail;
+use super::trailers::StreamReport;
 use crate::{grpc, headers, status::Meaning};
 
 /// The report that a retry layer left with a response.
 pub fn reported(extensions: &Extensions) -> Option<Report> {
-    extensions.get::<Report>().cloned().or_else(|| extensions.get().map(Tail::report))
+    extensions.get::<Report>().cloned().or_else(|| extensions.get().map(StreamReport::report))
 }
 
 /// Reads what became of a call from its result.

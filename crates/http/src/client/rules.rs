@@ -6,48 +6,6 @@ use tower_steady_retry::RetryPolicy;
 
 use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
 
-/// Adapts the deadline, key and retry layers to HTTP, by one dependency's [`Rules`].
-///
-/// The `tower-steady` crate's builder does this for you. By hand:
-///
-/// ```
-/// use std::time::Duration;
-/// use tower::ServiceBuilder;
-/// use tower_steady_deadline::DeadlineLayer;
-/// use tower_steady_http::Http;
-/// use tower_steady_idempotency::IdempotencyKeyLayer;
-/// use tower_steady_retry::RetryLayer;
-///
-/// let http = Http::default();
-/// let layers = ServiceBuilder::new()
-///     .layer(DeadlineLayer::new(Duration::from_secs(5)).covering(http.clone()))
-///     .layer(IdempotencyKeyLayer::new(http.clone()).dedupe_window(Duration::from_secs(3600)))
-///     .layer(RetryLayer::new(http));
-/// ```
-#[derive(Clone, Debug)]
-pub struct Http {
-    pub(super) rules: Arc<Rules>,
-}
-
-impl Http {
-    /// Follows `rules`.
-    ///
-    /// # Errors
-    ///
-    /// Names a route's setting that makes no sense.
-    pub fn new(mut rules: Rules) -> Result<Self, ConfigError> {
-        rules.routes.iter().try_for_each(Route::check)?;
-        rules.quota = Arc::new(Quota::new(rules.replay_per_request, rules.replay_total));
-        Ok(Self { rules: Arc::new(rules) })
-    }
-}
-
-impl Default for Http {
-    fn default() -> Self {
-        Self::new(Rules::default()).expect("the defaults have no routes")
-    }
-}
-
 /// What is known of one HTTP dependency. By default it is trusted with nothing.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -104,6 +62,18 @@ impl Default for Rules {
 }
 
 impl Rules {
+    /// Checks the routes, and starts the quota for streamed bodies.
+    pub(super) fn checked(mut self) -> Result<Self, ConfigError> {
+        self.routes.iter().try_for_each(Route::check)?;
+        self.quota = Arc::new(Quota::new(self.replay_per_request, self.replay_total));
+        Ok(self)
+    }
+
+    /// The verdict of the first of the dependency's classifiers that has one.
+    pub(super) fn classify(&self, reply: Result<Reply<'_>, &Error>) -> Option<Verdict> {
+        self.classifiers.iter().find_map(|classifier| (classifier.classify)(reply))
+    }
+
     /// The index of the request's route: the longest path, and then one that names the method.
     #[inline]
     pub(super) fn route_index<B>(&self, request: &Request<B>) -> Option<usize> {
@@ -222,7 +192,7 @@ type Classify = dyn Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sy
 /// ```
 #[derive(Clone)]
 pub struct Classifier {
-    pub(super) classify: Arc<Classify>,
+    classify: Arc<Classify>,
     pub(super) reads_body: bool,
 }
 

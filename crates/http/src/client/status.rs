@@ -6,7 +6,10 @@ use http::{
 };
 use tower_steady_core::{Advice, Effect, Verdict};
 
-use super::{Reply, Rules, hint};
+use super::{
+    hint,
+    rules::{Reply, Rules},
+};
 pub(super) use crate::status::is_failure;
 use crate::{
     Problem, grpc,

@@ -6,7 +6,7 @@ use h2::Reason;
 use hyper_util::client::legacy;
 use tower_steady_core::{Error, Outcome, Verdict};
 
-use super::Rules;
+use super::rules::Rules;
 use crate::body::{Progress, SavedBody};
 
 pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: bool) -> Verdict {

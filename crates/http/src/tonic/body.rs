@@ -12,7 +12,7 @@ use tonic::Status;
 use tower_steady_core::{BoxError, Error, Report, Stop};
 
 use super::status;
-use crate::{OutcomeExt, client::Tail, grpc};
+use crate::{OutcomeExt, client::StreamReport, grpc};
 
 pin_project! {
     /// A response's body, which ends in a status that carries the call's report.
@@ -25,14 +25,14 @@ pin_project! {
 }
 
 enum Awaited {
-    Open(Tail),
+    Open(StreamReport),
     Collected(Report),
 }
 
 impl Awaited {
     fn report(self) -> Report {
         match self {
-            Self::Open(tail) => tail.report(),
+            Self::Open(stream) => stream.report(),
             Self::Collected(report) => report,
         }
     }
@@ -47,8 +47,8 @@ pub(super) fn wrap<B>(mut response: Response<B>) -> Response<ResponseBody<B>> {
     } else {
         // tonic merges the head into a unary call's status.
         response.headers_mut().remove(status::REPORT);
-        let tail = response.extensions().get::<Tail>().cloned();
-        Some(tail.map_or_else(|| Awaited::Collected(response.report()), Awaited::Open))
+        let stream = response.extensions().get::<StreamReport>().cloned();
+        Some(stream.map_or_else(|| Awaited::Collected(response.report()), Awaited::Open))
     };
     response.map(|body| ResponseBody { body: Some(body), awaited })
 }

@@ -16,12 +16,39 @@ use tower_service::Service;
 use tower_steady_core::{BoxError, Error};
 
 pub use self::body::ResponseBody;
-use crate::Body;
+use crate::{Body, Stack, Steady};
+
+/// The tonic channel `S` inside a [`Stack`].
+pub type SteadyChannel<S> = TonicService<Steady<ChannelAdapter<S>>>;
+
+impl Stack {
+    /// Wraps a tonic `Channel`, for any generated client. Each failure is a `Status`, from which
+    /// [`OutcomeExt`](crate::OutcomeExt) reads the call's report.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tonic::{client::Grpc as LedgerClient, transport::Channel};
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+    /// use tower_steady::{Policy, Safety};
+    ///
+    /// let stack = Policy::new("ledger")
+    ///     .safety("/ledger.Ledger/Get", Safety::Read)
+    ///     .keyed("/ledger.Ledger/Post")
+    ///     .dedupe_window(Duration::from_secs(24 * 3600))
+    ///     .build()?;
+    /// let channel = Channel::from_static("http://127.0.0.1:50051").connect_lazy();
+    /// let ledger = LedgerClient::new(stack.tonic(channel));
+    /// # Ok(()) }
+    /// ```
+    pub fn tonic<S: Clone>(&self, channel: S) -> SteadyChannel<S> {
+        TonicLayer::new(self).layer(channel)
+    }
+}
 
 /// Fits a stack of layers between a generated client and its channel. Each failure becomes the
 /// right `Status`, from which [`OutcomeExt`](crate::OutcomeExt) reads the call's report.
 ///
-/// The `tower-steady` crate's `Stack::tonic` applies one for you. By hand:
+/// [`Stack::tonic`] applies one for you. By hand:
 ///
 /// ```
 /// use tower::{Layer, ServiceExt, service_fn};
@@ -47,19 +74,19 @@ impl<L> TonicLayer<L> {
     }
 }
 
-impl<S, L: Layer<Transport<S>>> Layer<S> for TonicLayer<L> {
+impl<S, L: Layer<ChannelAdapter<S>>> Layer<S> for TonicLayer<L> {
     type Service = TonicService<L::Service>;
 
     fn layer(&self, channel: S) -> Self::Service {
-        TonicService(self.0.layer(Transport(channel)))
+        TonicService(self.0.layer(ChannelAdapter(channel)))
     }
 }
 
 /// The channel inside a [`TonicLayer`], which takes only tonic's own body.
 #[derive(Clone, Debug)]
-pub struct Transport<S>(S);
+pub struct ChannelAdapter<S>(S);
 
-impl<S: Service<Request<tonic::body::Body>>> Service<Request<Body>> for Transport<S> {
+impl<S: Service<Request<tonic::body::Body>>> Service<Request<Body>> for ChannelAdapter<S> {
     type Response = S::Response;
     type Error = S::Error;
     type Future = S::Future;

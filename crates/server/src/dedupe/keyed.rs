@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header, request::Parts};
 use tokio::sync::oneshot;
 use tower_service::Service;
-use tower_steady_core::layer::Below;
+use tower_steady_core::ChildEffects;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
 use tower_steady_http::{
     Body, Problem,
@@ -138,7 +138,7 @@ where
             Err(error) => {
                 // An error cannot carry the headers that tell the caller of these.
                 let replaced =
-                    Below::current().has_failed_or_written() || is_refused_stream(&error);
+                    ChildEffects::current().has_failed_or_written() || is_refused_stream(&error);
                 let failure = failed(grpc, "the handler failed");
                 return failure.map(|reply| if replaced { Ok(reply) } else { Err(error) });
             }
@@ -149,7 +149,8 @@ where
                 failed(grpc, "the reply is too long for its status to be awaited")
             }
             Ok(body) => {
-                let wrote = || earlier_run || client_stream || Below::current().writes > 0;
+                let wrote =
+                    || earlier_run || client_stream || ChildEffects::current().may_have_applied();
                 let mut finished =
                     classify::reply(Response::from_parts(head, body), max_reply, wrote);
                 stream::drop_sent_data(&mut finished.value);

@@ -8,10 +8,10 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tower_steady_core::{BoxError, layer::Below};
+use tower_steady_core::{BoxError, ChildEffects};
 use tower_steady_http::{Buffered, grpc, headers};
 
-use super::future::speak_for_children;
+use super::future::add_child_effects;
 use crate::reset::is_refused_stream;
 
 pin_project! {
@@ -21,7 +21,7 @@ pin_project! {
         #[pin]
         pub(super) body: Buffered<B>,
         // What the handler's calls had done, while its gRPC status is still to come.
-        pub(super) calls: Option<Below>,
+        pub(super) calls: Option<ChildEffects>,
     }
 }
 
@@ -56,7 +56,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for InboundBody<B> {
     }
 }
 
-fn annotate(mut trailers: HeaderMap, calls: Below) -> HeaderMap {
+fn annotate(mut trailers: HeaderMap, calls: ChildEffects) -> HeaderMap {
     if grpc::code(&trailers) == Some(grpc::OK) {
         return trailers;
     }
@@ -64,7 +64,7 @@ fn annotate(mut trailers: HeaderMap, calls: Below) -> HeaderMap {
     headers::disown(&mut trailers);
     let mut failure = Response::new(());
     *failure.headers_mut() = trailers;
-    speak_for_children(&mut failure, calls);
+    add_child_effects(&mut failure, calls);
     failure.into_parts().0.headers
 }
 

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, request::Parts};
 use pin_project_lite::pin_project;
 use tower_steady_core::{
-    Report, Scoped,
-    layer::{Below, Timer},
+    ChildEffects, Effect, Report, Verdict,
+    layer::{CallScope, Timer},
 };
 use tower_steady_http::{
     Buffered, Problem, grpc,
@@ -25,7 +25,7 @@ pin_project! {
     #[derive(Debug)]
     pub struct InboundFuture<F> {
         #[pin]
-        handler: Option<Scoped<F>>,
+        handler: Option<F>,
         running: Option<Running>,
         refusal: Option<Box<Response<Bytes>>>,
         span: Span,
@@ -34,6 +34,7 @@ pin_project! {
 
 #[derive(Debug)]
 struct Running {
+    scope: CallScope,
     timer: Timer,
     grpc: bool,
     _permit: Option<Permit>,
@@ -42,12 +43,13 @@ struct Running {
 impl<F: Future> InboundFuture<F> {
     #[inline]
     pub(super) fn running(
-        handler: Scoped<F>,
+        handler: F,
+        scope: CallScope,
         permit: Option<Permit>,
         grpc: bool,
         span: Span,
     ) -> Self {
-        let running = Some(Running { timer: Timer::default(), grpc, _permit: permit });
+        let running = Some(Running { scope, timer: Timer::default(), grpc, _permit: permit });
         Self { handler: Some(handler), running, refusal: None, span }
     }
 
@@ -79,18 +81,22 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let _entered = this.span.enter();
-        let (Some(mut handler), Some(running)) =
+        let (Some(handler), Some(running)) =
             (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
         else {
             let refusal = this.refusal.take().expect("polled after completion");
             let body = |data| InboundBody { body: Buffered::from_bytes(data), calls: None };
             return Poll::Ready(Ok(refusal.map(body)));
         };
-        let mut result = match (handler.as_mut().poll(cx), handler.deadline()) {
+        let entered = running.scope.enter();
+        let polled = handler.poll(cx);
+        drop(entered);
+        let children = || running.scope.child_effects();
+        let mut result = match (polled, running.scope.deadline()) {
             (Poll::Ready(Ok(response)), _) => Ok(response.map(Buffered::new)),
             // An error cannot carry the headers that tell the caller of these.
             (Poll::Ready(Err(error)), _)
-                if handler.below().has_failed_or_written() || is_refused_stream(&error) =>
+                if children().has_failed_or_written() || is_refused_stream(&error) =>
             {
                 Ok(unknown_outcome(
                     Problem::HandlerFailed,
@@ -101,7 +107,7 @@ where
             (Poll::Ready(Err(error)), _) => Err(error),
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(deadline)) => {
-                ready!(running.timer.poll_until(deadline, cx));
+                ready!(running.timer.poll_until(deadline.at, cx));
                 let detail = "The deadline passed while the request was being handled.";
                 Ok(unknown_outcome(Problem::DeadlineExceeded, running.grpc, detail))
             }
@@ -110,10 +116,10 @@ where
             && is_failure(response)
         {
             drop_foreign_outcome(response);
-            speak_for_children(response, handler.below());
+            add_child_effects(response, children());
         }
         let is_open = running.grpc && result.as_ref().is_ok_and(awaits_handlers_status);
-        let calls = is_open.then(|| handler.below());
+        let calls = is_open.then(children);
         trace::answered(this.span, result.as_ref().ok());
         this.handler.set(None);
         *this.running = None;
@@ -159,18 +165,19 @@ fn is_failure<B>(response: &Response<B>) -> bool {
 
 /// Makes a failure's headers true of the calls that the handler made.
 #[cold]
-pub(super) fn speak_for_children<B>(response: &mut Response<B>, below: Below) {
+pub(super) fn add_child_effects<B>(response: &mut Response<B>, children: ChildEffects) {
     // A handler may return a child's response whole, or only copy its headers.
     let child = response.extensions_mut().remove::<Report>();
     let proxied = response.extensions().get::<Proxied>().is_some();
+    let verdict = child.iter().fold(children, ChildEffects::including).merge(Verdict::refused());
     let headers = response.headers_mut();
-    if child.as_ref().is_some_and(|report| report.outcome.is_unknown()) || below.writes > 0 {
+    if verdict.effect == Effect::Unknown {
         headers::admit_doubt(headers);
     }
-    if child.is_some() || (below.failures > 0 && !proxied) {
+    if child.is_some() || (children.has_failures() && !proxied) {
         headers::disown(headers);
     }
-    if below.retrying > 0 || !below.is_repeatable() {
+    if verdict.vetoed {
         headers::forbid_retry(headers);
     }
 }

@@ -16,7 +16,7 @@ use std::{
 use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
-use tower_steady_core::Context;
+use tower_steady_core::{Context, layer::CallScope};
 use tower_steady_http::{
     Problem,
     headers::{self, IDEMPOTENCY_KEY},
@@ -44,7 +44,7 @@ use crate::Scope;
 /// use std::time::Duration;
 /// use http::{Request, Response};
 /// use tower::{Layer, ServiceExt, service_fn};
-/// use tower_steady_core::Context;
+/// use tower_steady_core::{Context, layer::CallScope};
 /// use tower_steady_server::InboundLayer;
 ///
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), http::Error> {
@@ -168,11 +168,11 @@ where
         let span = trace::request(&head, grpc, &self.layer.key_header);
         match self.layer.admit(&head) {
             Ok((context, permit)) => {
-                let entered = span.enter();
-                let handler =
-                    context.scope_call(|| self.inner.call(Request::from_parts(head, body)));
+                let mut scope = CallScope::from(context);
+                let entered = (span.enter(), scope.enter());
+                let handler = self.inner.call(Request::from_parts(head, body));
                 drop(entered);
-                InboundFuture::running(handler, permit, grpc, span)
+                InboundFuture::running(handler, scope, permit, grpc, span)
             }
             Err((problem, detail)) => InboundFuture::refused(problem, &detail, &head, span),
         }

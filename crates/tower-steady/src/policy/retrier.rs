@@ -1,18 +1,20 @@
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use tower::{Layer, ServiceExt, service_fn};
+use tower::service_fn;
 use tower_steady_budget::Budget;
 use tower_steady_core::{
     BoxError, ConfigError, Error, IdempotencyKey, Reported, Safety, Verdict,
-    layer::{lock, next_key},
+    layer::{
+        AttachedKey, CallScope, CallSettings, RetryBudget, ShardedArc, Timestamp, lock, next_key,
+    },
 };
-use tower_steady_deadline::Plain;
-use tower_steady_http::Rules;
-use tower_steady_idempotency::Stamp;
-use tower_steady_retry::Cloned;
+use tower_steady_deadline::Terms;
+use tower_steady_retry::{Cloned, NewCall, RetryLayer};
 
 use super::Policy;
-use crate::stack::{self, Layers};
 
 /// The four layers around an async closure, for work that is no `Service`. Its clones share one
 /// budget.
@@ -42,18 +44,11 @@ use crate::stack::{self, Layers};
 pub struct Retrier {
     name: Arc<str>,
     safety: Safety,
-    layers: Layers<Plain, OwnKey, Cloned<Call, (), Reported<()>>>,
-}
-
-type Call = (IdempotencyKey, Safety);
-
-#[derive(Clone, Debug)]
-struct OwnKey;
-
-impl Stamp<Call> for OwnKey {
-    fn stamp(&self, (key, _): &mut Call) -> Option<IdempotencyKey> {
-        Some(key.clone())
-    }
+    deadline: Option<Duration>,
+    dedupe_window: Option<Duration>,
+    budget: Budget,
+    budget_handles: ShardedArc<dyn RetryBudget>,
+    retry: RetryLayer<Cloned<IdempotencyKey, (), Reported<()>>>,
 }
 
 impl Policy {
@@ -70,15 +65,25 @@ impl Policy {
         classify: impl Fn(&Error) -> Option<Verdict> + Send + Sync + 'static,
     ) -> Result<Retrier, ConfigError> {
         self.check()?;
-        let Rules { classifiers, routes, .. } = &self.rules;
-        let http_only = "applies only to HTTP and gRPC, and not to a retrier";
-        ConfigError::check(classifiers.is_empty(), "classifier", http_only)?;
-        ConfigError::check(routes.is_empty(), "route", http_only)?;
-        let protocol = Cloned::new()
-            .safety(|&(_, safety): &Call| safety)
-            .classifier(move |result| classify(result.err()?));
-        let layers = self.layers(Plain, OwnKey, protocol.reported())?;
-        Ok(Retrier { name: self.rules.name.into(), safety: Safety::Write, layers })
+        #[cfg(feature = "http")]
+        {
+            let http_only = "applies only to HTTP and gRPC, and not to a retrier";
+            ConfigError::check(self.rules.classifiers.is_empty(), "classifier", http_only)?;
+            ConfigError::check(self.rules.routes.is_empty(), "route", http_only)?;
+        }
+        let adapter = Cloned::new().classifier(move |result| classify(result.err()?));
+        let (retry, budget) = self.retries(adapter.reported())?;
+        let Self { name, deadline, dedupe_window, .. } = self;
+        let (name, budget_handles) = (name.into(), ShardedArc::new(budget.clone().into()));
+        Ok(Retrier {
+            name,
+            safety: Safety::Write,
+            deadline,
+            dedupe_window,
+            budget,
+            budget_handles,
+            retry,
+        })
     }
 }
 
@@ -91,7 +96,7 @@ impl Retrier {
 
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
-        self.layers.2.budget()
+        &self.budget
     }
 
     /// Calls `work` for each attempt, always with the same key. The key is random, unless an
@@ -120,14 +125,20 @@ impl Retrier {
         key: IdempotencyKey,
         work: impl FnMut(IdempotencyKey) -> F,
     ) -> Result<Reported<T>, Error> {
-        // The value goes round the layers, so that one stack serves closures of every type.
+        // The value goes round the driver, so that one retrier serves closures of every type.
         let (work, value) = (Mutex::new(work), Mutex::new(None));
-        let attempt = service_fn(|(key, _): Call| {
+        let mut attempt = service_fn(|key| {
             let attempt = lock(&work)(key);
             async { attempt.await.map(|done| *lock(&value) = Some(done)).map_err(Error::new) }
         });
-        let mut services = self.layers.layer(attempt);
-        let report = stack::call(services.ready().await?, (key, self.safety)).await?.report;
+        let (now, terms) = (Timestamp::now(), Terms::new(self.deadline, CallScope::current()));
+        let settings = CallSettings {
+            timing: Some(terms.timing(now, terms.deadline(now))),
+            key: Some(AttachedKey::new::<IdempotencyKey>(key.clone(), self.dedupe_window, None)),
+            budget: Some((self.budget_handles.handle(), None)),
+        };
+        let call = NewCall { saved: key, safety: self.safety, scope: terms.scope, settings };
+        let report = self.retry.client(attempt).start(&mut attempt, call).await?.report;
         let response = lock(&value).take().expect("an attempt succeeded");
         Ok(Reported { response, report })
     }

@@ -1,0 +1,39 @@
+//! The log lines for a gate's closing and reopening.
+
+use std::time::Duration;
+
+use tower_steady_core::layer::Timestamp;
+
+use crate::snapshot::Health;
+
+/// A gate that closes again this soon is not announced until this has passed, so that one on the
+/// edge cannot flood the log.
+const QUIET: Duration = Duration::from_secs(1);
+
+/// What the log was last told.
+#[derive(Debug, Default)]
+pub(crate) struct HealthLog {
+    closed: bool,
+    at: Option<Timestamp>,
+}
+
+impl HealthLog {
+    /// Whether the gate has closed or reopened since the last line.
+    pub(crate) fn should_log(&mut self, now: Timestamp, health: Health) -> bool {
+        let closed = health != Health::Healthy;
+        let changed =
+            closed != self.closed && !(closed && self.at.is_some_and(|at| now - at < QUIET));
+        if changed {
+            *self = Self { closed, at: Some(now) };
+        }
+        changed
+    }
+}
+
+pub(crate) fn health_changed(dependency: Option<&str>, health: Health) {
+    if health == Health::Healthy {
+        tracing::info!(dependency, "retry budget reopened");
+    } else {
+        tracing::warn!(dependency, health = health.as_str(), "retry budget closed");
+    }
+}

@@ -1,0 +1,236 @@
+//! One dependency's running totals, kept for its handle and given to the `metrics` facade.
+//!
+//! An exporter may forget a series that has been idle, which silences the handles to it. So they
+//! are registered again whenever they are a little old.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use metrics::{
+    Counter, Gauge, Key, Label, Level, Metadata, describe_counter, describe_gauge, with_recorder,
+};
+use tower_steady_core::{
+    Outcome, Report, Stop,
+    layer::{PerThread, Timestamp, lock},
+};
+
+use crate::snapshot::Snapshot;
+
+const REGISTER_EVERY: Duration = Duration::from_millis(100);
+const METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+
+/// What a dependency's calls have come to, since its budget was made. A call is counted when it
+/// ends or is cancelled.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Calls, whatever their outcome.
+    pub calls: u64,
+    /// Calls that succeeded.
+    pub succeeded: u64,
+    /// Calls that were not sent.
+    pub not_sent: u64,
+    /// Calls that failed.
+    pub failed: u64,
+    /// Calls whose outcome is unknown.
+    pub unknown: u64,
+    /// Attempts, first ones included.
+    pub attempts: u64,
+    /// Attempts after the first: retries, hedges and polls.
+    pub retries: u64,
+    /// Calls that succeeded after a retry.
+    pub retry_successes: u64,
+    /// Calls answered from the dependency's record of their key.
+    pub replayed: u64,
+    /// Calls that did not succeed, by why they stopped.
+    pub stops: HashMap<Stop, u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Metrics {
+    name: OnceLock<Arc<str>>,
+    /// Made at the first call, so that the budget may be named after it is built.
+    series: OnceLock<Mutex<Series>>,
+    /// Successes at the first attempt, which take no lock that threads share.
+    plain: PerThread<Box<Mutex<PlainSuccesses>>>,
+    others: Mutex<Totals>,
+}
+
+#[derive(Default)]
+struct PlainSuccesses {
+    count: u64,
+    /// The counters of succeeded calls and of attempts.
+    counters: Option<[Counter; 2]>,
+}
+
+struct Series {
+    /// In the order of [`COUNTERS`], and then one for each of [`Stop::ALL`].
+    counters: Vec<(Key, Counter)>,
+    /// In the order of [`GAUGES`].
+    gauges: Vec<(Key, Gauge)>,
+    registered_at: Timestamp,
+}
+
+type CounterName = (&'static str, Option<(&'static str, &'static str)>);
+type GaugeName = (&'static str, fn(&Snapshot) -> f64);
+
+const COUNTERS: [CounterName; 8] = [
+    ("steady_calls_total", Some(("outcome", "succeeded"))),
+    ("steady_attempts_total", None),
+    ("steady_calls_total", Some(("outcome", "not-sent"))),
+    ("steady_calls_total", Some(("outcome", "failed"))),
+    ("steady_calls_total", Some(("outcome", "unknown"))),
+    ("steady_retries_total", None),
+    ("steady_retry_successes_total", None),
+    ("steady_dedupe_total", Some(("result", "replayed"))),
+];
+
+const GAUGES: [GaugeName; 3] = [
+    ("steady_budget_available", |now| now.available as f64),
+    ("steady_retries_waiting", |now| now.waiting.into()),
+    ("steady_retries_in_flight", |now| now.in_flight.into()),
+];
+
+fn describe() {
+    describe_counter!("steady_calls_total", "Calls that have ended, by outcome.");
+    describe_counter!("steady_attempts_total", "Attempts, first ones included.");
+    describe_counter!("steady_retries_total", "Attempts after a call's first.");
+    describe_counter!("steady_retry_successes_total", "Calls that succeeded after a retry.");
+    describe_counter!("steady_stops_total", "Calls that did not succeed, by why they stopped.");
+    describe_counter!("steady_dedupe_total", "Keyed requests, by how they were answered.");
+    describe_gauge!("steady_budget_available", "Retries that the budget has room for.");
+    describe_gauge!("steady_retries_waiting", "Retries in their backoff, or held at the gate.");
+    describe_gauge!("steady_retries_in_flight", "Retries under way.");
+}
+
+impl Series {
+    fn new(dependency: Arc<str>) -> Self {
+        describe();
+        let key = |(name, label): CounterName| {
+            let label = label.map(|(name, value)| Label::new(name, value));
+            let labels = [Label::new("dependency", dependency.clone())].into_iter().chain(label);
+            Key::from_parts(name, labels.collect::<Vec<_>>())
+        };
+        let stops =
+            Stop::ALL.iter().map(|it| ("steady_stops_total", Some(("reason", it.as_str()))));
+        let counters = COUNTERS.into_iter().chain(stops).map(|name| (key(name), Counter::noop()));
+        let gauges = GAUGES.iter().map(|&(name, _)| (key((name, None)), Gauge::noop()));
+        let registered_at = Timestamp::default();
+        Self { counters: counters.collect(), gauges: gauges.collect(), registered_at }
+    }
+
+    /// Every series starts at zero, since Prometheus cannot see the first rise of one that does not.
+    fn register(&mut self, now: Timestamp) {
+        self.registered_at = now;
+        with_recorder(|recorder| {
+            for (key, counter) in &mut self.counters {
+                *counter = recorder.register_counter(key, &METADATA);
+            }
+            for (key, gauge) in &mut self.gauges {
+                *gauge = recorder.register_gauge(key, &METADATA);
+            }
+        });
+    }
+
+    fn plain_counters(&self) -> [Counter; 2] {
+        [0, 1].map(|index| self.counters[index].1.clone())
+    }
+}
+
+impl Metrics {
+    pub(crate) fn new(name: Option<Arc<str>>) -> Self {
+        Self { name: name.map(OnceLock::from).unwrap_or_default(), ..Self::default() }
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.name.get().map(|name| &**name)
+    }
+
+    pub(crate) fn set_name_once(&self, name: &str) {
+        self.name.get_or_init(|| name.into());
+    }
+
+    /// Makes the series, if this is the first call.
+    pub(crate) fn start(&self) {
+        let name = || self.name.get().cloned().unwrap_or_else(|| "unnamed".into());
+        self.series.get_or_init(|| Mutex::new(Series::new(name())));
+    }
+
+    /// Shows `update` the series, freshly registered, once there has been a call.
+    fn with_series<R>(&self, now: Timestamp, update: impl FnOnce(&Series) -> R) -> Option<R> {
+        let mut series = lock(self.series.get()?);
+        if now - series.registered_at >= REGISTER_EVERY {
+            series.register(now);
+            self.plain
+                .iter()
+                .for_each(|plain| lock(plain).counters = Some(series.plain_counters()));
+        }
+        Some(update(&series))
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, report: &Report, replayed: bool) {
+        if report.attempts == 1 && report.stop.is_none() && !replayed {
+            let mut plain = lock(self.plain.get_or_init(Box::default));
+            if let PlainSuccesses { count, counters: Some(counters) } = &mut *plain {
+                *count += 1;
+                return counters.iter().for_each(|counter| counter.increment(1));
+            }
+        }
+        self.count_under_lock(report, replayed);
+    }
+
+    #[cold]
+    fn count_under_lock(&self, report: &Report, replayed: bool) {
+        let attempts = u64::from(report.attempts);
+        let is = |outcome: Outcome| u64::from(report.outcome.as_str() == outcome.as_str());
+        let stop = Stop::ALL.iter().position(|&stop| Some(stop) == report.stop);
+        let totals = &mut *lock(&self.others);
+        totals.calls += 1;
+        if let Some(stop) = report.stop {
+            *totals.stops.entry(stop).or_default() += 1;
+        }
+        // In the order of `COUNTERS`.
+        let amounts = [
+            (&mut totals.succeeded, is(Outcome::Succeeded)),
+            (&mut totals.attempts, attempts),
+            (&mut totals.not_sent, is(Outcome::NotSent)),
+            (&mut totals.failed, is(Outcome::Failed)),
+            (&mut totals.unknown, is(Outcome::Unknown { key: None })),
+            (&mut totals.retries, attempts.saturating_sub(1)),
+            (&mut totals.retry_successes, (stop.is_none() && attempts > 1).into()),
+            (&mut totals.replayed, replayed.into()),
+        ];
+        self.start();
+        self.with_series(Timestamp::now(), |series| {
+            for ((total, amount), (_, counter)) in amounts.into_iter().zip(&series.counters) {
+                *total += amount;
+                counter.increment(amount);
+            }
+            stop.inspect(|stop| series.counters[COUNTERS.len() + stop].1.increment(1));
+            let mut plain = lock(self.plain.get_or_init(Box::default));
+            plain.counters.get_or_insert_with(|| series.plain_counters());
+        });
+    }
+
+    pub(crate) fn set_gauges(&self, now: Timestamp, snapshot: impl FnOnce() -> Snapshot) {
+        self.with_series(now, |series| {
+            let snapshot = snapshot();
+            for ((_, gauge), (_, read)) in series.gauges.iter().zip(GAUGES) {
+                gauge.set(read(&snapshot));
+            }
+        });
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        let plain: u64 = self.plain.iter().map(|plain| lock(plain).count).sum();
+        let mut totals = lock(&self.others).clone();
+        totals.calls += plain;
+        totals.succeeded += plain;
+        totals.attempts += plain;
+        totals
+    }
+}

@@ -1,0 +1,124 @@
+//! What a piece of work passes to its calls, and what it hears back from them.
+
+mod effects;
+mod node;
+pub(crate) mod scope;
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
+
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+
+pub use self::effects::ChildEffects;
+use self::{node::Node, scope::CallScope};
+use crate::{
+    IdempotencyKey,
+    layer::{Deadline, DeadlineKind, Timestamp},
+};
+
+/// What a piece of work passes to the calls that it makes: a deadline and stable child keys. It
+/// also hears back whether those calls wrote anything or used up their retries.
+///
+/// The server layers put one in scope for each handler, and a call captures it when it is made.
+/// It follows `.await` but not `tokio::spawn`. To cross that, use [`scope`](Self::scope), or put
+/// the context in an HTTP request's extensions.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_steady_core::Context;
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// let handler = async {
+///     let task = async { Context::current().deadline() };
+///     tokio::spawn(Context::current().scope(task)).await.unwrap()
+/// };
+///
+/// let context = Context::current().with_deadline(Duration::from_secs(2));
+/// assert_eq!(context.scope(handler).await, context.deadline());
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Context {
+    deadline: Option<Deadline>,
+    node: Arc<Node>,
+}
+
+impl Context {
+    /// A context that inherits nothing, for work that outlives its caller.
+    pub fn detached() -> Self {
+        Self { deadline: None, node: Node::inheriting(None) }
+    }
+
+    /// A context that inherits the deadline and keys now in scope.
+    #[inline]
+    pub fn current() -> Self {
+        let CallScope { deadline, node, .. } = CallScope::current();
+        Self { deadline, node: Node::inheriting(node) }
+    }
+
+    /// Shortens the deadline to at most `timeout` from now.
+    #[inline]
+    pub fn with_deadline(self, timeout: Duration) -> Self {
+        let own = Deadline::new(DeadlineKind::Caller, Timestamp::now(), timeout);
+        Self { deadline: Some(own.soonest(self.deadline)), ..self }
+    }
+
+    /// Derives the keys of calls made under this context from `scope` (the authenticated tenant)
+    /// and `key`, so that a rerun of the same work sends the same keys.
+    pub fn with_keys(self, scope: &[u8], key: &IdempotencyKey) -> Self {
+        Self { node: Node::for_operation(self.node, scope, key), ..self }
+    }
+
+    /// When the work must be over.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline.map(|deadline| deadline.at.into())
+    }
+
+    /// Whether a write called under this context took effect, may have, or is still under way.
+    pub fn may_have_applied(&self) -> bool {
+        self.child_effects().may_have_applied()
+    }
+
+    /// What the calls made under this context have done so far.
+    pub fn child_effects(&self) -> ChildEffects {
+        self.node.effects()
+    }
+
+    /// Puts this context in scope whenever `future` runs. The deadline binds the calls that it
+    /// makes; the future itself is not cancelled.
+    pub fn scope<F: Future>(&self, future: F) -> Scoped<F> {
+        Scoped { future, scope: self.clone().into() }
+    }
+}
+
+impl From<Context> for CallScope {
+    #[inline]
+    fn from(Context { deadline, node }: Context) -> Self {
+        Self { deadline, node: Some(node), node_is_parents: false }
+    }
+}
+
+pin_project! {
+    /// A future with a [`Context`] in scope.
+    #[derive(Debug)]
+    pub struct Scoped<F> {
+        #[pin]
+        future: F,
+        scope: CallScope,
+    }
+}
+
+impl<F: Future> Future for Scoped<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let _entered = this.scope.enter();
+        this.future.poll(cx)
+    }
+}

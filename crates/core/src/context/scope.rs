@@ -1,0 +1,203 @@
+//! The context that is ambient on this thread, for calls whose requests carry none.
+
+use std::{cell::RefCell, marker::PhantomData, mem, ptr, sync::Arc};
+
+use super::{effects::ChildEffects, node::Node};
+use crate::{
+    IdempotencyKey, Outcome, Report, Safety,
+    layer::{Deadline, DeadlineKind},
+};
+
+thread_local! {
+    static AMBIENT: RefCell<CallScope> = const { RefCell::new(CallScope::EMPTY) };
+}
+
+/// A [`Context`](crate::Context) as a layer holds it. It may be empty, and costs no allocation.
+#[derive(Clone, Debug, Default)]
+pub struct CallScope {
+    pub(super) deadline: Option<Deadline>,
+    pub(super) node: Option<Arc<Node>>,
+    /// This is a first attempt's scope, which has no node of its own yet. Most attempts make no
+    /// calls, and never need one.
+    pub(super) node_is_parents: bool,
+}
+
+impl CallScope {
+    const EMPTY: Self = Self { deadline: None, node: None, node_is_parents: false };
+
+    /// The ambient scope.
+    #[inline]
+    pub fn current() -> Self {
+        AMBIENT.try_with(|ambient| ambient.borrow_mut().share()).unwrap_or_default()
+    }
+
+    /// The scope of a call whose request carries `explicit`: that, or else the ambient one.
+    ///
+    /// An ambient scope inside `explicit` wins, since it may be a retry's or have less time.
+    #[inline]
+    pub fn capture(explicit: Option<impl Into<Self>>) -> Self {
+        let ambient = Self::current();
+        match explicit.map(Into::into) {
+            Some(explicit) if !ambient.is_inside(&explicit) => explicit,
+            Some(explicit) => ambient.with_deadline(explicit.deadline),
+            None => ambient,
+        }
+    }
+
+    /// For a call that captured this scope and is now first polled: the ambient scope, which the
+    /// caller may have put around the call's future, or else this one.
+    #[inline]
+    pub fn or_ambient(self) -> Self {
+        let ambient = Self::current();
+        if ambient.node.is_some() { ambient } else { self.with_deadline(ambient.deadline) }
+    }
+
+    /// The deadline that binds calls made in this scope.
+    #[inline]
+    pub fn deadline(&self) -> Option<Deadline> {
+        self.deadline
+    }
+
+    /// Also binds calls by `deadline`, unless that is only an idle limit.
+    #[inline]
+    pub fn with_deadline(mut self, deadline: Option<Deadline>) -> Self {
+        if let Some(mut deadline) = deadline.filter(|deadline| !deadline.is_idle()) {
+            deadline.kind = DeadlineKind::Caller;
+            self.deadline = Some(deadline.soonest(self.deadline));
+        }
+        self
+    }
+
+    /// Makes this scope the ambient one, until the guard is dropped.
+    #[inline]
+    pub fn enter(&mut self) -> EnteredScope<'_> {
+        self.swap_with_ambient();
+        EnteredScope { outer: self, not_send: PhantomData }
+    }
+
+    /// The key for the next occurrence of the step that these parts name, as [`next_key`] gives
+    /// it, and whether an earlier run or attempt may have had the same one.
+    #[inline]
+    pub fn next_key(&self, step: &[&[u8]]) -> (IdempotencyKey, bool) {
+        self.node.as_ref().map_or_else(|| (IdempotencyKey::random(), false), |it| it.next_key(step))
+    }
+
+    /// What the calls made in this scope have done.
+    pub fn child_effects(&self) -> ChildEffects {
+        let own = self.node.as_ref().filter(|_| !self.node_is_parents);
+        own.map(|node| node.effects()).unwrap_or_default()
+    }
+
+    /// Tells the enclosing work that a call begins, and gives the scope of its first attempt.
+    #[inline]
+    pub fn begin_call(self, safety: Safety, repeatable: bool) -> (ChildCall, Self) {
+        let writes = safety != Safety::Read;
+        let call = ChildCall { parent: self.node.clone(), writes, repeatable, retrying: false };
+        if let Some(parent) = call.parent.as_ref().filter(|_| writes) {
+            parent.record(|effects| {
+                effects.writes += 1;
+                effects.unrepeatable += usize::from(!repeatable);
+            });
+        }
+        (call, Self { node_is_parents: true, ..self })
+    }
+
+    /// Tells the enclosing work of a call that was refused before it began.
+    pub fn record_refused_call(&self, report: &Report) {
+        if let Some(parent) = &self.node {
+            parent.record(|effects| *effects = effects.including(report));
+        }
+    }
+
+    /// Given a first attempt's scope, that of a later attempt. Its calls get the same keys, and
+    /// their effects count in this scope too.
+    pub fn for_later_attempt(&mut self) -> Self {
+        let first = self.share();
+        Self { node: Some(Node::for_later_attempt(first.node)), ..first }
+    }
+
+    /// A clone, having first made the node that both must share.
+    #[inline]
+    fn share(&mut self) -> Self {
+        if mem::take(&mut self.node_is_parents) {
+            self.node = Some(Node::for_first_attempt(self.node.take()));
+        }
+        self.clone()
+    }
+
+    fn is_inside(&self, outer: &Self) -> bool {
+        let (Some(inner), Some(outer)) = (&self.node, &outer.node) else { return false };
+        inner.ancestors().any(|node| ptr::eq(node, &**outer))
+    }
+
+    #[inline]
+    fn swap_with_ambient(&mut self) {
+        // A thread that is ending has no ambient scope.
+        _ = AMBIENT.try_with(|ambient| mem::swap(self, &mut ambient.borrow_mut()));
+    }
+}
+
+impl ChildEffects {
+    /// Those of the innermost work that is running.
+    pub fn current() -> Self {
+        CallScope::current().child_effects()
+    }
+}
+
+/// Keeps a [`CallScope`] ambient. It must not be held across an `.await`.
+#[derive(Debug)]
+#[must_use]
+pub struct EnteredScope<'a> {
+    outer: &'a mut CallScope,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Drop for EnteredScope<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.outer.swap_with_ambient();
+    }
+}
+
+/// Keeps one call's share of its parent's [`ChildEffects`] up to date.
+#[derive(Debug, Default)]
+pub struct ChildCall {
+    parent: Option<Arc<Node>>,
+    writes: bool,
+    repeatable: bool,
+    retrying: bool,
+}
+
+impl ChildCall {
+    /// Says whether the call is retrying, so that its parent's callers add no retries.
+    #[inline]
+    pub fn set_retrying(&mut self, retrying: bool) {
+        if mem::replace(&mut self.retrying, retrying) != retrying
+            && let Some(parent) = &self.parent
+        {
+            parent.record(|effects| match retrying {
+                true => effects.retrying += 1,
+                false => effects.retrying -= 1,
+            });
+        }
+    }
+
+    /// Says that the call ended without a success.
+    pub fn failed(&self, outcome: &Outcome) {
+        let Some(parent) = &self.parent else { return };
+        parent.record(|effects| {
+            effects.failures += 1;
+            if self.writes && !outcome.is_unknown() {
+                effects.writes -= 1;
+                effects.unrepeatable -= usize::from(!self.repeatable);
+            }
+        });
+    }
+}
+
+/// The key for the next occurrence of the step that these parts name. It is the same in each
+/// attempt of an enclosing retry and each run of an enclosing operation, and otherwise random.
+#[inline]
+pub fn next_key(step: &[&[u8]]) -> IdempotencyKey {
+    CallScope::current().next_key(step).0
+}

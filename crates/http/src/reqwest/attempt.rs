@@ -1,0 +1,94 @@
+//! One attempt, out to reqwest and back.
+
+use std::{
+    mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use http::Uri;
+use pin_project_lite::pin_project;
+use reqwest::{Request, Response, ResponseBuilderExt, Url};
+use tower_steady_core::{BoxError, Error, Report};
+
+use super::{call::unsendable, hops::Hops, upload::Upload};
+use crate::Body;
+
+/// What an attempt is worth when its result may come from a later hop than the one that applied.
+const MAYBE_REDIRECTED: Report = Report::UNJUDGED;
+
+pin_project! {
+    pub(super) struct Attempt<F> {
+        // `None` if the URL could not be read again.
+        #[pin]
+        exchange: Option<F>,
+        uri: Uri,
+        hops: Hops,
+        upload: Option<Box<Upload>>,
+    }
+}
+
+impl<F> Attempt<F> {
+    /// Sends `next` in `shell`, which is the caller's own request if that has not gone yet.
+    #[inline]
+    pub(super) fn start(
+        next: http::Request<Body>,
+        shell: Option<Request>,
+        send: impl FnOnce(Request) -> F,
+    ) -> Self {
+        let (head, body) = next.into_parts();
+        let (mut hops, upload) = (Hops::of(&head.method), Upload::of(&body));
+        let rebuilt = || Some(Request::new(head.method, Url::parse(&head.uri.to_string()).ok()?));
+        let exchange = shell.or_else(rebuilt).map(|mut request| {
+            (*request.version_mut(), *request.headers_mut()) = (head.version, head.headers);
+            // Only a body in memory can follow a redirect, or be read by a signer.
+            let body = body.into_bytes().map_or_else(reqwest::Body::wrap, Into::into);
+            *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
+            hops.watch(|| send(request))
+        });
+        Self { exchange, uri: head.uri, hops, upload }
+    }
+}
+
+impl<F: Future<Output = Result<Response, BoxError>>> Future for Attempt<F> {
+    type Output = Result<http::Response<reqwest::Body>, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let Some(exchange) = this.exchange.as_pin_mut() else {
+            return Poll::Ready(Err(unsendable("the URL is not valid")));
+        };
+        if let Some(upload) = this.upload {
+            upload.poll(cx);
+        }
+        let mut response = match ready!(this.hops.watch(|| exchange.poll(cx))) {
+            Ok(response) => response,
+            Err(error) => return Poll::Ready(Err(failed(Error::new(error), *this.hops))),
+        };
+        let moved = || *this.uri != *response.url().as_str();
+        if response.status().as_u16() >= 400 && this.hops.count != 1
+            || this.hops.may_have_lost_post(moved)
+        {
+            response.extensions_mut().insert(MAYBE_REDIRECTED);
+        }
+        keep_url(&mut response);
+        Poll::Ready(Ok(response.into()))
+    }
+}
+
+#[cold]
+fn failed(error: Error, hops: Hops) -> Error {
+    if hops.count == 1 || error.has_report() { error } else { error.with_report(MAYBE_REDIRECTED) }
+}
+
+/// reqwest's conversion to `http`'s type drops the URL, and its inverse looks for it here.
+fn keep_url(response: &mut Response) {
+    let mut carrier = http::Response::builder();
+    let swap = |carrier: &mut http::response::Builder, response: &mut Response| {
+        let carried = carrier.extensions_mut().expect("nothing here can fail");
+        mem::swap(carried, response.extensions_mut());
+    };
+    swap(&mut carrier, response);
+    swap(&mut carrier.url(response.url().clone()), response);
+}

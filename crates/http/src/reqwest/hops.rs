@@ -1,0 +1,82 @@
+//! Counting the requests that reqwest makes for one attempt. It follows redirects by itself, and
+//! its errors do not say which hop they come from.
+
+use std::cell::Cell;
+
+use reqwest::{Client, ClientBuilder, Method, StatusCode, retry};
+
+use crate::status::Meaning;
+
+/// What reqwest has done for one attempt.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hops {
+    /// Requests started through a [`transport`].
+    pub(super) count: u32,
+    is_post: bool,
+    /// The last status that a POST got. reqwest does not show it if the body is a stream.
+    post_status: Option<StatusCode>,
+}
+
+impl Hops {
+    pub(super) fn of(method: &Method) -> Self {
+        Self { is_post: method == Method::POST, ..Self::default() }
+    }
+
+    /// Whether the response may be to a GET that took the place of a POST that was not done. With
+    /// a client that is no [`transport`], the only sign of that is that the URL has `moved`.
+    pub(super) fn may_have_lost_post(self, moved: impl FnOnce() -> bool) -> bool {
+        let done = |status| Meaning::of_status(status) == Meaning::Done;
+        self.is_post
+            && match self.count {
+                0 => moved(),
+                1 => false,
+                _ => !self.post_status.is_some_and(done),
+            }
+    }
+
+    /// Counts what `work` does through a [`transport`].
+    #[inline]
+    pub(super) fn watch<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let outer = HOPS.replace(*self);
+        let result = work();
+        // A stack further out must hear of these requests too.
+        let count = outer.count.wrapping_add(HOPS.get().count.wrapping_sub(self.count));
+        *self = HOPS.replace(Self { count, ..outer });
+        result
+    }
+}
+
+thread_local! {
+    static HOPS: Cell<Hops> = const { Cell::new(Hops { count: 0, is_post: false, post_status: None }) };
+}
+
+/// Builds a plain reqwest client that a stack can see into: it makes no retries of its own, and
+/// lets the stack know when it has followed a redirect.
+///
+/// [`Stack::reqwest`](crate::Stack::reqwest) does this for you. Call it for the client that goes
+/// under `reqwest-middleware`.
+///
+/// # Errors
+///
+/// If reqwest cannot build the client.
+pub fn transport(builder: ClientBuilder) -> reqwest::Result<Client> {
+    let watch = retry::for_host(AnyPost).no_budget().classify_fn(|hop| {
+        if hop.method() == Method::POST {
+            HOPS.set(Hops { post_status: hop.status(), ..HOPS.get() });
+        }
+        hop.success()
+    });
+    builder.retry(watch).build()
+}
+
+/// reqwest asks, as each hop starts, whether its host is the one to retry. That is the only hook
+/// that leaves the user's redirect policy alone. Were it never called, we would only claim less.
+struct AnyPost;
+
+impl PartialEq<&str> for AnyPost {
+    fn eq(&self, _: &&str) -> bool {
+        let hops = HOPS.get();
+        HOPS.set(Hops { count: hops.count.wrapping_add(1), ..hops });
+        hops.is_post
+    }
+}

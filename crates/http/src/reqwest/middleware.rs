@@ -1,0 +1,69 @@
+use std::sync::Mutex;
+
+use http::Extensions;
+use reqwest::{Request, Response};
+use reqwest_middleware::{Error, Next};
+use tower_steady_core::{
+    Context,
+    layer::{CallScope, lock},
+};
+
+use super::call;
+use crate::Stack;
+
+impl Stack {
+    /// This stack as a `reqwest-middleware` middleware. Those added after it run for each attempt,
+    /// and a request's [`CallOptions`](crate::CallOptions) go in `with_extension`.
+    ///
+    /// Build the client under it with [`transport`](super::transport). Any other makes retries of
+    /// its own over HTTP/2, which can apply a write twice. It also hides its redirects, so each
+    /// failed write, and each POST that is answered from another URL, is then `Unknown`.
+    ///
+    /// ```
+    /// # fn main() -> Result<(), tower::BoxError> {
+    /// # let _ = rustls::crypto::ring::default_provider().install_default();
+    /// let stack = tower_steady::Policy::new("payments").build()?;
+    /// let transport = tower_steady::reqwest::transport(reqwest::Client::builder())?;
+    /// let client = reqwest_middleware::ClientBuilder::new(transport)
+    ///     .with(stack.reqwest_middleware())
+    ///     .build();
+    /// # Ok(()) }
+    /// ```
+    pub fn reqwest_middleware(&self) -> Middleware {
+        Middleware(self.clone())
+    }
+}
+
+/// Made by [`Stack::reqwest_middleware`].
+#[derive(Clone, Debug)]
+pub struct Middleware(Stack);
+
+#[async_trait::async_trait]
+impl reqwest_middleware::Middleware for Middleware {
+    async fn handle(
+        &self,
+        request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let options = extensions.get().cloned();
+        let scope = CallScope::capture(extensions.get::<Context>().cloned());
+        // Hedged attempts overlap, so each has a copy, and the last to end leaves its own.
+        let shared = Mutex::new(extensions);
+        // Boxed, since it holds the request and each layer would copy it.
+        let send = |request| {
+            Box::pin(async {
+                let mut own = Extensions::clone(&lock(&shared));
+                let result = next.clone().run(request, &mut own).await;
+                **lock(&shared) = own;
+                result.map_err(|error| match error {
+                    Error::Reqwest(error) => call::without_url(error),
+                    Error::Middleware(error) => error.into(),
+                })
+            })
+        };
+        let mut shell = Mutex::new(Some(request));
+        let call = call::through(&self.0, &mut shell, options, scope, &send);
+        call.map_err(Error::middleware)?.await.map_err(Error::middleware)
+    }
+}

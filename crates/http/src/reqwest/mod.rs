@@ -1,0 +1,109 @@
+//! A [`Stack`] around reqwest, or inside `reqwest-middleware`.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_steady::{IdempotencyKey, Outcome, OutcomeExt, Policy};
+//! # use tower_steady_test::{Fault, Proxy};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! # let _ = rustls::crypto::ring::default_provider().install_default();
+//! # let ok = tower::service_fn(async |_| Ok::<_, std::convert::Infallible>(http::Response::new(String::new())));
+//! # let server = Proxy::to_service(ok, [Fault::DropReply]);
+//! # let url = server.url("/v1/charges");
+//! let payments = Policy::new("payments")
+//!     .dedupe_window(Duration::from_secs(24 * 3600))
+//!     .build()?
+//!     .reqwest(reqwest::Client::builder())?;
+//!
+//! let key = IdempotencyKey::derive("charge", "order-17");
+//! let result = payments.post(url).form(&[("amount", 5)]).idempotency_key(key).send().await;
+//! assert_eq!((result.outcome(), result.report().attempts), (Outcome::Succeeded, 2));
+//! # Ok(()) }
+//! ```
+
+mod attempt;
+mod builder;
+mod call;
+mod hops;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
+mod upload;
+
+use std::sync::{Arc, Mutex};
+
+use futures_util::TryFutureExt;
+use reqwest::{ClientBuilder, IntoUrl, Method, Request, Response};
+use tower_steady_core::{Error, layer::CallScope};
+
+#[cfg(feature = "reqwest-middleware")]
+pub use self::middleware::Middleware;
+pub use self::{builder::RequestBuilder, hops::transport};
+use crate::{CallOptions, Stack};
+
+impl Stack {
+    /// Builds a reqwest client whose calls go through this stack. See the
+    /// [module's example](crate::reqwest).
+    ///
+    /// All of `builder`'s settings hold, but for its retries; see [`transport`].
+    ///
+    /// # Errors
+    ///
+    /// If reqwest cannot build the client.
+    pub fn reqwest(&self, builder: ClientBuilder) -> reqwest::Result<Client> {
+        Ok(Client(Arc::new((self.clone(), transport(builder)?))))
+    }
+}
+
+/// A reqwest client inside a [`Stack`], made by [`Stack::reqwest`]. Clones share both.
+#[derive(Clone)]
+pub struct Client(Arc<(Stack, reqwest::Client)>);
+
+macro_rules! methods {
+    ($($name:ident $method:ident),+) => {$(
+        #[doc = concat!("Starts a `", stringify!($method), "` request.")]
+        pub fn $name(&self, url: impl IntoUrl) -> RequestBuilder {
+            self.request(Method::$method, url)
+        }
+    )+};
+}
+
+impl Client {
+    methods!(get GET, head HEAD, post POST, put PUT, patch PATCH, delete DELETE);
+
+    /// Starts a request.
+    pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
+        let (_, transport) = &*self.0;
+        RequestBuilder::new(self.clone(), transport.request(method, url))
+    }
+
+    /// Sends a request that was built elsewhere.
+    ///
+    /// # Errors
+    ///
+    /// If no attempt got a response. The error holds the call's report, and no URL.
+    pub async fn execute(
+        &self,
+        request: Request,
+        options: Option<CallOptions>,
+    ) -> Result<Response, Error> {
+        self.execute_in(CallScope::current(), request, options).await
+    }
+
+    async fn execute_in(
+        &self,
+        scope: CallScope,
+        request: Request,
+        options: Option<CallOptions>,
+    ) -> Result<Response, Error> {
+        let (stack, transport) = &*self.0;
+        let send = |request| transport.execute(request).map_err(call::without_url);
+        call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
+    }
+}
+
+// reqwest's own would show the default headers.
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,252 @@
+//! The rules of retrying, as plain functions of what has happened and what time it is.
+
+use std::time::Duration;
+
+use tower_steady_core::{
+    Advice, ChildEffects, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
+    layer::{Deadline, DeadlineKind, PendingRetry, Signal, Timestamp},
+};
+
+use crate::policy::RetryPolicy;
+
+/// With no deadline, the longest that a server's hint, an "in progress" or the budget may hold a call.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// What a chain of services may lose of a timeout by writing it in whole milliseconds.
+const ROUNDING: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What is known of one call so far.
+#[derive(Debug, Default)]
+pub(crate) struct CallState {
+    pub(crate) safety: Safety,
+    pub(crate) key: Option<IdempotencyKey>,
+    /// How long the dependency remembers `key`, if it is declared to.
+    pub(crate) window: Option<Duration>,
+    pub(crate) started: Timestamp,
+    pub(crate) deadline: Option<Deadline>,
+    pub(crate) history: History,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    pub(crate) attempts: u32,
+    /// Attempts that only asked after running work, and do not count against the limit.
+    polls: u32,
+    last_delay: Duration,
+    may_have_applied: bool,
+    reached_application: bool,
+    left_process: bool,
+    /// What any attempt was told of coming back, which outlasts a hedge that was told nothing.
+    vetoed: bool,
+    come_back_at: Timestamp,
+}
+
+/// An attempt that did not succeed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FailedAttempt {
+    pub(crate) verdict: Verdict,
+    pub(crate) sent_at: Timestamp,
+    /// Whether a response came, as opposed to an error or a timeout.
+    pub(crate) answered: bool,
+    /// What the calls made inside this call's attempts have done.
+    pub(crate) children: ChildEffects,
+}
+
+impl CallState {
+    /// Whether the request may be sent again although an earlier attempt may have applied.
+    #[inline]
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.safety != Safety::Write || self.window.is_some()
+    }
+
+    /// The deadline, unless it is only an idle limit.
+    #[inline]
+    pub(crate) fn fixed_deadline(&self) -> Option<Timestamp> {
+        self.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
+    }
+
+    #[inline]
+    pub(crate) fn has_attempts_left(&self, policy: &RetryPolicy) -> bool {
+        self.history.attempts - self.history.polls < policy.max_attempts
+    }
+
+    /// Whether a retry was planned after a failure.
+    pub(crate) fn has_backed_off(&self) -> bool {
+        !self.history.last_delay.is_zero()
+    }
+
+    /// When to give up on an attempt sent at `now` and just counted, so that another can follow.
+    #[inline]
+    pub(crate) fn attempt_timeout(
+        &self,
+        policy: &RetryPolicy,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let until = now + policy.attempt_timeout?;
+        let Some(deadline) = self.deadline else { return Some(until) };
+        let could_follow = self.is_repeatable()
+            && self.has_attempts_left(policy)
+            && until + least_useful_time(deadline) < deadline.at;
+        could_follow.then_some(until)
+    }
+
+    /// Refuses to send once the deadline or the dependency's memory of the key is over.
+    pub(crate) fn check_in_time(&self, now: Timestamp) -> Result<(), Stop> {
+        if self.deadline.is_some_and(|deadline| now >= deadline.at) {
+            Err(Stop::Deadline)
+        } else if self.window.is_some_and(|window| now >= self.started + window) {
+            Err(Stop::UnsafeToRepeat)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether too little time is left for any attempt. A server that is told the deadline gives
+    /// up at about this moment.
+    pub(crate) fn is_out_of_time(&self, now: Timestamp) -> bool {
+        self.deadline.is_some_and(|deadline| now + least_useful_time(deadline) >= deadline.at)
+    }
+
+    /// Takes in an attempt that did not succeed.
+    pub(crate) fn record_failure(&mut self, failed: &FailedAttempt, now: Timestamp) {
+        let (effect, history) = (failed.verdict.effect, &mut self.history);
+        history.reached_application |= effect != Effect::NotSent;
+        history.left_process |=
+            effect != Effect::NotSent || failed.answered || failed.verdict.turned_away;
+        history.vetoed |= failed.verdict.vetoed;
+        history.come_back_at =
+            history.come_back_at.max(now + failed.verdict.hint.unwrap_or_default());
+        history.may_have_applied |= effect == Effect::Unknown;
+        if effect == Effect::RefusalReplayed {
+            history.may_have_applied = false;
+        }
+    }
+
+    /// What a failed attempt says of the dependency's health.
+    pub(crate) fn signal(&self, failed: &FailedAttempt, now: Timestamp) -> Signal {
+        // A server that is told our deadline gives up ahead of it, by a margin and a rounding
+        // for each hop below. A failure that leaves no time for another may be only that echo.
+        let out_of_callers_time = self.deadline.is_some_and(|deadline| {
+            deadline.kind == DeadlineKind::Caller
+                && deadline.at - now <= now - failed.sent_at + ROUNDING
+        });
+        match (failed.verdict.advice, failed.verdict.effect) {
+            (Advice::Final, Effect::NotSent | Effect::Unknown) => Signal::Neutral,
+            (Advice::Final | Advice::InProgress, _) => Signal::Healthy,
+            _ if out_of_callers_time => Signal::Neutral,
+            (Advice::Throttled, _) => Signal::Throttled,
+            _ => Signal::Failed,
+        }
+    }
+
+    /// Whether and when to try again. `draws` are random, from `0.0..1.0`.
+    pub(crate) fn plan_retry(
+        &mut self,
+        policy: &RetryPolicy,
+        failed: &FailedAttempt,
+        now: Timestamp,
+        draws: [f64; 2],
+    ) -> Result<PendingRetry, Stop> {
+        let FailedAttempt { verdict, children, .. } = *failed;
+        let polling = verdict.advice == Advice::InProgress;
+        let unapplied = matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
+        if verdict.advice == Advice::Final {
+            return Err(Stop::NotRetryable);
+        } else if self.is_out_of_time(now) {
+            return Err(Stop::Deadline);
+        } else if verdict.vetoed || self.history.vetoed || children.retries_spent() {
+            return Err(Stop::ServerSaidNo);
+        } else if !children.is_repeatable() || !unapplied && !self.is_repeatable() {
+            return Err(Stop::UnsafeToRepeat);
+        } else if !polling && !self.has_attempts_left(policy) {
+            return Err(Stop::Attempts);
+        }
+
+        let retry = self.history.attempts - self.history.polls;
+        let backoff = policy.backoff.delay(retry, self.history.last_delay, draws[0]);
+        let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
+        let hint = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now).max(floor);
+        let earliest = now + hint.max(backoff);
+        let not_after = self.last_useful_moment(failed, now, hint, earliest)?;
+        // Clients that were all told the same time must not all return at it.
+        let spread = (hint / 10).min(not_after - earliest).mul_f64(draws[1]);
+
+        self.history.last_delay = backoff;
+        self.history.polls += u32::from(polling);
+        let mut pending = PendingRetry::between((earliest + spread).min(not_after), not_after);
+        pending.never_sent = !self.history.left_process;
+        pending.invited = !hint.is_zero();
+        Ok(pending)
+    }
+
+    fn last_useful_moment(
+        &self,
+        failed: &FailedAttempt,
+        now: Timestamp,
+        hint: Duration,
+        earliest: Timestamp,
+    ) -> Result<Timestamp, Stop> {
+        let in_time = match self.deadline {
+            Some(deadline) => {
+                // Another answer will take about as long as the last one did.
+                let mut answer_time =
+                    if failed.answered { now - failed.sent_at } else { Duration::ZERO };
+                if deadline.is_idle() {
+                    // The time spent uploading does not count against an idle limit.
+                    answer_time =
+                        answer_time.min(deadline.limit().saturating_sub(deadline.at - now));
+                }
+                now + (deadline.at - now)
+                    .checked_sub(answer_time.max(least_useful_time(deadline)))
+                    .ok_or(Stop::Deadline)?
+            }
+            None if hint > LONGEST_WAIT => return Err(Stop::Deadline),
+            None if failed.verdict.advice == Advice::InProgress => self.started + LONGEST_WAIT,
+            None => earliest + LONGEST_WAIT,
+        };
+        let in_window = self.window.map_or(in_time, |window| {
+            // The dependency must still remember the key when the attempt arrives.
+            self.started + (window - window / 20)
+        });
+        if earliest > in_time {
+            Err(Stop::Deadline)
+        } else if earliest > in_window {
+            Err(Stop::UnsafeToRepeat)
+        } else {
+            Ok(in_time.min(in_window))
+        }
+    }
+
+    /// Takes in an attempt that was given up while under way, or an earlier call's doubt.
+    pub(crate) fn record_doubt(&mut self) {
+        (self.history.may_have_applied, self.history.reached_application) = (true, true);
+    }
+
+    /// The report of a call that stopped without a success.
+    pub(crate) fn report(&self, stop: Stop, children: ChildEffects) -> Report {
+        let own =
+            if self.history.may_have_applied { Verdict::unknown() } else { Verdict::refused() };
+        let in_doubt = children.merge(own).effect == Effect::Unknown;
+        let outcome = if in_doubt && self.safety != Safety::Read {
+            Outcome::Unknown { key: self.key.clone() }
+        } else if self.history.reached_application {
+            Outcome::Failed
+        } else {
+            Outcome::NotSent
+        };
+        Report::new(outcome, self.history.attempts, Some(stop))
+    }
+}
+
+/// An attempt with less time than this is only load: a twentieth of the deadline, up to 100 ms.
+#[inline]
+fn least_useful_time(deadline: Deadline) -> Duration {
+    if deadline.limit() >= Duration::from_secs(2) {
+        Duration::from_millis(100)
+    } else {
+        deadline.limit() / 20
+    }
+}
+
+#[cfg(test)]
+mod tests;

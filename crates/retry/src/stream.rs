@@ -1,0 +1,96 @@
+use tower_steady_core::{
+    Advice, Effect, Outcome, Report, Stop, Verdict,
+    layer::{Permit, Signal, Timestamp},
+};
+
+use crate::call::Call;
+
+/// The rest of a call whose response is handed over before its verdict, as a gRPC stream is. There
+/// are no more attempts, but the verdict still makes the report and tells the budget.
+#[derive(Debug)]
+pub struct StreamCompletion {
+    call: Call,
+    /// Until the budget has heard of the attempt.
+    permit: Option<Permit>,
+    sent_at: Timestamp,
+    replayed: bool,
+    report: Option<Report>,
+}
+
+impl StreamCompletion {
+    pub(crate) fn new(mut call: Call, permit: Permit, sent_at: Timestamp, replayed: bool) -> Self {
+        call.set_retrying(false);
+        let is_retry = permit.is_retry;
+        let mut this = Self { call, permit: Some(permit), sent_at, replayed, report: None };
+        // A stream must not keep a retry's place for as long as it lives.
+        if is_retry {
+            this.data_arrived();
+        }
+        this
+    }
+
+    /// The call's report. Until there is a verdict, its outcome is unknown.
+    pub fn report(&self) -> Report {
+        self.report.clone().unwrap_or_else(|| {
+            let outcome = Outcome::Unknown { key: self.call.state.key.clone() };
+            Report::new(outcome, self.call.state.history.attempts, None)
+        })
+    }
+
+    /// Notes that the dependency is answering, which is all that the budget needs of a stream
+    /// that may stay open for hours.
+    pub fn data_arrived(&mut self) {
+        self.return_permit(Signal::Healthy);
+    }
+
+    /// Gives the verdict, unless the call is already over.
+    pub fn end(&mut self, verdict: Verdict) {
+        let stop = match verdict {
+            Verdict { effect: Effect::Succeeded, .. } => None,
+            Verdict { advice: Advice::Final, .. } => Some(Stop::NotRetryable),
+            _ if self.is_out_of_time() => Some(Stop::Deadline),
+            Verdict { vetoed: true, .. } => Some(Stop::ServerSaidNo),
+            // The caller has seen part of the response.
+            _ => Some(Stop::UnsafeToRepeat),
+        };
+        self.close(verdict, stop);
+    }
+
+    /// Ends the call with no verdict, unless it is already over: the response was dropped.
+    pub fn abandon(&mut self) {
+        if self.call.is_open() && self.is_out_of_time() {
+            self.close(Verdict::unknown().throttled(), Some(Stop::Deadline));
+        } else {
+            self.close(Verdict::unknown(), Some(Stop::Cancelled));
+        }
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        let state = &self.call.state;
+        state.fixed_deadline().is_some() && state.is_out_of_time(Timestamp::now())
+    }
+
+    fn return_permit(&mut self, signal: Signal) {
+        if let Some(permit) = self.permit.take() {
+            self.call.return_permit(permit, signal, self.sent_at);
+        }
+    }
+
+    fn close(&mut self, verdict: Verdict, stop: Option<Stop>) {
+        if !self.call.is_open() {
+            return;
+        }
+        let signal = match stop {
+            Some(_) => self.call.record_failure(verdict, self.sent_at, true).1,
+            None => Signal::Healthy,
+        };
+        self.return_permit(signal);
+        self.report = Some(self.call.close(stop, self.replayed));
+    }
+}
+
+impl Drop for StreamCompletion {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
