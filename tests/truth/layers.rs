@@ -1,6 +1,6 @@
 //! tower-http's layers, inside ours and outside them.
 
-use axum::{Router, body::Body as AnyBody};
+use axum::{Router, body::Body as AnyBody, response::Redirect};
 use futures_util::future::join_all;
 use http::{Request, Response, StatusCode};
 use itertools::iproduct;
@@ -21,6 +21,7 @@ use crate::{
     backend,
     callers::{hyper, policy},
     effects::Effects,
+    proxies::reserve_port,
 };
 
 fn timeout() -> TimeoutLayer {
@@ -111,4 +112,21 @@ async fn outcomes_are_true_when_only_reads_follow_redirects_in_either_order() {
         effects.report(&path, outcome);
     }
     effects.assert_truthful();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_later_hops_refused_connection_does_not_repeat_a_write() {
+    let (effects, closed) = (Effects::default(), reserve_port());
+    let (applied, onward) = (effects.clone(), format!("http://{}", closed.local_addr().unwrap()));
+    let routes = Router::new().fallback(async move || {
+        applied.apply("/");
+        Redirect::to(&onward)
+    });
+    let address = backend::serve(routes, &effects).await;
+    let inside = FollowRedirectLayer::new().layer(hyper(false));
+    let inside = inside.map_request(|request: Request<Body>| request.map(AnyBody::new));
+    let request = Request::post(format!("http://{address}/")).body(Body::from("order")).unwrap();
+    let client = policy(false).build().unwrap().layer(inside);
+    effects.report("/", client.oneshot(request).await.outcome());
+    assert_eq!(effects.assert_truthful()["unknown"], 1);
 }

@@ -101,7 +101,7 @@ struct Proxy {
 }
 
 /// A port that refuses connections, and that only a program which is told of it can take.
-fn reserve_port() -> TcpSocket {
+pub(crate) fn reserve_port() -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();

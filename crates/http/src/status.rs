@@ -50,9 +50,3 @@ impl Meaning {
 pub fn is_failure(status: StatusCode) -> bool {
     status.as_u16() >= 400
 }
-
-/// Whether the status sends a request elsewhere. Some servers do the work first and some do not.
-#[inline]
-pub fn is_moved(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 301 | 307 | 308)
-}

@@ -19,7 +19,9 @@ pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: boo
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
     } else {
-        turned_away || never_left(error) || grpc && was_still_queued(error, body)
+        // If the body went, the error is a later request's: a layer further in follows redirects.
+        let first_request = body.progress() != Progress::Sending;
+        turned_away || first_request && never_left(error) || grpc && was_still_queued(error, body)
     };
     let mut verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
     verdict.turned_away = turned_away;
