@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc, thread, time::Duration};
 
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     runtime::{Builder, Runtime},
     sync::oneshot,
@@ -13,12 +14,12 @@ use tower_steady::DeadlineLayer;
 
 use crate::support::ms;
 
-async fn quick_call(limit: Duration) {
-    let quick = service_fn(async |()| {
+fn quick_call(limit: Duration) -> BoxFuture<'static, ()> {
+    let quick = service_fn(|()| async {
         yield_now().await;
         Ok::<_, Infallible>(())
     });
-    DeadlineLayer::new(limit).layer(quick).oneshot(()).await.unwrap();
+    DeadlineLayer::new(limit).layer(quick).oneshot(()).map(Result::unwrap).boxed()
 }
 
 fn multi_thread() -> Runtime {
