@@ -27,19 +27,20 @@ pub async fn postgres_schema() -> String {
 pub struct Private {
     service: &'static str,
     folder: TempDir,
-    /// Where it listens.
+    /// Where it listens. Several nodes are separated by commas, with the primaries first.
     pub url: String,
 }
 
 impl Private {
-    /// Starts `postgres`, `redis`, `redis-cluster` or `nats`.
+    /// Starts one of the script's services, such as `postgres` or `redis-replicated`.
     pub fn start(service: &'static str) -> Self {
         let mut private = Self { service, folder: TempDir::new().unwrap(), url: String::new() };
         private.url = private.control("start").trim().split_once('=').unwrap().1.to_owned();
         private
     }
 
-    /// Does `stop` (as a crash), `start` or `restart`, and returns what the script printed.
+    /// Does `stop` (as a crash), `start`, `restart`, `freeze`, `fill` or `heal`, and returns what
+    /// the script printed.
     pub fn control(&self, action: &str) -> String {
         let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/services"));
         let output = script.arg(action).arg(self.folder.path()).arg(self.service).output().unwrap();

@@ -58,7 +58,7 @@ async fn a_message_whose_commit_fails_is_not_acknowledged<D: Database>(database:
         write::<D>(operation, 1).await
     };
     let handled = once(database.instance().await).run(&task("m"), orphan).await;
-    assert_eq!(summary(handled), "redeliver Store");
+    assert_eq!(summary(handled), "aside Permanent");
     assert!(database.rows().await.is_empty());
 }
 

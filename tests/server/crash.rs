@@ -80,11 +80,13 @@ async fn settle(urls: Arc<[String; 2]>, method: &str, number: usize) -> Reply {
     unreachable!()
 }
 
-async fn run(mode: &str, service: Option<&'static str>) -> Tally {
+/// `options` is added to the store's URL.
+async fn run(mode: &str, service: Option<&'static str>, options: &str) -> Tally {
     let kills = std::env::var("STEADY_KILLS").map_or(6, |kills| kills.parse().unwrap());
     let (folder, database) = (TempDir::new().unwrap(), service.map(Private::start).map(Arc::new));
     let file = |name| folder.path().join(name).display().to_string();
-    let store = database.as_ref().map_or(format!("sqlite://{}", file("db")), |db| db.url.clone());
+    let store =
+        database.as_ref().map_or(format!("sqlite://{}", file("db")), |db| db.url.clone()) + options;
     let mut servers = [(); 2].map(|()| Server {
         socket: TcpListener::bind("127.0.0.1:0").unwrap(),
         arguments: [mode.into(), store.clone(), file("ledger")],
@@ -133,7 +135,7 @@ async fn run(mode: &str, service: Option<&'static str>) -> Tally {
         tally.charged_twice += usize::from(charges[number] > 1);
         tally.acknowledged_but_lost += usize::from(acknowledged && charges[number] == 0);
     }
-    println!("{mode} on {}, {kills} kills: {tally:?}", service.unwrap_or("sqlite"));
+    println!("{mode} on {}{options}, {kills} kills: {tally:?}", service.unwrap_or("sqlite"));
     tally
 }
 
@@ -144,26 +146,40 @@ async fn charges_made(mode: &str, urls: Arc<[String; 2]>, ledger: PathBuf) -> Ve
     std::fs::read_to_string(ledger).unwrap().lines().map(|line| line.parse().unwrap()).collect()
 }
 
-async fn check_transactional(service: Option<&'static str>) {
-    let tally = run("transactional", service).await;
+async fn check_transactional(service: Option<&'static str>, options: &str) {
+    let tally = run("transactional", service, options).await;
     assert_eq!((tally.charged_twice, tally.acknowledged_but_lost, tally.unknown), (0, 0, 0));
 }
 
 async fn check_leased(service: Option<&'static str>) {
-    let tally = run("leased", service).await;
+    let tally = run("leased", service, "").await;
     assert_eq!((tally.charged_twice, tally.acknowledged_but_lost), (0, 0));
     assert!(tally.acknowledged > tally.unknown, "{tally:?}");
 }
 
 #[tokio::test]
 async fn transactions_on_sqlite_charge_exactly_once() {
-    check_transactional(None).await;
+    check_transactional(None, "").await;
 }
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn transactions_on_postgres_charge_exactly_once() {
-    check_transactional(Some("postgres")).await;
+    check_transactional(Some("postgres"), "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn transactions_under_repeatable_read_charge_exactly_once() {
+    let options = "?options=-c%20default_transaction_isolation%3Drepeatable%5C%20read";
+    check_transactional(Some("postgres"), options).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn serializable_transactions_charge_exactly_once() {
+    let options = "?options=-c%20default_transaction_isolation%3Dserializable";
+    check_transactional(Some("postgres"), options).await;
 }
 
 #[tokio::test]
@@ -185,5 +201,5 @@ async fn leases_on_redis_never_charge_twice() {
 
 #[tokio::test]
 async fn without_the_layer_the_same_faults_charge_twice() {
-    assert!(run("bare", None).await.charged_twice > 0);
+    assert!(run("bare", None, "").await.charged_twice > 0);
 }

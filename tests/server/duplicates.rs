@@ -102,6 +102,8 @@ async fn an_inbound_layer_on_either_side_leaves_the_key_to_a_retry() {
         for (timeout, expected) in [("0", "200"), ("soon", "200"), ("100", "200 replayed")] {
             let hasty = head(timeout).header("request-timeout-ms", timeout);
             send(&app, hasty.body(Default::default()).unwrap()).await;
+            // A handler that started has the only place until it ends.
+            sleep(secs(2)).await;
             assert_eq!(ask(&app, timeout).await, expected, "{timeout}");
         }
         let running = start(&app, "first", secs(1)).await;

@@ -155,7 +155,8 @@ async fn a_handler_that_started_and_failed_is_unknown_though_it_was_rolled_back(
 #[tokio::test(start_paused = true)]
 async fn an_answer_given_without_reading_the_store_is_unknown() {
     let store = Flaky::to(&MemoryStore::new());
-    let (app, _) = charging(layer(Dedupe::leased(store.clone()).max_running(1).unwrap()), secs(1));
+    let dedupe = Dedupe::leased(store.clone()).max_running(1).unwrap().max_waiting(0);
+    let (app, _) = charging(layer(dedupe), secs(1));
     assert_eq!(ask(&app, "k").await, "201");
 
     let cut = Body::from_stream(futures_util::stream::iter([Err::<&str, _>("reset")]));
@@ -174,7 +175,9 @@ async fn an_answer_given_without_reading_the_store_is_unknown() {
 
 #[tokio::test(start_paused = true)]
 async fn a_reruns_refusal_is_unknown_unless_the_first_run_is_known_to_have_had_no_effect() {
-    for (reconciled, outcome, expected) in [(false, "unknown", "unknown"), (true, "", "refused")] {
+    for (reconciled, outcome, expected) in
+        [(false, "unknown", "unknown"), (true, "failed", "refused")]
+    {
         let (store, _link) = after_a_crash().await;
         let mut layer = layer(Dedupe::leased(store).rerun_abandoned());
         if reconciled {

@@ -102,7 +102,7 @@ async fn a_reply_too_large_to_keep_goes_whole_to_its_first_caller() {
 #[tokio::test(start_paused = true)]
 async fn leased_refusals_and_failures_are_replayed_and_say_not_to_retry() {
     for (status, outcome) in
-        [(400, ""), (402, ""), (409, ""), (429, ""), (500, "unknown"), (503, "unknown")]
+        [(400, ""), (402, ""), (409, "failed"), (429, ""), (500, "unknown"), (503, "unknown")]
     {
         let (app, runs) = app(in_memory(), async move |runs: State<Runs>| {
             runs.add();

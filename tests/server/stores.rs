@@ -12,7 +12,7 @@ use tower_steady_test::conformance::{check_store, check_transactions};
 use tower_steady_tests::services::variable;
 
 use crate::{
-    databases::{Database, on_each_database},
+    databases::{Database, Postgres, on_each_database},
     support::*,
 };
 
@@ -96,6 +96,14 @@ async fn sweeping_deletes_expired_rows_in_batches<D: Database>(database: D) {
 
 async fn the_first_releases_records_still_open<D: Database>(database: D) {
     database.execute(D::FIXTURE).await;
+    check_fixture(database.store().await.unwrap()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn records_in_the_second_postgres_schema_still_open() {
+    let database = Postgres::new().await;
+    database.execute(include_str!("fixtures/postgres-2.sql")).await;
     check_fixture(database.store().await.unwrap()).await;
 }
 

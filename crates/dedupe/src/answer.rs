@@ -142,15 +142,17 @@ pub enum Answer<T> {
         /// Whether a call that it made may have taken effect.
         may_have_applied: bool,
     },
-    /// The store failed. It may be run again.
+    /// The store failed, or [rejected](StoreError::is_rejection) the work's writes. It may be run
+    /// again.
     Unavailable {
         /// How the store failed.
         error: StoreError,
-        /// Whether a call that the work made, or a commit that got no reply, may have taken
-        /// effect.
+        /// Whether the operation may have taken effect: in an earlier run whose record could not
+        /// be read, through a call that the work made, or by a commit that got no reply.
         may_have_applied: bool,
     },
-    /// Too many operations are running, so it did not start.
+    /// It did not start: too many operations are running, or its turn did not come in time for
+    /// its caller's deadline. This says nothing of an earlier run.
     Overloaded,
 }
 
@@ -182,15 +184,17 @@ impl<T> Answer<T> {
             Self::Expired => 4,
             Self::Unknown => 5,
             Self::Aborted { .. } => 6,
+            Self::Unavailable { error, .. } if error.is_rejection() => 6,
             Self::Unavailable { .. } => 7,
             Self::Overloaded => 8,
         }
     }
 }
 
+/// Without its record, nothing is known of an operation.
 impl<T> From<StoreError> for Answer<T> {
     fn from(error: StoreError) -> Self {
-        Self::Unavailable { error, may_have_applied: false }
+        Self::Unavailable { error, may_have_applied: true }
     }
 }
 

@@ -17,7 +17,7 @@ pub mod store;
 mod typed;
 
 pub use answer::{Answer, Ending, Finished, Intent, Ran, Status};
-pub use engine::Dedupe;
+pub use engine::{Dedupe, ReceiveError};
 pub use fingerprint::{Fingerprint, Fingerprinter};
 pub use memory::MemoryStore;
 pub use operation::{Operation, Tx, TxError};

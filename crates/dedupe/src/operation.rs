@@ -4,12 +4,11 @@ use std::{
     fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
-    time::Duration,
 };
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::{Record, RecordId, StoreError, engine::within, store::Hold};
+use crate::{Record, RecordId, engine::Transaction};
 
 /// The operation that a piece of work is carrying out. `C` is the store's connection in
 /// transactional mode, and `()` in leased mode.
@@ -20,24 +19,7 @@ pub struct Operation<C = ()> {
 
 enum Mode<C> {
     Leased { abandoned: Option<Arc<Record>> },
-    Transactional(Arc<Mutex<Slot<C>>>),
-}
-
-/// The transaction, shared by the engine and the work. The engine empties it when the work ends.
-pub(crate) struct Slot<C> {
-    pub(crate) hold: Option<Box<dyn Hold<C>>>,
-    pub(crate) stage: Stage,
-    pub(crate) keep_writes: bool,
-    /// How long the work may queue for the database's write lock.
-    pub(crate) patience: Duration,
-}
-
-pub(crate) enum Stage {
-    Untaken,
-    Taken,
-    /// Another process committed this key first.
-    Lost(Record),
-    Failed(StoreError),
+    Transactional(Arc<Mutex<Transaction<C>>>),
 }
 
 impl<C> Operation<C> {
@@ -45,8 +27,8 @@ impl<C> Operation<C> {
         Self { id, mode: Mode::Leased { abandoned } }
     }
 
-    pub(crate) fn transactional(id: RecordId, slot: Arc<Mutex<Slot<C>>>) -> Self {
-        Self { id, mode: Mode::Transactional(slot) }
+    pub(crate) fn transactional(id: RecordId, transaction: Arc<Mutex<Transaction<C>>>) -> Self {
+        Self { id, mode: Mode::Transactional(transaction) }
     }
 
     /// Its scope and key.
@@ -68,28 +50,15 @@ impl<C> Operation<C> {
     ///
     /// # Errors
     ///
-    /// If the store fails, another process has just finished this operation, or the work has
-    /// already returned. Give up: the engine knows, and answers in the work's place.
+    /// If the store fails or stays busy, another process has just finished this operation, or the
+    /// work has already returned. Give up: the engine knows, and answers in the work's place.
     pub async fn transaction(&self) -> Result<Tx<C>, TxError> {
-        let Mode::Transactional(slot) = &self.mode else {
+        let Mode::Transactional(transaction) = &self.mode else {
             return Err(TxError("the operation runs in leased mode"));
         };
-        let mut slot = slot.clone().lock_owned().await;
-        let Slot { hold, stage, patience, .. } = &mut *slot;
-        let hold = hold.as_mut().ok_or(TxError("the operation is over"))?;
-        if matches!(stage, Stage::Untaken | Stage::Taken) {
-            *stage = Stage::Taken;
-            match within(*patience, hold.open()).await {
-                Ok(None) => {}
-                Ok(Some(record)) => *stage = Stage::Lost(record),
-                Err(error) => *stage = Stage::Failed(error),
-            }
-        }
-        match stage {
-            Stage::Untaken | Stage::Taken => Ok(Tx(slot)),
-            Stage::Lost(_) => Err(TxError("another process has finished the operation")),
-            Stage::Failed(_) => Err(TxError("the store is unavailable")),
-        }
+        let mut transaction = transaction.clone().lock_owned().await;
+        transaction.open().await.map_err(TxError)?;
+        Ok(Tx(transaction))
     }
 }
 
@@ -97,7 +66,9 @@ impl<C> Clone for Operation<C> {
     fn clone(&self) -> Self {
         match &self.mode {
             Mode::Leased { abandoned } => Self::leased(self.id.clone(), abandoned.clone()),
-            Mode::Transactional(slot) => Self::transactional(self.id.clone(), slot.clone()),
+            Mode::Transactional(transaction) => {
+                Self::transactional(self.id.clone(), transaction.clone())
+            }
         }
     }
 }
@@ -110,7 +81,7 @@ impl<C> fmt::Debug for Operation<C> {
 
 /// The transaction that an operation's record commits in. It dereferences to the connection, so
 /// pass `&mut *tx` to a query. The engine commits or rolls back; the work never does.
-pub struct Tx<C>(OwnedMutexGuard<Slot<C>>);
+pub struct Tx<C>(OwnedMutexGuard<Transaction<C>>);
 
 impl<C> Tx<C> {
     /// Commits the writes even if the work refuses the operation, as for a declined payment that

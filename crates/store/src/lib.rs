@@ -16,6 +16,8 @@ mod format;
 mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(any(feature = "postgres", feature = "redis"))]
+mod silence;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
@@ -24,7 +26,7 @@ mod sqlite;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use self::classify::classify_sqlx;
 #[cfg(feature = "postgres")]
-pub use self::postgres::PgStore;
+pub use self::postgres::{Isolation, PgStore};
 #[cfg(feature = "redis")]
 pub use self::redis::{RedisClient, RedisStore};
 #[cfg(feature = "sqlite")]

@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 use tower_steady_core::layer::lock;
 
-use super::{Engine, rules, time::within};
+use super::{Engine, rules, time::call_store};
 use crate::{Answer, Intent, StoreError};
 
 /// How long one reading of the store's clock serves, so that a busy engine seldom asks.
@@ -44,7 +44,7 @@ impl<C: Send + 'static> Engine<C> {
         if let Some((time, _)) = lock(last).filter(|&(_, read)| asked - read < READING_LASTS) {
             return Ok(time);
         }
-        let time = within(self.settings.store_timeout, self.shared.store.now()).await?;
+        let time = call_store(self.settings.store_timeout, self.shared.store.now()).await?;
         *lock(last) = Some((time, asked));
         Ok(time)
     }

@@ -13,12 +13,11 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::{Shared, flights::Flight, time::Patience, within};
-use crate::StoreError;
+use super::{Shared, metrics, time::call_store};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 500;
-const LONGEST_REST: Duration = Duration::from_millis(250);
+const LONGEST_SWEEP_PAUSE: Duration = Duration::from_millis(250);
 
 /// A future that is polled in place, and moves to a task of its own only if it is dropped early.
 pub(crate) struct Shielded<F: Future<Output: Send> + Send + 'static>(
@@ -47,31 +46,15 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Shielded<F> {
     }
 }
 
-/// Repeats a write until the store answers. It keeps `flight`, so such tasks are bounded in
-/// number and a drain waits for them.
-pub(super) fn keep_trying<T, Call>(
-    flight: Flight,
-    for_at_most: Duration,
-    write: impl Fn() -> Call + Send + 'static,
-) where
-    Call: Future<Output = Result<T, StoreError>> + Send,
-{
-    let task = async move {
-        let mut patience = Patience::new(for_at_most);
-        while write().await.is_err() && patience.pause().await {}
-        drop(flight);
-    };
-    tokio::spawn(task.in_current_span());
-}
-
-/// Deletes expired records for as long as the engine lives.
+/// Deletes expired records for as long as the engine lives, and keeps its series registered.
 pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
     while let Some(store) = shared.upgrade().map(|shared| shared.store.clone()) {
+        metrics::register();
         let start = Instant::now();
-        let more = matches!(within(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
+        let more = matches!(call_store(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
         drop(store);
         // A backlog gets a tenth of the store's time, or more if the store is too busy for that
         // to keep up.
-        sleep(if more { LONGEST_REST.min(start.elapsed() * 9) } else { SWEEP_EVERY }).await;
+        sleep(if more { LONGEST_SWEEP_PAUSE.min(start.elapsed() * 9) } else { SWEEP_EVERY }).await;
     }
 }

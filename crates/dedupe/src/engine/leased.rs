@@ -2,18 +2,24 @@
 
 use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 use tower_steady_core::{Context, layer::later};
 
 use super::{
     Engine,
-    background::keep_trying,
-    flights::Flight,
-    rules::{self, Fate},
+    retry_queue::Purpose,
+    rules::{self, KeyAction},
+    singleflight::Leader,
     time::poll_until,
     work,
 };
-use crate::{Answer, Finished, Intent, Operation, Record, RecordId, store::Fence};
+use crate::{
+    Answer, Finished, Intent, Operation, Record,
+    store::{Change, Fence, Write, Written},
+};
 
 pub(super) struct Lease {
     pub(super) record: Record,
@@ -24,8 +30,15 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn fence(&self) -> Fence {
-        Fence { token: self.record.token, lapsed: false }
+    /// The write that replaces this lease with `next`, if it still stands.
+    fn swap(&self, intent: &Intent, next: Option<Record>) -> Write {
+        let fence = Fence { token: self.record.token, lapsed: false };
+        Write { id: intent.id.clone(), change: Change::Swap(fence, next) }
+    }
+
+    /// The write that leaves the key as it was before this lease.
+    pub(super) fn withdrawal(&self, intent: &Intent) -> Write {
+        self.swap(intent, self.abandoned.as_deref().cloned())
     }
 
     /// A rerun puts back what it took over, so that the first owner may still complete it.
@@ -37,73 +50,75 @@ impl Lease {
 
 impl<C: Send + 'static> Engine<C> {
     pub(super) async fn run_leased<T, F: Future<Output = Finished<T>>>(
-        self: &Arc<Self>,
+        &self,
         intent: &Intent,
-        mut flight: Flight,
+        leader: Leader,
         lease: &Lease,
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
         let operation = Operation::leased(intent.id.clone(), lease.abandoned.clone());
         let rerun = lease.abandoned.is_some();
-        let mut ended = {
+        let mut completed = {
             let mut work = pin!(work::start(context, rerun, || work(operation)));
             // Most work ends before its first renewal, and needs only this one timer.
             let first_due =
                 || later(lease.since, self.settings.lease / 3).min(work::limit(context));
             match poll_until(first_due, work.as_mut()).await {
-                Some(ended) => ended,
-                None => {
-                    Box::pin(self.renewing(&intent.id, lease, work::finish(context, work))).await
-                }
+                Some(completed) => completed,
+                None => Box::pin(self.renewing(intent, lease, work::finish(context, work))).await,
             }
         };
-        let fate = rules::leased(ended.exit, rerun);
-        let next = match fate {
-            Fate::Record(state) => Some(ended.record(state, intent)),
-            Fate::Abandon => Some(lease.abandon()),
-            Fate::Free => None,
+        let action = rules::leased(completed.exit, rerun);
+        let next = match action {
+            KeyAction::Record(state) => Some(completed.record(state, intent)),
+            KeyAction::Abandon => Some(lease.abandon()),
+            KeyAction::Free => None,
         };
-        match self.swap(&intent.id, lease.fence(), next.as_ref()).await {
-            Ok(true) => {
-                if let Some(record) = next {
-                    flight.land(record);
+        self.end_lease(intent, leader, lease.swap(intent, next)).await;
+        completed.answer(action, context)
+    }
+
+    pub(super) async fn end_lease(&self, intent: &Intent, mut leader: Leader, write: Write) {
+        match self.write(&write).await {
+            Ok(Written::Applied) => {
+                if let Change::Swap(_, Some(record)) = write.change {
+                    leader.finish(record);
                 }
             }
-            Ok(false) => tracing::warn!(id = ?intent.id, "work finished after it was taken over"),
+            Ok(_) => tracing::warn!(id = ?intent.id, "work finished after it was taken over"),
             Err(_) => {
-                flight.give_up_key();
-                self.swap_later(intent, flight, lease.fence(), next);
+                leader.release_key();
+                self.write_later(intent, write, Purpose::Completion { _running: leader });
             }
         }
-        ended.answer(fate, context)
     }
 
     /// Work that loses its lease is left to finish: cancelling it would only be a second crash.
-    async fn renewing<F: Future>(&self, id: &RecordId, lease: &Lease, work: F) -> F::Output {
+    async fn renewing<F: Future>(&self, intent: &Intent, lease: &Lease, work: F) -> F::Output {
         let renew = async {
-            loop {
-                match self.swap(id, lease.fence(), Some(&lease.record)).await {
-                    Ok(true) => sleep(self.settings.lease / 3).await,
-                    Ok(false) => return pending().await,
-                    Err(_) => sleep(self.settings.lease / 10).await,
-                }
+            while self.renew(intent, lease).await {
+                sleep(self.settings.lease / 3).await;
             }
+            pending().await
         };
-        tokio::select! { biased; ended = work => ended, never = renew => never }
+        tokio::select! { biased; completed = work => completed, never = renew => never }
     }
 
-    pub(super) fn swap_later(
-        self: &Arc<Self>,
-        intent: &Intent,
-        flight: Flight,
-        fence: Fence,
-        next: Option<Record>,
-    ) {
-        let (engine, id) = (self.clone(), intent.id.clone());
-        keep_trying(flight, intent.retention, move || {
-            let (engine, id, next) = (engine.clone(), id.clone(), next.clone());
-            async move { engine.swap(&id, fence, next.as_ref()).await }
-        });
+    /// Returns whether the lease is still this owner's.
+    async fn renew(&self, intent: &Intent, lease: &Lease) -> bool {
+        let renewal = lease.swap(intent, Some(lease.record.clone()));
+        if let Ok(written) = self.write(&renewal).await {
+            return written == Written::Applied;
+        }
+        let (owner, written) = oneshot::channel();
+        self.write_later(intent, renewal, Purpose::Renewal(owner));
+        written.await != Ok(Written::Fenced)
+    }
+
+    pub(super) fn withdraw_later(&self, intent: &Intent, lease: &Lease) {
+        if let Some(purpose) = self.shared.retries.withdrawal() {
+            self.write_later(intent, lease.withdrawal(intent), purpose);
+        }
     }
 }

@@ -1,40 +1,47 @@
-mod admit;
+mod admission;
 mod age;
 mod background;
-mod flights;
+mod claim;
 mod leased;
-mod meter;
+mod metrics;
 mod records;
+mod retry_queue;
 mod rules;
 mod settings;
+mod singleflight;
 mod time;
+mod transaction;
 mod transactional;
 mod work;
+mod write_queue;
 
 use std::{
-    any::Any,
     collections::BTreeMap,
     fmt,
-    sync::{Arc, LazyLock, Once},
+    sync::{Arc, LazyLock, Once, atomic::AtomicUsize},
 };
 
+pub use admission::ReceiveError;
 pub(crate) use background::Shielded;
-pub(crate) use time::within;
 use tokio::time::Instant;
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
+pub(crate) use transaction::Transaction;
 
 use self::{
-    admit::Claim,
     age::StoreClock,
-    flights::Flights,
-    meter::Meter,
+    claim::Claim,
+    metrics::Totals,
+    retry_queue::{Purpose, RetryQueue},
     settings::{DEFAULTS, Settings},
-    time::log_failure,
+    singleflight::{Leader, Singleflight},
+    time::{call_store, caller_deadline},
+    write_queue::WriteQueue,
 };
 use crate::{
-    Answer, Finished, Intent, MemoryStore, Operation, Record, RecordId, State, Store, StoreError,
-    TransactionalStore, store::Fence,
+    Answer, Finished, Intent, Operation, Record, RecordId, State, Store, StoreError,
+    TransactionalStore,
+    store::{Write, Written},
 };
 
 /// Runs each operation once, and answers its duplicates from the record.
@@ -67,20 +74,28 @@ struct Engine<C> {
 
 struct Shared {
     store: Arc<dyn Store>,
-    /// The same store if it is in memory, where a call needs no future and no time limit.
-    memory: Option<MemoryStore>,
-    flights: Arc<Flights>,
+    writes: Arc<WriteQueue>,
+    retries: Arc<RetryQueue>,
+    singleflight: Arc<Singleflight>,
+    /// How many inputs are being received.
+    receiving: AtomicUsize,
     clock: StoreClock,
     sweeper: Once,
-    meter: Meter,
+    totals: Totals,
+}
+
+/// Whether work goes on when its caller has left.
+#[derive(Clone, Copy, PartialEq)]
+enum Lifetime {
+    Detached,
+    Attached,
 }
 
 impl Dedupe {
     /// For effects outside the store. The key is claimed, the claim is renewed while the work
     /// runs, and the result is recorded after it. A crash between leaves the outcome unknown.
     pub fn leased(store: impl Store) -> Self {
-        let memory = (&store as &dyn Any).downcast_ref().cloned();
-        Self::new(Arc::new(store), memory, None)
+        Self::new(Arc::new(store), None)
     }
 }
 
@@ -89,29 +104,32 @@ impl<C: Send + 'static> Dedupe<C> {
     /// work's writes, so a crash leaves both or neither.
     pub fn transactional(store: impl TransactionalStore<Connection = C>) -> Self {
         let store = Arc::new(store);
-        Self::new(store.clone(), None, Some(store))
+        Self::new(store.clone(), Some(store))
     }
 
     fn new(
         store: Arc<dyn Store>,
-        memory: Option<MemoryStore>,
         transactions: Option<Arc<dyn TransactionalStore<Connection = C>>>,
     ) -> Self {
+        let writes = WriteQueue::new(store.clone());
         let shared = Arc::new(Shared {
             store,
-            memory,
-            flights: Arc::default(),
+            retries: RetryQueue::new(writes.clone()),
+            writes,
+            singleflight: Arc::default(),
+            receiving: AtomicUsize::new(0),
             clock: StoreClock::default(),
             sweeper: Once::new(),
-            meter: Meter::default(),
+            totals: Totals::default(),
         });
         Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
     }
 
     /// Runs `work` unless the operation has run before or is running now.
     ///
-    /// Once polled, it goes on to the end even if it is dropped, under its own time limit and not
-    /// the caller's deadline. Calls that the work makes get keys derived from the operation's.
+    /// The work does not start after the deadline in scope. Once started, it goes on to the end
+    /// under its own time limit, even if this future is dropped. Calls that it makes get keys
+    /// derived from the operation's.
     pub async fn run<T, F>(
         &self,
         intent: Intent,
@@ -121,14 +139,13 @@ impl<C: Send + 'static> Dedupe<C> {
         F: Future<Output = Finished<T>> + Send + 'static,
         T: Send + 'static,
     {
-        let span = meter::span(&intent.id);
-        if let Some(memory) = &self.0.shared.memory
-            && let Some(record) = memory.get_now(&intent.id)
+        let span = metrics::span(&intent.id);
+        if let Some(record) = self.0.shared.store.peek(&intent.id)
             && record.state != State::Running
         {
             return self.0.observed(&span, rules::answer_from(&record, intent.fingerprint));
         }
-        let run = self.0.clone().run(intent, Context::detached, work);
+        let run = self.0.clone().run(intent, Lifetime::Detached, work);
         Shielded(Some(Box::pin(run.instrument(span)))).await
     }
 
@@ -139,20 +156,26 @@ impl<C: Send + 'static> Dedupe<C> {
         intent: Intent,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        let span = meter::span(&intent.id);
-        Box::pin(self.0.clone().run(intent, Context::current, work).instrument(span)).await
+        let span = metrics::span(&intent.id);
+        Box::pin(self.0.clone().run(intent, Lifetime::Attached, work).instrument(span)).await
+    }
+
+    /// Whether it was made by [`transactional`](Self::transactional).
+    pub fn is_transactional(&self) -> bool {
+        self.0.transactions.is_some()
     }
 
     /// How many intents got each [`Answer`], by [its name](Answer::as_str): the figures that
     /// `steady_dedupe_total` shows.
     pub fn totals(&self) -> BTreeMap<&'static str, u64> {
-        self.0.shared.meter.totals()
+        self.0.shared.totals.by_name()
     }
 
     /// Waits until no operation is running or has a record still to write. Call it at shutdown,
     /// once requests have stopped. It waits for a store that is down, so give it a timeout.
     pub async fn drain(&self) {
-        self.0.shared.flights.drain().await;
+        self.0.shared.singleflight.drain().await;
+        self.0.shared.retries.drain().await;
     }
 }
 
@@ -162,34 +185,56 @@ impl<C: Send + 'static> Engine<C> {
     fn run<T, F: Future<Output = Finished<T>>>(
         self: Arc<Self>,
         mut intent: Intent,
-        parent: fn() -> Context,
+        lifetime: Lifetime,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> impl Future<Output = Answer<T>> {
         self.shared.sweeper.call_once(|| {
+            metrics::register();
             let shared = Arc::downgrade(&self.shared);
             tokio::spawn(background::sweep(shared, self.settings.store_timeout));
         });
+        let deadline = caller_deadline();
         async move {
-            let (flight, claim) = match self.admit(&mut intent).await {
-                Ok(admitted) => admitted,
+            let (leader, claim) = match self.claim(&mut intent, deadline).await {
+                Ok(claimed) => claimed,
                 Err(answer) => return self.observed(&Span::current(), answer),
             };
-            let context = &self.context(parent(), &intent.id);
+            let parent = match lifetime {
+                Lifetime::Attached => Context::current(),
+                Lifetime::Detached if deadline.is_none_or(|at| at > Instant::now()) => {
+                    Context::detached()
+                }
+                Lifetime::Detached => {
+                    Box::pin(self.release(&intent, leader, claim)).await;
+                    return self.observed(&Span::current(), Answer::Overloaded);
+                }
+            };
+            let context = &self.context(parent, &intent.id);
             let answer = match claim {
                 Claim::Lease(ref lease) => {
-                    self.run_leased(&intent, flight, lease, context, work).await
+                    self.run_leased(&intent, leader, lease, context, work).await
                 }
-                Claim::Hold(hold) => {
-                    Box::pin(self.run_transactional(&intent, flight, hold, context, work)).await
+                Claim::Hold(hold, _reservation) => {
+                    let run =
+                        self.run_transactional(&intent, leader, hold, deadline, context, work);
+                    Box::pin(run).await
                 }
             };
             self.observed(&Span::current(), answer)
         }
     }
 
+    /// Frees the key of work that will not start.
+    async fn release(&self, intent: &Intent, leader: Leader, claim: Claim<C>) {
+        match claim {
+            Claim::Lease(lease) => self.end_lease(intent, leader, lease.withdrawal(intent)).await,
+            Claim::Hold(hold, _reservation) => _ = self.rollback(hold, false).await,
+        }
+    }
+
     /// Every answer passes through here, whether or not its caller is still waiting.
     fn observed<T>(&self, span: &Span, answer: Answer<T>) -> Answer<T> {
-        self.shared.meter.count(&answer);
+        self.shared.totals.count(&answer);
         span.record("dedupe.result", answer.as_str());
         answer
     }
@@ -201,34 +246,15 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-        within(self.settings.store_timeout, self.shared.store.get(id)).await
+        call_store(self.settings.store_timeout, self.shared.store.get(id)).await
     }
 
-    async fn claim(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        now: Instant,
-    ) -> Result<Option<Record>, StoreError> {
-        match &self.shared.memory {
-            Some(memory) => memory.claim_at(id, record, now).inspect_err(log_failure),
-            None => within(self.settings.store_timeout, self.shared.store.claim(id, record)).await,
-        }
+    fn write(&self, write: &Write) -> impl Future<Output = Result<Written, StoreError>> {
+        self.shared.writes.write(write, self.settings.store_timeout)
     }
 
-    async fn swap(
-        &self,
-        id: &RecordId,
-        fence: Fence,
-        next: Option<&Record>,
-    ) -> Result<bool, StoreError> {
-        match &self.shared.memory {
-            Some(memory) => Ok(memory.swap_now(id, fence, next)),
-            None => {
-                let swap = self.shared.store.swap(id, fence, next);
-                Box::pin(within(self.settings.store_timeout, swap)).await
-            }
-        }
+    fn write_later(&self, intent: &Intent, write: Write, purpose: Purpose) {
+        self.shared.retries.push(write, purpose, self.settings.store_timeout, intent.retention);
     }
 }
 

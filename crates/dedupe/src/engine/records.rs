@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Dedupe;
 use crate::{
     Ending, Listing, Record, RecordId, State, Status, StoreError,
-    store::{Fence, Records},
+    store::{Change, Fence, Records, Write, Written},
 };
 
 impl<C: Send + 'static> Dedupe<C> {
@@ -27,7 +27,7 @@ impl<C: Send + 'static> Dedupe<C> {
     ///
     /// If the store fails.
     pub async fn status(&self, id: &RecordId) -> Result<Status, StoreError> {
-        let held = self.0.shared.flights.has(id) || self.0.is_held(id).await?;
+        let held = self.0.shared.singleflight.contains(id) || self.0.is_held(id).await?;
         Ok(match self.get(id).await? {
             Some(record) if record.state != State::Running || record.is_abandoned() => {
                 Status::Recorded(record)
@@ -71,6 +71,7 @@ impl<C: Send + 'static> Dedupe<C> {
         let Some(record) = self.get(id).await?.filter(doubtful) else { return Ok(false) };
         let next = state.map(|state| Record::new(state, record.fingerprint, data, retention));
         let fence = Fence { token: record.token, lapsed: record.is_abandoned() };
-        self.0.swap(id, fence, next.as_ref()).await
+        let write = Write { id: id.clone(), change: Change::Swap(fence, next) };
+        Ok(self.0.write(&write).await? == Written::Applied)
     }
 }

@@ -3,27 +3,31 @@
 use crate::{Answer, Ending, Fingerprint, Record, State};
 
 /// What to do on finding that a key has a record.
-pub(super) enum Found<T> {
+pub(super) enum NextStep<T> {
     Answer(Answer<T>),
     Wait,
     TakeOver,
 }
 
-pub(super) fn on_found<T>(record: &Record, asked: Fingerprint, rerun_abandoned: bool) -> Found<T> {
-    Found::Answer(match record.state {
+pub(super) fn on_found<T>(
+    record: &Record,
+    asked: Fingerprint,
+    rerun_abandoned: bool,
+) -> NextStep<T> {
+    NextStep::Answer(match record.state {
         _ if record.fingerprint != asked => Answer::Mismatch,
-        State::Running if !record.is_abandoned() => return Found::Wait,
-        State::Running if rerun_abandoned => return Found::TakeOver,
+        State::Running if !record.is_abandoned() => return NextStep::Wait,
+        State::Running if rerun_abandoned => return NextStep::TakeOver,
         State::Running | State::Panicked => Answer::Unknown,
         State::Succeeded | State::Refused | State::Failed => Answer::Replayed(record.clone()),
     })
 }
 
-/// The answer that a record gives to one who will not wait for it or take it over.
+/// The answer for a caller that will not wait for the record, or take it over.
 pub(super) fn answer_from<T>(record: &Record, asked: Fingerprint) -> Answer<T> {
     match on_found(record, asked, false) {
-        Found::Answer(answer) => answer,
-        Found::Wait | Found::TakeOver => Answer::InProgress,
+        NextStep::Answer(answer) => answer,
+        NextStep::Wait | NextStep::TakeOver => Answer::InProgress,
     }
 }
 
@@ -35,18 +39,22 @@ pub(super) enum Exit {
     TimedOut,
 }
 
-/// What becomes of the key.
+/// What to do with the key once its work has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum KeyAction {
     Record(State),
     Free,
     /// Left running with no lease, as a crash would leave it.
     Abandon,
 }
 
-/// The ending that the work's word for it comes to. Another run would repeat a call that is not
-/// `repeatable`, and a rerun that did nothing has learned nothing of the run before it.
-pub(super) fn believed(said: Ending, repeatable: impl FnOnce() -> bool, rerun: bool) -> Ending {
+/// Checks the work's claim that it had no effect. The claim fails if the work made a call that is
+/// not `repeatable`, or is a rerun, which cannot speak for the run before it.
+pub(super) fn checked_ending(
+    said: Ending,
+    repeatable: impl FnOnce() -> bool,
+    rerun: bool,
+) -> Ending {
     match said {
         Ending::NotApplied | Ending::Deferral if rerun => Ending::Unknown,
         Ending::NotApplied if !repeatable() => Ending::Unknown,
@@ -55,14 +63,14 @@ pub(super) fn believed(said: Ending, repeatable: impl FnOnce() -> bool, rerun: b
 }
 
 /// A rerun's panic leaves the run before it in doubt, and so still to be taken over.
-pub(super) fn leased(exit: Exit, rerun: bool) -> Fate {
+pub(super) fn leased(exit: Exit, rerun: bool) -> KeyAction {
     match exit {
-        Exit::Returned(Ending::Success) => Fate::Record(State::Succeeded),
-        Exit::Returned(Ending::Refusal | Ending::Deferral) => Fate::Record(State::Refused),
-        Exit::Returned(Ending::Failure | Ending::Redirect) => Fate::Record(State::Failed),
-        Exit::Returned(Ending::NotApplied) => Fate::Free,
-        Exit::Panicked if !rerun => Fate::Record(State::Panicked),
-        Exit::Returned(Ending::Unknown) | Exit::Panicked | Exit::TimedOut => Fate::Abandon,
+        Exit::Returned(Ending::Success) => KeyAction::Record(State::Succeeded),
+        Exit::Returned(Ending::Refusal | Ending::Deferral) => KeyAction::Record(State::Refused),
+        Exit::Returned(Ending::Failure | Ending::Redirect) => KeyAction::Record(State::Failed),
+        Exit::Returned(Ending::NotApplied) => KeyAction::Free,
+        Exit::Panicked if !rerun => KeyAction::Record(State::Panicked),
+        Exit::Returned(Ending::Unknown) | Exit::Panicked | Exit::TimedOut => KeyAction::Abandon,
     }
 }
 
@@ -77,12 +85,12 @@ pub(super) fn commits(exit: Exit, keep_writes: bool) -> bool {
 
 /// Work that never took the transaction, or whose calls are not `repeatable`, has effects
 /// elsewhere, where no rollback reaches.
-pub(super) fn transactional(exit: Exit, taken: bool, commits: bool, repeatable: bool) -> Fate {
+pub(super) fn transactional(exit: Exit, taken: bool, commits: bool, repeatable: bool) -> KeyAction {
     match exit {
         _ if commits || !repeatable => leased(exit, false),
         Exit::Returned(Ending::Refusal) => leased(exit, false),
-        Exit::Returned(Ending::Deferral) => Fate::Free,
-        _ if taken => Fate::Free,
+        Exit::Returned(Ending::Deferral) => KeyAction::Free,
+        _ if taken => KeyAction::Free,
         _ => leased(exit, false),
     }
 }
@@ -93,15 +101,15 @@ mod tests {
 
     #[test]
     fn work_that_never_took_the_transaction_frees_its_key_only_by_deferring() {
-        let fate = |ending| transactional(Exit::Returned(ending), false, false, true);
-        assert_eq!(fate(Ending::Deferral), Fate::Free);
-        assert_eq!(fate(Ending::Failure), Fate::Record(State::Failed));
+        let action = |ending| transactional(Exit::Returned(ending), false, false, true);
+        assert_eq!(action(Ending::Deferral), KeyAction::Free);
+        assert_eq!(action(Ending::Failure), KeyAction::Record(State::Failed));
     }
 
     /// Only what is abandoned can be taken over.
     #[test]
     fn a_first_run_that_panics_is_not_left_for_a_rerun() {
-        assert_eq!(leased(Exit::Panicked, false), Fate::Record(State::Panicked));
-        assert_eq!(leased(Exit::Panicked, true), Fate::Abandon);
+        assert_eq!(leased(Exit::Panicked, false), KeyAction::Record(State::Panicked));
+        assert_eq!(leased(Exit::Panicked, true), KeyAction::Abandon);
     }
 }

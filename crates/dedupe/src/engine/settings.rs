@@ -65,7 +65,8 @@ impl<C> Dedupe<C> {
         Ok(self.with(|settings| settings.work_limit = limit))
     }
 
-    /// How long one call to the store may take: 5 s unless set.
+    /// How long one call to the store may take: 5 s unless set. Work waits no longer than this
+    /// for a connection that other work holds.
     ///
     /// # Errors
     ///
@@ -75,7 +76,9 @@ impl<C> Dedupe<C> {
         Ok(self.with(|settings| settings.store_timeout = timeout))
     }
 
-    /// How many operations may run at once in this process: 10,000 unless set.
+    /// How many operations may run at once in this process: 10,000 unless set. An operation
+    /// counts from when it is admitted until its record is written. As many again may be
+    /// [receiving](Self::receive) their input.
     ///
     /// # Errors
     ///

@@ -1,4 +1,4 @@
-//! Time limits that read no clock and set no timer for work that is ready at once.
+//! Time limits and pauses. Work that is ready at once reads no clock and sets no timer.
 
 use std::{
     future::poll_fn,
@@ -30,55 +30,80 @@ pub(super) fn poll_until<F: Future>(
 }
 
 #[inline]
-fn from_now(wait: Duration) -> Instant {
+pub(super) fn from_now(wait: Duration) -> Instant {
     later(Instant::now(), wait)
 }
 
-/// Makes a call to the store.
-pub(crate) async fn within<T>(
+/// The deadline in scope.
+#[inline]
+pub(super) fn caller_deadline() -> Option<Instant> {
+    CallScope::current().deadline().map(|deadline| deadline.at.into())
+}
+
+/// How long work may queue for a connection or a lock. Half of the caller's time is kept for the
+/// work itself: under overload it would otherwise all start just too late to be of use.
+pub(super) fn queue_limit(longest: Duration, deadline: Option<Instant>) -> Duration {
+    deadline.map_or(longest, |deadline| longest.min((deadline - Instant::now()) / 2))
+}
+
+/// Gives a call to the store its time limit, and logs its failure.
+pub(super) async fn call_store<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
     let answered = poll_until(|| from_now(limit), pin!(call)).await;
     answered
-        .unwrap_or_else(|| Err(StoreError::new(format!("no answer within {limit:?}"))))
-        .inspect_err(log_failure)
+        .unwrap_or_else(|| Err(no_answer(limit)))
+        .inspect_err(|error| tracing::warn!(%error, "a call to the store failed"))
 }
 
-pub(super) fn log_failure(error: &StoreError) {
-    tracing::warn!(%error, "a call to the store failed");
+#[cold]
+pub(super) fn no_answer(limit: Duration) -> StoreError {
+    StoreError::new(format!("no answer within {limit:?}"))
 }
 
-/// A bounded wait, with pauses that grow. It starts when it is first needed.
-pub(super) struct Patience {
+/// Pauses that double.
+#[derive(Default)]
+pub(super) struct Backoff {
+    last: Duration,
+}
+
+impl Backoff {
+    pub(super) fn next_pause(&mut self) -> Duration {
+        self.last = (self.last * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.last
+    }
+}
+
+/// A bounded wait for something that must be polled. It starts when it is first needed.
+pub(super) struct Polling {
     wait: Duration,
-    until: Option<Instant>,
-    pause: Duration,
+    deadline: Option<Instant>,
+    end: Option<Instant>,
+    backoff: Backoff,
 }
 
-impl Patience {
+impl Polling {
+    /// Lasts for `wait`, or until just before the caller's `deadline`.
     #[inline]
-    pub(super) fn new(wait: Duration) -> Self {
-        Self { wait, until: None, pause: FIRST_PAUSE }
+    pub(super) fn new(wait: Duration, deadline: Option<Instant>) -> Self {
+        Self { wait, deadline, end: None, backoff: Backoff::default() }
     }
 
-    /// When the wait ends: after its own time, or just before the caller's deadline.
-    pub(super) fn until(&mut self) -> Instant {
-        *self.until.get_or_insert_with(|| {
-            let caller =
-                CallScope::current().deadline().map(|due| Instant::from(due.at - REPLY_MARGIN));
-            from_now(caller.map_or(self.wait, |at| self.wait.min(at - Instant::now())))
+    pub(super) fn end(&mut self) -> Instant {
+        *self.end.get_or_insert_with(|| {
+            let left = self.deadline.map(|at| (at - Instant::now()).saturating_sub(REPLY_MARGIN));
+            from_now(left.map_or(self.wait, |left| self.wait.min(left)))
         })
     }
 
     /// Pauses before another try, or returns false if there is no time for one.
     pub(super) async fn pause(&mut self) -> bool {
-        let until = self.until();
-        if Instant::now() >= until {
+        let end = self.end();
+        if Instant::now() >= end {
             return false;
         }
-        Box::pin(sleep_until(until.min(from_now(self.pause)))).await;
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        Box::pin(sleep_until(end.min(from_now(self.backoff.next_pause())))).await;
         true
     }
 }

@@ -1,104 +1,109 @@
 //! Transactional mode: the record commits with the work's writes.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
 use tower_steady_core::Context;
 
 use super::{
     Engine,
-    background::keep_trying,
-    flights::Flight,
-    rules::{self, Fate},
-    time::{Patience, within},
+    retry_queue::Purpose,
+    rules::{self, Exit, KeyAction},
+    singleflight::Leader,
+    time::{Polling, call_store},
+    transaction::{Transaction, Uncommitted},
     work,
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
-    operation::{Slot, Stage},
-    store::{Begun, Hold},
+    store::{Begun, Change, Hold, Write},
 };
 
-/// Why a record was not committed, or not known to be.
-enum Uncommitted {
-    /// Another process committed this one first.
-    Lost(Record),
-    Failed(StoreError),
-    InDoubt(StoreError),
-}
+/// Work that was cancelled may have left a query running, which a rollback would wait for.
+const ROLLBACK_AFTER_CANCEL: Duration = Duration::from_millis(250);
 
 impl<C: Send + 'static> Engine<C> {
     pub(super) async fn run_transactional<T, F: Future<Output = Finished<T>>>(
-        self: &Arc<Self>,
+        &self,
         intent: &Intent,
-        flight: Flight,
+        leader: Leader,
         hold: Box<dyn Hold<C>>,
+        caller_deadline: Option<Instant>,
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        let patience = self.settings.work_limit / 2;
-        let slot = Slot { hold: Some(hold), stage: Stage::Untaken, keep_writes: false, patience };
-        let slot = Arc::new(Mutex::new(slot));
-        let operation = Operation::transactional(intent.id.clone(), slot.clone());
+        let transaction = Arc::new(Mutex::new(Transaction {
+            hold: Some(hold),
+            keep_writes: false,
+            taken: false,
+            refused: None,
+            lock_wait: self.settings.work_limit / 2,
+            caller_deadline,
+            context: context.clone(),
+        }));
+        let operation = Operation::transactional(intent.id.clone(), transaction.clone());
         let work = work::start(context, false, || work(operation));
-        let mut ended = work::finish(context, work).await;
+        let mut completed = work::finish(context, work).await;
 
-        let give_up = |why, flight| self.uncommitted(why, intent, flight, context);
-        let (hold, stage, keep_writes) = match self.take_back(slot).await {
+        let give_up = |why, leader| self.uncommitted(why, intent, leader, context);
+        let (hold, taken, keep_writes) = match self.take_back(transaction).await {
             Ok(parts) => parts,
-            Err(error) => return give_up(Uncommitted::Failed(error), flight),
+            Err(why) => return give_up(why, leader).await,
         };
-        let taken = match stage {
-            Stage::Untaken => false,
-            Stage::Taken => true,
-            Stage::Lost(record) => return give_up(Uncommitted::Lost(record), flight),
-            Stage::Failed(error) => return give_up(Uncommitted::Failed(error), flight),
-        };
-        let commits = rules::commits(ended.exit, keep_writes);
-        let fate = rules::transactional(
-            ended.exit,
-            taken,
-            commits,
-            context.child_effects().is_repeatable(),
-        );
-        let record = match fate {
-            Fate::Record(state) => ended.record(state, intent),
-            Fate::Abandon => abandoned(intent),
-            Fate::Free => {
-                self.rollback(hold).await;
-                return ended.answer(fate, context);
+        let exit = completed.exit;
+        let commits = rules::commits(exit, keep_writes);
+        let action =
+            rules::transactional(exit, taken, commits, context.child_effects().is_repeatable());
+        let record = match action {
+            KeyAction::Record(state) => completed.record(state, intent),
+            KeyAction::Abandon => abandoned(intent),
+            KeyAction::Free => {
+                return match self.rollback(hold, exit == Exit::TimedOut).await {
+                    Ok(()) => completed.answer(action, context),
+                    Err(error) => give_up(Uncommitted::InDoubt(error), leader).await,
+                };
             }
         };
         match self.commit(intent, hold, &record, taken && !commits).await {
-            Ok(()) => flight.land(record),
+            Ok(()) => leader.finish(record),
             // Nothing was undone, so the work's result stands, and its record must follow.
             Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {
-                self.claim_later(intent, flight, record);
+                self.record_later(intent, leader, record);
             }
-            Err(uncommitted) => return give_up(uncommitted, flight),
+            Err(why) => return give_up(why, leader).await,
         }
-        ended.answer(fate, context)
+        completed.answer(action, context)
     }
 
+    /// Returns the hold, whether the work took it, and whether it asked to keep its writes.
     async fn take_back(
         &self,
-        slot: Arc<Mutex<Slot<C>>>,
-    ) -> Result<(Box<dyn Hold<C>>, Stage, bool), StoreError> {
-        let locked = within(self.settings.store_timeout, async { Ok(slot.lock().await) }).await;
-        let mut slot = locked.map_err(|_| {
-            StoreError::unwritten("the work returned while something still held its transaction")
-        })?;
-        let hold = slot.hold.take().expect("taken back once");
-        Ok((hold, mem::replace(&mut slot.stage, Stage::Taken), slot.keep_writes))
+        transaction: Arc<Mutex<Transaction<C>>>,
+    ) -> Result<(Box<dyn Hold<C>>, bool, bool), Uncommitted> {
+        let Ok(mut locked) = timeout(self.settings.store_timeout, transaction.lock()).await else {
+            let error = "the work returned while something still held its transaction";
+            tracing::warn!(error);
+            return Err(Uncommitted::Failed(StoreError::unwritten(error)));
+        };
+        let hold = locked.hold.take().expect("taken back once");
+        locked.refused.take().map_or(Ok((hold, locked.taken, locked.keep_writes)), Err)
     }
 
-    async fn rollback(&self, hold: Box<dyn Hold<C>>) {
-        // If the store does not answer, dropping the hold rolls it back.
-        let rollback = async {
-            hold.rollback().await;
-            Ok(())
-        };
-        let _ = within(self.settings.store_timeout, rollback).await;
+    /// Fails only if the work had ended the transaction. If the store does not answer, dropping
+    /// the hold rolls it back.
+    pub(super) async fn rollback(
+        &self,
+        hold: Box<dyn Hold<C>>,
+        cancelled: bool,
+    ) -> Result<(), StoreError> {
+        let limit = if cancelled { ROLLBACK_AFTER_CANCEL } else { self.settings.store_timeout };
+        match call_store(limit, hold.try_rollback()).await {
+            Err(error) if error.is_transaction_ended() => Err(error),
+            _ => Ok(()),
+        }
     }
 
     async fn commit(
@@ -109,27 +114,29 @@ impl<C: Send + 'static> Engine<C> {
         undo: bool,
     ) -> Result<(), Uncommitted> {
         let timeout = self.settings.store_timeout;
-        if let Some(first) = within(timeout, hold.open()).await.map_err(Uncommitted::Failed)? {
-            return Err(Uncommitted::Lost(first));
+        if let Some(first) = call_store(timeout, hold.open()).await.map_err(Uncommitted::Failed)? {
+            return Err(Uncommitted::Superseded(first));
         }
-        let error = match within(timeout, hold.commit(record, undo)).await {
+        let error = match call_store(timeout, hold.commit(record, undo)).await {
             Ok(()) => return Ok(()),
+            Err(error) if error.is_transaction_ended() => return Err(Uncommitted::InDoubt(error)),
             Err(error) if error.may_have_written() => error,
             // Under snapshot isolation, a rival's record may show only now.
             Err(error) => {
                 let rival = self.get(&intent.id).await.ok().flatten();
-                return Err(rival.map_or(Uncommitted::Failed(error), Uncommitted::Lost));
+                return Err(rival.map_or(Uncommitted::Failed(error), Uncommitted::Superseded));
             }
         };
         // The commit got no reply. Whoever can hold the key knows that the transaction is over,
         // and then the record says how it ended.
-        let mut patience = Patience::new(timeout);
+        let mut polling = Polling::new(timeout, None);
+        polling.end();
         loop {
             match self.record_once_settled(intent).await {
                 Some(Some(found)) if found.token == record.token => return Ok(()),
-                Some(Some(found)) => return Err(Uncommitted::Lost(found)),
+                Some(Some(found)) => return Err(Uncommitted::Superseded(found)),
                 Some(None) => return Err(Uncommitted::Failed(error)),
-                None if patience.pause().await => {}
+                None if polling.pause().await => {}
                 None => return Err(Uncommitted::InDoubt(error)),
             }
         }
@@ -137,42 +144,46 @@ impl<C: Send + 'static> Engine<C> {
 
     /// The key's record or its absence, unless a transaction may still be writing one.
     async fn record_once_settled(&self, intent: &Intent) -> Option<Option<Record>> {
-        match self.begin(self.transactions.as_deref()?, &intent.id).await.ok()? {
+        match self.begin(self.transactions.as_deref()?, intent).await.ok()? {
             Begun::Found(record) => Some(Some(record)),
             Begun::Busy => None,
             Begun::Held(mut hold) => {
-                let found = within(self.settings.store_timeout, hold.open()).await;
-                self.rollback(hold).await;
+                let found = call_store(self.settings.store_timeout, hold.open()).await;
+                let _ = self.rollback(hold, false).await;
                 found.ok()
             }
         }
     }
 
-    fn claim_later(self: &Arc<Self>, intent: &Intent, flight: Flight, record: Record) {
-        let (engine, id) = (self.clone(), intent.id.clone());
-        keep_trying(flight, intent.retention, move || {
-            let (engine, id, record) = (engine.clone(), id.clone(), record.clone());
-            async move { engine.claim(&id, &record, Instant::now()).await }
-        });
+    fn record_later(&self, intent: &Intent, leader: Leader, record: Record) {
+        let write = Write { id: intent.id.clone(), change: Change::Claim(record) };
+        self.write_later(intent, write, Purpose::Completion { _running: leader });
     }
 
-    fn uncommitted<T>(
-        self: &Arc<Self>,
+    async fn uncommitted<T>(
+        &self,
         why: Uncommitted,
         intent: &Intent,
-        flight: Flight,
+        leader: Leader,
         context: &Context,
     ) -> Answer<T> {
+        let ended = matches!(&why, Uncommitted::InDoubt(error) if error.is_transaction_ended());
         match why {
-            Uncommitted::Lost(record) => rules::answer_from(&record, intent.fingerprint),
-            _ if !context.child_effects().is_repeatable() => {
-                self.claim_later(intent, flight, abandoned(intent));
+            Uncommitted::Superseded(record) => rules::answer_from(&record, intent.fingerprint),
+            // Another run could repeat an effect, so the key is marked before anyone is answered.
+            _ if ended || !context.child_effects().is_repeatable() => {
+                let mark =
+                    Write { id: intent.id.clone(), change: Change::Claim(abandoned(intent)) };
+                if self.write(&mark).await.is_err() {
+                    self.write_later(intent, mark, Purpose::Completion { _running: leader });
+                }
                 Answer::Unknown
             }
+            Uncommitted::Busy => Answer::Overloaded,
             Uncommitted::Failed(error) => {
                 Answer::Unavailable { error, may_have_applied: context.may_have_applied() }
             }
-            Uncommitted::InDoubt(error) => Answer::Unavailable { error, may_have_applied: true },
+            Uncommitted::InDoubt(error) => error.into(),
         }
     }
 }

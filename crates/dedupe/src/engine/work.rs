@@ -8,13 +8,13 @@ use tokio::time::Instant;
 use tower_steady_core::Context;
 
 use super::{
-    rules::{self, Exit, Fate},
+    rules::{self, Exit, KeyAction},
     time::poll_until,
 };
 use crate::{Answer, Ending, Finished, Intent, Ran, Record, State};
 
 /// Work that has come to an end.
-pub(super) struct Ended<T> {
+pub(super) struct Completed<T> {
     pub(super) exit: Exit,
     data: Bytes,
     value: Option<T>,
@@ -25,27 +25,31 @@ pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     context: &Context,
     rerun: bool,
     work: impl FnOnce() -> F,
-) -> Ended<T> {
+) -> Completed<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
         Ok(Finished { ending, data, value }) => {
-            let ending = rules::believed(ending, || context.child_effects().is_repeatable(), rerun);
-            Ended { exit: Exit::Returned(ending), data, value: Some(value) }
+            let ending =
+                rules::checked_ending(ending, || context.child_effects().is_repeatable(), rerun);
+            Completed { exit: Exit::Returned(ending), data, value: Some(value) }
         }
-        Err(_) => Ended::early(Exit::Panicked),
+        Err(_) => Completed::early(Exit::Panicked),
     }
 }
 
 /// Awaits what [`start`] gave, and cancels it at the context's deadline.
-pub(super) async fn finish<T>(context: &Context, work: impl Future<Output = Ended<T>>) -> Ended<T> {
-    let ended = poll_until(|| limit(context), pin!(work)).await;
-    ended.unwrap_or_else(|| Ended::early(Exit::TimedOut))
+pub(super) async fn finish<T>(
+    context: &Context,
+    work: impl Future<Output = Completed<T>>,
+) -> Completed<T> {
+    let completed = poll_until(|| limit(context), pin!(work)).await;
+    completed.unwrap_or_else(|| Completed::early(Exit::TimedOut))
 }
 
 pub(super) fn limit(context: &Context) -> Instant {
     context.deadline().expect("all work has a limit")
 }
 
-impl<T> Ended<T> {
+impl<T> Completed<T> {
     fn early(exit: Exit) -> Self {
         tracing::error!(?exit, "an operation's work did not return");
         Self { exit, data: Bytes::new(), value: None }
@@ -55,8 +59,8 @@ impl<T> Ended<T> {
         Record::new(state, intent.fingerprint, mem::take(&mut self.data), intent.retention)
     }
 
-    pub(super) fn answer(self, fate: Fate, context: &Context) -> Answer<T> {
-        let key_is_free = fate == Fate::Free;
+    pub(super) fn answer(self, action: KeyAction, context: &Context) -> Answer<T> {
+        let key_is_free = action == KeyAction::Free;
         let may_have_applied = !key_is_free || context.may_have_applied();
         match (self.exit, self.value) {
             (Exit::Returned(ending), Some(value)) => {

@@ -131,13 +131,24 @@ impl MemoryStore {
             && used.records.try_update(Relaxed, Relaxed, one_more).is_ok()
     }
 
-    pub(crate) fn claim_at(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        now: Instant,
-    ) -> Result<Option<Record>, StoreError> {
-        let now = (now - self.0.epoch.0).as_nanos() as Time;
+    fn sweep_now(&self, limit: usize) -> usize {
+        let now = self.clock();
+        let sweep =
+            |swept, shard: &Shard| swept + lock(&shard.0).sweep(limit - swept, now, &self.0.used);
+        self.0.shards.iter().fold(0, sweep)
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+        let now = self.clock();
         loop {
             let mut table = self.table(id);
             if let Some(found) = table.rows.get(id.digest()).and_then(|row| row.read(now)) {
@@ -159,63 +170,39 @@ impl MemoryStore {
         }
     }
 
-    pub(crate) fn swap_now(&self, id: &RecordId, fence: Fence, next: Option<&Record>) -> bool {
-        let now = self.clock();
-        let next = next.map(|next| Row::new(id, next, now));
-        let mut table = self.table(id);
-        let hash_map::Entry::Occupied(mut held) = table.rows.entry(*id.digest()) else {
-            return false;
-        };
-        if held.get().token != fence.token || (fence.lapsed && held.get().until > now) {
-            return false;
-        }
-        let Some(mut next) = next else {
-            self.0.used.remove(&held.remove());
-            return true;
-        };
-        let (state, until) = (next.state, next.until);
-        next.claimed = held.get().claimed;
-        self.0.used.bytes.fetch_add(next.size().wrapping_sub(held.get().size()), Relaxed);
-        held.insert(next);
-        table.schedule(id, state, until);
-        true
-    }
-
-    pub(crate) fn get_now(&self, id: &RecordId) -> Option<Record> {
-        self.table(id).rows.get(id.digest())?.read(self.clock())
-    }
-
-    fn sweep_now(&self, limit: usize) -> usize {
-        let now = self.clock();
-        let sweep =
-            |swept, shard: &Shard| swept + lock(&shard.0).sweep(limit - swept, now, &self.0.used);
-        self.0.shards.iter().fold(0, sweep)
-    }
-}
-
-impl Default for MemoryStore {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-#[async_trait]
-impl Store for MemoryStore {
-    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        self.claim_at(id, record, Instant::now())
-    }
-
     async fn swap(
         &self,
         id: &RecordId,
         fence: Fence,
         next: Option<&Record>,
     ) -> Result<bool, StoreError> {
-        Ok(self.swap_now(id, fence, next))
+        let now = self.clock();
+        let next = next.map(|next| Row::new(id, next, now));
+        let mut table = self.table(id);
+        let hash_map::Entry::Occupied(mut held) = table.rows.entry(*id.digest()) else {
+            return Ok(false);
+        };
+        if held.get().token != fence.token || (fence.lapsed && held.get().until > now) {
+            return Ok(false);
+        }
+        let Some(mut next) = next else {
+            self.0.used.remove(&held.remove());
+            return Ok(true);
+        };
+        let (state, until) = (next.state, next.until);
+        next.claimed = held.get().claimed;
+        self.0.used.bytes.fetch_add(next.size().wrapping_sub(held.get().size()), Relaxed);
+        held.insert(next);
+        table.schedule(id, state, until);
+        Ok(true)
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-        Ok(self.get_now(id))
+        Ok(self.peek(id))
+    }
+
+    fn peek(&self, id: &RecordId) -> Option<Record> {
+        self.table(id).rows.get(id.digest())?.read(self.clock())
     }
 
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {

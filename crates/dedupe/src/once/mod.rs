@@ -226,6 +226,9 @@ fn acknowledge<T: DeserializeOwned>(
         Answer::Replayed(_) | Answer::Unknown => {
             Reason::Unknown("a run failed, crashed or ran out of time".into())
         }
+        Answer::Unavailable { error, .. } if error.is_rejection() => {
+            Reason::Permanent(error.to_string())
+        }
         Answer::Unavailable { error, .. } => Reason::Store(error),
         Answer::InProgress => Reason::InProgress,
         Answer::Overloaded => Reason::Overloaded,

@@ -22,7 +22,10 @@ use super::{
     stream::{self, EarlyReply},
     transaction::Unkeyed,
 };
-use crate::{inbound::InsideDedupe, reset::is_refused_stream};
+use crate::{
+    inbound::{InsideDedupe, Permit},
+    reset::is_refused_stream,
+};
 
 /// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
 const GRPC_READ_AHEAD: usize = 16;
@@ -82,9 +85,14 @@ where
             Ok(id) => id,
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
-        let Ok(body) = Content::read(body, settings.max_request).await else {
-            let detail = "the request's body ended in an error";
-            return Ok(respond::unknown(Problem::UnreadableRequest, grpc, detail).map(Body::from));
+        let body = match layer.0.dedupe.receive(Content::read(body, settings.max_request)).await {
+            Ok(Ok(body)) => body,
+            Ok(Err(_)) => {
+                let detail = "the request's body ended in an error";
+                let response = respond::unknown(Problem::UnreadableRequest, grpc, detail);
+                return Ok(response.map(Body::from));
+            }
+            Err(error) => return Ok(respond::not_received(error, grpc).map(Body::from)),
         };
         let Some(data) = body.data() else {
             let detail =
@@ -102,7 +110,11 @@ where
         };
         let intent = Intent::new(id, settings.fingerprint(&self.head, data), settings.retention);
         self.body = body;
-        let work = move |operation| Box::pin(self.handle(operation));
+        // The engine keeps the work and then its value, so the permit lasts until the commit.
+        let permit = Permit::of(&self.head);
+        let work = move |operation| {
+            Box::pin(async move { self.handle(operation).await.map(|reply| (reply, permit)) })
+        };
         respond::to_answer(layer.0.dedupe.run(intent, work).await, grpc)
     }
 

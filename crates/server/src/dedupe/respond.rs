@@ -1,10 +1,12 @@
 //! The engine's answers, as responses.
 
+use std::{error::Error, sync::Arc};
+
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, header};
-use tower_steady_dedupe::{Answer, Ending, Ran, Record, State};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use tower_steady_dedupe::{Answer, Ending, Ran, ReceiveError, Record, State};
 use tower_steady_http::{
-    Body, Problem,
+    Body, Problem, grpc,
     headers::{
         GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, admits_doubt, forbid_retry, is_grpc,
     },
@@ -15,6 +17,9 @@ use super::{
     content::Content,
     recorded::{self, Recorded},
 };
+use crate::inbound::Permit;
+
+const GRPC_ABORTED: u8 = 10;
 
 /// A request that the layer refuses, and why.
 pub(super) struct Rejection(pub(super) Problem, pub(super) String);
@@ -41,10 +46,10 @@ pub(super) fn unsupported_protocol(request: &HeaderMap) -> Option<Response<Body>
     })
 }
 
-pub(super) fn to_answer<E>(
-    answer: Answer<Result<Box<Response<Content>>, E>>,
-    grpc: bool,
-) -> Result<Response<Body>, E> {
+/// What the handler returned, and what kept its request counted as running.
+type Handled<E> = (Result<Box<Response<Content>>, E>, Option<Arc<Permit>>);
+
+pub(super) fn to_answer<E>(answer: Answer<Handled<E>>, grpc: bool) -> Result<Response<Body>, E> {
     let problem = |problem, detail| unknown(problem, grpc, detail);
     let response = match answer {
         Answer::Ran(ran) => first_reply(ran)?,
@@ -68,12 +73,34 @@ pub(super) fn to_answer<E>(
             let detail = "the handler panicked or ran out of time, and was rolled back";
             problem(Problem::HandlerFailed, detail)
         }
+        Answer::Unavailable { error, .. } if error.is_rejection() => {
+            let cause = error.source().map(ToString::to_string).unwrap_or_default();
+            let mut response = unknown(Problem::HandlerFailed, grpc, &cause);
+            forbid_retry(response.headers_mut());
+            response
+        }
         Answer::Unavailable { .. } => store_unavailable(grpc),
         Answer::Overloaded => {
-            retry_soon(problem(Problem::Overloaded, "too many requests are running"))
+            let detail = "too many requests are running for this one to start in time";
+            retry_soon(problem(Problem::Overloaded, detail))
         }
     };
     Ok(response.map(Body::from))
+}
+
+pub(super) fn not_received(error: ReceiveError, grpc: bool) -> Response<Content> {
+    let detail = &error.to_string();
+    match error {
+        ReceiveError::Overloaded => retry_soon(unknown(Problem::Overloaded, grpc, detail)),
+        ReceiveError::TimedOut if grpc => unknown(Problem::DeadlineExceeded, grpc, detail),
+        ReceiveError::TimedOut => {
+            let status = StatusCode::REQUEST_TIMEOUT;
+            let mut response =
+                Problem::UnreadableRequest.response_with_status(status, grpc, detail);
+            set_outcome(response.headers_mut(), true);
+            response.map(Content::from)
+        }
+    }
 }
 
 /// An answer in the handler's place. It cannot rule out an effect of this run or an earlier one.
@@ -95,8 +122,8 @@ pub(super) fn store_unavailable(grpc: bool) -> Response<Content> {
     unknown(Problem::StoreUnavailable, grpc, detail)
 }
 
-fn first_reply<E>(ran: Ran<Result<Box<Response<Content>>, E>>) -> Result<Response<Content>, E> {
-    let mut response = *ran.value?;
+fn first_reply<E>(ran: Ran<Handled<E>>) -> Result<Response<Content>, E> {
+    let mut response = *ran.value.0?;
     if ran.ending != Ending::Success {
         let refused = matches!(ran.ending, Ending::Refusal | Ending::Deferral);
         let no_retry = ran.retries_spent || !ran.key_is_free;
@@ -146,6 +173,10 @@ fn replay(record: Record, grpc: bool) -> Response<Content> {
 fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, no_retry: bool) {
     // The reply may know of an effect that no rollback reaches.
     let may_have_applied = admits_doubt(response.headers()).then_some(true).or(may_have_applied);
+    // Unmarked, a conflict under a key would be taken for a duplicate that is still in progress.
+    let conflict = response.status() == StatusCode::CONFLICT
+        || grpc::code(response.headers()) == Some(GRPC_ABORTED);
+    let may_have_applied = may_have_applied.or(conflict.then_some(false));
     let write = |fields: &mut HeaderMap| {
         if let Some(may_have_applied) = may_have_applied {
             set_outcome(fields, may_have_applied);

@@ -1,5 +1,4 @@
 use std::{
-    any::TypeId,
     fmt, mem,
     pin::Pin,
     task::{Context, Poll},
@@ -57,8 +56,8 @@ where
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
-        // A transactional reply must wait for its commit. Leased mode has no connection type.
-        let leased = TypeId::of::<C>() == TypeId::of::<()>();
+        // A transactional reply must wait for its commit.
+        let leased = !self.layer.0.dedupe.is_transactional();
         let (sender, early) = leased.then(oneshot::channel).unzip();
         let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings, sender);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));

@@ -1,6 +1,7 @@
 use std::{
     fmt::Debug,
     pin::Pin,
+    sync::Arc,
     task::{self, Poll, ready},
 };
 
@@ -37,7 +38,7 @@ struct Running {
     scope: CallScope,
     timer: Timer,
     grpc: bool,
-    _permit: Option<Permit>,
+    _permit: Option<Arc<Permit>>,
 }
 
 impl<F: Future> InboundFuture<F> {
@@ -45,7 +46,7 @@ impl<F: Future> InboundFuture<F> {
     pub(super) fn running(
         handler: F,
         scope: CallScope,
-        permit: Option<Permit>,
+        permit: Option<Arc<Permit>>,
         grpc: bool,
         span: Span,
     ) -> Self {

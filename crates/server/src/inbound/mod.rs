@@ -22,7 +22,8 @@ use tower_steady_http::{
     headers::{self, IDEMPOTENCY_KEY},
 };
 
-use self::shed::{LoadShedder, Permit};
+use self::shed::LoadShedder;
+pub(crate) use self::shed::Permit;
 pub use self::{body::InboundBody, future::InboundFuture};
 
 use crate::Scope;
@@ -70,6 +71,9 @@ pub struct InboundLayer {
 #[derive(Clone, Copy)]
 pub(crate) struct InsideDedupe;
 
+/// Why a request is not started, and the detail for its caller.
+type Refusal = (Problem, String);
+
 impl InboundLayer {
     /// Gives each request what its caller asks for, up to `max`; and `max` if it does not ask.
     pub fn new(max: Duration) -> Self {
@@ -100,12 +104,13 @@ impl InboundLayer {
     }
 
     /// Sheds requests while `limit` are being handled, and retries from three quarters of that.
-    /// What is shed gets a 503 that says it was not run and must not be retried.
+    /// What is shed gets a 503 that says it was not run and must not be retried. A keyed
+    /// handler counts until it ends, even if its caller has left.
     pub fn shed_above(self, limit: usize) -> Self {
         Self { load: Some(Arc::new(LoadShedder::new(limit))), ..self }
     }
 
-    fn admit(&self, head: &Parts) -> Result<(Context, Option<Permit>), (Problem, String)> {
+    fn admit(&self, head: &mut Parts) -> Result<(Context, Option<Arc<Permit>>), Refusal> {
         let requested =
             parse::timeout(&head.headers).map_err(|detail| (Problem::MalformedTimeout, detail))?;
         let timeout = requested.map(|timeout| timeout.min(self.max)).or(self.default_timeout);
@@ -116,7 +121,11 @@ impl InboundLayer {
         let permit = self.load.as_ref().map(|load| {
             load.enter(|| parse::earlier_attempts(&head.headers) > 0).ok_or_else(overloaded)
         });
-        let permit = permit.transpose()?;
+        let permit = permit.transpose()?.map(Arc::new);
+        if let Some(permit) = &permit {
+            // Weak, since a handler may keep its request's extensions long after it has replied.
+            head.extensions.insert(Arc::downgrade(permit));
+        }
 
         let mut context = Context::current();
         if let Some(timeout) = timeout.filter(|_| head.extensions.get::<InsideDedupe>().is_none()) {
@@ -163,10 +172,10 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let grpc = headers::is_grpc(&head.headers);
         let span = trace::request(&head, grpc, &self.layer.key_header);
-        match self.layer.admit(&head) {
+        match self.layer.admit(&mut head) {
             Ok((context, permit)) => {
                 let mut scope = CallScope::from(context);
                 let entered = (span.enter(), scope.enter());

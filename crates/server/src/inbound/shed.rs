@@ -27,7 +27,15 @@ impl LoadShedder {
 
 /// Counts one request as running until it is dropped.
 #[derive(Debug)]
-pub(super) struct Permit(Arc<LoadShedder>);
+pub(crate) struct Permit(Arc<LoadShedder>);
+
+#[cfg(feature = "dedupe")]
+impl Permit {
+    /// The request's permit, for work that outlives the inbound layer's future.
+    pub(crate) fn of(request: &http::request::Parts) -> Option<Arc<Self>> {
+        request.extensions.get::<std::sync::Weak<Self>>()?.upgrade()
+    }
+}
 
 impl Drop for Permit {
     fn drop(&mut self) {

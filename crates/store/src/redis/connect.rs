@@ -3,17 +3,30 @@
 use std::{collections::HashMap, fmt, time::Duration};
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, FromRedisValue, InfoDict, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, InfoDict, RedisError,
+    RedisResult, Value,
     aio::MultiplexedConnection,
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
     cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo},
     cmd,
 };
+use tokio::time::timeout;
 use tower_steady_dedupe::StoreError;
 
-/// Under the engine's default limit, so that a silent connection is noticed and replaced.
-const TIMEOUT: Duration = Duration::from_secs(4);
+/// A node that takes longer to answer on a new connection counts as down.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
+const VOUCH: &str = "if you know that it never drops a key, use `RedisStore::unchecked`";
+
+/// What a server must show of itself.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Checks {
+    None,
+    /// It never evicts.
+    Eviction,
+    /// It also keeps its data through a restart.
+    Durability,
+}
 
 /// Either of the `redis` crate's clients. Both convert to it.
 pub enum RedisClient {
@@ -30,11 +43,16 @@ pub(super) enum Connection {
 }
 
 impl RedisClient {
-    /// If `durable`, each node must also keep its data through a restart.
-    pub(super) async fn connect(&self, durable: bool) -> Result<Connection, StoreError> {
+    /// Connects, and checks that `nodes` answer and keep their records.
+    pub(super) async fn connect(
+        &self,
+        checks: Checks,
+        nodes: MultipleNodeRoutingInfo,
+    ) -> Result<Connection, StoreError> {
         let connected = match self {
             Self::Single(client) => {
-                let config = AsyncConnectionConfig::new().set_response_timeout(Some(TIMEOUT));
+                // Calls have a time limit of their own.
+                let config = AsyncConnectionConfig::new().set_response_timeout(None);
                 client
                     .get_multiplexed_async_connection_with_config(&config)
                     .await
@@ -43,32 +61,39 @@ impl RedisClient {
             Self::Cluster(client) => client.get_async_connection().await.map(Connection::Cluster),
         };
         let mut connection = connected.map_err(StoreError::unwritten)?;
-        let nodes = connection.info(MultipleNodeRoutingInfo::AllNodes).await;
-        let nodes = nodes.map_err(StoreError::unwritten)?;
-        match nodes.values().find_map(|node| objection(node, durable)) {
-            Some(objection) => Err(StoreError::unwritten(objection)),
-            None => Ok(connection),
-        }
+        let checked = timeout(CHECK_TIMEOUT, connection.check(checks, nodes)).await;
+        checked
+            .unwrap_or_else(|_| Err("a node does not answer".into()))
+            .map_err(StoreError::unwritten)?;
+        Ok(connection)
     }
 }
 
-fn objection(node: &InfoDict, durable: bool) -> Option<String> {
-    let text = |name| node.get::<String>(name);
-    let major = text("redis_version").and_then(|version| version.split('.').next()?.parse().ok());
-    if let Some(major @ ..7_u32) = major {
-        return Some(format!("the server is Redis {major}, and this needs 7 or later"));
+fn check_info(node: &InfoDict, checks: Checks) -> Result<(), String> {
+    let field = |name| {
+        node.get::<String>(name).ok_or_else(|| format!("the server's INFO has no {name}; {VOUCH}"))
+    };
+    if let Some(Ok(major @ ..7_u32)) = field("redis_version")?.split('.').next().map(str::parse) {
+        return Err(format!("the server is Redis {major}, and this needs 7 or later"));
     }
-    if let Some(policy) = text("maxmemory_policy").filter(|policy| policy != "noeviction") {
-        return Some(format!(
+    let policy = field("maxmemory_policy")?;
+    if policy != "noeviction" {
+        return Err(format!(
             "the server's maxmemory-policy is {policy}, so it may evict the record of an \
              operation and let it run twice; set it to noeviction"
         ));
     }
-    (durable && node.get("aof_enabled") == Some(0)).then(|| {
-        "the server has no append-only file, so a restart would let operations run twice; set \
-         `appendonly yes`, or accept that with `RedisStore::volatile`"
-            .into()
-    })
+    if checks == Checks::Durability && field("aof_enabled")? != "1" {
+        return Err("the server has no append-only file, so a restart would let operations run \
+             twice; set `appendonly yes`, or accept that with `RedisStore::volatile`"
+            .into());
+    }
+    Ok(())
+}
+
+/// Whether the server answered, and its answer was an error.
+pub(super) fn is_refusal(error: &RedisError) -> bool {
+    matches!(error.kind(), ErrorKind::Server(_) | ErrorKind::Extension)
 }
 
 impl Connection {
@@ -79,17 +104,37 @@ impl Connection {
         }
     }
 
-    /// By address. Hosted servers that forbid `CONFIG GET` still answer `INFO`.
-    pub(super) async fn info(
+    /// Returns each node's reply, by its address.
+    pub(super) async fn ask_each<T: FromRedisValue>(
         &mut self,
         nodes: MultipleNodeRoutingInfo,
-    ) -> RedisResult<HashMap<String, InfoDict>> {
+        command: &str,
+    ) -> RedisResult<HashMap<String, T>> {
         match self {
-            Self::Single(_) => Ok([(String::new(), self.send(&cmd("INFO")).await?)].into()),
+            Self::Single(_) => Ok([(String::new(), self.send(&cmd(command)).await?)].into()),
             Self::Cluster(cluster) => {
                 let route = RoutingInfo::MultiNode((nodes, None));
-                parse(cluster.route_command(cmd("INFO"), route).await?)
+                parse(cluster.route_command(cmd(command), route).await?)
             }
+        }
+    }
+
+    /// Hosted servers that forbid `CONFIG GET` mostly answer `INFO`.
+    async fn check(
+        &mut self,
+        checks: Checks,
+        nodes: MultipleNodeRoutingInfo,
+    ) -> Result<(), String> {
+        if checks == Checks::None {
+            let answered = self.ask_each::<Value>(nodes, "TIME").await;
+            return answered.map(drop).map_err(|error| error.to_string());
+        }
+        match self.ask_each(nodes, "INFO").await {
+            Ok(nodes) => nodes.values().try_for_each(|node| check_info(node, checks)),
+            Err(error) if is_refusal(&error) => {
+                Err(format!("the server refuses INFO ({error}); allow that command, or, {VOUCH}"))
+            }
+            Err(error) => Err(error.to_string()),
         }
     }
 }

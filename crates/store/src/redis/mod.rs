@@ -1,25 +1,33 @@
 mod connect;
-mod link;
+mod reconnect;
 mod value;
 
 use std::{
+    error::Error,
     fmt,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Mutex},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use bytes::{BufMut, Bytes};
 use futures_util::future::try_join_all;
-use redis::{Cmd, FromRedisValue, Script, cmd};
+use redis::{Cmd, FromRedisValue, RedisError, Script, cmd};
+use tokio::time::Instant;
+use tower_steady_core::layer::lock;
 use tower_steady_dedupe::{
     Listing, Record, RecordId, State, Store, StoreError,
     store::{Fence, Records, async_trait},
 };
 
 pub use self::connect::RedisClient;
-use self::link::{Link, Node};
+use self::{
+    connect::{Checks, is_refusal},
+    reconnect::{Node, Reconnecting},
+};
 use crate::format::{PAGE, Page, damaged, paged};
 
+/// How long after a refusal claims go straight to the script, so that each still costs one call.
+const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 const SOURCE: &str = include_str!("record.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
@@ -37,7 +45,9 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 /// ```
 #[derive(Clone)]
 pub struct RedisStore {
-    link: Arc<Link>,
+    connection: Arc<Reconnecting>,
+    /// When the server last refused a claim.
+    refused: Arc<Mutex<Option<Instant>>>,
 }
 
 impl RedisStore {
@@ -46,10 +56,10 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If it cannot be reached, or a node may lose records: each must have `appendonly yes` and
+    /// If it cannot be reached, or a node may lose records: each must show `appendonly yes` and
     /// `maxmemory-policy noeviction`.
     pub async fn new(client: impl Into<RedisClient>) -> Result<Self, StoreError> {
-        Ok(Self { link: Arc::new(Link::connect(client.into(), true).await?) })
+        Self::open(client.into(), Checks::Durability).await
     }
 
     /// As [`new`](Self::new), but takes a server without `appendonly`. Unless something else keeps
@@ -59,7 +69,21 @@ impl RedisStore {
     ///
     /// If it cannot be reached, or a node may evict keys.
     pub async fn volatile(client: impl Into<RedisClient>) -> Result<Self, StoreError> {
-        Ok(Self { link: Arc::new(Link::connect(client.into(), false).await?) })
+        Self::open(client.into(), Checks::Eviction).await
+    }
+
+    /// As [`new`](Self::new), but takes your word for a server that does not show its settings.
+    /// If it ever evicts or loses a record, that operation can run again.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be reached.
+    pub async fn unchecked(client: impl Into<RedisClient>) -> Result<Self, StoreError> {
+        Self::open(client.into(), Checks::None).await
+    }
+
+    async fn open(client: RedisClient, checks: Checks) -> Result<Self, StoreError> {
+        Ok(Self { connection: Reconnecting::open(client, checks).await?, refused: Arc::default() })
     }
 
     /// Runs the script on one key.
@@ -74,13 +98,31 @@ impl RedisStore {
             call
         };
         let fallback = || call("EVAL", SOURCE);
-        self.link.eval(&call("EVALSHA", SCRIPT.get_hash()), fallback).await
+        self.connection.eval(&call("EVALSHA", SCRIPT.get_hash()), fallback).await
     }
 
     /// The id's bytes, and the record.
     async fn read(&self, key: &[u8]) -> Result<Option<(Bytes, Record)>, StoreError> {
         let found: Option<(Bytes, i64)> = self.eval(key, |call| call).await?;
         found.map(|(value, left)| value::decode(value, Some(left))).transpose()
+    }
+
+    /// Claims through the script, which is slower than `SET` but reads first. So a server that is
+    /// full or read-only can still replay, and a refusal shows that the key has no claim.
+    async fn read_or_claim(
+        &self,
+        id: &RecordId,
+        record: &Record,
+    ) -> Result<Option<Record>, StoreError> {
+        let (body, life) = (value::encode(id, record), value::life(record));
+        let found =
+            self.eval(&value::key(id), |call| call.arg("").arg(0).arg(&body).arg(life)).await;
+        let found: Option<(Bytes, i64)> = found.map_err(|error| {
+            let Some(refusal) = refusal(&error) else { return error };
+            *lock(&self.refused) = Some(Instant::now());
+            StoreError::unwritten(refusal.clone())
+        })?;
+        found.map(|(value, left)| Ok(value::decode(value, Some(left))?.1)).transpose()
     }
 
     /// One step of a scan of every primary. `cursor` is `None` before the first.
@@ -92,12 +134,12 @@ impl RedisStore {
     ) -> Result<Page<Option<(Vec<Node>, u64)>>, StoreError> {
         let (mut nodes, position) = match cursor {
             Some(cursor) => cursor,
-            None => (self.link.primaries().await?, 0),
+            None => (self.connection.primaries().await?, 0),
         };
         let Some(node) = nodes.last() else { return Ok((Vec::new(), None)) };
         let mut scan = cmd("SCAN");
         scan.arg(position).arg("MATCH").arg(value::pattern(namespace)).arg("COUNT").arg(PAGE);
-        let (position, keys): (u64, Vec<Vec<u8>>) = self.link.ask(node, scan).await?;
+        let (position, keys): (u64, Vec<Vec<u8>>) = self.connection.ask(node, scan).await?;
         if position == 0 {
             nodes.pop();
         }
@@ -118,29 +160,24 @@ impl RedisStore {
 #[async_trait]
 impl Store for RedisStore {
     async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
-        let (mut body, life) = (value::encode(id, record), value::life(record));
-        body.put_f64(life as f64);
-        let mut set = Cmd::with_capacity(7, 128 + body.len());
-        set.arg("SET").arg(value::key(id)).arg(body).arg("NX").arg("GET").arg("PX").arg(life);
-        let is_finished = |found: &Record| found.state != State::Running;
-        loop {
-            let found = match self.link.send(&set).await {
+        let refused_lately = lock(&self.refused).is_some_and(|at| at.elapsed() < REFUSAL_LASTS);
+        if !refused_lately {
+            let (mut body, life) = (value::encode(id, record), value::life(record));
+            body.put_f64(life as f64);
+            let mut set = Cmd::with_capacity(7, 128 + body.len());
+            set.arg("SET").arg(value::key(id)).arg(body).arg("NX").arg("GET").arg("PX").arg(life);
+            match self.connection.send(&set).await {
                 Ok(None) => return Ok(None),
-                Ok(Some(value)) => value::decode(value, None)?.1,
-                // A server that is full or read-only can still replay.
-                Err(error) => {
-                    let found = self.get(id).await.ok().flatten();
-                    found.filter(is_finished).ok_or(error)?
-                }
-            };
-            if is_finished(&found) {
-                return Ok(Some(found));
-            }
-            // What is left of a lease must be read together with its record.
-            if let Some(found) = self.get(id).await? {
-                return Ok(Some(found));
+                Ok(Some(value)) => match value::decode(value, None)?.1 {
+                    // What is left of a lease must be read together with its record.
+                    Record { state: State::Running, .. } => {}
+                    finished => return Ok(Some(finished)),
+                },
+                Err(error) if refusal(&error).is_none() => return Err(error),
+                Err(_) => {}
             }
         }
+        self.read_or_claim(id, record).await
     }
 
     async fn swap(
@@ -169,9 +206,14 @@ impl Store for RedisStore {
     }
 
     async fn now(&self) -> Result<SystemTime, StoreError> {
-        let (seconds, micros) = self.link.ask(&None, cmd("TIME")).await?;
+        let (seconds, micros) = self.connection.ask(&None, cmd("TIME")).await?;
         Ok(UNIX_EPOCH + Duration::from_secs(seconds) + Duration::from_micros(micros))
     }
+}
+
+/// The server's own error, if that is the cause.
+fn refusal(error: &StoreError) -> Option<&RedisError> {
+    error.source()?.downcast_ref().filter(|&error| is_refusal(error))
 }
 
 impl fmt::Debug for RedisStore {

@@ -1,7 +1,10 @@
 use std::{collections::HashSet, time::Duration};
 
 use futures_util::{TryStreamExt, future::join_all};
-use tower_steady_dedupe::{Listing, Record, RecordId, State, Store, store::Fence};
+use tower_steady_dedupe::{
+    Listing, Record, RecordId, State, Store,
+    store::{Change, Fence, Write, Written},
+};
 
 use super::{LONG, SHORT, assert_same, get, id, new_id, new_namespace, outlast_short, put, record};
 
@@ -19,6 +22,7 @@ pub async fn check_store(store: &dyn Store) {
     only_finished_records_expire(store).await;
     listings_are_whole(store).await;
     the_clock_moves_on(store).await;
+    each_write_of_a_batch_gets_its_own_result(store).await;
 }
 
 async fn swap(store: &dyn Store, id: &RecordId, fence: Fence, next: Option<&Record>) -> bool {
@@ -181,4 +185,44 @@ async fn the_clock_moves_on(store: &dyn Store) {
     let before = store.now().await.expect("reading the clock");
     outlast_short().await;
     assert!(store.now().await.expect("reading the clock") >= before + SHORT, "time passes");
+}
+
+async fn each_write_of_a_batch_gets_its_own_result(store: &dyn Store) {
+    if store.batch_writer().is_none() {
+        return;
+    }
+    let (held, next) = (record(State::Running, LONG), record(State::Succeeded, LONG));
+    // Each case is what the key has, the change, and what it should have then.
+    let cases = [
+        (None, Change::Claim(next.clone()), Some(&next)),
+        (Some(&held), Change::Claim(next.clone()), Some(&held)),
+        (Some(&held), Change::Swap(owner_of(&held), Some(next.clone())), Some(&next)),
+        (Some(&held), Change::Swap(usurper_of(&held), Some(next.clone())), Some(&held)),
+        (Some(&held), Change::Swap(owner_of(&held), None), None),
+        (Some(&held), Change::Swap(owner_of(&next), None), Some(&held)),
+    ];
+    let (cases, mut writes) = (cases.iter().cycle().take(3 * cases.len()), Vec::new());
+    for (before, change, _) in cases.clone() {
+        let id = new_id();
+        if let Some(&before) = before.as_ref() {
+            put(store, &id, before.clone()).await;
+        }
+        writes.push(Write { id, change: change.clone() });
+    }
+    let writer = store.batch_writer().expect("asked above").await.expect("getting a writer");
+    let results = writer.write(&writes).await.expect("writing a batch");
+    assert_eq!(results.len(), writes.len(), "each write of a batch has a result");
+    for (((before, _, after), write), result) in cases.zip(&writes).zip(results) {
+        match result.expect("writing") {
+            Written::Applied => assert_ne!(before, after, "a refused write is not called applied"),
+            Written::Fenced => {
+                assert!(before == after && write.fence().is_some(), "a swap is fenced")
+            }
+            Written::Found(found) => {
+                assert_same(Some(found), before.expect("a record"), "a claim finds")
+            }
+        }
+        let token = get(store, &write.id).await.map(|found| found.token);
+        assert_eq!(token, after.map(|it| it.token), "a batch does as its writes would alone");
+    }
 }

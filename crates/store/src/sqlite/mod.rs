@@ -1,27 +1,31 @@
+mod batch;
+mod transaction;
+
 use std::{
-    fmt, mem,
+    fmt,
     path::Path,
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
 };
 
-use sqlx::{Connection, Executor, SqliteConnection, SqlitePool, sqlite::SqliteConnectOptions};
-use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard, OwnedMutexGuard};
-use tower_steady_dedupe::{
-    Listing, Record, RecordId, Store, StoreError, TransactionalStore,
-    store::{Begun, Fence, Hold, Records, async_trait},
+use sqlx::{
+    Connection, Executor, Sqlite, SqliteConnection, SqlitePool, query_scalar,
+    sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow, SqliteTransactionManager},
 };
+use sqlx_core::transaction::TransactionManager;
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use tower_steady_dedupe::StoreError;
 
-use crate::sql::{self, bind_record, columns, failed, impl_store, insert, live, select};
+use crate::sql::{Statements, code, failed, impl_store, pending};
 
-macro_rules! now {
-    () => {
-        "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)"
-    };
-}
+type Query<'a> = sqlx::query::Query<'a, Sqlite, SqliteArguments>;
+
+const NOW: &str = "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)";
+static STATEMENTS: LazyLock<Statements> =
+    LazyLock::new(|| Statements::new("steady_records", NOW, ""));
 
 /// Records in a SQLite database, which the processes of one host may share.
 ///
@@ -54,7 +58,7 @@ pub struct SqliteStore {
 
 impl SqliteStore {
     /// The schema, as one script for each version, for those who run migrations themselves.
-    pub const MIGRATIONS: &[&str] = &[include_str!("../migrations/sqlite/0001_records.sql")];
+    pub const MIGRATIONS: &[&str] = &[include_str!("../../migrations/sqlite/0001_records.sql")];
 
     /// Opens the database at `path`, and creates it if it is absent.
     ///
@@ -74,16 +78,15 @@ impl SqliteStore {
     /// If the database cannot be opened or changed, is private to each connection as `:memory:`
     /// is, or a later release has migrated it.
     pub async fn new(pool: SqlitePool) -> Result<Self, StoreError> {
-        const EXISTS: &str = "SELECT count(*) > 0 FROM sqlite_schema WHERE name = 'steady_schema'";
         let mut connection = pool.acquire().await.map_err(failed)?;
         use_wal(&mut connection).await?;
-        migrate(&mut connection, EXISTS, "BEGIN IMMEDIATE").await?;
+        migrate(&mut connection).await?;
         drop(connection);
         let store =
             Self { pool, writer: Arc::default(), reader: Arc::default(), working: Arc::default() };
         for place in [&store.writer, &store.reader] {
             let mut connection = store.lend(place.lock().await).await?;
-            if !pending_migrations(&mut connection, EXISTS).await?.is_empty() {
+            if !pending_migrations(&mut connection).await?.is_empty() {
                 return Err(StoreError::unwritten(
                     "each connection has its own temporary database, so use a file",
                 ));
@@ -97,18 +100,25 @@ impl SqliteStore {
         &self.pool
     }
 
-    /// The writer if it is idle, since its cache is warm.
-    async fn reader(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, StoreError> {
-        match self.writer.try_lock().ok().filter(|writer| writer.is_some()) {
-            Some(writer) => self.lend(writer).await,
-            None => self.lend(self.reader.lock().await).await,
-        }
+    fn statements(&self) -> &Statements {
+        &STATEMENTS
     }
 
-    async fn writer(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, StoreError> {
-        let place = self.writer.lock().await;
-        self.working.store(false, SeqCst);
-        self.lend(place).await
+    /// Uses the writer if it is idle, since its cache is warm.
+    async fn read(&self, query: Query<'_>) -> Result<Vec<SqliteRow>, StoreError> {
+        let mut connection = match self.writer.try_lock().ok().filter(|writer| writer.is_some()) {
+            Some(writer) => self.lend(writer).await?,
+            None => self.lend(self.reader.lock().await).await?,
+        };
+        query.fetch_all(&mut *connection).await.map_err(StoreError::unwritten)
+    }
+
+    async fn change(&self, query: Query<'_>) -> Result<Vec<SqliteRow>, StoreError> {
+        self.writer().await?.fetch(query).await
+    }
+
+    async fn writer(&self) -> Result<Writer<'_>, StoreError> {
+        Ok(Writer { store: self, place: self.writer.lock().await })
     }
 
     async fn lend<'a>(
@@ -131,7 +141,7 @@ impl SqliteStore {
                 .await?;
             // Transactions begin and end below in batches of statements, which sqlx does not
             // count. Left believing that one is open, it nests the work's own as savepoints.
-            mem::forget(connection.begin().await?);
+            SqliteTransactionManager::begin(&mut connection, None).await?;
             connection.execute("COMMIT").await?;
             let working = self.working.clone();
             connection.lock_handle().await?.set_commit_hook(move || !working.load(SeqCst));
@@ -149,8 +159,7 @@ async fn use_wal(connection: &mut SqliteConnection) -> Result<(), StoreError> {
     const BUSY: &str = "5";
     let mut tries = 0..250;
     while let Err(error) = connection.execute("PRAGMA journal_mode = WAL").await {
-        let code = error.as_database_error().and_then(|error| error.code());
-        if code.as_deref() != Some(BUSY) || tries.next().is_none() {
+        if code(&error).as_deref() != Some(BUSY) || tries.next().is_none() {
             return Err(failed(error));
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -158,96 +167,48 @@ async fn use_wal(connection: &mut SqliteConnection) -> Result<(), StoreError> {
     Ok(())
 }
 
-impl_store!(SqliteStore, SqliteConnection, "");
-
-#[async_trait]
-impl TransactionalStore for SqliteStore {
-    type Connection = SqliteConnection;
-
-    async fn begin(
-        &self,
-        id: &RecordId,
-        _: Duration,
-    ) -> Result<Begun<SqliteConnection>, StoreError> {
-        let hold = || Box::new(SqliteHold { store: self.clone(), id: id.clone(), open: None });
-        Ok(self.get(id).await?.map_or_else(|| Begun::Held(hold()), Begun::Found))
+async fn pending_migrations(
+    connection: &mut SqliteConnection,
+) -> Result<&'static [&'static str], StoreError> {
+    const VERSION: &str = "SELECT version FROM steady_schema";
+    const EXISTS: &str = "SELECT count(*) > 0 FROM sqlite_schema WHERE name = 'steady_schema'";
+    let mut version = 0;
+    if query_scalar(EXISTS).fetch_one(&mut *connection).await.map_err(failed)? {
+        version = query_scalar(VERSION).fetch_one(connection).await.map_err(failed)?;
     }
+    pending(SqliteStore::MIGRATIONS, version)
 }
 
-#[derive(Debug)]
-struct SqliteHold {
-    store: SqliteStore,
-    id: RecordId,
-    open: Option<Open>,
+/// A current schema is only read, which needs no write lock.
+async fn migrate(connection: &mut SqliteConnection) -> Result<(), StoreError> {
+    if pending_migrations(connection).await?.is_empty() {
+        return Ok(());
+    }
+    let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await.map_err(failed)?;
+    for &migration in pending_migrations(&mut transaction).await? {
+        transaction.execute(migration).await.map_err(failed)?;
+    }
+    transaction.commit().await.map_err(failed)
 }
 
-#[derive(Debug)]
-struct Open {
-    connection: SqliteConnection,
-    turn: OwnedMutexGuard<Option<SqliteConnection>>,
+/// The turn to write, outside an operation's transaction.
+struct Writer<'a> {
+    store: &'a SqliteStore,
+    place: MutexGuard<'a, Option<SqliteConnection>>,
 }
 
-impl Open {
-    fn give_back(mut self) {
-        *self.turn = Some(self.connection);
-    }
-
-    async fn rollback(mut self) {
-        // The work may have left sqlx's count of transactions wrong, if one failed under it.
-        if self.connection.execute("ROLLBACK").await.is_ok() && self.connection.is_in_transaction()
-        {
-            self.give_back();
-        }
-    }
-}
-
-#[async_trait]
-impl Hold<SqliteConnection> for SqliteHold {
-    async fn open(&mut self) -> Result<Option<Record>, StoreError> {
-        const OPEN: &str = concat!("BEGIN IMMEDIATE; SAVEPOINT steady; ", select!());
-        if self.open.is_some() {
-            return Ok(None);
-        }
-        let mut turn = self.store.writer.clone().lock_owned().await;
-        let mut open = Open { connection: self.store.take_or_connect(&mut turn).await?, turn };
-        self.store.working.store(true, SeqCst);
-        let query = sqlx::query_as(OPEN).bind(&self.id.digest()[..]);
-        let found =
-            query.fetch_optional(&mut open.connection).await.map_err(StoreError::unwritten)?;
-        match found {
-            Some(_) => open.rollback().await,
-            None => self.open = Some(open),
-        }
-        found.map(sql::record).transpose()
-    }
-
-    fn connection(&self) -> &SqliteConnection {
-        &self.open.as_ref().expect("opened first").connection
-    }
-
-    fn connection_mut(&mut self) -> &mut SqliteConnection {
-        &mut self.open.as_mut().expect("opened first").connection
-    }
-
-    async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError> {
-        // Both start at the savepoint, so both fail if SQLite has rolled back behind the work's
-        // back, as it does on a full disk. The record must not be written alone.
-        const KEEP: &str = concat!("RELEASE steady; ", insert!(unless live), "; COMMIT");
-        const UNDO: &str = concat!("ROLLBACK TO steady; ", insert!(unless live), "; COMMIT");
-        let mut open = self.open.expect("opened first");
+impl Writer<'_> {
+    /// If the query fails or is cancelled, the connection is closed, which rolls back.
+    async fn fetch(mut self, query: Query<'_>) -> Result<Vec<SqliteRow>, StoreError> {
+        let mut connection = self.store.take_or_connect(&mut self.place).await?;
         self.store.working.store(false, SeqCst);
-        let commit = bind_record!(named if undo { UNDO } else { KEEP }, self.id, record);
-        commit.execute(&mut open.connection).await.map_err(StoreError::new)?;
-        open.give_back();
-        Ok(())
-    }
-
-    async fn rollback(self: Box<Self>) {
-        if let Some(open) = self.open {
-            open.rollback().await;
-        }
+        let rows = query.fetch_all(&mut connection).await.map_err(failed)?;
+        *self.place = Some(connection);
+        Ok(rows)
     }
 }
+
+impl_store!(SqliteStore);
 
 impl fmt::Debug for SqliteStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,0 +1,171 @@
+//! From an intent to either the right to run it or an answer.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Engine,
+    leased::Lease,
+    rules::{self, NextStep},
+    singleflight::Leader,
+    time::{Polling, call_store, from_now},
+};
+use crate::{
+    Answer, Intent, Record, RecordId, State, StoreError, TransactionalStore,
+    store::{Begun, Change, Fence, Hold, Reservation, Write, Written},
+};
+
+/// When no batch has been written for this long, claims look for their records by themselves.
+const STALL: Duration = Duration::from_millis(100);
+
+pub(super) enum Claim<C> {
+    Lease(Lease),
+    Hold(Box<dyn Hold<C>>, Reservation),
+}
+
+impl<C: Send + 'static> Engine<C> {
+    pub(super) async fn claim<T>(
+        &self,
+        intent: &mut Intent,
+        deadline: Option<Instant>,
+    ) -> Result<(Leader, Claim<C>), Answer<T>> {
+        if let Some(issued) = intent.issued() {
+            Box::pin(self.check_age(intent, issued)).await?;
+        }
+        let mut polling = Polling::new(self.settings.wait, deadline);
+        let leader = self.lead(intent, &mut polling).await?;
+        loop {
+            let record = if let Some(store) = &self.transactions {
+                match Box::pin(self.hold(&**store, intent, deadline, &mut polling)).await? {
+                    Ok(claim) => return Ok((leader, claim)),
+                    Err(record) => record,
+                }
+            } else {
+                match self.take_lease(intent, None).await? {
+                    (Written::Found(record), _) => record,
+                    (_, lease) => return Ok((leader, Claim::Lease(lease))),
+                }
+            };
+            match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
+                NextStep::Answer(answer) => {
+                    leader.finish(record);
+                    return Err(answer);
+                }
+                NextStep::Wait => {}
+                NextStep::TakeOver => {
+                    let taken = Box::pin(self.take_lease(intent, Some(record))).await?;
+                    if let (Written::Applied, lease) = taken {
+                        return Ok((leader, Claim::Lease(lease)));
+                    }
+                }
+            }
+            if !polling.pause().await {
+                return Err(Answer::InProgress);
+            }
+        }
+    }
+
+    /// Holds the key in a transaction, or finds its record.
+    async fn hold<T>(
+        &self,
+        store: &dyn TransactionalStore<Connection = C>,
+        intent: &Intent,
+        deadline: Option<Instant>,
+        polling: &mut Polling,
+    ) -> Result<Result<Claim<C>, Record>, Answer<T>> {
+        loop {
+            let reservation = self.reserve(store, intent, deadline).await?;
+            match self.begin(store, intent).await? {
+                Begun::Held(hold) => return Ok(Ok(Claim::Hold(hold, reservation))),
+                Begun::Found(record) => return Ok(Err(record)),
+                Begun::Busy => drop(reservation),
+            }
+            loop {
+                if !polling.pause().await {
+                    return Err(Answer::InProgress);
+                }
+                if !self.is_held(&intent.id).await? {
+                    break;
+                }
+            }
+        }
+    }
+
+    pub(super) async fn begin(
+        &self,
+        store: &dyn TransactionalStore<Connection = C>,
+        intent: &Intent,
+    ) -> Result<Begun<C>, StoreError> {
+        let timeout = self.settings.store_timeout;
+        let limit = self.settings.work_limit.saturating_add(timeout);
+        call_store(timeout, store.begin_for(&intent.id, intent.fingerprint, limit)).await
+    }
+
+    pub(super) async fn is_held(&self, id: &RecordId) -> Result<bool, StoreError> {
+        let Some(store) = &self.transactions else { return Ok(false) };
+        call_store(self.settings.store_timeout, store.is_held(id)).await
+    }
+
+    /// Claims the key, or takes over the record that an earlier run `abandoned`.
+    async fn take_lease(
+        &self,
+        intent: &Intent,
+        abandoned: Option<Record>,
+    ) -> Result<(Written, Lease), StoreError> {
+        let note = abandoned.as_ref().map_or_else(|| intent.note(), |record| record.data.clone());
+        let record = Record::new(State::Running, intent.fingerprint, note, self.settings.lease);
+        let change = match &abandoned {
+            Some(old) => {
+                Change::Swap(Fence { token: old.token, lapsed: true }, Some(record.clone()))
+            }
+            None => Change::Claim(record.clone()),
+        };
+        let write = Write { id: intent.id.clone(), change };
+        let lease = Lease { record, since: Instant::now(), abandoned: abandoned.map(Arc::new) };
+        let written = if self.shared.writes.batches && lease.abandoned.is_none() {
+            Box::pin(self.claim_or_look_up(&write)).await
+        } else {
+            self.write(&write).await
+        };
+        match written {
+            // A driver that resends a claim finds the first copy.
+            Ok(Written::Found(it)) if it.token == lease.record.token => {
+                Ok((Written::Applied, lease))
+            }
+            Ok(written) => Ok((written, lease)),
+            Err(error) => {
+                if error.may_have_written() {
+                    self.withdraw_later(intent, &lease);
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// A replay needs no write, so it is served even when batches are refused or held up: the
+    /// store is read-only or full, or a handler has SQLite's write lock.
+    async fn claim_or_look_up(&self, claim: &Write) -> Result<Written, StoreError> {
+        let timeout = self.settings.store_timeout;
+        let end = from_now(timeout);
+        let look_up = async || {
+            let record = timeout_at(end, self.shared.store.get(&claim.id)).await.ok()?.ok()??;
+            // The claim may still be on its way, and must not find the record expired.
+            (record.state != State::Running && record.ttl > timeout)
+                .then_some(Written::Found(record))
+        };
+        let while_stalled = async {
+            self.shared.writes.stalled(STALL).await;
+            if let Some(found) = look_up().await { found } else { pending().await }
+        };
+        let written = tokio::select! {
+            biased;
+            written = self.write(claim) => written,
+            found = while_stalled => return Ok(found),
+        };
+        match written {
+            Err(error) if Instant::now() < end => look_up().await.ok_or(error),
+            written => written,
+        }
+    }
+}

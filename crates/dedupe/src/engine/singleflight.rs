@@ -1,0 +1,150 @@
+//! The operations under way in this process, and the limits on their number.
+//!
+//! One request for each key, its leader, goes to the store. Its duplicates wait here, where they
+//! hold no connection, and are handed the leader's record.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex},
+};
+
+use foldhash::HashMap;
+use tokio::sync::{Notify, watch};
+use tower_steady_core::layer::lock;
+
+use super::Settings;
+use crate::{Record, RecordId, State};
+
+/// One key's duplicates may take a quarter of `max_waiting`, so that a flood leaves room for others.
+const SHARE_OF_ONE_KEY: usize = 4;
+
+#[derive(Debug, Default)]
+pub(super) struct Singleflight {
+    table: Mutex<Table>,
+    idle: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    /// A key gets a channel when its first duplicate arrives.
+    keys: HashMap<[u8; 16], Option<watch::Sender<Option<Record>>>>,
+    running: usize,
+    waiting: usize,
+    draining: bool,
+}
+
+pub(super) enum Joined {
+    Leader(Leader),
+    Follower(Follower),
+    /// `max_running` is reached. With a place among the waiting, it may still look for a record.
+    TooManyRunning(Option<Waiting>),
+    TooManyWaiting,
+}
+
+impl Singleflight {
+    pub(super) fn join(self: &Arc<Self>, id: &RecordId, settings: &Settings) -> Joined {
+        let Table { keys, running, waiting, .. } = &mut *lock(&self.table);
+        let mut wait = || {
+            (*waiting < settings.max_waiting).then(|| {
+                *waiting += 1;
+                Waiting(self.clone())
+            })
+        };
+        if let Some(channel) = keys.get_mut(id.digest()) {
+            let channel = channel.get_or_insert_with(|| watch::Sender::new(None));
+            let has_room = channel.receiver_count() * SHARE_OF_ONE_KEY < settings.max_waiting;
+            return has_room.then(wait).flatten().map_or(Joined::TooManyWaiting, |_waiting| {
+                Joined::Follower(Follower { _waiting, record: channel.subscribe() })
+            });
+        }
+        if *running >= settings.max_running {
+            return Joined::TooManyRunning(wait());
+        }
+        *running += 1;
+        keys.insert(*id.digest(), None);
+        Joined::Leader(Leader { group: Some(self.clone()), key: Some(*id.digest()) })
+    }
+
+    pub(super) fn contains(&self, id: &RecordId) -> bool {
+        lock(&self.table).keys.contains_key(id.digest())
+    }
+
+    pub(super) async fn drain(&self) {
+        loop {
+            let idle = pin!(self.idle.notified());
+            {
+                let mut table = lock(&self.table);
+                if table.running == 0 {
+                    return;
+                }
+                table.draining = true;
+            }
+            idle.await;
+        }
+    }
+}
+
+/// The right to go to the store for a key. It counts against `max_running`.
+pub(super) struct Leader {
+    /// `None` once it has ended.
+    group: Option<Arc<Singleflight>>,
+    key: Option<[u8; 16]>,
+}
+
+impl Leader {
+    /// Ends, and gives the followers the record that the store now holds.
+    pub(super) fn finish(mut self, record: Record) {
+        if let Some(followers) = self.end() {
+            followers.send_replace(Some(record).filter(|record| record.state != State::Running));
+        }
+    }
+
+    /// Lets duplicates go to the store, but still counts as running.
+    pub(super) fn release_key(&mut self) {
+        if let (Some(group), Some(key)) = (&self.group, self.key.take()) {
+            lock(&group.table).keys.remove(&key);
+        }
+    }
+
+    /// Returns the followers' channel. If that is dropped unused, they go to the store.
+    fn end(&mut self) -> Option<watch::Sender<Option<Record>>> {
+        let group = self.group.take()?;
+        let mut table = lock(&group.table);
+        let followers = self.key.and_then(|key| table.keys.remove(&key)).flatten();
+        table.running -= 1;
+        let drained = table.draining && table.running == 0;
+        drop(table);
+        if drained {
+            group.idle.notify_waiters();
+        }
+        followers
+    }
+}
+
+impl Drop for Leader {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+pub(super) struct Follower {
+    _waiting: Waiting,
+    record: watch::Receiver<Option<Record>>,
+}
+
+impl Follower {
+    /// Waits for the leader to end, with a finished record or without.
+    pub(super) async fn wait(mut self) -> Option<Record> {
+        self.record.changed().await.ok()?;
+        self.record.borrow().clone()
+    }
+}
+
+/// Counts against `max_waiting`.
+pub(super) struct Waiting(Arc<Singleflight>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        lock(&self.0.table).waiting -= 1;
+    }
+}

@@ -1,0 +1,85 @@
+use std::{fmt, time::Duration};
+
+use async_trait::async_trait;
+
+use super::{Store, StoreError};
+use crate::{Fingerprint, Record, RecordId};
+
+/// A store that can commit a record together with the work's own writes.
+#[async_trait]
+pub trait TransactionalStore: Store {
+    /// What the work writes through.
+    type Connection: Send + 'static;
+
+    /// Looks for the record and, if there is none, holds the key without writing anything. The
+    /// hold must end by itself if its process dies, and may end once it is `limit` old.
+    async fn begin(
+        &self,
+        id: &RecordId,
+        limit: Duration,
+    ) -> Result<Begun<Self::Connection>, StoreError>;
+
+    /// What the engine calls in place of `begin`, for a store that needs the fingerprint to mark
+    /// the key within the transaction.
+    async fn begin_for(
+        &self,
+        id: &RecordId,
+        _fingerprint: Fingerprint,
+        limit: Duration,
+    ) -> Result<Begun<Self::Connection>, StoreError> {
+        self.begin(id, limit).await
+    }
+
+    /// Waits until there is room for one more hold, in a store that limits them. The engine calls
+    /// this before `begin`, so that it can tell busy connections from a store that is down.
+    async fn reserve(&self) -> Reservation {
+        Box::new(())
+    }
+
+    /// Whether `begin` would find the key busy. This is what a waiting duplicate keeps asking.
+    async fn is_held(&self, _id: &RecordId) -> Result<bool, StoreError> {
+        Ok(false)
+    }
+}
+
+/// Room for one hold, until it is dropped.
+pub type Reservation = Box<dyn Send + Sync>;
+
+/// The result of [`TransactionalStore::begin`].
+#[derive(Debug)]
+pub enum Begun<C> {
+    /// The key is free, and now held.
+    Held(Box<dyn Hold<C>>),
+    /// Another transaction holds the key.
+    Busy,
+    /// The key has a record.
+    Found(Record),
+}
+
+/// A held key and its transaction. Dropping it rolls back.
+#[async_trait]
+pub trait Hold<C>: fmt::Debug + Send {
+    /// Makes the hold exclusive and the transaction ready for writes, if `begin` put that off.
+    /// Returns the record if another was committed meanwhile. It may be cancelled and repeated.
+    async fn open(&mut self) -> Result<Option<Record>, StoreError>;
+
+    /// The connection, once open.
+    fn connection(&self) -> &C;
+
+    /// The connection, once open.
+    fn connection_mut(&mut self) -> &mut C;
+
+    /// Writes `record` and commits, once open. With `undo`, the work's writes are undone first,
+    /// while the key stays held.
+    async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError>;
+
+    /// Undoes everything, and frees the key.
+    async fn rollback(self: Box<Self>);
+
+    /// What the engine calls in place of `rollback`, for a store that can find that the work
+    /// [ended the transaction](StoreError::transaction_ended) by itself.
+    async fn try_rollback(self: Box<Self>) -> Result<(), StoreError> {
+        self.rollback().await;
+        Ok(())
+    }
+}
