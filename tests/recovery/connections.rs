@@ -1,8 +1,13 @@
 //! Which connections a store keeps, and which servers it accepts.
 
+use std::{convert::Infallible, time::Duration};
+
+use axum::extract::State;
 use futures_util::future::join_all;
+use sqlx::{Executor, PgConnection};
 use tokio::time::{Instant, sleep};
 use tower_steady_dedupe::Dedupe;
+use tower_steady_server::dedupe::Tx;
 use tower_steady_store::RedisStore;
 use tower_steady_tests::services::Private;
 
@@ -67,10 +72,10 @@ async fn a_holder_that_goes_silent_frees_its_key_once_its_process_notices() {
     let database = Postgres::new().await;
     let relay = std::sync::Arc::new(Relay::to(&database.url));
     let dedupe = Dedupe::transactional(store_at(&relay.url(&database.url), 1).await);
-    let (cut_off, _) = app(
-        dedupe.store_timeout(secs(1)).unwrap(),
-        async move |_: tower_steady_server::dedupe::Tx<sqlx::PgConnection>| relay.silence(),
-    );
+    let (cut_off, _) =
+        app(dedupe.store_timeout(secs(1)).unwrap(), async move |_: Tx<PgConnection>| {
+            relay.silence()
+        });
     assert_eq!(ask(&cut_off, "k").await, "503 store-unavailable");
     let (other, _) = writing(Dedupe::transactional(database.store(1).await), "");
     assert_eq!(ask(&other, "k").await, "201");
@@ -142,4 +147,22 @@ async fn postgres_gets_no_more_connections_than_are_set() {
     assert_eq!(answers, ["201"; 60]);
     // The last is the application's, which opened the store.
     assert_eq!(relay.open(), 3 + 2 + 1);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn the_key_of_a_handler_cancelled_after_an_unkeyed_call_is_never_free() {
+    let database = Postgres::new().await;
+    let dedupe = Dedupe::transactional(database.store(1).await).work_limit(ms(500)).unwrap();
+    let (first, mails) = app(dedupe, async |mails: State<Count>, mut tx: Tx<PgConnection>| {
+        let mail = tower_steady::Policy::new("mail").retrier(|_| None).unwrap();
+        mail.run(async |_| Ok::<_, Infallible>(mails.add())).await.unwrap();
+        tx.execute("SELECT pg_sleep(30)").await.unwrap();
+    });
+    let first = tokio::spawn(ask(&first, "k"));
+    until("it sends", async || mails.get() == 1).await;
+    let eager = Dedupe::transactional(database.store(1).await).wait(Duration::ZERO);
+    let (rival, runs) = writing(eager, "");
+    while ask(&rival, "k").await == "409 in-progress" {}
+    assert_eq!((&*first.await.unwrap(), runs.get()), ("500 outcome-unknown", 0));
 }

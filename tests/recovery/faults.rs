@@ -183,6 +183,7 @@ fn recovers(kind: Kind, transactional: bool, fault: Fault) {
         });
     });
 
+    let connections = open();
     let duplicates = runtime.block_on(async {
         let answers = load.answers.lock().unwrap().clone();
         let succeeded = |key: usize| answers[key].is_some_and(|(_, succeeded)| succeeded);
@@ -198,13 +199,12 @@ fn recovers(kind: Kind, transactional: bool, fault: Fault) {
     let figures = format!(
         "{kind:?}, transactional {transactional}, {fault:?}: back in {back:.1?}, {failed} failed, \
          {duplicates} duplicates, {fault_calls:.0} calls a second beside {healthy_calls:.0}, \
-         {} connections, {kib} KiB more",
-        open()
+         {connections} connections, {kib} KiB more"
     );
     println!("{figures}");
     let noticing = if fault == Silent { store_timeout() * 2 } else { Duration::ZERO };
     assert!(back <= noticing + secs(5) && duplicates == 0, "{figures}");
-    // The tenth allows for where the periods' edges fall.
+    // The tenth allows for new connections' handshakes, and for where the periods' edges fall.
     assert!(fault_calls <= healthy_calls * 1.1, "{figures}");
     // SQLite's own threads free what this one allocates, so its count means nothing.
     assert!(kind == Kind::Sqlite || kib < 1024, "{figures}");

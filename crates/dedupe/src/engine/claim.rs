@@ -154,9 +154,12 @@ impl<C: Send + 'static> Engine<C> {
             (record.state != State::Running && record.ttl > timeout)
                 .then_some(Written::Found(record))
         };
+        let mut looked = false;
         let while_stalled = async {
             self.shared.writes.stalled(STALL).await;
-            if let Some(found) = look_up().await { found } else { pending().await }
+            let found = look_up().await;
+            looked = true;
+            if let Some(found) = found { found } else { pending().await }
         };
         let written = tokio::select! {
             biased;
@@ -164,7 +167,7 @@ impl<C: Send + 'static> Engine<C> {
             found = while_stalled => return Ok(found),
         };
         match written {
-            Err(error) if Instant::now() < end => look_up().await.ok_or(error),
+            Err(error) if !looked && Instant::now() < end => look_up().await.ok_or(error),
             written => written,
         }
     }

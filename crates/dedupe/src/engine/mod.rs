@@ -228,7 +228,7 @@ impl<C: Send + 'static> Engine<C> {
     async fn release(&self, intent: &Intent, leader: Leader, claim: Claim<C>) {
         match claim {
             Claim::Lease(lease) => self.end_lease(intent, leader, lease.withdrawal(intent)).await,
-            Claim::Hold(hold, _reservation) => _ = self.rollback(hold, false).await,
+            Claim::Hold(hold, _reservation) => _ = self.rollback(hold).await,
         }
     }
 

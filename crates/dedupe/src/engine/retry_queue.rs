@@ -84,7 +84,12 @@ impl RetryQueue {
         limit: Duration,
     ) {
         let (expires, _counted) = (from_now(limit), PENDING_WRITES.add());
-        lock(&self.pending).push_back(Pending { write, purpose, timeout, expires, _counted });
+        let pending = Pending { write, purpose, timeout, expires, _counted };
+        match pending.purpose {
+            Purpose::Withdrawal { .. } => lock(&self.pending).push_back(pending),
+            // A shard that is down can leave thousands of withdrawals, and these are more urgent.
+            _ => lock(&self.pending).push_front(pending),
+        }
         self.start_task();
     }
 
@@ -152,7 +157,7 @@ impl RetryQueue {
         }
     }
 
-    /// Takes the oldest writes that are still wanted.
+    /// Takes the next writes that are still wanted.
     fn take(&self, size: usize) -> Vec<Pending> {
         let (mut pending, now) = (lock(&self.pending), Instant::now());
         let is_wanted = |it: &Pending| match &it.purpose {

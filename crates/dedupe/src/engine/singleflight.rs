@@ -20,12 +20,12 @@ const SHARE_OF_ONE_KEY: usize = 4;
 
 #[derive(Debug, Default)]
 pub(super) struct Singleflight {
-    table: Mutex<Table>,
+    in_flight: Mutex<InFlight>,
     idle: Notify,
 }
 
 #[derive(Debug, Default)]
-struct Table {
+struct InFlight {
     /// A key gets a channel when its first duplicate arrives.
     keys: HashMap<[u8; 16], Option<watch::Sender<Option<Record>>>>,
     running: usize,
@@ -43,7 +43,7 @@ pub(super) enum Joined {
 
 impl Singleflight {
     pub(super) fn join(self: &Arc<Self>, id: &RecordId, settings: &Settings) -> Joined {
-        let Table { keys, running, waiting, .. } = &mut *lock(&self.table);
+        let InFlight { keys, running, waiting, .. } = &mut *lock(&self.in_flight);
         let mut wait = || {
             (*waiting < settings.max_waiting).then(|| {
                 *waiting += 1;
@@ -66,18 +66,18 @@ impl Singleflight {
     }
 
     pub(super) fn contains(&self, id: &RecordId) -> bool {
-        lock(&self.table).keys.contains_key(id.digest())
+        lock(&self.in_flight).keys.contains_key(id.digest())
     }
 
     pub(super) async fn drain(&self) {
         loop {
             let idle = pin!(self.idle.notified());
             {
-                let mut table = lock(&self.table);
-                if table.running == 0 {
+                let mut in_flight = lock(&self.in_flight);
+                if in_flight.running == 0 {
                     return;
                 }
-                table.draining = true;
+                in_flight.draining = true;
             }
             idle.await;
         }
@@ -102,18 +102,18 @@ impl Leader {
     /// Lets duplicates go to the store, but still counts as running.
     pub(super) fn release_key(&mut self) {
         if let (Some(group), Some(key)) = (&self.group, self.key.take()) {
-            lock(&group.table).keys.remove(&key);
+            lock(&group.in_flight).keys.remove(&key);
         }
     }
 
     /// Returns the followers' channel. If that is dropped unused, they go to the store.
     fn end(&mut self) -> Option<watch::Sender<Option<Record>>> {
         let group = self.group.take()?;
-        let mut table = lock(&group.table);
-        let followers = self.key.and_then(|key| table.keys.remove(&key)).flatten();
-        table.running -= 1;
-        let drained = table.draining && table.running == 0;
-        drop(table);
+        let mut in_flight = lock(&group.in_flight);
+        let followers = self.key.and_then(|key| in_flight.keys.remove(&key)).flatten();
+        in_flight.running -= 1;
+        let drained = in_flight.draining && in_flight.running == 0;
+        drop(in_flight);
         if drained {
             group.idle.notify_waiters();
         }
@@ -145,6 +145,6 @@ pub(super) struct Waiting(Arc<Singleflight>);
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        lock(&self.0.table).waiting -= 1;
+        lock(&self.0.in_flight).waiting -= 1;
     }
 }

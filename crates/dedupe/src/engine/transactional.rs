@@ -11,7 +11,7 @@ use tower_steady_core::Context;
 use super::{
     Engine,
     retry_queue::Purpose,
-    rules::{self, Exit, KeyAction},
+    rules::{self, KeyAction},
     singleflight::Leader,
     time::{Polling, call_store},
     transaction::{Transaction, Uncommitted},
@@ -21,9 +21,6 @@ use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
     store::{Begun, Change, Hold, Write},
 };
-
-/// Work that was cancelled may have left a query running, which a rollback would wait for.
-const ROLLBACK_AFTER_CANCEL: Duration = Duration::from_millis(250);
 
 impl<C: Send + 'static> Engine<C> {
     pub(super) async fn run_transactional<T, F: Future<Output = Finished<T>>>(
@@ -61,7 +58,7 @@ impl<C: Send + 'static> Engine<C> {
             KeyAction::Record(state) => completed.record(state, intent),
             KeyAction::Abandon => abandoned(intent),
             KeyAction::Free => {
-                return match self.rollback(hold, exit == Exit::TimedOut).await {
+                return match self.rollback(hold).await {
                     Ok(()) => completed.answer(action, context),
                     Err(error) => give_up(Uncommitted::InDoubt(error), leader).await,
                 };
@@ -94,13 +91,8 @@ impl<C: Send + 'static> Engine<C> {
 
     /// Fails only if the work had ended the transaction. If the store does not answer, dropping
     /// the hold rolls it back.
-    pub(super) async fn rollback(
-        &self,
-        hold: Box<dyn Hold<C>>,
-        cancelled: bool,
-    ) -> Result<(), StoreError> {
-        let limit = if cancelled { ROLLBACK_AFTER_CANCEL } else { self.settings.store_timeout };
-        match call_store(limit, hold.try_rollback()).await {
+    pub(super) async fn rollback(&self, hold: Box<dyn Hold<C>>) -> Result<(), StoreError> {
+        match call_store(self.settings.store_timeout, hold.try_rollback()).await {
             Err(error) if error.is_transaction_ended() => Err(error),
             _ => Ok(()),
         }
@@ -149,7 +141,7 @@ impl<C: Send + 'static> Engine<C> {
             Begun::Busy => None,
             Begun::Held(mut hold) => {
                 let found = call_store(self.settings.store_timeout, hold.open()).await;
-                let _ = self.rollback(hold, false).await;
+                let _ = self.rollback(hold).await;
                 found.ok()
             }
         }

@@ -31,17 +31,20 @@ pub(super) const MAX_BATCH: usize = 128;
 /// A batch takes no more writes once it has this much data.
 const MAX_BATCH_BYTES: usize = 1 << 20;
 
+/// After a batch fails, so that a store in trouble gets fewer and larger ones.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(150);
+
 type Reply = oneshot::Sender<Result<Written, StoreError>>;
 
 pub(super) struct WriteQueue {
     store: Arc<dyn Store>,
     pub(super) batches: bool,
     writers: Arc<Semaphore>,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     /// In order of arrival. Each has a caller that counts against a limit, which bounds this.
     waiting: BTreeMap<u64, (Write, Reply)>,
     arrivals: u64,
@@ -149,10 +152,14 @@ impl WriteQueue {
         let writing = async { writer?.write(&writes).await };
         let results = poll_until(|| from_now(timeout), pin!(writing)).await;
         let results = results.unwrap_or_else(|| Err(no_answer(timeout)));
-        lock(&self.state).batches_written += u64::from(results.is_ok());
+        let failed = results.is_err();
+        lock(&self.state).batches_written += u64::from(!failed);
         let results = results.unwrap_or_else(|error| vec![Err(error); writes.len()]);
         for (reply, result) in replies.into_iter().zip(results) {
             let _ = reply.send(result);
+        }
+        if failed {
+            sleep(PAUSE_AFTER_FAILURE).await;
         }
     }
 

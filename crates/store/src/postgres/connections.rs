@@ -25,7 +25,7 @@ use crate::{
 
 /// For connecting, and for tidying up after a call. It is under the engine's default limit.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(4);
-const READ_ONLY: &str = "25006";
+pub(super) const READ_ONLY: &str = "25006";
 
 /// What a connection is for. Each has a pool, so that handlers cannot starve replays.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,6 +1,6 @@
 //! Holding a key in a transaction, and committing its record with the work's writes.
 
-use std::{fmt, time::Duration};
+use std::{fmt, pin::pin, time::Duration};
 
 use sqlx::{
     AssertSqlSafe, Executor, PgConnection, Row, SqlSafeStr, postgres::PgTransactionManager,
@@ -14,12 +14,15 @@ use tower_steady_dedupe::{
 
 use super::{
     PgStore,
-    connections::{Connection, TIMEOUT, Use, spawn},
+    connections::{Connection, READ_ONLY, TIMEOUT, Use, spawn},
 };
 use crate::{
     format::damaged,
     sql::{bind_record, code, failed, is_going_away},
 };
+
+/// How long a rollback waits before the query ahead of it is cancelled.
+const CANCEL_AFTER: Duration = Duration::from_millis(250);
 
 /// One of PostgreSQL's transaction isolation levels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +69,6 @@ impl TransactionalStore for PgStore {
     ) -> Result<Begun<PgConnection>, StoreError> {
         // The second is for a record that was committed after the transaction's snapshot.
         const DUPLICATE: [&str; 2] = ["ST001", "40001"];
-        const READ_ONLY: &str = "25006";
         let error = match self.hold(id, fingerprint, limit).await {
             Ok(hold) => return Ok(Begun::Held(hold)),
             Err(error) => error,
@@ -90,6 +92,16 @@ impl TransactionalStore for PgStore {
 }
 
 impl PgStore {
+    /// Calls `function`, in the background, on the session whose transaction has this `token`.
+    fn signal_holder(&self, function: &'static str, token: i64) {
+        let signal = AssertSqlSafe(format!(
+            "SELECT {function}(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 \
+             AND classid::bigint = $1 >> 32 AND objid::bigint = $1 & 4294967295"
+        ));
+        let (store, query) = (self.clone(), sqlx::query(signal).bind(token));
+        spawn(async move { timeout(TIMEOUT, store.read(query)).await });
+    }
+
     async fn hold(
         &self,
         id: &RecordId,
@@ -132,14 +144,35 @@ struct PgHold {
 }
 
 impl PgHold {
-    /// Rolls back, and fails if the transaction was no longer the one that was begun.
-    async fn roll_back(&mut self) -> Result<(), StoreError> {
+    /// Undoes the work's writes, and keeps the key. Fails if the work has ended the transaction.
+    async fn undo_work(&mut self) -> Result<(), StoreError> {
+        const CANCELLED: &str = "57014";
         const NO_SAVEPOINT: [&str; 2] = ["25P01", "3B001"];
-        if let Err(error) = self.connection.call(|raw| raw.execute("ROLLBACK TO steady")).await {
-            // The connection is then closed, which rolls back too.
-            let ended = code(&error).is_some_and(|code| NO_SAVEPOINT.contains(&&*code));
-            return Err(if ended { StoreError::transaction_ended() } else { failed(error) });
+        let Self { store, token, connection, .. } = self;
+        let undo = || store.schema.undo_work.clone();
+        let mut undone = {
+            let mut undoing = pin!(connection.call(|raw| raw.execute(undo())));
+            match timeout(CANCEL_AFTER, &mut undoing).await {
+                Ok(undone) => undone,
+                // Work that was cancelled may have left a query running.
+                Err(_) => {
+                    store.signal_holder("pg_cancel_backend", *token);
+                    undoing.await
+                }
+            }
+        };
+        if undone.as_ref().is_err_and(|error| code(error).as_deref() == Some(CANCELLED)) {
+            undone = connection.call(|raw| raw.execute(undo())).await;
         }
+        undone.map(drop).map_err(|error| match code(&error) {
+            Some(code) if NO_SAVEPOINT.contains(&&*code) => StoreError::transaction_ended(),
+            _ => StoreError::unwritten(error),
+        })
+    }
+
+    /// If it fails, the connection is closed, which rolls back too.
+    async fn roll_back(&mut self) -> Result<(), StoreError> {
+        self.undo_work().await?;
         self.connection.call(PgTransactionManager::rollback).await.map_err(failed)
     }
 }
@@ -173,11 +206,12 @@ impl Hold<PgConnection> for PgHold {
     }
 
     async fn commit(mut self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError> {
-        let schema = &self.store.schema;
-        let end_work = if undo { &schema.undo_work } else { &schema.keep_work }.clone();
+        let keep_work = self.store.schema.keep_work.clone();
         // Not sent with the commit: only literals could be, and drivers and servers log those.
-        let put = bind_record!(schema.statements.put.clone(), self.id, record);
-        if let Err(error) = self.connection.call(|raw| raw.execute(end_work)).await {
+        let put = bind_record!(self.store.schema.statements.put.clone(), self.id, record);
+        if undo {
+            self.undo_work().await?;
+        } else if let Err(error) = self.connection.call(|raw| raw.execute(keep_work)).await {
             let ended = self.roll_back().await.err().filter(StoreError::is_transaction_ended);
             return Err(ended.unwrap_or_else(|| work_failed(error)));
         }
@@ -212,12 +246,8 @@ impl Hold<PgConnection> for PgHold {
 /// is committing is left alone, since it may be waiting for a synchronous standby.
 impl Drop for PgHold {
     fn drop(&mut self) {
-        const END_SESSION: &str = "SELECT pg_terminate_backend(pid) FROM pg_locks \
-            WHERE locktype = 'advisory' AND objsubid = 1 \
-            AND classid::bigint = $1 >> 32 AND objid::bigint = $1 & 4294967295";
         if self.connection.is_unfinished() && !self.committing {
-            let (store, query) = (self.store.clone(), sqlx::query(END_SESSION).bind(self.token));
-            spawn(async move { timeout(TIMEOUT, store.read(query)).await });
+            self.store.signal_holder("pg_terminate_backend", self.token);
         }
     }
 }

@@ -43,12 +43,7 @@ pub(super) enum Connection {
 }
 
 impl RedisClient {
-    /// Connects, and checks that `nodes` answer and keep their records.
-    pub(super) async fn connect(
-        &self,
-        checks: Checks,
-        nodes: MultipleNodeRoutingInfo,
-    ) -> Result<Connection, StoreError> {
+    pub(super) async fn connect(&self) -> Result<Connection, StoreError> {
         let connected = match self {
             Self::Single(client) => {
                 // Calls have a time limit of their own.
@@ -60,12 +55,7 @@ impl RedisClient {
             }
             Self::Cluster(client) => client.get_async_connection().await.map(Connection::Cluster),
         };
-        let mut connection = connected.map_err(StoreError::unwritten)?;
-        let checked = timeout(CHECK_TIMEOUT, connection.check(checks, nodes)).await;
-        checked
-            .unwrap_or_else(|_| Err("a node does not answer".into()))
-            .map_err(StoreError::unwritten)?;
-        Ok(connection)
+        connected.map_err(StoreError::unwritten)
     }
 }
 
@@ -119,8 +109,28 @@ impl Connection {
         }
     }
 
+    /// Whether it leads to a cluster that says it serves no key.
+    pub(super) async fn is_cluster_down(mut self) -> bool {
+        if matches!(self, Self::Single(_)) {
+            return false;
+        }
+        let info = timeout(CHECK_TIMEOUT, self.send::<String>(cmd("CLUSTER").arg("INFO"))).await;
+        matches!(info, Ok(Ok(info)) if info.contains("cluster_state:fail"))
+    }
+
+    /// Checks that `nodes` answer, and keep their records.
+    pub(super) async fn check(
+        mut self,
+        checks: Checks,
+        nodes: MultipleNodeRoutingInfo,
+    ) -> Result<Self, StoreError> {
+        let checked = timeout(CHECK_TIMEOUT, self.check_settings(checks, nodes)).await;
+        let checked = checked.unwrap_or_else(|_| Err("a node does not answer".into()));
+        checked.map(|()| self).map_err(StoreError::unwritten)
+    }
+
     /// Hosted servers that forbid `CONFIG GET` mostly answer `INFO`.
-    async fn check(
+    async fn check_settings(
         &mut self,
         checks: Checks,
         nodes: MultipleNodeRoutingInfo,

@@ -9,10 +9,11 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join;
 use redis::{
     Cmd, FromRedisValue, RedisResult, ServerErrorKind, Value,
     cluster_routing::{
-        MultipleNodeRoutingInfo::{self, AllMasters, AllNodes},
+        MultipleNodeRoutingInfo::{AllMasters, AllNodes},
         RoutingInfo, SingleNodeRoutingInfo,
     },
 };
@@ -41,18 +42,15 @@ pub(super) struct Reconnecting {
     task: Arc<Semaphore>,
 }
 
-async fn connect(
-    client: &RedisClient,
-    checks: Checks,
-    nodes: MultipleNodeRoutingInfo,
-) -> Result<(Connection, Instant), StoreError> {
-    let connected = timeout(TIMEOUT, Box::pin(client.connect(checks, nodes))).await;
-    Ok((connected.map_err(|_| StoreError::unwritten("connecting timed out"))??, Instant::now()))
+async fn connect(client: &RedisClient) -> Result<Connection, StoreError> {
+    let connected = timeout(TIMEOUT, Box::pin(client.connect())).await;
+    connected.map_err(|_| StoreError::unwritten("connecting timed out"))?
 }
 
 impl Reconnecting {
     pub(super) async fn open(client: RedisClient, checks: Checks) -> Result<Arc<Self>, StoreError> {
-        let current = watch::Sender::new(Ok(connect(&client, checks, AllNodes).await?));
+        let connection = connect(&client).await?.check(checks, AllNodes).await?;
+        let current = watch::Sender::new(Ok((connection, Instant::now())));
         Ok(Arc::new(Self { client, checks, current, task: Arc::new(Semaphore::new(1)) }))
     }
 
@@ -140,7 +138,10 @@ impl Reconnecting {
         let mut current = self.current.subscribe();
         if current.borrow().is_err() {
             self.start_connecting();
-            let _ = current.changed().await;
+            // A cluster's task goes on trying, and has just found it down.
+            if !self.is_cluster() {
+                let _ = current.changed().await;
+            }
         }
         current.borrow().clone()
     }
@@ -170,14 +171,28 @@ impl Reconnecting {
 
     async fn reconnect(this: Weak<Self>, permit: OwnedSemaphorePermit) {
         while let Some(this) = this.upgrade() {
-            let connected = connect(&this.client, this.checks, AllMasters).await;
-            if connected.is_ok() || !this.is_cluster() {
+            let checked = this.connect_and_check().await;
+            if checked.is_ok() || !this.is_cluster() {
                 // In this order, a caller that finds no permit is sure to see the result.
                 drop(permit);
-                return drop(this.current.send_replace(connected));
+                return drop(this.current.send_replace(checked.map(|it| (it, Instant::now()))));
             }
             drop(this);
             sleep(RECONNECT_EVERY.mul_f64(rand::random_range(1.0..2.0))).await;
         }
+    }
+
+    async fn connect_and_check(&self) -> Result<Connection, StoreError> {
+        let connection = connect(&self.client).await?;
+        let (down, checked) =
+            join(connection.clone().is_cluster_down(), connection.check(self.checks, AllMasters))
+                .await;
+        if !down {
+            return checked;
+        }
+        // The old connection would send each call again and again.
+        let error = StoreError::unwritten("the cluster is down");
+        drop(self.current.send_replace(Err(error.clone())));
+        Err(error)
     }
 }
