@@ -54,7 +54,12 @@ async fn each_keyed_request_is_counted_once_under_its_result() {
     ]);
     assert_eq!(dedupe.totals(), totals);
     let series = totals.into_iter().map(|(result, total)| {
-        (format!("steady_dedupe_total{{dependency=\"self\",result=\"{result}\"}}"), total)
+        (
+            format!(
+                "steady_dedupe_total{{dependency=\"self\",layer=\"requests\",result=\"{result}\"}}"
+            ),
+            total,
+        )
     });
     assert_eq!(scrape(&recorder), series.collect());
 }

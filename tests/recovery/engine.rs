@@ -165,6 +165,19 @@ async fn a_series_that_the_exporter_dropped_as_idle_comes_back() {
 }
 
 #[tokio::test]
+async fn namespaces_on_one_engine_count_apart() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let dedupe = Dedupe::leased(MemoryStore::new());
+    succeed(&dedupe, "a").await;
+    ask(&app(dedupe, async || ()).0, "a").await;
+    for layer in ["n", "requests"] {
+        let series = format!("layer=\"{layer}\",result=\"ran\"}} 1\n");
+        assert!(recorder.handle().render().contains(&series), "{layer}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn concurrent_writes_share_commits() {
     let database = Postgres::new().await;

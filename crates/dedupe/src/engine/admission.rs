@@ -43,26 +43,31 @@ impl Drop for Receiving<'_> {
 
 impl<C> Dedupe<C> {
     /// Awaits an operation's input, such as a request's body, under the engine's limits. Call
-    /// [`run`](Self::run) straight after, so that the input is never held uncounted.
+    /// [`run`](Self::run) straight after, so that the input is never held uncounted. A refusal is
+    /// counted in the metrics of `namespace`.
     ///
     /// ```
     /// # use tower_steady_dedupe::{Dedupe, MemoryStore, ReceiveError};
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
     /// let dedupe = Dedupe::leased(MemoryStore::new());
-    /// assert_eq!(dedupe.receive(async { "body" }).await, Ok("body"));
+    /// assert_eq!(dedupe.receive("orders", async { "body" }).await, Ok("body"));
     /// let stalled = std::future::pending::<()>();
-    /// assert_eq!(dedupe.receive(stalled).await, Err(ReceiveError::TimedOut));
+    /// assert_eq!(dedupe.receive("orders", stalled).await, Err(ReceiveError::TimedOut));
     /// # }
     /// ```
     ///
     /// # Errors
     ///
     /// If `max_running` inputs are being received, or this one takes longer than `work_limit`.
-    pub async fn receive<F: Future>(&self, input: F) -> Result<F::Output, ReceiveError> {
+    pub async fn receive<F: Future>(
+        &self,
+        namespace: &str,
+        input: F,
+    ) -> Result<F::Output, ReceiveError> {
         let Engine { shared, settings, .. } = &*self.0;
         let _receiving = Receiving(&shared.receiving);
         if shared.receiving.fetch_add(1, Relaxed) >= settings.max_running {
-            shared.totals.count(&Answer::<()>::Overloaded);
+            shared.totals.count(namespace, &Answer::<()>::Overloaded);
             return Err(ReceiveError::Overloaded);
         }
         let received = poll_until(|| from_now(settings.work_limit), pin!(input)).await;

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::{Shared, metrics, time::call_store};
+use super::{Shared, time::call_store};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 500;
@@ -48,8 +48,10 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Shielded<F> {
 
 /// Deletes expired records for as long as the engine lives, and keeps its series registered.
 pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
-    while let Some(store) = shared.upgrade().map(|shared| shared.store.clone()) {
-        metrics::register();
+    while let Some(shared) = shared.upgrade() {
+        shared.totals.refresh();
+        let store = shared.store.clone();
+        drop(shared);
         let start = Instant::now();
         let more = matches!(call_store(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
         drop(store);

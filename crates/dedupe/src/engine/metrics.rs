@@ -5,9 +5,10 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{LazyLock, Mutex},
+    sync::{Mutex, PoisonError, RwLock},
 };
 
+use foldhash::HashMap;
 use metrics::{Counter, Key, Level, Metadata, gauge, with_recorder};
 use tower_steady_core::layer::{ShardedCounter, lock};
 use tracing::{Span, field};
@@ -18,40 +19,67 @@ pub(super) static PENDING_WRITES: Gauge = Gauge::new("steady_dedupe_pending_writ
 pub(super) static WAITING_FOR_CONNECTION: Gauge =
     Gauge::new("steady_dedupe_waiting_for_connection");
 
+/// Namespaces beyond this many share the label `other`.
+const MAX_NAMESPACES: usize = 1000;
+
+type Keys = [Key; ANSWERS.len()];
+
 /// How many intents got each answer.
 #[derive(Default)]
-pub(super) struct Totals([ShardedCounter; ANSWERS.len()]);
+pub(super) struct Totals {
+    all: [ShardedCounter; ANSWERS.len()],
+    /// The names of each namespace's series, so that counting allocates nothing.
+    keys: RwLock<HashMap<String, Keys>>,
+}
 
 impl Totals {
-    pub(super) fn count<T>(&self, answer: &Answer<T>) {
-        self.0[answer.index()].add();
-        counter(answer.index()).increment(1);
+    pub(super) fn count<T>(&self, namespace: &str, answer: &Answer<T>) {
+        self.all[answer.index()].add();
+        let known = self.keys.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(keys) = known.get(namespace) {
+            return counter(&keys[answer.index()]).increment(1);
+        }
+        drop(known);
+        let mut known = self.keys.write().unwrap_or_else(PoisonError::into_inner);
+        let layer = if known.len() < MAX_NAMESPACES { namespace } else { "other" };
+        let keys = known.entry(layer.into()).or_insert_with(|| keys(layer));
+        register(keys);
+        counter(&keys[answer.index()]).increment(1);
     }
 
     pub(super) fn by_name(&self) -> BTreeMap<&'static str, u64> {
-        ANSWERS.into_iter().zip(self.0.iter().map(ShardedCounter::sum)).collect()
+        ANSWERS.into_iter().zip(self.all.iter().map(ShardedCounter::sum)).collect()
     }
-}
 
-fn counter(answer: usize) -> Counter {
-    static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, None);
-    static KEYS: LazyLock<[Key; ANSWERS.len()]> = LazyLock::new(|| {
-        ANSWERS.map(|result| {
-            Key::from_parts("steady_dedupe_total", &[("dependency", "self"), ("result", result)])
-        })
-    });
-    with_recorder(|recorder| recorder.register_counter(&KEYS[answer], &METADATA))
-}
-
-/// Makes every counter exist, so that an alert sees its first rise. Also keeps a gauge from being
-/// dropped as idle while it stands above zero.
-pub(super) fn register() {
-    (0..ANSWERS.len()).for_each(|answer| counter(answer).increment(0));
-    for gauge in [&PENDING_WRITES, &WAITING_FOR_CONNECTION] {
-        if *lock(&gauge.value) > 0 {
-            gauge.change(0);
+    /// Brings back the counters, and the gauges above zero, if the exporter dropped them as idle.
+    pub(super) fn refresh(&self) {
+        self.keys.read().unwrap_or_else(PoisonError::into_inner).values().for_each(register);
+        for gauge in [&PENDING_WRITES, &WAITING_FOR_CONNECTION] {
+            if *lock(&gauge.value) > 0 {
+                gauge.change(0);
+            }
         }
     }
+}
+
+fn keys(layer: &str) -> Keys {
+    ANSWERS.map(|result| {
+        let labels = [("dependency", "self"), ("layer", layer), ("result", result)];
+        Key::from_parts(
+            "steady_dedupe_total",
+            &labels.map(|(name, value)| (name, value.to_owned())),
+        )
+    })
+}
+
+fn counter(key: &Key) -> Counter {
+    static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, None);
+    with_recorder(|recorder| recorder.register_counter(key, &METADATA))
+}
+
+/// Makes every counter exist, so that an alert sees its first rise.
+fn register(keys: &Keys) {
+    keys.iter().for_each(|key| counter(key).increment(0));
 }
 
 /// A count over all the engines of the process.

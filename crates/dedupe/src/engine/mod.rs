@@ -143,7 +143,11 @@ impl<C: Send + 'static> Dedupe<C> {
         if let Some(record) = self.0.shared.store.peek(&intent.id)
             && record.state != State::Running
         {
-            return self.0.observed(&span, rules::answer_from(&record, intent.fingerprint));
+            return self.0.observed(
+                &span,
+                &intent,
+                rules::answer_from(&record, intent.fingerprint),
+            );
         }
         let run = self.0.clone().run(intent, Lifetime::Detached, work);
         Shielded(Some(Box::pin(run.instrument(span)))).await
@@ -189,7 +193,6 @@ impl<C: Send + 'static> Engine<C> {
         work: impl FnOnce(Operation<C>) -> F,
     ) -> impl Future<Output = Answer<T>> {
         self.shared.sweeper.call_once(|| {
-            metrics::register();
             let shared = Arc::downgrade(&self.shared);
             tokio::spawn(background::sweep(shared, self.settings.store_timeout));
         });
@@ -197,7 +200,7 @@ impl<C: Send + 'static> Engine<C> {
         async move {
             let (leader, claim) = match self.claim(&mut intent, deadline).await {
                 Ok(claimed) => claimed,
-                Err(answer) => return self.observed(&Span::current(), answer),
+                Err(answer) => return self.observed(&Span::current(), &intent, answer),
             };
             let parent = match lifetime {
                 Lifetime::Attached => Context::current(),
@@ -206,7 +209,7 @@ impl<C: Send + 'static> Engine<C> {
                 }
                 Lifetime::Detached => {
                     Box::pin(self.release(&intent, leader, claim)).await;
-                    return self.observed(&Span::current(), Answer::Overloaded);
+                    return self.observed(&Span::current(), &intent, Answer::Overloaded);
                 }
             };
             let context = &self.context(parent, &intent.id);
@@ -220,7 +223,7 @@ impl<C: Send + 'static> Engine<C> {
                     Box::pin(run).await
                 }
             };
-            self.observed(&Span::current(), answer)
+            self.observed(&Span::current(), &intent, answer)
         }
     }
 
@@ -233,8 +236,8 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     /// Every answer passes through here, whether or not its caller is still waiting.
-    fn observed<T>(&self, span: &Span, answer: Answer<T>) -> Answer<T> {
-        self.shared.totals.count(&answer);
+    fn observed<T>(&self, span: &Span, intent: &Intent, answer: Answer<T>) -> Answer<T> {
+        self.shared.totals.count(intent.id.namespace(), &answer);
         span.record("dedupe.result", answer.as_str());
         answer
     }

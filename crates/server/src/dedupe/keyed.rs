@@ -85,7 +85,8 @@ where
             Ok(id) => id,
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
-        let body = match layer.0.dedupe.receive(Content::read(body, settings.max_request)).await {
+        let reading = Content::read(body, settings.max_request);
+        let body = match layer.0.dedupe.receive(&settings.namespace, reading).await {
             Ok(Ok(body)) => body,
             Ok(Err(_)) => {
                 let detail = "the request's body ended in an error";

@@ -110,7 +110,7 @@ impl Connection {
     }
 
     /// Whether it leads to a cluster that says it serves no key.
-    pub(super) async fn is_cluster_down(mut self) -> bool {
+    pub(super) async fn is_cluster_down(&mut self) -> bool {
         if matches!(self, Self::Single(_)) {
             return false;
         }
