@@ -16,6 +16,7 @@ use tower_steady_dedupe::{
     store::{Fence, Records, async_trait},
 };
 use tower_steady_server::InboundLayer;
+use tower_steady_store::SqliteStore;
 
 use crate::support::*;
 
@@ -179,7 +180,7 @@ async fn namespaces_on_one_engine_count_apart() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
-async fn concurrent_writes_share_commits() {
+async fn concurrent_writes_share_commits_on_postgres() {
     let database = Postgres::new().await;
     let dedupe = Dedupe::leased(database.store(10).await);
     let keys: Vec<_> = (0..200).map(|key| key.to_string()).collect();
@@ -187,4 +188,18 @@ async fn concurrent_writes_share_commits() {
     assert!(answers.iter().all(|answer| matches!(answer, Answer::Ran(_))));
     let commits = "SELECT count(DISTINCT xmin::text) FROM steady_records WHERE state = 1";
     assert!((1..20).contains(&database.number(commits).await));
+}
+
+#[tokio::test]
+async fn concurrent_writes_share_commits_on_sqlite() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = SqliteStore::open(folder.path().join("test.db")).await.unwrap();
+    let dedupe = Dedupe::leased(store.clone());
+    let keys: Vec<_> = (0..200).map(|key| key.to_string()).collect();
+    let answers = join_all(keys.iter().map(|key| succeed(&dedupe, key))).await;
+    assert!(answers.iter().all(|answer| matches!(answer, Answer::Ran(_))));
+    // Each commit adds at least one page to the log.
+    let checkpoint = sqlx::query_as("PRAGMA wal_checkpoint").fetch_one(store.pool());
+    let (_, pages, _): (i64, i64, i64) = checkpoint.await.unwrap();
+    assert!((1..200).contains(&pages), "{pages} pages for 400 writes");
 }
