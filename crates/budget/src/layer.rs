@@ -111,7 +111,7 @@ where
         let mut future = ResponseFuture { inner: None, refusal: None, unretried: None };
         match self.budget.get().admit_call() {
             Ok(permit) => {
-                let budget = Some((self.budget.handle(), Some(permit)));
+                let budget = || Some((self.budget.handle(), Some(permit)));
                 let offer = Offer::new(|settings| &mut settings.budget, budget);
                 future.inner = Some(self.inner.call(request));
                 future.unretried = offer.end().map(|(it, permit)| UnretriedCall::new(it, permit));

@@ -83,7 +83,7 @@ impl<S, C> DeadlineService<S, C> {
         let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
         scope.record_refused_call(&report);
         let timed_out = timing.deadline.timed_out();
-        let _offer = Offer::new(|settings| &mut settings.timing, Some(timing));
+        let _offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
         match self.inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Err(error)) => Error::new(error).with_report(report),
             _ => Error::new(timed_out).with_report(report),
@@ -128,7 +128,7 @@ where
             return future;
         }
         let entered = future.scope.enter();
-        let offer = Offer::new(|settings| &mut settings.timing, Some(timing));
+        let offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
         future.inner = Some(self.inner.call(request));
         future.retry_layer_took_it = offer.end().is_none();
         drop(entered);

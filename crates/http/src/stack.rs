@@ -16,12 +16,12 @@ use tower_steady_budget::Budget;
 use tower_steady_core::{
     BoxError, Error, Stop,
     layer::{
-        AttachedKey, CallScope, CallSettings, Deadline, PerThread, RetryBudget, ShardedArc, Timer,
-        Timestamp, Timing,
+        AttachedKey, CallScope, CallSettings, Deadline, PerThread, Pooled, RetryBudget, ShardedArc,
+        Timer, Timestamp, Timing,
     },
 };
 use tower_steady_deadline::{Expiry, ReadinessWait, Terms};
-use tower_steady_retry::{NewCall, ResponseFuture, RetryClient, RetryLayer};
+use tower_steady_retry::{ResponseFuture, RetryClient, RetryLayer};
 
 use crate::{
     body::{Body, Buffered, Timed},
@@ -129,14 +129,13 @@ impl Stack {
         let safety = saved.keep_body(&self.0.retry.adapter().rules);
         let expiry = (!terms.head_only).then(|| Expiry::new(&timing));
         let budget = Some((self.0.budget_handles.handle(), None));
-        let settings = CallSettings { timing: Some(timing), key, budget };
-        let call = NewCall { saved, safety, scope: terms.scope, settings };
-        SteadyFuture { driver: client.start(ready, call), expiry }
+        let settings = &mut CallSettings { timing: Some(timing), key, budget };
+        SteadyFuture { driver: client.start(ready, (saved, safety), settings, terms.scope), expiry }
     }
 }
 
 struct PreparedCall {
-    saved: SavedRequest,
+    saved: Pooled<SavedRequest>,
     terms: Terms,
     key: Option<AttachedKey>,
 }

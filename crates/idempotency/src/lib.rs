@@ -104,7 +104,7 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
     fn call(&mut self, mut request: Req) -> S::Future {
         let IdempotencyKeyLayer { stamp, window } = &self.layer;
         let key = stamp.stamp(&mut request);
-        let key = key.map(|key| stamp.attached(key, *window));
+        let key = || key.map(|key| stamp.attached(key, *window));
         // An unkeyed request hides any outer layer's key.
         let _offer = Offer::new(|settings| &mut settings.key, key);
         self.inner.call(request)

@@ -1,17 +1,23 @@
 //! One call's state, and those who hear of it: the budget, the enclosing work and the trace.
 
+use std::thread::LocalKey;
+
 use tower_steady_core::{
     Outcome, Report, Safety, Stop, TimedOut, Verdict,
     layer::{
-        Activity, AttemptEnd, BudgetHandle, CallScope, ChildCall, Permit, RetryBudget, Signal,
-        Timestamp, {AttachedKey, Timing},
+        Activity, AttemptEnd, BudgetHandle, CallScope, CallSettings, ChildCall, Permit, Pool,
+        Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
     },
 };
 
 use crate::{
-    decision::{CallState, FailedAttempt},
+    decision::{CallState, FailedAttempt, History},
     trace::OptionalSpan,
 };
+
+thread_local! {
+    static POOL: Pool<Call> = const { Pool::new(Vec::new()) };
+}
 
 /// The part of a call that does not depend on its request's type. The default one is closed.
 #[derive(Debug, Default)]
@@ -20,35 +26,74 @@ pub(crate) struct Call {
     /// The first attempt's, in which the effects of every attempt's own calls add up.
     pub(crate) scope: CallScope,
     pub(crate) span: OptionalSpan,
+    /// The first attempt, while it is in flight.
+    pub(crate) first: Option<InFlight>,
+    /// The first attempt's permit, if a budget layer has already taken it.
+    pub(crate) first_permit: Option<Permit>,
+    pub(crate) timer: Timer,
+    pub(crate) polled: bool,
     upload: Option<Activity>,
     /// `None` once the call is closed.
     budget: Option<BudgetHandle>,
     child: ChildCall,
 }
 
-impl Call {
+/// An attempt under way.
+#[derive(Debug)]
+pub(crate) struct InFlight {
+    pub(crate) permit: Permit,
+    pub(crate) sent_at: Timestamp,
+    /// When to stop waiting for it, if that is before the call's deadline.
+    pub(crate) limit: Option<Timestamp>,
+    pub(crate) span: OptionalSpan,
+    pub(crate) polled: bool,
+}
+
+impl Reusable for Call {
+    const POOL: &'static LocalKey<Pool<Self>> = &POOL;
+
     #[inline]
-    pub(crate) fn open(
-        safety: Safety,
-        scope: CallScope,
-        timing: Option<Timing>,
-        key: Option<AttachedKey>,
-        budget: BudgetHandle,
-    ) -> Self {
-        let (started, own, upload) = match timing {
-            Some(timing) => (timing.started, Some(timing.deadline), timing.upload),
-            None => (Timestamp::now(), None, None),
-        };
-        let deadline = match (own, scope.deadline()) {
-            (Some(own), Some(inherited)) if !own.is_idle() => Some(own.soonest(Some(inherited))),
-            (own, inherited) => inherited.or(own),
-        };
-        let (key, window) = key.map_or((None, None), |key| (Some(key.key), key.window));
-        let state = CallState { safety, key, window, started, deadline, ..CallState::default() };
-        let (child, scope) =
-            scope.with_deadline(deadline).begin_call(safety, state.is_repeatable());
-        let span = OptionalSpan::call(|| budget.name(), state.key.as_ref());
-        Self { state, scope, span, upload, budget: Some(budget), child }
+    fn clear(&mut self) {
+        (self.scope, self.child, self.upload, self.timer) = Default::default();
+        (self.state.key, self.state.history, self.polled) = (None, History::default(), false);
+    }
+}
+
+impl Call {
+    /// A call with what it takes from `settings`, and with the `fallback` budget if they have none.
+    #[inline]
+    pub(crate) fn new(
+        settings: &mut CallSettings,
+        fallback: &ShardedArc<dyn RetryBudget>,
+    ) -> Pooled<Self> {
+        let mut pooled = Pooled::<Self>::default();
+        let Self { state, upload, budget, first_permit, .. } = &mut *pooled;
+        match settings.timing.take() {
+            Some(timing) => {
+                (state.started, state.deadline) = (timing.started, Some(timing.deadline));
+                *upload = timing.upload;
+            }
+            None => (state.started, state.deadline) = (Timestamp::now(), None),
+        }
+        state.window = settings.key.as_ref().and_then(|attached| attached.window);
+        state.key = settings.key.take().map(|attached| attached.key);
+        let (handle, permit) = settings.budget.take().unwrap_or_else(|| (fallback.handle(), None));
+        (*budget, *first_permit) = (Some(handle), permit);
+        pooled
+    }
+
+    /// Joins the enclosing work, whose deadline binds it too, and starts the trace.
+    #[inline]
+    pub(crate) fn open(&mut self, safety: Safety, scope: CallScope) {
+        let state = &mut self.state;
+        state.safety = safety;
+        if let Some(inherited) = scope.deadline() {
+            let own = state.deadline.filter(|own| !own.is_idle());
+            state.deadline = Some(own.map_or(inherited, |own| own.soonest(Some(inherited))));
+        }
+        self.scope = scope.with_deadline(state.deadline);
+        self.child = self.scope.begin_call(safety, state.is_repeatable());
+        self.span = OptionalSpan::call(|| self.budget().name(), self.state.key.as_ref());
     }
 
     #[inline]

@@ -1,12 +1,16 @@
 use std::sync::{Arc, Mutex};
 
 use tower::Service;
-use tower_steady_core::BoxError;
+use tower_steady_core::{
+    BoxError, Safety,
+    layer::{CallScope, CallSettings, Pooled},
+};
 
 use crate::{
     adapter::{Judge, Replay},
+    call::Call,
     config::{Config, Target},
-    driver::{NewCall, ResponseFuture},
+    driver::ResponseFuture,
 };
 
 /// Starts calls whose settings are given as an argument, as a `Stack` does.
@@ -16,15 +20,14 @@ use crate::{
 /// ```
 /// use tower::{BoxError, service_fn};
 /// use tower_steady_core::{Safety, layer::{CallScope, CallSettings}};
-/// use tower_steady_retry::{NewCall, RetryLayer};
+/// use tower_steady_retry::RetryLayer;
 ///
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
 /// let mut double = service_fn(async |n: u32| Ok::<_, BoxError>(n * 2));
 /// let client = RetryLayer::default().client(double);
 ///
-/// let (scope, settings) = (CallScope::current(), CallSettings::default());
-/// let call = NewCall { saved: 4, safety: Safety::Read, scope, settings };
-/// assert_eq!(client.start(&mut double, call).await?, 8);
+/// let (settings, scope) = (&mut CallSettings::default(), CallScope::current());
+/// assert_eq!(client.start(&mut double, (4, Safety::Read), settings, scope).await?, 8);
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
@@ -35,14 +38,41 @@ impl<S, P> RetryClient<S, P> {
         Self(Arc::new(Target { config, spare: Mutex::new(spare) }))
     }
 
-    /// Starts a call. Its first attempt goes to `ready`, which is not called if the call has no
-    /// time left or the budget refuses it.
+    /// Starts a call for a `request` as [`Replay::save`] gives it, made in `scope`. Its first
+    /// attempt goes to `ready`, unless the call has no time left or the budget refuses it.
     #[inline]
-    pub fn start<Req>(&self, ready: &mut S, call: NewCall<P::Saved>) -> ResponseFuture<S, P, Req>
+    pub fn start<Req>(
+        &self,
+        ready: &mut S,
+        request: (P::Saved, Safety),
+        settings: &mut CallSettings,
+        scope: CallScope,
+    ) -> ResponseFuture<S, P, Req>
     where
         P: Replay<Req> + Judge<Req, S::Response>,
         S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
     {
-        ResponseFuture::start(self.0.clone(), ready, call)
+        self.send(ready, request, self.new_call(settings), scope)
+    }
+
+    #[inline]
+    pub(crate) fn new_call(&self, settings: &mut CallSettings) -> Pooled<Call> {
+        Call::new(settings, &self.0.config.fallback)
+    }
+
+    #[inline]
+    pub(crate) fn send<Req>(
+        &self,
+        ready: &mut S,
+        (saved, safety): (P::Saved, Safety),
+        mut call: Pooled<Call>,
+        scope: CallScope,
+    ) -> ResponseFuture<S, P, Req>
+    where
+        P: Replay<Req> + Judge<Req, S::Response>,
+        S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
+    {
+        call.open(safety, scope);
+        ResponseFuture::start(self.0.clone(), call, saved, ready)
     }
 }

@@ -12,33 +12,20 @@ use pin_project_lite::pin_project;
 use rand::RngExt;
 use tower::Service;
 use tower_steady_core::{
-    Advice, BoxError, Effect, Error, Safety, Stop, Verdict,
-    layer::{CallScope, CallSettings, PendingRetry, Permit, Signal, Timer, Timestamp, lock},
+    Advice, BoxError, Effect, Error, Stop, Verdict,
+    layer::{CallScope, PendingRetry, Permit, Pooled, Signal, Timer, Timestamp, lock},
 };
 
 use crate::{
     adapter::{Attempt, Judge, Replay},
-    attempt::{Clock, InFlight},
-    call::Call,
+    attempt::{Clock, Exchange},
+    call::{Call, InFlight},
     config::Target,
     next::Next,
     policy::RetryPolicy,
     stream::StreamCompletion,
     trace::OptionalSpan,
 };
-
-/// All that [`RetryClient::start`](crate::RetryClient::start) needs to know of a call.
-#[derive(Debug)]
-pub struct NewCall<Saved> {
-    /// The request, as its adapter keeps it.
-    pub saved: Saved,
-    /// What a repeat would do.
-    pub safety: Safety,
-    /// The context that it is made in.
-    pub scope: CallScope,
-    /// Its deadline, key and budget.
-    pub settings: CallSettings,
-}
 
 pin_project! {
     /// The future of a [`RetryService`](crate::RetryService). Dropping it cancels the call.
@@ -49,7 +36,7 @@ pin_project! {
         S: Service<<P as Replay<Req>>::Request>,
     {
         #[pin]
-        first_future: Option<S::Future>,
+        first_exchange: Option<Exchange<S::Future, P::Held>>,
         driver: Driver<S, P, Req>,
     }
 }
@@ -61,44 +48,41 @@ where
 {
     target: Arc<Target<S, P>>,
     saved: P::Saved,
-    call: Call,
-    first: Option<InFlight<P::Held>>,
+    call: Pooled<Call>,
     /// Boxed, since nearly every call succeeds at its first attempt.
     retries: BoxedRetries<S, S::Future, P::Held>,
-    timer: Timer,
-    polled: bool,
 }
 
 type BoxedRetries<S, F, H> = Option<Box<Retries<S, F, H>>>;
 
 /// All of a call that comes after its first attempt.
 struct Retries<S, F, H> {
-    in_flight: Vec<(InFlight<H>, Pin<Box<F>>, CallScope)>,
+    in_flight: Vec<LaterAttempt<F, H>>,
     next: Next<S>,
     /// What the caller gets if no further attempt ends.
     last: Option<Result<H, Error>>,
 }
 
+type LaterAttempt<F, H> = (InFlight, Pin<Box<Exchange<F, H>>>, CallScope);
+
 /// An attempt that is over, with its result and verdict.
-type Finished<H> = (InFlight<H>, Result<H, Error>, Verdict);
+type Finished<H> = (InFlight, Result<H, Error>, Verdict);
 
 impl<S, P, Req> ResponseFuture<S, P, Req>
 where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
+    /// Sends the first attempt of a call that is open.
     #[inline]
-    pub(crate) fn start(target: Arc<Target<S, P>>, ready: &mut S, new: NewCall<P::Saved>) -> Self {
-        let NewCall { saved, safety, scope, settings } = new;
-        let (budget, permit) =
-            settings.budget.unwrap_or_else(|| (target.config.fallback.handle(), None));
-        let call = Call::open(safety, scope, settings.timing, settings.key, budget);
-        let timer = Timer::default();
-        let driver =
-            Driver { target, saved, call, first: None, retries: None, timer, polled: false };
-        let mut this = Self { first_future: None, driver };
-        this.first_future = this.driver.send_first(ready, permit);
-        this
+    pub(crate) fn start(
+        target: Arc<Target<S, P>>,
+        call: Pooled<Call>,
+        saved: P::Saved,
+        ready: &mut S,
+    ) -> Self {
+        let mut driver = Driver { target, saved, call, retries: None };
+        Self { first_exchange: driver.send_first(ready), driver }
     }
 }
 
@@ -112,15 +96,15 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let (mut first_future, driver) = (this.first_future, this.driver);
+        let (mut first_exchange, driver) = (this.first_exchange, this.driver);
         assert!(driver.call.is_open(), "polled after completion");
         // The clock is read at the first poll and when the timer fires.
-        let is_first_poll = !mem::replace(&mut driver.polled, true);
+        let is_first_poll = !mem::replace(&mut driver.call.polled, true);
         let needs_time = is_first_poll && driver.call.state.deadline.is_some();
         let mut now = if needs_time { Timestamp::now() } else { Timestamp::default() };
         let output = loop {
             if let Some((attempt, result, verdict)) =
-                driver.poll_attempts(first_future.as_mut(), now, cx)
+                driver.poll_attempts(first_exchange.as_mut(), now, cx)
             {
                 if verdict.effect == Effect::Succeeded {
                     break driver.succeed(attempt, result);
@@ -137,11 +121,11 @@ where
                 }
             }
             let Some(wake_at) = driver.wake_at() else { return Poll::Pending };
-            ready!(driver.timer.poll_until(wake_at, cx));
+            ready!(driver.call.timer.poll_until(wake_at, cx));
             now = Timestamp::now().max(wake_at);
         };
-        first_future.set(None);
-        driver.timer = Timer::default();
+        first_exchange.set(None);
+        driver.call.timer = Timer::default();
         Poll::Ready(output)
     }
 }
@@ -153,12 +137,12 @@ where
 {
     /// Sends the first attempt, unless the deadline has passed or the budget refuses it.
     #[inline]
-    fn send_first(&mut self, ready: &mut S, permit: Option<Permit>) -> Option<S::Future> {
+    fn send_first(&mut self, ready: &mut S) -> Option<Exchange<S::Future, P::Held>> {
         let now = self.call.state.started;
         if self.adapter().is_resend(&self.saved) {
             self.call.state.record_doubt();
         }
-        let admitted = match (self.call.passed_deadline(now), permit) {
+        let admitted = match (self.call.passed_deadline(now), self.call.first_permit.take()) {
             (None, permit) => permit.map_or_else(|| self.call.budget().admit_call(), Ok),
             (Some(timed_out), permit) => {
                 permit.into_iter().for_each(|it| self.call.return_permit(it, Signal::Neutral, now));
@@ -168,7 +152,7 @@ where
         let permit = admitted.map_err(|refusal| self.refuse(refusal)).ok()?;
         let (attempt, future) =
             self.send(ready, permit, now, None).expect("a first is always built");
-        self.first = Some(attempt);
+        self.call.first = Some(attempt);
         if self.policy().hedge.is_some() {
             self.plan_hedge(now);
         }
@@ -191,8 +175,9 @@ where
         permit: Permit,
         now: Timestamp,
         scope: Option<&mut CallScope>,
-    ) -> Option<(InFlight<P::Held>, S::Future)> {
-        let (adapter, state) = (&self.target.config.adapter, &mut self.call.state);
+    ) -> Option<(InFlight, Exchange<S::Future, P::Held>)> {
+        let (adapter, call) = (&self.target.config.adapter, &mut *self.call);
+        let state = &mut call.state;
         let policy = adapter.policy(&self.saved).unwrap_or(&self.target.config.policy);
         let earlier = state.history.attempts;
         state.history.attempts += 1;
@@ -200,45 +185,46 @@ where
         let attempt = Attempt { earlier, sent_at: now, until: limit.or(state.fixed_deadline()) };
         let Some(request) = adapter.build(&mut self.saved, attempt) else {
             state.history.attempts = earlier;
-            self.call.return_permit(permit, Signal::Neutral, now);
+            call.return_permit(permit, Signal::Neutral, now);
             return None;
         };
         let mut span = OptionalSpan::default();
-        if self.call.span.is_on() {
-            span =
-                self.call.span.attempt(state.key.as_ref(), || adapter.span(&self.saved, earlier));
+        if call.span.is_on() {
+            span = call.span.attempt(state.key.as_ref(), || adapter.span(&self.saved, earlier));
         }
         let future = {
-            let _entered = (span.enter(), scope.unwrap_or(&mut self.call.scope).enter());
+            let _entered = (span.enter(), scope.unwrap_or(&mut call.scope).enter());
             service.call(request)
         };
-        Some((InFlight::new(permit, now, limit, span), future))
+        Some((InFlight { permit, sent_at: now, limit, span, polled: false }, Exchange::new(future)))
     }
 
     /// Polls the attempts in flight, and returns the first that is over.
     #[inline]
     fn poll_attempts(
         &mut self,
-        mut first_future: Pin<&mut Option<S::Future>>,
+        mut first_exchange: Pin<&mut Option<Exchange<S::Future, P::Held>>>,
         now: Timestamp,
         cx: &mut Context<'_>,
     ) -> Option<Finished<P::Held>> {
         let has_deadline = self.call.state.deadline.is_some();
         let clock = Clock { now, passed_deadline: self.call.passed_deadline(now), has_deadline };
         let request = (&self.target.config.adapter, &self.saved);
-        if let (Some(first), Some(future)) = (&mut self.first, first_future.as_mut().as_pin_mut()) {
-            let entered = self.call.scope.enter();
-            if let Poll::Ready((result, verdict)) = first.poll(future, request, clock, cx) {
+        let call = &mut *self.call;
+        if let (Some(first), Some(future)) = (&mut call.first, first_exchange.as_mut().as_pin_mut())
+        {
+            let entered = call.scope.enter();
+            if let Poll::Ready((result, verdict)) = future.poll(first, request, clock, cx) {
                 drop(entered);
-                first_future.set(None);
-                return Some((self.first.take()?, result, verdict));
+                first_exchange.set(None);
+                return Some((call.first.take()?, result, verdict));
             }
         }
         let in_flight = &mut self.retries.as_mut()?.in_flight;
         for (index, (attempt, future, scope)) in in_flight.iter_mut().enumerate() {
             let entered = scope.enter();
             if let Poll::Ready((result, verdict)) =
-                attempt.poll(future.as_mut(), request, clock, cx)
+                future.as_mut().poll(attempt, request, clock, cx)
             {
                 drop(entered);
                 return Some((in_flight.remove(index).0, result, verdict));
@@ -251,7 +237,7 @@ where
     #[inline]
     fn succeed(
         &mut self,
-        mut attempt: InFlight<P::Held>,
+        mut attempt: InFlight,
         result: Result<P::Held, Error>,
     ) -> Result<P::Response, Error> {
         self.close_span(&mut attempt, &result, Verdict::succeeded());
@@ -274,12 +260,7 @@ where
 
     /// Takes in an attempt's failure, and decides what follows.
     #[cold]
-    fn fail(
-        &mut self,
-        mut attempt: InFlight<P::Held>,
-        result: Result<P::Held, Error>,
-        verdict: Verdict,
-    ) {
+    fn fail(&mut self, mut attempt: InFlight, result: Result<P::Held, Error>, verdict: Verdict) {
         self.close_span(&mut attempt, &result, verdict);
         let (failed, signal) = self.call.record_failure(verdict, attempt.sent_at, result.is_ok());
         self.call.return_permit(attempt.permit, signal, attempt.sent_at);
@@ -391,7 +372,7 @@ where
             a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
         };
         let deadline = self.call.state.deadline.map(|deadline| deadline.at);
-        let soonest = sooner(deadline, self.first.as_ref().and_then(|first| first.limit));
+        let soonest = sooner(deadline, self.call.first.as_ref().and_then(|first| first.limit));
         let Some(retries) = &self.retries else { return soonest };
         let limits = retries.in_flight.iter().map(|(attempt, ..)| attempt.limit);
         limits.fold(sooner(soonest, retries.next.wake_at()), sooner)
@@ -415,7 +396,7 @@ where
     #[inline]
     fn close_span(
         &self,
-        attempt: &mut InFlight<P::Held>,
+        attempt: &mut InFlight,
         result: &Result<P::Held, Error>,
         verdict: Verdict,
     ) {
@@ -442,7 +423,8 @@ where
     }
 
     fn has_attempts(&self) -> bool {
-        self.first.is_some() || self.retries.as_ref().is_some_and(|it| !it.in_flight.is_empty())
+        self.call.first.is_some()
+            || self.retries.as_ref().is_some_and(|it| !it.in_flight.is_empty())
     }
 
     fn retries(&mut self) -> &mut Retries<S, S::Future, P::Held> {
@@ -465,7 +447,7 @@ where
             retries.next.replace(Next::Undecided, &self.call);
             retries.in_flight.drain(..).map(|(attempt, ..)| attempt)
         });
-        for attempt in self.first.take().into_iter().chain(later.into_iter().flatten()) {
+        for attempt in self.call.first.take().into_iter().chain(later.into_iter().flatten()) {
             self.call.state.record_doubt();
             self.call.return_permit(attempt.permit, Signal::Neutral, attempt.sent_at);
         }

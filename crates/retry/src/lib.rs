@@ -40,7 +40,7 @@ pub use adapter::{Attempt, Judge, Replay};
 pub use backoff::{Backoff, Jitter};
 pub use client::RetryClient;
 pub use cloned::Cloned;
-pub use driver::{NewCall, ResponseFuture};
+pub use driver::ResponseFuture;
 pub use hedge::Hedge;
 pub use policy::RetryPolicy;
 pub use service::{RetryLayer, RetryService};

@@ -15,7 +15,7 @@ use crate::{
     client::RetryClient,
     cloned::Cloned,
     config::Config,
-    driver::{NewCall, ResponseFuture},
+    driver::ResponseFuture,
     fallback::Fallback,
     policy::RetryPolicy,
 };
@@ -122,10 +122,12 @@ where
         let (layer, clients) = &*self.shared;
         let (mut saved, safety) = layer.adapter().save(request);
         let scope = CallScope::capture(layer.adapter().context(&saved));
-        let mut settings = CallSettings::take();
-        settings.key.take_if(|key| !layer.adapter().carries(&mut saved, key));
         let client = clients.get_or_init(|| layer.client(self.inner.clone()));
-        client.start(&mut self.inner, NewCall { saved, safety, scope, settings })
+        let call = CallSettings::with_offered(|settings| {
+            settings.key.take_if(|key| !layer.adapter().carries(&mut saved, key));
+            client.new_call(settings)
+        });
+        client.send(&mut self.inner, (saved, safety), call, scope)
     }
 }
 

@@ -1,6 +1,6 @@
 use tower_steady_core::{
     Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Permit, Signal, Timestamp},
+    layer::{Permit, Pooled, Signal, Timer, Timestamp},
 };
 
 use crate::call::Call;
@@ -9,7 +9,7 @@ use crate::call::Call;
 /// are no more attempts, but the verdict still makes the report and tells the budget.
 #[derive(Debug)]
 pub struct StreamCompletion {
-    call: Call,
+    call: Pooled<Call>,
     /// Until the budget has heard of the attempt.
     permit: Option<Permit>,
     sent_at: Timestamp,
@@ -18,8 +18,14 @@ pub struct StreamCompletion {
 }
 
 impl StreamCompletion {
-    pub(crate) fn new(mut call: Call, permit: Permit, sent_at: Timestamp, replayed: bool) -> Self {
+    pub(crate) fn new(
+        mut call: Pooled<Call>,
+        permit: Permit,
+        sent_at: Timestamp,
+        replayed: bool,
+    ) -> Self {
         call.set_retrying(false);
+        call.timer = Timer::default();
         let is_retry = permit.is_retry;
         let mut this = Self { call, permit: Some(permit), sent_at, replayed, report: None };
         // A stream must not keep a retry's place for as long as it lives.

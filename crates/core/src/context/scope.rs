@@ -88,9 +88,9 @@ impl CallScope {
         own.map(|node| node.effects()).unwrap_or_default()
     }
 
-    /// Tells the enclosing work that a call begins, and gives the scope of its first attempt.
+    /// Tells the enclosing work that a call begins, and becomes the scope of its first attempt.
     #[inline]
-    pub fn begin_call(self, safety: Safety, repeatable: bool) -> (ChildCall, Self) {
+    pub fn begin_call(&mut self, safety: Safety, repeatable: bool) -> ChildCall {
         let writes = safety != Safety::Read;
         let call = ChildCall { parent: self.node.clone(), writes, repeatable, retrying: false };
         if let Some(parent) = call.parent.as_ref().filter(|_| writes) {
@@ -99,7 +99,8 @@ impl CallScope {
                 effects.unrepeatable += usize::from(!repeatable);
             });
         }
-        (call, Self { node_is_parents: true, ..self })
+        self.node_is_parents = true;
+        call
     }
 
     /// Tells the enclosing work of a call that was refused before it began.

@@ -5,6 +5,7 @@
 
 mod allowance;
 mod budget;
+mod pool;
 mod settings;
 mod sync;
 mod time;
@@ -12,6 +13,7 @@ mod timer;
 
 pub use allowance::{Allowance, Balance};
 pub use budget::{Admission, AttemptEnd, BudgetHandle, PendingRetry, Permit, RetryBudget, Signal};
+pub use pool::{Pool, Pooled, Reusable};
 pub use settings::{AttachedKey, CallSettings, KeyField, Offer, Timing};
 pub use sync::{PerThread, ShardedArc, ShardedCounter, lock};
 pub use time::{Activity, Deadline, DeadlineKind, Timestamp, later};

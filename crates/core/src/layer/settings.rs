@@ -4,7 +4,6 @@ use std::{
     any::{Any, type_name},
     cell::RefCell,
     marker::PhantomData,
-    mem,
     sync::Arc,
     time::Duration,
 };
@@ -33,16 +32,17 @@ thread_local! {
 }
 
 impl CallSettings {
-    /// Takes what the layers outside have offered.
+    /// Shows `take` what the layers outside have offered, for it to take what it uses. It must
+    /// not call a service.
     #[inline]
-    pub fn take() -> Self {
-        OFFERED.try_with(RefCell::take).unwrap_or_default()
+    pub fn with_offered<R>(take: impl FnOnce(&mut Self) -> R) -> R {
+        OFFERED.with_borrow_mut(take)
     }
 
     /// The timing on offer, left in place.
     #[inline]
     pub fn offered_timing() -> Option<Timing> {
-        OFFERED.try_with(|offered| offered.borrow().timing.clone()).ok()?
+        Self::with_offered(|offered| offered.timing.clone())
     }
 }
 
@@ -54,34 +54,39 @@ impl CallSettings {
 #[must_use]
 pub struct Offer<T, F: Fn(&mut CallSettings) -> &mut Option<T>> {
     field: F,
-    outer: Option<T>,
+    /// What a layer of the same kind, further out, had put there.
+    outer: Option<Box<T>>,
     not_send: PhantomData<*const ()>,
 }
 
 impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Offer<T, F> {
-    /// Puts `value` in `field`, in place of any outer layer's.
+    /// Puts what `value` makes in `field`.
     #[inline]
-    pub fn new(field: F, value: Option<T>) -> Self {
-        Self { outer: replace(&field, value), field, not_send: PhantomData }
+    pub fn new(field: F, value: impl FnOnce() -> Option<T>) -> Self {
+        let outer = CallSettings::with_offered(|offered| {
+            let outer = field(offered).take_if(|_| true).map(Box::new);
+            *field(offered) = value();
+            outer
+        });
+        Self { field, outer, not_send: PhantomData }
     }
 
     /// Ends the offer, and returns the value if no retry layer took it.
     #[inline]
     pub fn end(self) -> Option<T> {
-        replace(&self.field, None)
+        let is_there = CallSettings::with_offered(|offered| (self.field)(offered).is_some());
+        is_there.then(|| CallSettings::with_offered(|offered| (self.field)(offered).take()))?
     }
 }
 
 impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Drop for Offer<T, F> {
     #[inline]
     fn drop(&mut self) {
-        replace(&self.field, self.outer.take());
+        CallSettings::with_offered(|offered| match self.outer.take() {
+            Some(outer) => *(self.field)(offered) = Some(*outer),
+            None => *(self.field)(offered) = None,
+        });
     }
-}
-
-#[inline]
-fn replace<T>(field: impl Fn(&mut CallSettings) -> &mut Option<T>, value: Option<T>) -> Option<T> {
-    OFFERED.try_with(|offered| mem::replace(field(&mut offered.borrow_mut()), value)).ok()?
 }
 
 /// When a call began and must end.

@@ -8,10 +8,10 @@
 //! paused clock, keep a dropped runtime alive, or wait on a runtime that nothing is driving.
 
 use std::{
-    cell::RefCell,
     pin::{Pin, pin},
     ptr,
     task::{Context, Poll, ready},
+    thread::LocalKey,
 };
 
 use tokio::{
@@ -20,19 +20,18 @@ use tokio::{
     time::{Sleep, sleep_until},
 };
 
-use super::time::Timestamp;
-
-/// The most spare timers that a thread keeps.
-const POOL_SIZE: usize = 1024;
+use super::{
+    pool::{Pool, Pooled, Reusable},
+    time::Timestamp,
+};
 
 thread_local! {
-    #[expect(clippy::vec_box, reason = "each box moves in and out whole")]
-    static POOL: RefCell<Vec<Box<Registration>>> = const { RefCell::new(Vec::new()) };
+    static POOL: Pool<Registration> = const { Pool::new(Vec::new()) };
 }
 
 /// A timer that costs nothing until it is first polled.
 #[derive(Debug, Default)]
-pub struct Timer(Option<Box<Registration>>);
+pub struct Timer(Option<Pooled<Registration>>);
 
 #[derive(Debug)]
 struct Registration {
@@ -55,7 +54,7 @@ impl Timer {
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
     pub fn poll_until(&mut self, at: impl Into<Timestamp>, cx: &mut Context<'_>) -> Poll<()> {
-        let (at, timer) = (at.into(), self.0.get_or_insert_with(Registration::take));
+        let (at, timer) = (at.into(), &mut **self.0.get_or_insert_default());
         let will_wake_in_time = timer.waker == address(cx)
             && timer.fires_at <= at
             && timer.sleep.as_ref().as_pin_ref().is_some_and(|sleep| !sleep.is_elapsed());
@@ -64,21 +63,6 @@ impl Timer {
 }
 
 impl Registration {
-    #[inline]
-    fn take() -> Box<Self> {
-        let spare = POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten();
-        spare.unwrap_or_else(|| {
-            let (sleep, fires_at) = (Box::pin(None), Timestamp::default());
-            Box::new(Self {
-                sleep,
-                fires_at,
-                waker: (0, 0),
-                runtime: None,
-                stays_registered: false,
-            })
-        })
-    }
-
     fn register(&mut self, at: Timestamp, cx: &mut Context<'_>) -> Poll<()> {
         // With no runtime at hand, a timer that is already registered carries on with its own.
         if let Ok(current) = Handle::try_current()
@@ -109,19 +93,21 @@ impl Registration {
     }
 }
 
-impl Drop for Timer {
+impl Default for Registration {
+    fn default() -> Self {
+        let (sleep, fires_at) = (Box::pin(None), Timestamp::default());
+        Self { sleep, fires_at, waker: (0, 0), runtime: None, stays_registered: false }
+    }
+}
+
+impl Reusable for Registration {
+    const POOL: &'static LocalKey<Pool<Self>> = &POOL;
+
     #[inline]
-    fn drop(&mut self) {
-        let Some(mut timer) = self.0.take() else { return };
-        if !(timer.stays_registered && task::try_id().is_some()) {
-            timer.sleep.set(None);
+    fn clear(&mut self) {
+        if !(self.stays_registered && task::try_id().is_some()) {
+            self.sleep.set(None);
         }
-        _ = POOL.try_with(|pool| {
-            let mut pool = pool.borrow_mut();
-            if pool.len() < POOL_SIZE {
-                pool.push(timer);
-            }
-        });
     }
 }
 

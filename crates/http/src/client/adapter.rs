@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use tower_steady_core::{
     BoxError, ConfigError, Error, IdempotencyKey, Report, Safety, Verdict,
-    layer::{AttachedKey, CallScope},
+    layer::{AttachedKey, CallScope, Pooled},
 };
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
 use tower_steady_idempotency::Stamp;
@@ -106,10 +106,10 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Request = Request<Body>;
-    type Saved = SavedRequest;
+    type Saved = Pooled<SavedRequest>;
 
     #[inline]
-    fn save(&self, mut request: Request<B>) -> (SavedRequest, Safety) {
+    fn save(&self, mut request: Request<B>) -> (Pooled<SavedRequest>, Safety) {
         let has_new_key = request.extensions_mut().remove::<NewKey>().is_some();
         let mut saved = SavedRequest::new(request, &self.rules);
         saved.info.key_may_be_used &= !has_new_key || saved.info.is_resend;
@@ -118,38 +118,38 @@ where
     }
 
     #[inline]
-    fn build(&self, saved: &mut SavedRequest, attempt: Attempt) -> Option<Request<Body>> {
+    fn build(&self, saved: &mut Self::Saved, attempt: Attempt) -> Option<Request<Body>> {
         saved.prepare_attempt(&self.rules, attempt)?;
         saved.next.take()
     }
 
-    fn can_rebuild(&self, saved: &SavedRequest) -> bool {
+    fn can_rebuild(&self, saved: &Self::Saved) -> bool {
         saved.body.is_replayable()
     }
 
     #[inline]
-    fn is_resend(&self, saved: &SavedRequest) -> bool {
+    fn is_resend(&self, saved: &Self::Saved) -> bool {
         saved.info.is_resend
     }
 
-    fn can_hedge(&self, saved: &SavedRequest) -> bool {
+    fn can_hedge(&self, saved: &Self::Saved) -> bool {
         saved.body.is_complete()
     }
 
-    fn carries(&self, saved: &mut SavedRequest, attached: &AttachedKey) -> bool {
+    fn carries(&self, saved: &mut Self::Saved, attached: &AttachedKey) -> bool {
         saved.has_key(&self.rules.key_header, &attached.key)
     }
 
-    fn context(&self, saved: &SavedRequest) -> Option<tower_steady_core::Context> {
+    fn context(&self, saved: &Self::Saved) -> Option<tower_steady_core::Context> {
         request::context_in(&saved.head.extensions)
     }
 
     #[inline]
-    fn policy(&self, saved: &SavedRequest) -> Option<&RetryPolicy> {
+    fn policy(&self, saved: &Self::Saved) -> Option<&RetryPolicy> {
         self.rules.routes[saved.info.route?].retry.as_ref()
     }
 
-    fn span(&self, saved: &SavedRequest, earlier: u32) -> Span {
+    fn span(&self, saved: &Self::Saved, earlier: u32) -> Span {
         trace::attempt(&saved.head, saved.rpc.is_some(), earlier)
     }
 }
@@ -163,7 +163,7 @@ where
     type Response = Self::Held;
 
     #[inline]
-    fn hold(&self, saved: &SavedRequest, response: Response<R>) -> (Self::Held, Option<Duration>) {
+    fn hold(&self, saved: &Self::Saved, response: Response<R>) -> (Self::Held, Option<Duration>) {
         response::hold(&self.rules, saved, response)
     }
 
@@ -172,7 +172,7 @@ where
     }
 
     #[inline]
-    fn classify(&self, saved: &SavedRequest, result: Result<&Self::Held, &Error>) -> Verdict {
+    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict {
         response::classify(&self.rules, saved, result)
     }
 
@@ -186,11 +186,11 @@ where
     }
 
     #[inline]
-    fn is_open(&self, saved: &SavedRequest, _: &Self::Held) -> bool {
+    fn is_open(&self, saved: &Self::Saved, _: &Self::Held) -> bool {
         saved.rpc.is_some()
     }
 
-    fn follow(&self, saved: &SavedRequest, held: Self::Held, rest: StreamCompletion) -> Self::Held {
+    fn follow(&self, saved: &Self::Saved, held: Self::Held, rest: StreamCompletion) -> Self::Held {
         response::follow(&self.rules, saved, held, rest)
     }
 

@@ -11,7 +11,7 @@ use super::{
     grpc::{self, Rpc},
     hint::{add_inner_report, add_server_advice},
     rules::{Reply, Rules},
-    saved::SavedParts,
+    saved::SavedRequest,
     status::{self, Key},
     trailers::TrailerWatcher,
     transport,
@@ -27,7 +27,7 @@ const READ_TIME: Duration = Duration::from_secs(1);
 #[inline]
 pub(super) fn hold<R>(
     rules: &Rules,
-    saved: &SavedParts,
+    saved: &SavedRequest,
     mut response: Response<R>,
 ) -> (Response<Buffered<R>>, Option<Duration>) {
     if let Some(rpc) = &saved.rpc {
@@ -56,7 +56,7 @@ pub(super) fn is_replay(head: &HeaderMap) -> bool {
 /// Hands over a gRPC response, whose status may be still to come.
 pub(super) fn follow<R>(
     rules: &Arc<Rules>,
-    saved: &SavedParts,
+    saved: &SavedRequest,
     mut held: Response<Buffered<R>>,
     mut completion: StreamCompletion,
 ) -> Response<Buffered<R>> {
@@ -101,7 +101,7 @@ pub(super) fn attach_report<R>(
 #[inline]
 pub(super) fn classify<R>(
     rules: &Rules,
-    saved: &SavedParts,
+    saved: &SavedRequest,
     result: Result<&Response<Buffered<R>>, &Error>,
 ) -> Verdict {
     let is_plain = |held: &Response<Buffered<R>>| {
@@ -118,7 +118,7 @@ pub(super) fn classify<R>(
 
 fn classify_fully<R>(
     rules: &Rules,
-    saved: &SavedParts,
+    saved: &SavedRequest,
     result: Result<&Response<Buffered<R>>, &Error>,
 ) -> Verdict {
     let held = match (&saved.rpc, result) {
@@ -172,7 +172,7 @@ fn reply_in<R>(held: &Response<Buffered<R>>) -> Reply<'_> {
 
 /// How much of this call's response to collect.
 #[inline]
-fn collection_limit(rules: &Rules, saved: &SavedParts) -> Option<usize> {
+fn collection_limit(rules: &Rules, saved: &SavedRequest) -> Option<usize> {
     let limit = saved.info.route.and_then(|route| rules.routes[route].collect_up_to);
     let limit = limit.or(rules.collect_up_to)?;
     // The rest of an open request may be waiting on this response.

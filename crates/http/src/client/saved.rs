@@ -1,17 +1,16 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{
-    cell::RefCell,
-    fmt,
-    ops::{Deref, DerefMut},
-};
+use std::{fmt, thread::LocalKey};
 
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, Request,
     header::{IF_MATCH, IF_NONE_MATCH},
 };
-use tower_steady_core::{BoxError, IdempotencyKey, Safety};
+use tower_steady_core::{
+    BoxError, IdempotencyKey, Safety,
+    layer::{Pool, Pooled, Reusable},
+};
 use tower_steady_deadline::Terms;
 use tower_steady_retry::Attempt;
 
@@ -27,20 +26,13 @@ use crate::{
     headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT},
 };
 
-/// The most spare boxes that a thread keeps.
-const POOL_SIZE: usize = 1024;
-
 thread_local! {
-    #[expect(clippy::vec_box, reason = "each box moves in and out whole")]
-    static POOL: RefCell<Vec<Box<SavedParts>>> = const { RefCell::new(Vec::new()) };
+    static POOL: Pool<SavedRequest> = const { Pool::new(Vec::new()) };
 }
 
 /// A request, kept for later attempts. Its box and buffers are reused by the thread's next call.
-pub struct SavedRequest(Option<Box<SavedParts>>);
-
-/// What is kept of a request.
 #[derive(Default)]
-pub struct SavedParts {
+pub struct SavedRequest {
     /// The request for the next attempt. At first it is the caller's own.
     pub(super) next: Option<Request<Body>>,
     pub(super) head: SavedHead,
@@ -53,21 +45,18 @@ pub struct SavedParts {
 impl SavedRequest {
     /// Reads and copies the request's head.
     #[inline]
-    pub(crate) fn new<B>(request: Request<B>, rules: &Rules) -> Self
+    pub(crate) fn new<B>(request: Request<B>, rules: &Rules) -> Pooled<SavedRequest>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let spare = POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten();
-        let mut parts = spare.unwrap_or_default();
-        let SavedParts { next, head, info, .. } = &mut *parts;
+        let mut parts = Pooled::<Self>::default();
+        let SavedRequest { next, head, info, .. } = &mut *parts;
         let request = next.insert(request.map(Body::new));
         head.start(request);
         *info = RequestInfo::read(request, rules, |name, value| head.push(name, value));
-        Self(Some(parts))
+        parts
     }
-}
 
-impl SavedParts {
     /// Does for a `Stack` what the deadline and key layers do to a request.
     pub(crate) fn set_terms_and_key(
         &mut self,
@@ -144,46 +133,19 @@ impl SavedParts {
     }
 }
 
-impl Deref for SavedRequest {
-    type Target = SavedParts;
+impl Reusable for SavedRequest {
+    const POOL: &'static LocalKey<Pool<Self>> = &POOL;
 
     #[inline]
-    fn deref(&self) -> &SavedParts {
-        self.0.as_deref().expect("present until dropped")
-    }
-}
-
-impl DerefMut for SavedRequest {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut SavedParts {
-        self.0.as_deref_mut().expect("present until dropped")
-    }
-}
-
-impl Drop for SavedRequest {
-    #[inline]
-    fn drop(&mut self) {
-        let Some(mut parts) = self.0.take() else { return };
-        (parts.next, parts.body) = Default::default();
-        parts.head.clear();
-        _ = POOL.try_with(|pool| {
-            let mut pool = pool.borrow_mut();
-            if pool.len() < POOL_SIZE {
-                pool.push(parts);
-            }
-        });
+    fn clear(&mut self) {
+        (self.next, self.body) = Default::default();
+        self.head.clear();
     }
 }
 
 impl fmt::Debug for SavedRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SavedRequest").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for SavedParts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SavedParts").finish_non_exhaustive()
     }
 }
 

@@ -12,7 +12,7 @@ use tower_steady_core::{
     },
 };
 use tower_steady_deadline::Terms;
-use tower_steady_retry::{Cloned, NewCall, RetryLayer};
+use tower_steady_retry::{Cloned, RetryLayer};
 
 use super::Policy;
 
@@ -132,13 +132,16 @@ impl Retrier {
             async { attempt.await.map(|done| *lock(&value) = Some(done)).map_err(Error::new) }
         });
         let (now, terms) = (Timestamp::now(), Terms::new(self.deadline, CallScope::current()));
-        let settings = CallSettings {
+        let mut settings = CallSettings {
             timing: Some(terms.timing(now, terms.deadline(now))),
             key: Some(AttachedKey::new::<IdempotencyKey>(key.clone(), self.dedupe_window, None)),
             budget: Some((self.budget_handles.handle(), None)),
         };
-        let call = NewCall { saved: key, safety: self.safety, scope: terms.scope, settings };
-        let report = self.retry.client(attempt).start(&mut attempt, call).await?.report;
+        let client = self.retry.client(attempt);
+        let report = client
+            .start(&mut attempt, (key, self.safety), &mut settings, terms.scope)
+            .await?
+            .report;
         let response = lock(&value).take().expect("an attempt succeeded");
         Ok(Reported { response, report })
     }
