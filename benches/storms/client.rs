@@ -9,6 +9,7 @@ use std::{
 
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt, service_fn, util::BoxCloneService};
+use tower_steady::Endpoints;
 use tower_steady_budget::{Budget, BudgetLayer};
 use tower_steady_core::{
     Error, Safety, Verdict,
@@ -19,10 +20,15 @@ use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
 
 use super::{Rule, Scenario, rules::Peer, run::World, server::Answer};
 
+#[derive(Clone, Copy, Debug)]
+struct Request {
+    counted: bool,
+    endpoint: u16,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Client {
-    /// A request says only whether it is counted.
-    service: BoxCloneService<bool, Answer, Error>,
+    service: BoxCloneService<Request, Answer, Error>,
 }
 
 impl Client {
@@ -34,8 +40,8 @@ impl Client {
     ) -> Self {
         let (world, attempts) = (world.clone(), Arc::new(()));
         let under_way = Arc::downgrade(&attempts);
-        let transport = service_fn(move |counted| {
-            let (reply, under_way) = (lock(&world).attempt(counted), under_way.upgrade());
+        let transport = service_fn(move |Request { counted, endpoint }| {
+            let (reply, under_way) = (lock(&world).attempt(counted, endpoint), under_way.upgrade());
             async move {
                 if reply.answer == Answer::Hang {
                     pending::<()>().await;
@@ -49,15 +55,22 @@ impl Client {
             }
         });
         let policy = RetryPolicy {
-            attempt_timeout: Some(Duration::from_secs(1)),
+            attempt_timeout: scenario.attempt_timeout,
             hedge: scenario.hedged.then(|| Hedge::at_percentile(95.0)),
             ..RetryPolicy::default()
         };
-        let adapter = Cloned::new().safety(|_| Safety::Read).classifier(classify);
-        let retry = RetryLayer::with_policy(adapter, policy)
-            .expect("the policy is valid")
-            .seeded(seed)
-            .layer(transport);
+        let adapter = Cloned::new().safety(|_| Safety::Read).classifier(classify).address(
+            |request: &mut Request, endpoint| {
+                request.endpoint = endpoint.uri().port_u16().expect("each has a port") - 1;
+            },
+        );
+        let retry =
+            RetryLayer::with_policy(adapter, policy).expect("the policy is valid").seeded(seed);
+        let replicas =
+            Endpoints::new((1..=scenario.endpoints).map(|port| format!("replica:{port}")));
+        let replicas = replicas.expect("they are valid").seeded(seed);
+        let retry =
+            if scenario.endpoints > 1 { retry.endpoints(replicas) } else { retry }.layer(transport);
         let deadline = DeadlineLayer::new(Duration::from_secs(5));
         let budget: Arc<dyn RetryBudget> = match rule {
             Rule::Steady => Budget::default().into(),
@@ -68,7 +81,7 @@ impl Client {
 
     /// Makes one call, and says whether it succeeded.
     pub(super) async fn call(self, counted: bool) -> bool {
-        matches!(self.service.oneshot(counted).await, Ok(Answer::Ok))
+        matches!(self.service.oneshot(Request { counted, endpoint: 0 }).await, Ok(Answer::Ok))
     }
 }
 

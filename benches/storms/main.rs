@@ -1,34 +1,47 @@
-//! Retry rules side by side, in every scenario: `cargo bench --bench storms [-- WORD]`.
+//! Retry rules side by side, in every scenario: `cargo bench --bench storms [-- WORD --alone]`.
 //!
-//! With a word, it runs only the scenarios whose names contain it. The plots go to `docs/`.
+//! With a word, it runs only the scenarios whose names contain it, and with `--alone` only this
+//! project's rule. The plots go to `docs/`.
 
 mod plot;
 
 use std::{env, error::Error, path::Path, thread};
 
-use tower_steady_benches::storms::{Rule, Scenario, Tally, core_scenarios, further_scenarios, run};
+use tower_steady_benches::storms::{
+    Rule, Scenario, Tally, capacity_scenarios, core_scenarios, further_scenarios, run,
+};
 
 const SEEDS: u64 = 5;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let word = env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    let alone = env::args().any(|arg| arg == "--alone");
+    let rules = if alone { &[Rule::Steady][..] } else { &Rule::ALL };
     // The further scenarios' limits only guard against getting worse, so they are counted apart.
     let (mut targets, mut guards) = (Vec::new(), Vec::new());
     println!("Cells are % of calls failed / attempts per call, over {SEEDS} seeds.");
     let tables = [
-        (core_scenarios(), "Must reach", &mut targets),
-        (further_scenarios(), "Guard", &mut guards),
+        (core_scenarios(), "Must reach"),
+        (capacity_scenarios(), "Must reach"),
+        (further_scenarios(), "Guard"),
     ];
-    for (scenarios, heading, results) in tables {
-        println!("\n| Scenario | {} | {heading} |", Rule::ALL.map(Rule::name).join(" | "));
-        println!("{}|", "|---".repeat(Rule::ALL.len() + 2));
+    for (scenarios, heading) in tables {
+        let results = if heading == "Guard" { &mut guards } else { &mut targets };
+        let names: Vec<_> = rules.iter().map(|rule| rule.name()).collect();
+        println!("\n| Scenario | {} | Capacity forces | {heading} |", names.join(" | "));
+        println!("{}|", "|---".repeat(rules.len() + 3));
         for scenario in scenarios.iter().filter(|scenario| scenario.name.contains(&word)) {
             let tallies = thread::scope(|scope| {
-                let runs = Rule::ALL.map(|rule| scope.spawn(move || run(scenario, rule, SEEDS)));
-                runs.map(|run| run.join().expect("the run has already reported its panic"))
+                let start = |&rule| scope.spawn(move || run(scenario, rule, SEEDS));
+                let runs: Vec<_> = rules.iter().map(start).collect();
+                let tallies =
+                    runs.into_iter().map(|run| run.join().expect("it has reported its panic"));
+                tallies.collect::<Vec<_>>()
             });
             print_row(scenario, &tallies, results);
-            draw(scenario, &tallies)?;
+            if rules == Rule::ALL {
+                draw(scenario, &tallies)?;
+            }
         }
     }
     if "Hedging".contains(&word) {
@@ -41,9 +54,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn print_row(scenario: &Scenario, tallies: &[Tally; 6], targets: &mut Vec<bool>) {
-    let [.., ours] = tallies;
-    let cells = tallies.each_ref().map(|tally| {
+fn print_row(scenario: &Scenario, tallies: &[Tally], targets: &mut Vec<bool>) {
+    let Some(ours) = tallies.last() else { return };
+    let cells = tallies.iter().map(|tally| {
         let failed = tally.percent_failed();
         let decimals =
             [10.0, 1.0, 0.1].iter().filter(|&&step| failed > 0.0 && failed < step).count();
@@ -55,9 +68,10 @@ fn print_row(scenario: &Scenario, tallies: &[Tally; 6], targets: &mut Vec<bool>)
         format!("{bound} ({:.3}){verdict}", bound.figure(ours))
     });
     println!(
-        "| {} | {} | {} |",
+        "| {} | {} | {} | {} |",
         scenario.name,
-        cells.join(" | "),
+        cells.collect::<Vec<_>>().join(" | "),
+        scenario.forced.map(|percent| percent.to_string()).unwrap_or_default(),
         bounds.collect::<Vec<_>>().join(", ")
     );
 }
@@ -81,9 +95,9 @@ fn draw(scenario: &Scenario, tallies: &[Tally]) -> Result<(), Box<dyn Error>> {
     if scenario.name == Scenario::restarts().name {
         let title = "The dependency restarts from 5 s to 6.5 s";
         plot::draw(&docs.join("budgets-restart.svg"), title, 4.0..10.0, 1, tallies)?;
-    } else if scenario.name == Scenario::slowdown().name {
-        let title = "A queue at 85% load runs at a third of its speed for the first 10 s";
-        plot::draw(&docs.join("budgets-slowdown.svg"), title, 0.0..120.0, 10, tallies)?;
+    } else if scenario.name == Scenario::sustained_overload().name {
+        let title = "A queue is offered twice what it can serve";
+        plot::draw(&docs.join("budgets-overload.svg"), title, 0.0..120.0, 10, tallies)?;
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ mod server;
 
 pub use rules::Rule;
 pub use run::{Step, Tally, run};
-pub use scenarios::{Bound, Scenario, core_scenarios, further_scenarios};
+pub use scenarios::{Bound, Scenario, capacity_scenarios, core_scenarios, further_scenarios};
 
 #[cfg(test)]
 mod tests {
@@ -16,7 +16,8 @@ mod tests {
 
     /// Scenarios with these words have a cost at their onset that their bounds spread over the
     /// whole run. A third of the time is enough for the rest.
-    const RUN_WHOLE: [&str; 4] = ["outage", "slowdown", "500 clients", "limit resets"];
+    const RUN_WHOLE: [&str; 6] =
+        ["queue", "pause †", "outage", "slowdown", "500 clients", "limit resets"];
 
     fn check(scenarios: Vec<Scenario>) {
         for scenario in scenarios {
@@ -37,6 +38,11 @@ mod tests {
     #[test]
     fn the_default_budget_meets_the_core_bounds() {
         check(core_scenarios());
+    }
+
+    #[test]
+    fn the_defaults_meet_the_bounds_for_queues_and_replicas() {
+        check(capacity_scenarios());
     }
 
     #[test]

@@ -90,7 +90,7 @@ impl Peer {
     fn withdraw(&self) -> Option<u64> {
         let mut state = lock(&self.state);
         let cost = match (self.rule, state.latest) {
-            (Rule::Aws, Signal::Throttled) => 5.0,
+            (Rule::Aws, Signal::Throttled | Signal::TimedOut) => 5.0,
             (Rule::Aws, _) => 14.0,
             _ => 0.0,
         };
@@ -120,6 +120,10 @@ impl RetryBudget for Peer {
             Some(_) if Timestamp::now() < retry.not_before => Admission::Wait(retry.not_before),
             Some(cost) => Admission::Granted(Permit::retry(cost as u32)),
         }
+    }
+
+    fn attempt_overdue(&self, _: Timestamp) {
+        self.record(Signal::TimedOut, 0.0);
     }
 
     fn abandon_retry(&self, _: &mut PendingRetry) {

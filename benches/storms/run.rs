@@ -96,8 +96,8 @@ pub(super) struct World {
 
 impl World {
     /// Takes one attempt of a call, which is `counted` if it began after the warm-up.
-    pub(super) fn attempt(&mut self, counted: bool) -> Reply {
-        self.server.now = self.now();
+    pub(super) fn attempt(&mut self, counted: bool, endpoint: u16) -> Reply {
+        (self.server.now, self.server.endpoint) = (self.now(), endpoint);
         self.tally.attempts += u64::from(counted);
         self.tally.mark(self.server.now, |step| &mut step.load);
         if self.server.now >= 0.0 {

@@ -1,6 +1,6 @@
 //! What goes wrong, and what the default budget must make of it.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use rand::RngExt;
 
@@ -28,6 +28,10 @@ pub struct Scenario {
     pub(super) burst: u32,
     pub(super) clients: usize,
     pub(super) hedged: bool,
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) endpoints: u16,
+    /// The percent of calls that would fail under the best rule there could be, where that is known.
+    pub forced: Option<f64>,
     pub(super) server: fn(&mut Server) -> Reply,
 }
 
@@ -76,12 +80,43 @@ impl fmt::Display for Bound {
 impl Scenario {
     fn new(name: &'static str, bounds: &'static [Bound], server: fn(&mut Server) -> Reply) -> Self {
         let (seconds, rate) = (60.0, 1_000.0);
-        Self { name, bounds, seconds, rate, burst: 1, clients: 1, hedged: false, server }
+        let (attempt_timeout, endpoints, forced) = (Some(Duration::from_secs(1)), 1, None);
+        Self {
+            name,
+            bounds,
+            seconds,
+            rate,
+            burst: 1,
+            clients: 1,
+            hedged: false,
+            attempt_timeout,
+            endpoints,
+            forced,
+            server,
+        }
     }
 
     /// Changes the traffic to `rate` arrivals a second, of `burst` calls each, for `seconds`.
     fn traffic(self, rate: f64, burst: u32, seconds: f64) -> Self {
         Self { rate, burst, seconds, ..self }
+    }
+
+    fn without_attempt_timeout(self) -> Self {
+        Self { attempt_timeout: None, ..self }
+    }
+
+    fn forcing(self, percent: f64) -> Self {
+        Self { forced: Some(percent), ..self }
+    }
+
+    fn three_endpoints(self) -> Self {
+        Self { endpoints: 3, ..self.forcing(0.0) }
+    }
+
+    /// A queue that is offered twice what it can serve.
+    pub fn sustained_overload() -> Self {
+        let queue = Self::new("Queue, 2× overloaded †", &[Failed(56.0)], |s| s.queue_at(500.0));
+        queue.traffic(1_000.0, 1, 120.0).without_attempt_timeout().forcing(48.0)
     }
 
     fn fleet(self) -> Self {
@@ -100,7 +135,9 @@ impl Scenario {
 
     /// A queue that runs at a third of its speed for ten seconds.
     pub fn slowdown() -> Self {
-        Self::new("Slowdown", &[Failed(33.0)], |s| s.queue(10.0)).traffic(1_000.0, 1, 120.0)
+        Self::new("Slowdown", &[Failed(9.5)], |s| s.queue(10.0))
+            .traffic(1_000.0, 1, 120.0)
+            .forcing(1.0)
     }
 
     /// Every attempt gets a 503.
@@ -160,11 +197,79 @@ pub fn core_scenarios() -> Vec<Scenario> {
         new("1.3× overload, server sheds", &[Load(1.01)], |s| {
             Reply::unless(s.is_over(1_000.0 / 1.3), Shed)
         }),
-        Scenario::slowdown(),
         new("200 at once, refused for 1 s", &[Failed(0.0)], |s| {
             Reply::unless(s.now < 1.0, Refused)
         })
         .traffic(0.0, 200, 1.0),
+    ]
+}
+
+/// Queues and replicas. Those marked † have no attempt timeout.
+pub fn capacity_scenarios() -> Vec<Scenario> {
+    let new = Scenario::new;
+    let one_in_three = |name, server| new(name, &[Failed(0.01)], server).three_endpoints();
+    vec![
+        new("1.5 s pauses", &[Failed(0.1)], |s| {
+            Reply::OK.slow(0.01 + (1.5 - s.since_restart()).max(0.0))
+        })
+        .forcing(0.0),
+        new("1.5 s hangs", &[Failed(0.5), Load(1.10)], |s| {
+            Reply::unless(s.since_restart() < 1.5, Hang)
+        })
+        .forcing(0.0),
+        Scenario::slowdown(),
+        new("Queue, 1.2× overloaded †", &[Failed(30.0)], |s| s.queue_at(1_000.0 / 1.2))
+            .traffic(1_000.0, 1, 120.0)
+            .without_attempt_timeout()
+            .forcing(13.0),
+        Scenario::sustained_overload(),
+        new("An 8 s pause †", &[Failed(5.5)], |s| Reply::OK.slow(0.01 + (8.0 - s.now).max(0.0)))
+            .traffic(1_000.0, 1, 120.0)
+            .without_attempt_timeout()
+            .forcing(2.5),
+        new("Replies turn to 4 s †", &[Failed(0.0)], |_| Reply::OK.slow(4.0))
+            .without_attempt_timeout()
+            .forcing(0.0),
+        new("Replies turn to 1.5 s", &[Failed(0.0), Load(1.01)], |_| Reply::OK.slow(1.5))
+            .forcing(0.0),
+        new("30% never answered †", &[Failed(30.5)], |s| Reply::unless(s.chance(0.3), Hang))
+            .without_attempt_timeout()
+            .forcing(30.0),
+        new("A fifth never answered", &[Failed(5.0), Load(1.21)], |s| {
+            Reply::unless(s.chance(0.2), Hang)
+        }),
+        new("Half of connections refused", &[Failed(13.0)], |s| {
+            Reply::unless(s.chance(0.5), Refused)
+        }),
+        one_in_three("One endpoint of three refuses", |s| Reply::unless(s.endpoint == 0, Refused)),
+        one_in_three("One endpoint of three answers 503", |s| {
+            Reply::unless(s.endpoint == 0, Unavailable)
+        }),
+        one_in_three("One endpoint of three hangs", |s| Reply::unless(s.endpoint == 0, Hang)),
+        new("Rolling restart of three endpoints", &[Failed(0.0)], |s| {
+            Reply::unless((s.now / 5.0) as u16 % 3 == s.endpoint && s.now % 5.0 < 4.0, Refused)
+        })
+        .three_endpoints(),
+        Scenario {
+            name: "Queue, 2× overloaded, 50 clients †",
+            clients: 50,
+            bounds: &[Failed(60.0)],
+            ..Scenario::sustained_overload()
+        },
+        Scenario {
+            name: "Queue, 2× overloaded, 500 clients †",
+            bounds: &[Failed(70.0)],
+            ..Scenario::sustained_overload().fleet()
+        },
+        Scenario {
+            name: "Queue, 2× overloaded, attempt timeout",
+            attempt_timeout: Some(Duration::from_secs(1)),
+            ..Scenario::sustained_overload()
+        },
+        new("Queue, 2× overloaded, 20 calls/s †", &[Failed(56.0)], |s| s.queue_at(10.0))
+            .traffic(20.0, 1, 600.0)
+            .without_attempt_timeout()
+            .forcing(50.0),
     ]
 }
 
@@ -187,7 +292,6 @@ pub fn further_scenarios() -> Vec<Scenario> {
             let since = s.since_restart();
             Reply::unless(since < 1.0 || (since < 3.0 && s.is_over(since * 500.0)), Unavailable)
         }),
-        new("1.5 s hangs", &[Load(1.01)], |s| Reply::unless(s.since_restart() < 1.5, Hang)),
         new("Flapping, down 0.3 s in 2", &[Failed(0.3)], |s| {
             Reply::unless(s.now % 2.0 < 0.3, Unavailable)
         }),
@@ -200,7 +304,6 @@ pub fn further_scenarios() -> Vec<Scenario> {
         new("A third of servers refuse", &[Failed(4.5)], |s| {
             Reply::unless(s.chance(1.0 / 3.0), Refused)
         }),
-        new("Half of servers refuse", &[Load(1.22)], |s| Reply::unless(s.chance(0.5), Refused)),
         new("5% timeouts", &[Failed(0.3)], |s| Reply::unless(s.chance(0.05), Hang)),
         new("15% throttled, with Retry-After", &[Failed(0.5)], |s| {
             Reply::unless(s.chance(0.15), ComeBack)
@@ -224,7 +327,8 @@ pub fn further_scenarios() -> Vec<Scenario> {
         new("Slowdown of 2 s", &[Failed(4.0)], |s| s.queue(2.0)),
         Scenario {
             name: "Slowdown, 500 clients",
-            bounds: &[Failed(45.0)],
+            bounds: &[Failed(41.8)],
+            forced: None,
             ..Scenario::slowdown().fleet()
         },
     ]

@@ -47,13 +47,15 @@ impl Reply {
 pub(super) struct Server {
     pub(super) now: f64,
     pub(super) rng: SmallRng,
+    /// Which of the scenario's endpoints the attempt went to.
+    pub(super) endpoint: u16,
     /// When the work already accepted will be done.
     busy_until: f64,
 }
 
 impl Server {
     pub(super) fn new(rng: SmallRng) -> Self {
-        Self { now: 0.0, rng, busy_until: f64::NEG_INFINITY }
+        Self { now: 0.0, rng, endpoint: 0, busy_until: f64::NEG_INFINITY }
     }
 
     pub(super) fn chance(&mut self, share: f64) -> bool {
@@ -92,7 +94,12 @@ impl Server {
     /// Joins an unbounded queue at 85% load, which runs at a third of its speed for `slow_for`.
     pub(super) fn queue(&mut self, slow_for: f64) -> Reply {
         let slow = (0.0..slow_for).contains(&self.busy_until.max(self.now));
-        self.enqueue(1_000.0 / 0.85 / if slow { 3.0 } else { 1.0 });
+        self.queue_at(1_000.0 / 0.85 / if slow { 3.0 } else { 1.0 })
+    }
+
+    /// Joins an unbounded queue that serves `per_second`.
+    pub(super) fn queue_at(&mut self, per_second: f64) -> Reply {
+        self.enqueue(per_second);
         Reply::OK.slow(self.busy_until - self.now + LATENCY)
     }
 

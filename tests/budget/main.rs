@@ -1,14 +1,18 @@
 //! The retry budget, through the real layers on a paused clock.
 
 mod allowance;
+mod attempt_limit;
 mod breaker;
 mod by_hand;
 mod dial;
 mod exporter;
 mod gate;
+mod health;
 mod limits;
 mod log;
 mod neighbours;
 mod orders;
+mod replicas;
 mod runtimes;
 mod support;
+mod waiting;

@@ -107,16 +107,16 @@ async fn a_secret_in_the_request_is_in_no_error(via: Via) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_attempt_announces_its_own_time_less_a_margin() {
+async fn each_attempt_announces_what_is_left_of_the_call_less_a_margin() {
     let announced = async |policy: tower_steady::Policy| {
         let mock = Mock::new([HANG, HANG]);
         mock.story(policy.internal().backoff(waits_of(millis(1))), get()).await;
         let time = |seen: &tower_steady_test::Seen| seen.header("request-timeout-ms")?.parse().ok();
         mock.seen().iter().map(time).collect::<Vec<Option<u64>>>()
     };
-    // The last attempt has all that is left.
+    // An attempt that outlasts its timeout is still waited for.
     let policy = plain().deadline(secs(10)).attempt_timeout(secs(2));
-    assert_eq!(announced(policy).await, [Some(1950), Some(1950), Some(5948)]);
+    assert_eq!(announced(policy).await, [Some(9950), Some(7949), Some(5948)]);
     assert_eq!(announced(plain().deadline(millis(1))).await, [Some(1)]);
     // An idle limit is no promise of when the caller leaves.
     assert_eq!(announced(plain()).await, [None]);

@@ -194,7 +194,7 @@ async fn a_keyed_method_waits_for_its_first_run_and_applies_once() {
     let server = Server::builder().layer(layer).add_routes(Routes::from(slow));
     tokio::spawn(server.serve_with_incoming(incoming));
 
-    // The first attempt times out, the second is told "in progress", and a poll gets the replay.
+    // The first attempt is overdue and the second is told "in progress", but the first answers.
     let client = Client::new(policy().attempt_timeout(ms(150)), address);
     let keyed = |message: &str| {
         let mut request = Request::new(message.to_owned());
@@ -202,7 +202,7 @@ async fn a_keyed_method_waits_for_its_first_run_and_applies_once() {
         client.unary(POST, request)
     };
     let reply = keyed("five").await;
-    assert_eq!(summary(&reply), (Outcome::Succeeded, 3, None));
+    assert_eq!(summary(&reply), (Outcome::Succeeded, 2, None));
     assert_eq!(reply.map(Response::into_inner).unwrap(), "five");
     let mismatch = keyed("six").await.unwrap_err();
     assert_eq!(mismatch.code(), Code::FailedPrecondition);

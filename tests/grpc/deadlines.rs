@@ -74,13 +74,12 @@ async fn a_deadline_is_deadline_exceeded_whichever_timer_fires() {
 }
 
 #[tokio::test]
-async fn an_attempt_timeout_is_retried_whichever_timer_fires() {
+async fn an_attempt_that_outlasts_its_timeout_is_retried() {
     let policy = || policy().deadline(LONG).attempt_timeout(ms(200));
     let script = Script::new([Step::Hang]);
     assert_eq!(summary(&script.client(policy()).call(PUT).await), (Outcome::Succeeded, 2, None));
-    assert_eq!(script.seen()[0].timeout(), Some(ms(190)));
+    assert!(script.seen()[0].timeout() > Some(LONG - ms(100)), "it is told the call's time");
 
-    // With hyper as the client, the server's timer is the first.
     let inbound = Script::new([Step::Hang]).routes().layer(InboundLayer::new(LONG));
     let inbound = serve(inbound);
     for address in [listen(Script::new([Step::Hang]).routes()), inbound.address()] {

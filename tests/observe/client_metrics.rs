@@ -124,7 +124,21 @@ async fn every_stop_is_counted_under_its_reason() {
         assert_eq!(run(policy, calls, script).await, expected);
         unseen.retain(|stop| !expected.contains(&format!("stop:{}=", stop.as_str())));
     }
-    assert_eq!(unseen, HashSet::new());
+    assert_eq!(unseen, HashSet::from([&Stop::AtLimit]), "that one needs calls that overlap");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_on_attempts_shows_with_the_calls_that_it_refuses() {
+    let recorder = recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let client = bank().deadline(ms(500)).build().unwrap().layer(scripted(vec![HANG; 10]));
+    for count in [8, 3] {
+        let calls = calls(Method::POST, count).into_iter();
+        futures_util::future::join_all(calls.map(|call| client.send(call))).await;
+    }
+    let page = scrape(&recorder);
+    assert_eq!(page[r#"steady_attempt_limit{dependency="bank"}"#], 2);
+    assert_eq!(page[r#"steady_stops_total{dependency="bank",reason="at-limit"}"#], 1);
 }
 
 #[tokio::test(start_paused = true)]

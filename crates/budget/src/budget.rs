@@ -169,6 +169,14 @@ impl BudgetBuilder {
         self
     }
 
+    /// Whether to limit attempts in flight once eight in a row have timed out with no later one
+    /// answered. Calls beyond the limit fail at once, unsent, and the rest are answered in time.
+    /// On by default.
+    pub fn adaptive_limit(mut self, adaptive_limit: bool) -> Self {
+        self.0.adaptive_limit = adaptive_limit;
+        self
+    }
+
     /// Makes the budget.
     ///
     /// # Errors

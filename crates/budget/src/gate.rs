@@ -2,15 +2,19 @@
 
 use std::sync::{Arc, Mutex};
 
-use tower_steady_core::layer::{Allowance, Signal, Timestamp};
+use tower_steady_core::{
+    Stop,
+    layer::{Allowance, AttemptEnd, Permit, Signal, Timestamp},
+};
 
 use crate::{
     health::HealthMonitor,
+    limit::{Limit, Sample},
     log::HealthLog,
     release::ReleaseRate,
     settings::{DialSetting, Settings},
     snapshot::Snapshot,
-    waiters::{Grant, Waiters},
+    waiters::{Grant, PermitNote, Waiters},
 };
 
 mod admission;
@@ -19,6 +23,7 @@ pub(crate) struct Gate {
     pub(crate) settings: Settings,
     pub(crate) monitor: HealthMonitor,
     pub(crate) waiters: Waiters,
+    pub(crate) limit: Limit,
     pub(crate) log: HealthLog,
     pub(crate) dials: Vec<Arc<Mutex<DialSetting>>>,
     /// The strictest of the dials.
@@ -38,6 +43,7 @@ impl Gate {
             settings,
             monitor: HealthMonitor::default(),
             waiters: Waiters::default(),
+            limit: Limit::default(),
             log: HealthLog::default(),
             dials: Vec::new(),
             dial: DialSetting::default(),
@@ -59,6 +65,7 @@ impl Gate {
     /// Takes in what happened while the lock was free. Comes before every other step.
     pub(crate) fn catch_up(&mut self, now: Timestamp) {
         self.monitor.forget_if_idle(now);
+        self.limit.lift_if_unused(now, self.settings.adaptive_limit);
         let successes = self.allowance.deposits().saturating_sub(self.deposits);
         if successes > 0 {
             self.deposits += successes;
@@ -76,7 +83,7 @@ impl Gate {
         if closed {
             self.release.get_or_insert_with(|| ReleaseRate::new(now)).hold(now);
         }
-        while self.waiters.held() > 0 && self.has_room_in_flight() {
+        while self.waiters.held() > 0 && self.can_release() {
             let grant = match &mut self.release {
                 Some(release) => release.take_grant(now),
                 None => Some(Grant::Ordinary),
@@ -92,19 +99,47 @@ impl Gate {
         if let Some(at) = self.next_probe() {
             self.waiters.wake_first_by(at);
         }
-        self.release.is_some()
+        self.release.is_some() || self.limit.current().is_some()
     }
 
-    /// Whether a first attempt may go: always, unless the breaker is open and no probe is due.
-    pub(crate) fn admit_call(&mut self, now: Timestamp) -> bool {
-        if !self.is_breaker_open() {
-            return true;
-        }
-        let probe = self.release.as_ref().is_none_or(|release| now >= release.next_probe());
-        if probe {
+    /// Admits a first attempt, unless the breaker is open and no probe is due, or the limit is full.
+    pub(crate) fn admit_call(&mut self, now: Timestamp) -> Result<Permit, Stop> {
+        if self.is_breaker_open() {
+            if self.release.as_ref().is_some_and(|release| now < release.next_probe()) {
+                return Err(Stop::BreakerOpen);
+            }
             self.postpone_probe(now);
         }
-        probe
+        let limited = self.limit.admit(now, false).ok_or(Stop::AtLimit)?;
+        Ok(Permit::first(PermitNote { grant: Grant::Ordinary, limited }.bits()))
+    }
+
+    /// Takes back a permit. A timeout that was `overtaken` by a later attempt's answer points to
+    /// a bad replica or request, and not to a queue.
+    pub(crate) fn attempt_ended(
+        &mut self,
+        now: Timestamp,
+        permit: &Permit,
+        end: &AttemptEnd,
+        overtaken: bool,
+    ) {
+        let (note, sent_at) = (PermitNote::of(permit), end.sent_at);
+        let sample = end.call_time.map(|call_time| Sample { sent_at, call_time, overtaken });
+        match (end.signal, sample.filter(|_| self.settings.adaptive_limit)) {
+            (Signal::Healthy, Some(sample)) => self.limit.replied(now, sample),
+            (Signal::TimedOut, Some(sample)) => self.limit.timed_out(now, sample),
+            _ => {}
+        }
+        if note.limited {
+            self.limit.release();
+        }
+        let signal =
+            if end.signal == Signal::TimedOut && overtaken { Signal::Failed } else { end.signal };
+        if permit.is_retry {
+            self.retry_ended(now, note.grant, signal);
+        } else if signal != Signal::Healthy {
+            self.call_ended(now, signal);
+        }
     }
 
     /// Counts a call that is not a success. A success is only a deposit.
@@ -131,6 +166,7 @@ impl Gate {
         Snapshot {
             health: self.monitor.health(),
             breaker_open: self.is_breaker_open(),
+            limit: self.limit.current(),
             switched_off: self.dial.off,
             ratio: self.ratio(),
             calls: balance.calls,
@@ -145,10 +181,11 @@ impl Gate {
         match signal {
             Signal::Healthy => {
                 self.unanswered_hedges = 0;
+                self.limit.answered();
                 self.monitor.succeeded(now, count);
             }
-            Signal::Failed | Signal::Throttled => {
-                self.monitor.failed(now, signal == Signal::Throttled);
+            Signal::Failed | Signal::Throttled | Signal::TimedOut => {
+                self.monitor.failed(now, signal != Signal::Failed);
                 if self.monitor.is_down() {
                     self.postpone_probe(now);
                 }
@@ -171,11 +208,17 @@ impl Gate {
     }
 
     fn next_probe(&self) -> Option<Timestamp> {
-        self.release.as_ref().filter(|_| self.has_room_in_flight()).map(ReleaseRate::next_probe)
+        self.release.as_ref().filter(|_| self.can_release()).map(ReleaseRate::next_probe)
     }
 
     fn available(&self, now: Timestamp) -> u64 {
         self.allowance.balance(now).room.saturating_sub(self.waiters.charged())
+    }
+
+    /// Whether a waiter could go. Under overload not even a probe does, since every client of a
+    /// fleet would send its own.
+    fn can_release(&self) -> bool {
+        self.has_room_in_flight() && !self.monitor.is_throttled()
     }
 
     fn has_room_in_flight(&self) -> bool {

@@ -96,6 +96,11 @@ impl HealthMonitor {
         self.add(now, 1, true, overloaded);
     }
 
+    /// An attempt is slow enough to suggest a queue, though it has not failed.
+    pub(crate) fn overdue(&mut self, now: Timestamp) {
+        self.add(now, 1, false, true);
+    }
+
     fn add(&mut self, now: Timestamp, count: u64, failed: bool, overloaded: bool) {
         let elapsed = now - self.last_attempt.replace(now).unwrap_or(now);
         self.throttled.add(&THROTTLED, elapsed, count, overloaded);

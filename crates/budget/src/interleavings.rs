@@ -46,7 +46,7 @@ fn check(settings: BudgetBuilder, scenario: fn(&Budget)) {
 }
 
 fn end(budget: &Budget, permit: Permit, signal: Signal) {
-    budget.state.attempt_ended(permit, &AttemptEnd::new(signal, Timestamp::now()));
+    budget.state.attempt_ended(permit, &AttemptEnd::new(signal, Timestamp::now(), None));
 }
 
 fn calls(budget: &Budget, count: usize, signal: Signal) {

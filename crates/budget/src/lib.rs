@@ -8,7 +8,8 @@
 //!   are then released at the pace of real traffic. They are refused in a long outage or an
 //!   overload.
 //!
-//! First attempts always go, unless the [breaker](BudgetBuilder::breaker) is on. In an incident, a
+//! First attempts go unless the dependency has a standing queue, which engages the
+//! [limit](BudgetBuilder::adaptive_limit), or the [breaker](BudgetBuilder::breaker) is open. In an incident, a
 //! [`Dial`] turns retries down or off, and a [`Snapshot`] shows what the budget sees.
 
 mod budget;
@@ -18,6 +19,7 @@ mod health;
 #[cfg(test)]
 mod interleavings;
 mod layer;
+mod limit;
 mod log;
 mod metrics;
 mod release;
@@ -32,7 +34,7 @@ pub use dial::Dial;
 pub use layer::{BudgetLayer, BudgetService, ResponseFuture};
 pub use metrics::Totals;
 pub use snapshot::{Health, Snapshot};
-pub use state::BreakerOpen;
+pub use state::{AtLimit, BreakerOpen};
 pub use tower_steady_core::layer::{
     Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp,
 };

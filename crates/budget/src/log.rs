@@ -1,4 +1,4 @@
-//! The log lines for a gate's closing and reopening.
+//! The log lines for a gate's closing and reopening, and for its limit.
 
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ const QUIET: Duration = Duration::from_secs(1);
 /// What the log was last told.
 #[derive(Debug, Default)]
 pub(crate) struct HealthLog {
+    pub(crate) limited: bool,
     closed: bool,
     at: Option<Timestamp>,
 }
@@ -24,7 +25,7 @@ impl HealthLog {
         let changed =
             closed != self.closed && !(closed && self.at.is_some_and(|at| now - at < QUIET));
         if changed {
-            *self = Self { closed, at: Some(now) };
+            (self.closed, self.at) = (closed, Some(now));
         }
         changed
     }
@@ -35,5 +36,13 @@ pub(crate) fn health_changed(dependency: Option<&str>, health: Health) {
         tracing::info!(dependency, "retry budget reopened");
     } else {
         tracing::warn!(dependency, health = health.as_str(), "retry budget closed");
+    }
+}
+
+pub(crate) fn limit_changed(dependency: Option<&str>, engaged: bool) {
+    if engaged {
+        tracing::warn!(dependency, "attempt limit engaged");
+    } else {
+        tracing::info!(dependency, "attempt limit lifted");
     }
 }

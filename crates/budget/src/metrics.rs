@@ -88,10 +88,11 @@ const COUNTERS: [CounterName; 8] = [
     ("steady_dedupe_total", Some(("result", "replayed"))),
 ];
 
-const GAUGES: [GaugeName; 3] = [
+const GAUGES: [GaugeName; 4] = [
     ("steady_budget_available", |now| now.available as f64),
     ("steady_retries_waiting", |now| now.waiting.into()),
     ("steady_retries_in_flight", |now| now.in_flight.into()),
+    ("steady_attempt_limit", |now| now.limit.unwrap_or(0).into()),
 ];
 
 fn describe() {
@@ -104,6 +105,10 @@ fn describe() {
     describe_gauge!("steady_budget_available", "Retries that the budget has room for.");
     describe_gauge!("steady_retries_waiting", "Retries in their backoff, or held at the gate.");
     describe_gauge!("steady_retries_in_flight", "Retries under way.");
+    describe_gauge!(
+        "steady_attempt_limit",
+        "The limit on attempts in flight; zero while there is none."
+    );
 }
 
 impl Series {

@@ -15,6 +15,7 @@ pub(crate) struct Settings {
     pub(crate) max_in_flight: u32,
     pub(crate) max_waiting: u32,
     pub(crate) breaker: bool,
+    pub(crate) adaptive_limit: bool,
 }
 
 impl Default for Settings {
@@ -26,6 +27,7 @@ impl Default for Settings {
             max_in_flight: 1_000,
             max_waiting: 10_000,
             breaker: false,
+            adaptive_limit: true,
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Snapshot {
     pub health: Health,
     /// Whether the breaker is refusing first attempts.
     pub breaker_open: bool,
+    /// The limit on attempts in flight, while the dependency needs one.
+    pub limit: Option<u32>,
     /// Whether a dial has switched retries off.
     pub switched_off: bool,
     /// The ratio in force: the setting, or a dial's lower limit.

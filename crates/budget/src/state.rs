@@ -13,7 +13,8 @@ use loom::sync::{Mutex, atomic::AtomicBool};
 use tower_steady_core::{
     Error, Report, Stop,
     layer::{
-        Admission, Allowance, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp,
+        Admission, Allowance, AttemptEnd, PendingRetry, Permit, RetryBudget, ShardedLatest, Signal,
+        Timestamp,
     },
 };
 
@@ -22,16 +23,17 @@ use crate::{
     log,
     metrics::Metrics,
     settings::{DialSetting, Settings},
-    waiters::Grant,
 };
 
 pub(crate) struct BudgetState {
     allowance: Arc<Allowance>,
-    /// Whether the gate is closed or has a backlog. While it is not, a success takes no lock.
+    /// Whether the gate is closed, has a backlog or has a limit. While it has none, a success takes no lock.
     ///
     /// A success that races with the closing may miss this. It is still deposited, so the gate
     /// learns of it at its next step, which a waiter's timer guarantees.
     gate_needs_successes: AtomicBool,
+    /// When the latest attempt that has been answered was sent.
+    answered_from: ShardedLatest,
     gate: Mutex<Gate>,
     pub(crate) metrics: Metrics,
 }
@@ -41,7 +43,13 @@ impl BudgetState {
         let allowance = Arc::new(Allowance::new(settings.ratio, settings.reserve));
         let metrics = Metrics::new(settings.name.clone());
         let gate = Mutex::new(Gate::new(settings, allowance.clone()));
-        Self { allowance, gate_needs_successes: AtomicBool::new(false), gate, metrics }
+        Self {
+            allowance,
+            answered_from: ShardedLatest::default(),
+            gate_needs_successes: AtomicBool::new(false),
+            gate,
+            metrics,
+        }
     }
 
     /// Runs one step of the gate. Wakers and log subscribers run after the lock is released.
@@ -57,6 +65,8 @@ impl BudgetState {
         }
         let health = gate.monitor.health();
         let should_log = gate.log.should_log(now, health);
+        let limited = gate.limit.current().is_some();
+        let limit_changed = mem::replace(&mut gate.log.limited, limited) != limited;
         self.metrics.set_gauges(now, || gate.snapshot(now));
         let woken = mem::take(&mut gate.waiters.woken);
         drop(gate);
@@ -64,6 +74,9 @@ impl BudgetState {
         woken.into_iter().for_each(Waker::wake);
         if should_log {
             log::health_changed(self.name(), health);
+        }
+        if limit_changed {
+            log::limit_changed(self.name(), limited);
         }
         result
     }
@@ -76,20 +89,23 @@ impl BudgetState {
         });
     }
 
-    /// Has the gate catch up with successes, and count a first attempt with any other `signal`.
     #[cold]
-    fn tell_gate(&self, signal: Option<Signal>) {
+    fn tell_gate(&self, permit: &Permit, end: &AttemptEnd) {
         self.metrics.start();
-        self.with_gate(|gate, now| signal.map(|signal| gate.call_ended(now, signal)));
+        let overtaken = self.answered_from.is_after(end.sent_at);
+        self.with_gate(|gate, now| gate.attempt_ended(now, permit, end, overtaken));
     }
 }
 
 impl RetryBudget for BudgetState {
     fn admit_call(&self) -> Result<Permit, Error> {
-        if self.gate_needs_successes.load(Relaxed) && !self.with_gate(Gate::admit_call) {
-            return Err(Error::not_sent(BreakerOpen, Stop::BreakerOpen));
+        if !self.gate_needs_successes.load(Relaxed) {
+            return Ok(Permit::first(0));
         }
-        Ok(Permit::first(0))
+        self.with_gate(Gate::admit_call).map_err(|stop| match stop {
+            Stop::BreakerOpen => Error::not_sent(BreakerOpen, stop),
+            _ => Error::not_sent(AtLimit, stop),
+        })
     }
 
     fn admit_retry(&self, retry: &mut PendingRetry, waker: &Waker) -> Admission {
@@ -100,14 +116,26 @@ impl RetryBudget for BudgetState {
         self.with_gate(|gate, now| gate.abandon_retry(now, retry));
     }
 
-    fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
-        if permit.is_retry {
-            self.with_gate(|gate, now| gate.retry_ended(now, Grant::of(&permit), end.signal));
-        } else if end.signal != Signal::Healthy {
-            self.tell_gate(Some(end.signal));
-        } else if self.allowance.deposit(end.sent_at) || self.gate_needs_successes.load(Relaxed) {
-            self.tell_gate(None);
+    fn attempt_overdue(&self, sent_at: Timestamp) {
+        if !self.answered_from.is_after(sent_at) {
+            self.metrics.start();
+            self.with_gate(|gate, now| gate.monitor.overdue(now));
         }
+    }
+
+    fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
+        if end.signal == Signal::Healthy {
+            self.answered_from.raise(end.sent_at);
+            // A first attempt's success is only a deposit, which the gate finds at its next step.
+            if !permit.is_retry
+                && !self.allowance.deposit(end.sent_at)
+                && !self.gate_needs_successes.load(Relaxed)
+                && permit.note == 0
+            {
+                return;
+            }
+        }
+        self.tell_gate(&permit, end);
     }
 
     fn call_ended(&self, report: &Report, replayed: bool) {
@@ -131,3 +159,9 @@ impl fmt::Debug for BudgetState {
 #[error("the dependency is down and its circuit breaker is open")]
 #[non_exhaustive]
 pub struct BreakerOpen;
+
+/// The cause of an [`Error`] when the limit on attempts in flight kept a call from being sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the dependency is overloaded, and already has all the calls that it can answer in time")]
+#[non_exhaustive]
+pub struct AtLimit;

@@ -42,7 +42,8 @@ impl UnretriedCall {
     #[inline]
     fn end(&mut self, signal: Signal, report: &Report) {
         if let Some(permit) = self.permit.take() {
-            self.budget.attempt_ended(permit, &AttemptEnd::new(signal, self.started));
+            self.budget
+                .attempt_ended(permit, &AttemptEnd::new(signal, self.started, self.deadline));
             self.budget.call_ended(report, false);
         }
     }
@@ -51,7 +52,7 @@ impl UnretriedCall {
     fn dropped(&mut self) {
         let (signal, stop) = match self.deadline.filter(|it| Timestamp::now() >= it.at) {
             Some(Deadline { kind: DeadlineKind::Caller, .. }) => (Signal::Neutral, Stop::Deadline),
-            Some(_) => (Signal::Throttled, Stop::Deadline),
+            Some(_) => (Signal::TimedOut, Stop::Deadline),
             None => (Signal::Neutral, Stop::Cancelled),
         };
         self.end(signal, &Report::new(Outcome::Unknown { key: None }, 1, Some(stop)));

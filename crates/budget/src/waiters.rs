@@ -18,13 +18,22 @@ pub(crate) enum Grant {
     Probe,
 }
 
-impl Grant {
-    pub(crate) fn permit(self) -> Permit {
-        Permit::retry(u32::from(self == Self::Probe))
+/// What a [`Permit`]'s note says.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PermitNote {
+    pub(crate) grant: Grant,
+    /// Whether it counts against the limit on attempts in flight.
+    pub(crate) limited: bool,
+}
+
+impl PermitNote {
+    pub(crate) fn of(permit: &Permit) -> Self {
+        let grant = if permit.note & 1 == 0 { Grant::Ordinary } else { Grant::Probe };
+        Self { grant, limited: permit.note & 2 != 0 }
     }
 
-    pub(crate) fn of(permit: &Permit) -> Self {
-        if permit.note == 0 { Self::Ordinary } else { Self::Probe }
+    pub(crate) fn bits(self) -> u32 {
+        u32::from(self.grant == Grant::Probe) | u32::from(self.limited) << 1
     }
 }
 

@@ -57,6 +57,8 @@ pub enum Stop {
     BodyNotReplayable,
     /// The circuit breaker is open, so not even the first attempt went.
     BreakerOpen,
+    /// The dependency has a standing queue, and as many attempts in flight as it can answer in time.
+    AtLimit,
     /// The caller dropped the call. Only metrics and traces see this.
     Cancelled,
 }
@@ -73,6 +75,7 @@ impl Stop {
         Self::ServerSaidNo,
         Self::BodyNotReplayable,
         Self::BreakerOpen,
+        Self::AtLimit,
         Self::Cancelled,
     ];
 
@@ -88,6 +91,7 @@ impl Stop {
             Self::ServerSaidNo => "server-said-no",
             Self::BodyNotReplayable => "body-not-replayable",
             Self::BreakerOpen => "breaker-open",
+            Self::AtLimit => "at-limit",
             Self::Cancelled => "cancelled",
         }
     }
@@ -123,7 +127,13 @@ impl Report {
     pub fn retries_spent(&self) -> bool {
         match self.stop {
             None | Some(Stop::NotRetryable) => false,
-            Some(Stop::Budget | Stop::Shedding | Stop::ServerSaidNo | Stop::BreakerOpen) => true,
+            Some(
+                Stop::Budget
+                | Stop::Shedding
+                | Stop::ServerSaidNo
+                | Stop::BreakerOpen
+                | Stop::AtLimit,
+            ) => true,
             Some(_) => self.attempts > 1,
         }
     }

@@ -67,12 +67,21 @@ pub struct Verdict {
     /// Whether an attempt that was not sent to the application still reached the server. Its
     /// retry is then load, and is charged to the budget.
     pub turned_away: bool,
+    /// Whether the failure says nothing against the dependency's health.
+    pub blameless: bool,
 }
 
 impl Verdict {
     /// A final verdict with this effect.
     pub const fn new(effect: Effect) -> Self {
-        Self { effect, advice: Advice::Final, hint: None, vetoed: false, turned_away: false }
+        Self {
+            effect,
+            advice: Advice::Final,
+            hint: None,
+            vetoed: false,
+            turned_away: false,
+            blameless: false,
+        }
     }
 
     /// The operation is done.
@@ -118,6 +127,18 @@ impl Verdict {
     /// Sets the least wait before another attempt.
     pub const fn retry_after(self, hint: Duration) -> Self {
         Self { hint: Some(hint), ..self }
+    }
+
+    /// Says that the attempt may have applied after all. A refusal stays a sign of health.
+    pub const fn in_doubt(self) -> Self {
+        let refused = !matches!(self.effect, Effect::NotSent | Effect::Unknown);
+        let blameless = self.blameless || refused && matches!(self.advice, Advice::Final);
+        Self { effect: Effect::Unknown, blameless, ..self }
+    }
+
+    /// Keeps the failure from counting against the dependency's health, as for a local error.
+    pub const fn blameless(self) -> Self {
+        Self { blameless: true, ..self }
     }
 
     /// Forbids another attempt, while the failure still counts against the dependency's health.

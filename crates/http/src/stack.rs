@@ -21,6 +21,7 @@ use tower_steady_core::{
     },
 };
 use tower_steady_deadline::{Expiry, ReadinessWait, Terms};
+use tower_steady_endpoints::Endpoints;
 use tower_steady_retry::{ResponseFuture, RetryClient, RetryLayer};
 
 use crate::{
@@ -71,6 +72,11 @@ impl Stack {
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
         &self.0.budget
+    }
+
+    /// The dependency's replicas, if it was given any.
+    pub fn endpoints(&self) -> Option<&Endpoints> {
+        self.0.retry.get_endpoints()
     }
 
     /// The same stack for one of the many hosts that a dependency stands for, with its own

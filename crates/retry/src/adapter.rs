@@ -9,6 +9,7 @@ use tower_steady_core::{
     Error, Report, Safety, Verdict,
     layer::{AttachedKey, Timestamp},
 };
+use tower_steady_endpoints::Endpoint;
 use tracing::{Span, field::Empty};
 
 use crate::{policy::RetryPolicy, stream::StreamCompletion};
@@ -49,6 +50,20 @@ pub trait Replay<Req> {
     /// Whether a request for another attempt could be built now.
     fn can_rebuild(&self, _saved: &Self::Saved) -> bool {
         true
+    }
+
+    /// Whether the latest attempt is held up by the caller, whose stream has yet to give it more.
+    /// Its timeout then says nothing of the dependency.
+    fn awaits_caller(&self, _saved: &Self::Saved) -> bool {
+        false
+    }
+
+    /// Points `request` at the endpoint that was chosen for it.
+    fn address(&self, _request: &mut Self::Request, _endpoint: &Endpoint) {}
+
+    /// Whether an attempt that has timed out may go on beside its retry, in case it answers first.
+    fn can_overlap(&self, saved: &Self::Saved) -> bool {
+        self.can_hedge(saved)
     }
 
     /// Whether a rebuilt request could be sent while an earlier one is still going.

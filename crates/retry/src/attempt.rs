@@ -27,7 +27,6 @@ pub(crate) struct Clock {
     /// The last reading. Between timers the clock is not read, so this may be the distant past.
     pub(crate) now: Timestamp,
     pub(crate) passed_deadline: Option<TimedOut>,
-    pub(crate) has_deadline: bool,
 }
 
 impl<F, H> Exchange<F, H> {
@@ -63,8 +62,8 @@ impl<F, H> Exchange<F, H> {
                     let (held, read_time) = adapter.hold(saved, response);
                     let Some(read_time) = read_time else { return judged(Ok(held)) };
                     let read_until = Timestamp::now() + read_time;
-                    attempt.limit =
-                        Some(attempt.limit.map_or(read_until, |limit| limit.min(read_until)));
+                    attempt.give_up_at =
+                        Some(attempt.give_up_at.map_or(read_until, |limit| limit.min(read_until)));
                     *this.reading = Some(Box::new(held));
                 }
                 Poll::Ready(Err(error)) => return judged(Err(Error::new(error))),
@@ -72,22 +71,17 @@ impl<F, H> Exchange<F, H> {
             }
         }
 
-        let passed_limit = attempt.limit.filter(|&limit| clock.now >= limit);
+        let passed_limit = attempt.give_up_at.filter(|&limit| clock.now >= limit);
         let timed_out = passed_limit.map(|limit| TimedOut::Attempt(limit - attempt.sent_at));
         let timed_out = clock.passed_deadline.or(timed_out);
         let is_read =
             |held: &mut Box<H>| adapter.poll_read(held, cx).is_ready() || timed_out.is_some();
         match (this.reading.take_if(is_read), timed_out) {
             (Some(held), _) => judged(Ok(*held)),
-            // No retry could follow a body that has outgrown what is kept, so it gets more time.
-            (None, Some(TimedOut::Attempt(_)))
-                if !adapter.can_rebuild(saved) && clock.has_deadline =>
-            {
-                attempt.limit = None;
-                Poll::Pending
-            }
             (None, Some(cause)) => {
-                Poll::Ready((Err(Error::new(cause)), Verdict::unknown().throttled()))
+                let mut verdict = Verdict::unknown().throttled();
+                verdict.blameless = adapter.awaits_caller(saved);
+                Poll::Ready((Err(Error::new(cause)), verdict))
             }
             (None, None) => Poll::Pending,
         }
@@ -110,7 +104,7 @@ fn classify<P: Judge<Req, Res>, Req, Res>(
         Some(inner) => ChildEffects::default()
             .including(&inner.report())
             .merge(adapter.classify(saved, Err(error))),
-        None if error.find::<Overloaded>().is_some() => Verdict::not_sent(),
+        None if error.find::<Overloaded>().is_some() => Verdict::not_sent().blameless(),
         None => adapter.classify(saved, Err(error)),
     }
 }

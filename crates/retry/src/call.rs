@@ -9,6 +9,7 @@ use tower_steady_core::{
         Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
     },
 };
+use tower_steady_endpoints::{Endpoint, Lease};
 
 use crate::{
     decision::{CallState, FailedAttempt, History},
@@ -30,6 +31,8 @@ pub(crate) struct Call {
     pub(crate) first: Option<InFlight>,
     /// The first attempt's permit, if a budget layer has already taken it.
     pub(crate) first_permit: Option<Permit>,
+    /// The endpoints that its attempts have gone to.
+    pub(crate) tried: Vec<Endpoint>,
     pub(crate) timer: Timer,
     pub(crate) polled: bool,
     upload: Option<Activity>,
@@ -43,10 +46,22 @@ pub(crate) struct Call {
 pub(crate) struct InFlight {
     pub(crate) permit: Permit,
     pub(crate) sent_at: Timestamp,
-    /// When to stop waiting for it, if that is before the call's deadline.
-    pub(crate) limit: Option<Timestamp>,
+    /// When to ask for a retry, unless that has been done.
+    pub(crate) overdue_at: Option<Timestamp>,
+    /// When to stop waiting for it, if that is not the call's deadline.
+    pub(crate) give_up_at: Option<Timestamp>,
+    pub(crate) is_overdue: bool,
+    pub(crate) lease: Option<Box<Lease>>,
     pub(crate) span: OptionalSpan,
     pub(crate) polled: bool,
+}
+
+impl InFlight {
+    /// When it next needs the timer.
+    #[inline]
+    pub(crate) fn wake_at(&self) -> Option<Timestamp> {
+        Timestamp::sooner(self.overdue_at, self.give_up_at)
+    }
 }
 
 impl Reusable for Call {
@@ -54,6 +69,7 @@ impl Reusable for Call {
 
     #[inline]
     fn clear(&mut self) {
+        self.tried.clear();
         (self.scope, self.child, self.upload, self.timer) = Default::default();
         (self.state.key, self.state.history, self.polled) = (None, History::default(), false);
     }
@@ -117,7 +133,27 @@ impl Call {
     /// Gives an attempt's permit back to the budget.
     #[inline]
     pub(crate) fn return_permit(&self, permit: Permit, signal: Signal, sent_at: Timestamp) {
-        self.budget().attempt_ended(permit, &AttemptEnd::new(signal, sent_at));
+        self.budget().attempt_ended(permit, &AttemptEnd::new(signal, sent_at, self.state.deadline));
+    }
+
+    /// Tells its endpoint and the budget that an attempt is over. It was `refused` if it never
+    /// arrived.
+    #[inline]
+    pub(crate) fn end_attempt(&self, attempt: InFlight, signal: Signal, refused: bool) {
+        // The dependency is judged by the endpoints that are in use.
+        let counts = attempt.lease.is_none_or(|lease| lease.end(signal, refused));
+        let signal = if counts || signal == Signal::Healthy { signal } else { Signal::Neutral };
+        self.return_permit(attempt.permit, signal, attempt.sent_at);
+    }
+
+    /// Gives up an attempt, which may still apply.
+    pub(crate) fn cancel_attempt(&mut self, attempt: InFlight) {
+        self.state.record_doubt();
+        self.end_attempt(attempt, Signal::Neutral, false);
+    }
+
+    pub(crate) fn cancel_first(&mut self) {
+        self.first.take().into_iter().for_each(|first| self.cancel_attempt(first));
     }
 
     /// Takes in an attempt that did not succeed, and says what it means for health.

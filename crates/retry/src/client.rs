@@ -11,6 +11,7 @@ use crate::{
     call::Call,
     config::{Config, Target},
     driver::ResponseFuture,
+    sender::Sender,
 };
 
 /// Starts calls whose settings are given as an argument, as a `Stack` does.
@@ -73,6 +74,6 @@ impl<S, P> RetryClient<S, P> {
         S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
     {
         call.open(safety, scope);
-        ResponseFuture::start(self.0.clone(), call, saved, ready)
+        ResponseFuture::start(Sender { target: self.0.clone(), saved, call }, ready)
     }
 }

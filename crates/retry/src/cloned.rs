@@ -1,6 +1,7 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use tower_steady_core::{Error, Report, Reported, Safety, Verdict, layer::AttachedKey};
+use tower_steady_endpoints::Endpoint;
 
 use crate::adapter::{Attempt, Judge, Replay};
 
@@ -13,6 +14,8 @@ type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Sen
 pub struct Cloned<Req, Res, Out = Res> {
     safety: fn(&Req) -> Safety,
     classifiers: Vec<Classifier<Res>>,
+    address: fn(&mut Req, &Endpoint),
+    overlaps: bool,
     out: PhantomData<fn() -> Out>,
 }
 
@@ -38,12 +41,19 @@ impl<Res> Finish<Res> for Reported<Res> {
 impl<Req, Res> Cloned<Req, Res> {
     /// The adapter with those defaults.
     pub fn new() -> Self {
-        Self { safety: |_| Safety::Write, classifiers: Vec::new(), out: PhantomData }
+        Self {
+            safety: |_| Safety::Write,
+            classifiers: Vec::new(),
+            address: |_, _| (),
+            overlaps: true,
+            out: PhantomData,
+        }
     }
 
     /// Returns each response beside its report, as errors always are.
     pub fn reported(self) -> Cloned<Req, Res, Reported<Res>> {
-        Cloned { safety: self.safety, classifiers: self.classifiers, out: PhantomData }
+        let Self { safety, classifiers, address, overlaps, .. } = self;
+        Cloned { safety, classifiers, address, overlaps, out: PhantomData }
     }
 }
 
@@ -51,6 +61,17 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     /// Says which requests are reads or are safe to repeat.
     pub fn safety(self, safety: fn(&Req) -> Safety) -> Self {
         Self { safety, ..self }
+    }
+
+    /// Says how to point a request at the endpoint that was chosen for it.
+    pub fn address(self, address: fn(&mut Req, &Endpoint)) -> Self {
+        Self { address, ..self }
+    }
+
+    /// Cancels an attempt that has timed out before its retry is sent, for work that holds
+    /// something which the retry needs. Otherwise both run, and the first success wins.
+    pub fn one_at_a_time(self) -> Self {
+        Self { overlaps: false, ..self }
     }
 
     /// Adds a classifier. They are asked in order, and one that returns `None` passes.
@@ -76,6 +97,14 @@ impl<Req: Clone + 'static, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     #[inline]
     fn build(&self, saved: &mut Req, _: Attempt) -> Option<Req> {
         Some(saved.clone())
+    }
+
+    fn address(&self, request: &mut Req, endpoint: &Endpoint) {
+        (self.address)(request, endpoint);
+    }
+
+    fn can_overlap(&self, _: &Req) -> bool {
+        self.overlaps
     }
 
     #[inline]

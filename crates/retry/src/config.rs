@@ -1,9 +1,10 @@
 //! What the calls of one retry layer share.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rand::rngs::SmallRng;
 use tower_steady_core::layer::{RetryBudget, ShardedArc};
+use tower_steady_endpoints::Endpoints;
 
 use crate::policy::RetryPolicy;
 
@@ -11,6 +12,7 @@ use crate::policy::RetryPolicy;
 pub(crate) struct Config<P> {
     pub(crate) adapter: P,
     pub(crate) policy: RetryPolicy,
+    pub(crate) endpoints: OnceLock<Endpoints>,
     /// For calls whose settings have no budget.
     pub(crate) fallback: ShardedArc<dyn RetryBudget>,
     pub(crate) jitter: Mutex<SmallRng>,

@@ -75,21 +75,6 @@ impl CallState {
         !self.history.last_delay.is_zero()
     }
 
-    /// When to give up on an attempt sent at `now` and just counted, so that another can follow.
-    #[inline]
-    pub(crate) fn attempt_timeout(
-        &self,
-        policy: &RetryPolicy,
-        now: Timestamp,
-    ) -> Option<Timestamp> {
-        let until = now + policy.attempt_timeout?;
-        let Some(deadline) = self.deadline else { return Some(until) };
-        let could_follow = self.is_repeatable()
-            && self.has_attempts_left(policy)
-            && until + least_useful_time(deadline) < deadline.at;
-        could_follow.then_some(until)
-    }
-
     /// Refuses to send once the deadline or the dependency's memory of the key is over.
     pub(crate) fn check_in_time(&self, now: Timestamp) -> Result<(), Stop> {
         if self.deadline.is_some_and(|deadline| now >= deadline.at) {
@@ -130,10 +115,20 @@ impl CallState {
             deadline.kind == DeadlineKind::Caller
                 && deadline.at - now <= now - failed.sent_at + ROUNDING
         });
-        match (failed.verdict.advice, failed.verdict.effect) {
-            (Advice::Final, Effect::NotSent | Effect::Unknown) => Signal::Neutral,
-            (Advice::Final | Advice::InProgress, _) => Signal::Healthy,
-            _ if out_of_callers_time => Signal::Neutral,
+        let Verdict { advice, effect, blameless, .. } = failed.verdict;
+        let is_timeout =
+            advice == Advice::Throttled && (!failed.answered || self.is_out_of_time(now));
+        // A wait for readiness, or earlier attempts, may have left it little of the call's time.
+        let had_little_time = self.is_out_of_time(now)
+            && self.deadline.is_some_and(|deadline| now - failed.sent_at < deadline.limit() / 2);
+        match (advice, effect) {
+            _ if blameless => Signal::Neutral,
+            (Advice::InProgress, _) => Signal::Healthy,
+            (Advice::Final, Effect::NotApplied | Effect::Refused | Effect::RefusalReplayed) => {
+                Signal::Healthy
+            }
+            _ if out_of_callers_time || is_timeout && had_little_time => Signal::Neutral,
+            _ if is_timeout => Signal::TimedOut,
             (Advice::Throttled, _) => Signal::Throttled,
             _ => Signal::Failed,
         }
@@ -215,6 +210,11 @@ impl CallState {
         } else {
             Ok(in_time.min(in_window))
         }
+    }
+
+    /// Takes in an attempt that has outlasted its timeout, and may yet be answered.
+    pub(crate) fn record_overdue(&mut self) {
+        self.history.left_process = true;
     }
 
     /// Takes in an attempt that was given up while under way, or an earlier call's doubt.

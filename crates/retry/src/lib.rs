@@ -32,6 +32,8 @@ mod fallback;
 mod hedge;
 mod next;
 mod policy;
+mod retries;
+mod sender;
 mod service;
 mod stream;
 mod trace;

@@ -22,7 +22,7 @@ pub(crate) enum Next<S> {
     Admission { retry: PendingRetry, ask_again_at: Option<Timestamp> },
     /// An admitted one, waiting for its own clone of the service.
     Readiness { retry: PendingRetry, permit: Permit, service: S },
-    /// Nothing.
+    /// Nothing, unless one of them fails.
     Stopped(Stop),
 }
 
@@ -52,7 +52,7 @@ impl<S> Next<S> {
         if let Self::Admission { retry, ask_again_at } = self {
             match call.budget().admit_retry(retry, cx.waker()) {
                 Admission::Wait(until) => *ask_again_at = Some(until),
-                Admission::Refused(stop) => *self = Self::refused(retry, stop),
+                Admission::Refused(stop) => *self = Self::Stopped(stop),
                 Admission::Granted(permit) => {
                     *self = Self::Readiness { retry: *retry, permit, service: clone_service() };
                 }
@@ -69,19 +69,13 @@ impl<S> Next<S> {
             Poll::Pending => return None,
         };
         if let Err(stop) = checked {
-            let refused = Self::refused(retry, stop);
-            self.replace(refused, call);
+            self.replace(Self::Stopped(stop), call);
             return None;
         }
         match mem::replace(self, Self::Undecided) {
             Self::Readiness { retry, permit, service } => Some((retry, permit, service)),
             _ => None,
         }
-    }
-
-    /// A hedge that cannot go leaves the call to the attempts in flight.
-    pub(crate) fn refused(retry: &PendingRetry, stop: Stop) -> Self {
-        if retry.is_hedge { Self::Undecided } else { Self::Stopped(stop) }
     }
 
     /// Changes the plan, and gives back what the old one held of the budget.

@@ -17,8 +17,8 @@ pub struct RetryPolicy {
     pub max_attempts: u32,
     /// The waits between them.
     pub backoff: Backoff,
-    /// How long an attempt may take to its response's head. An attempt that no other could
-    /// follow gets the rest of the deadline instead. None by default.
+    /// How long an attempt may take to its response's head before a retry is asked for. It is
+    /// still waited for until the deadline; with none, it is given up. None by default.
     pub attempt_timeout: Option<Duration>,
     /// When to send a second copy of a slow read. Never by default.
     pub hedge: Option<Hedge>,

@@ -1,5 +1,5 @@
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     task::{Context, Poll},
 };
 
@@ -9,6 +9,7 @@ use tower_steady_core::{
     BoxError, ConfigError, Error, Stop,
     layer::{CallScope, CallSettings, PerThread, ShardedArc, lock},
 };
+use tower_steady_endpoints::Endpoints;
 
 use crate::{
     adapter::{Judge, Replay},
@@ -50,6 +51,18 @@ impl<P> RetryLayer<P> {
         self
     }
 
+    /// Sends each attempt to one of `endpoints`, unless the layer has some already. The adapter
+    /// points the request at it.
+    pub fn endpoints(self, endpoints: Endpoints) -> Self {
+        _ = self.0.endpoints.set(endpoints);
+        self
+    }
+
+    /// Its endpoints, if it has any.
+    pub fn get_endpoints(&self) -> Option<&Endpoints> {
+        self.0.endpoints.get()
+    }
+
     /// The adapter.
     #[inline]
     pub fn adapter(&self) -> &P {
@@ -63,7 +76,13 @@ impl<P> RetryLayer<P> {
 
     fn checked(adapter: P, policy: RetryPolicy) -> Self {
         let fallback = ShardedArc::new(Arc::new(Fallback::default()) as _);
-        Self(Arc::new(Config { adapter, policy, fallback, jitter: Mutex::new(rand::make_rng()) }))
+        Self(Arc::new(Config {
+            adapter,
+            policy,
+            endpoints: OnceLock::new(),
+            fallback,
+            jitter: Mutex::new(rand::make_rng()),
+        }))
     }
 }
 

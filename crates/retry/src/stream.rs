@@ -1,9 +1,9 @@
 use tower_steady_core::{
     Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Permit, Pooled, Signal, Timer, Timestamp},
+    layer::{Pooled, Signal, Timer, Timestamp},
 };
 
-use crate::call::Call;
+use crate::call::{Call, InFlight};
 
 /// The rest of a call whose response is handed over before its verdict, as a gRPC stream is. There
 /// are no more attempts, but the verdict still makes the report and tells the budget.
@@ -11,23 +11,18 @@ use crate::call::Call;
 pub struct StreamCompletion {
     call: Pooled<Call>,
     /// Until the budget has heard of the attempt.
-    permit: Option<Permit>,
+    attempt: Option<InFlight>,
     sent_at: Timestamp,
     replayed: bool,
     report: Option<Report>,
 }
 
 impl StreamCompletion {
-    pub(crate) fn new(
-        mut call: Pooled<Call>,
-        permit: Permit,
-        sent_at: Timestamp,
-        replayed: bool,
-    ) -> Self {
+    pub(crate) fn new(mut call: Pooled<Call>, attempt: InFlight, replayed: bool) -> Self {
         call.set_retrying(false);
         call.timer = Timer::default();
-        let is_retry = permit.is_retry;
-        let mut this = Self { call, permit: Some(permit), sent_at, replayed, report: None };
+        let (is_retry, sent_at) = (attempt.permit.is_retry, attempt.sent_at);
+        let mut this = Self { call, attempt: Some(attempt), sent_at, replayed, report: None };
         // A stream must not keep a retry's place for as long as it lives.
         if is_retry {
             this.data_arrived();
@@ -46,7 +41,7 @@ impl StreamCompletion {
     /// Notes that the dependency is answering, which is all that the budget needs of a stream
     /// that may stay open for hours.
     pub fn data_arrived(&mut self) {
-        self.return_permit(Signal::Healthy);
+        self.end_attempt(Signal::Healthy);
     }
 
     /// Gives the verdict, unless the call is already over.
@@ -76,9 +71,9 @@ impl StreamCompletion {
         state.fixed_deadline().is_some() && state.is_out_of_time(Timestamp::now())
     }
 
-    fn return_permit(&mut self, signal: Signal) {
-        if let Some(permit) = self.permit.take() {
-            self.call.return_permit(permit, signal, self.sent_at);
+    fn end_attempt(&mut self, signal: Signal) {
+        if let Some(attempt) = self.attempt.take() {
+            self.call.end_attempt(attempt, signal, false);
         }
     }
 
@@ -90,7 +85,7 @@ impl StreamCompletion {
             Some(_) => self.call.record_failure(verdict, self.sent_at, true).1,
             None => Signal::Healthy,
         };
-        self.return_permit(signal);
+        self.end_attempt(signal);
         self.report = Some(self.call.close(stop, self.replayed));
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tower_steady_budget::Budget;
 use tower_steady_core::ConfigError;
+use tower_steady_endpoints::Endpoints;
 use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
 
 pub use self::retrier::Retrier;
@@ -27,6 +28,7 @@ pub struct Policy {
     deadline: Option<Duration>,
     dedupe_window: Option<Duration>,
     budget: Option<Budget>,
+    endpoints: Option<Endpoints>,
     seed: Option<u64>,
     #[cfg(feature = "service-config")]
     service_config: Option<ServiceConfig>,
@@ -44,6 +46,7 @@ impl Policy {
             deadline: None,
             dedupe_window: None,
             budget: None,
+            endpoints: None,
             seed: None,
             #[cfg(feature = "service-config")]
             service_config: None,
@@ -56,7 +59,8 @@ impl Policy {
         Self { deadline: Some(limit), ..self }
     }
 
-    /// How long an attempt may take to its response's head before another is tried.
+    /// How long an attempt may take to its response's head before another is asked for. The first
+    /// is still waited for, until the deadline.
     pub fn attempt_timeout(mut self, limit: Duration) -> Self {
         self.retry.attempt_timeout = Some(limit);
         self
@@ -99,6 +103,7 @@ impl Policy {
     /// The retry layer for `adapter`, and the dependency's budget.
     fn retries<P>(&self, adapter: P) -> Result<(RetryLayer<P>, Budget), ConfigError> {
         let retry = RetryLayer::with_policy(adapter, self.retry.clone())?;
+        let retry = self.endpoints.clone().into_iter().fold(retry, RetryLayer::endpoints);
         let budget = self.budget.clone().unwrap_or_default().or_named(&self.name);
         Ok((self.seed.into_iter().fold(retry, RetryLayer::seeded), budget))
     }

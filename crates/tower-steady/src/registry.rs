@@ -11,7 +11,7 @@ use tower_steady_budget::{Budget, BudgetBuilder, Dial};
 use tower_steady_core::layer::lock;
 
 use crate::{
-    Policy, Stack,
+    Endpoints, Policy, Stack,
     settings::{Dependency, SettingsError},
 };
 
@@ -53,6 +53,13 @@ struct Entry {
     authorities: Authorities,
 }
 
+impl Entry {
+    /// The endpoints of its `urls`, whose health outlasts a reload.
+    fn listed_endpoints(&self) -> Option<&Endpoints> {
+        self.stack.endpoints().filter(|_| self.settings.urls().is_some())
+    }
+}
+
 #[derive(Default)]
 struct Authorities {
     /// Each budget, and when it was last asked for.
@@ -89,6 +96,9 @@ impl Registry {
             // An unchanged stack keeps the latencies that its hedging has learnt, too.
             if old.is_none_or(|old| !settings.repeats(&old.settings)) {
                 let (policy, budget) = settings.check(name)?;
+                let kept =
+                    old.and_then(Entry::listed_endpoints).filter(|_| settings.urls().is_some());
+                let policy = kept.cloned().into_iter().fold(policy, Policy::endpoints);
                 let live = match old {
                     Some(old) => old.stack.budget().clone(),
                     None => budget.clone().build()?,
@@ -102,7 +112,13 @@ impl Registry {
 
         entries.retain(|name, _| dependencies.contains_key(name));
         for (name, settings, budget, stack) in changed {
-            let authorities = entries.remove(name).map(|old| old.authorities).unwrap_or_default();
+            let old = entries.remove(name);
+            if let (Some(kept), Some(urls)) =
+                (old.as_ref().and_then(Entry::listed_endpoints), settings.urls())
+            {
+                kept.set(urls).expect("they were checked");
+            }
+            let authorities = old.map(|old| old.authorities).unwrap_or_default();
             let others = authorities.budgets.values().map(|(budget, _)| budget);
             for live in others.chain([stack.budget()]) {
                 live.reconfigure(budget.clone()).expect("it was checked");

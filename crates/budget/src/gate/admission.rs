@@ -4,11 +4,11 @@ use std::{task::Waker, time::Duration};
 
 use tower_steady_core::{
     Stop,
-    layer::{Admission, PendingRetry, Timestamp},
+    layer::{Admission, PendingRetry, Permit, Timestamp},
 };
 
 use super::Gate;
-use crate::waiters::{Grant, Ticket, Waiter};
+use crate::waiters::{Grant, PermitNote, Ticket, Waiter};
 
 /// Trouble older than this is not a restart, and no more retries start to wait it out.
 const LONGEST_RESTART: Duration = Duration::from_secs(3);
@@ -53,6 +53,7 @@ impl Gate {
     /// Grants a retry that can neither wait nor be followed.
     pub(crate) fn withdraw(&mut self, now: Timestamp) -> bool {
         self.conditions(now, &PendingRetry::between(now, now), true).is_ok_and(|it| !it.held)
+            && self.limit.current().is_none()
             && self.available(now) > 0
             && self.allowance.try_withdraw(now)
     }
@@ -71,15 +72,14 @@ impl Gate {
             return Ok(Conditions { held: self.release.is_some(), charged });
         };
         let (throttled, down) = (self.monitor.is_throttled(), self.monitor.is_down());
-        let lasting = unhealthy_for >= LONGEST_RESTART;
+        // Some of its servers may be gone, but a call that none has seen adds no load.
+        if retry.never_sent && !down {
+            return Ok(Conditions { held: false, charged });
+        }
+        let waited = if retry.never_sent { self.monitor.failing_for(now) } else { unhealthy_for };
         if retry.invited && (throttled || !down) {
             Ok(Conditions { held: false, charged: true })
-        } else if throttled {
-            Err(Stop::Shedding)
-        } else if lasting && !down && retry.never_sent {
-            // Some of its servers are gone, and the rest have not seen this call.
-            Ok(Conditions { held: false, charged: true })
-        } else if lasting && new {
+        } else if !retry.follows_overdue && (throttled || new && waited >= LONGEST_RESTART) {
             Err(Stop::Shedding)
         } else {
             Ok(Conditions { held: true, charged })
@@ -110,12 +110,15 @@ impl Gate {
             return Err(Stop::Budget);
         }
         if going {
+            let limited = self.limit.admit(now, true).ok_or(Stop::AtLimit)?;
             if charged && !self.allowance.try_withdraw(now) {
+                limited.then(|| self.limit.release());
                 return Err(Stop::Budget);
             }
             self.unanswered_hedges += u32::from(retry.is_hedge);
             self.in_flight += u32::from(grant.is_none());
-            return Ok(Admission::Granted(grant.unwrap_or(Grant::Ordinary).permit()));
+            let note = PermitNote { grant: grant.unwrap_or(Grant::Ordinary), limited };
+            return Ok(Admission::Granted(Permit::retry(note.bits())));
         }
 
         let give_up = retry.not_after.min(retry.not_before + LONGEST_HOLD);

@@ -38,7 +38,7 @@ impl ChildEffects {
     pub fn merge(self, mut own: Verdict) -> Verdict {
         if own.effect != Effect::Succeeded {
             if self.may_have_applied() {
-                own.effect = Effect::Unknown;
+                own = own.in_doubt();
             }
             own.vetoed |= self.retries_spent() || !self.is_repeatable();
         }

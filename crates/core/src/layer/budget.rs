@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, sync::Arc, task::Waker, time::Duration};
 
-use super::time::Timestamp;
+use super::time::{Deadline, Timestamp};
 use crate::{Error, Report, Stop};
 
 /// Decides whether and when a dependency's attempts go, and hears how each ended.
@@ -46,6 +46,9 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
 
     /// Hears that a retry which was told to wait is no longer wanted.
     fn abandon_retry(&self, _retry: &mut PendingRetry) {}
+
+    /// Hears of an attempt that has outlasted its timeout, and that its call still waits for.
+    fn attempt_overdue(&self, _sent_at: Timestamp) {}
 
     /// Takes back the permit of an attempt that is over.
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
@@ -95,6 +98,9 @@ pub struct PendingRetry {
     pub not_after: Timestamp,
     /// It would run beside an attempt that has not failed, so it goes at once or not at all.
     pub is_hedge: bool,
+    /// It follows an attempt that has timed out and may yet be answered, so it can wait for as
+    /// long as the call does.
+    pub follows_overdue: bool,
     /// No earlier attempt left this process, so this one adds no load.
     pub never_sent: bool,
     /// The server named a time to come back.
@@ -106,8 +112,8 @@ pub struct PendingRetry {
 impl PendingRetry {
     /// An ordinary retry, to be sent between these two moments.
     pub fn between(not_before: Timestamp, not_after: Timestamp) -> Self {
-        let (is_hedge, never_sent, invited) = (false, false, false);
-        Self { not_before, not_after, is_hedge, never_sent, invited, ticket: None }
+        let (is_hedge, follows_overdue, never_sent, invited) = (false, false, false, false);
+        Self { not_before, not_after, is_hedge, follows_overdue, never_sent, invited, ticket: None }
     }
 
     /// A hedge that is due `now`.
@@ -135,13 +141,15 @@ pub struct AttemptEnd {
     pub signal: Signal,
     /// When it was sent.
     pub sent_at: Timestamp,
+    /// The time that its call had in all, if that was limited.
+    pub call_time: Option<Duration>,
 }
 
 impl AttemptEnd {
-    /// An attempt, sent at `sent_at`, that has just ended.
+    /// An attempt, sent at `sent_at`, that has just ended, of a call with this `deadline`.
     #[inline]
-    pub fn new(signal: Signal, sent_at: Timestamp) -> Self {
-        Self { signal, sent_at }
+    pub fn new(signal: Signal, sent_at: Timestamp, deadline: Option<Deadline>) -> Self {
+        Self { signal, sent_at, call_time: deadline.map(Deadline::limit) }
     }
 
     /// How long it took. This reads the clock, which most successes never need.
@@ -155,10 +163,12 @@ impl AttemptEnd {
 pub enum Signal {
     /// It answered: a success, or a refusal such as a 400.
     Healthy,
-    /// A transient failure.
+    /// It failed, whether or not that is worth a retry.
     Failed,
-    /// It throttled the attempt, or let it time out.
+    /// It said that it has too much to do.
     Throttled,
-    /// Nothing: a permanent or local error, a caller's short deadline, or a cancelled attempt.
+    /// It did not answer in time.
+    TimedOut,
+    /// Nothing: a local error, a caller's short deadline, or a cancelled attempt.
     Neutral,
 }

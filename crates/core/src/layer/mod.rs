@@ -15,7 +15,7 @@ pub use allowance::{Allowance, Balance};
 pub use budget::{Admission, AttemptEnd, BudgetHandle, PendingRetry, Permit, RetryBudget, Signal};
 pub use pool::{Pool, Pooled, Reusable};
 pub use settings::{AttachedKey, CallSettings, KeyField, Offer, Timing};
-pub use sync::{PerThread, ShardedArc, ShardedCounter, lock};
+pub use sync::{PerThread, ShardedArc, ShardedCounter, ShardedLatest, lock};
 pub use time::{Activity, Deadline, DeadlineKind, Timestamp, later};
 pub use timer::Timer;
 

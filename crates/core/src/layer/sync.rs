@@ -10,6 +10,8 @@ use std::{
     thread,
 };
 
+use super::time::Timestamp;
+
 /// Locks `mutex` even after a panic elsewhere; no state here is left half-written by one.
 #[inline]
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -117,6 +119,24 @@ impl ShardedCounter {
 impl Default for ShardedCounter {
     fn default() -> Self {
         Self(iter::repeat_with(PaddedCount::default).take(*SHARDS).collect())
+    }
+}
+
+/// The latest of the times that many threads report.
+#[derive(Debug, Default)]
+pub struct ShardedLatest(ShardedCounter);
+
+impl ShardedLatest {
+    /// Reports `time`. Where threads share a shard, a report can be lost to an earlier one.
+    #[inline]
+    pub fn raise(&self, time: Timestamp) {
+        let PaddedCount(latest) = &self.0.0[SHARD.with(|shard| *shard)];
+        latest.store(latest.load(Relaxed).max(time.ticks()), Relaxed);
+    }
+
+    /// Whether a time after `time` has been reported.
+    pub fn is_after(&self, time: Timestamp) -> bool {
+        self.0.0.iter().any(|shard| shard.0.load(Relaxed) > time.ticks())
     }
 }
 

@@ -50,6 +50,12 @@ impl Timestamp {
         Instant::now().into()
     }
 
+    /// The earlier of two times, either of which may be absent.
+    #[inline]
+    pub fn sooner(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
+    }
+
     #[inline]
     pub(super) fn ticks(self) -> u64 {
         self.0.get()

@@ -147,6 +147,10 @@ impl Recording {
         shared.whole && test(&shared.frames)
     }
 
+    pub(super) fn awaits_source(&self) -> bool {
+        lock(&self.0).waker.is_some()
+    }
+
     pub(super) fn has_failed(&self) -> bool {
         lock(&self.0).state == Source::Failed
     }
@@ -198,6 +202,7 @@ impl Reader {
                 shared.waker = Some(cx.waker().clone());
                 return Poll::Pending;
             };
+            shared.waker = None;
             match next {
                 Some(Ok(frame)) => {
                     if frame.is_trailers() || shared.source.is_end_stream() {

@@ -325,6 +325,11 @@ impl SavedBody {
         self.recording().is_none_or(Recording::is_complete)
     }
 
+    /// Whether the transport is waiting for more of the caller's stream.
+    pub(crate) fn awaits_source(&self) -> bool {
+        self.recording().is_some_and(Recording::awaits_source)
+    }
+
     /// Whether the caller's own stream failed.
     pub(crate) fn has_failed(&self) -> bool {
         self.recording().is_some_and(Recording::has_failed)

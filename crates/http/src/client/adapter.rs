@@ -13,11 +13,13 @@ use tower_steady_core::{
     layer::{AttachedKey, CallScope, Pooled},
 };
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
+use tower_steady_endpoints::Endpoint;
 use tower_steady_idempotency::Stamp;
 use tower_steady_retry::{Attempt, Judge, Replay, RetryPolicy, StreamCompletion};
 use tracing::Span;
 
 use super::{
+    endpoint,
     request::{self, KeySource, NewKey, RequestInfo},
     response,
     rules::Rules,
@@ -130,6 +132,14 @@ where
     #[inline]
     fn is_resend(&self, saved: &Self::Saved) -> bool {
         saved.info.is_resend
+    }
+
+    fn awaits_caller(&self, saved: &Self::Saved) -> bool {
+        saved.body.awaits_source()
+    }
+
+    fn address(&self, request: &mut Request<Body>, endpoint: &Endpoint) {
+        endpoint::address(request, endpoint);
     }
 
     fn can_hedge(&self, saved: &Self::Saved) -> bool {

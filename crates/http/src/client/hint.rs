@@ -62,7 +62,7 @@ fn until_date(text: &str, headers: &HeaderMap) -> Option<Duration> {
 pub(super) fn add_server_advice(mut verdict: Verdict, headers: &HeaderMap) -> Verdict {
     if verdict.effect != Effect::Succeeded {
         if headers::admits_doubt(headers) {
-            verdict.effect = Effect::Unknown;
+            verdict = verdict.in_doubt();
         }
         verdict.vetoed |= forbids_retry(headers);
         verdict.hint = verdict.hint.max(retry_after(headers));

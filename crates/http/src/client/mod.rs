@@ -2,6 +2,7 @@
 
 mod adapter;
 mod collect;
+mod endpoint;
 mod grpc;
 mod head;
 mod hint;

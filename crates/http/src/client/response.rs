@@ -149,7 +149,7 @@ fn classify_fully<R>(
         {
             Verdict::succeeded()
         } else {
-            Verdict::unknown()
+            Verdict::unknown().blameless()
         }
     };
     let verdict = collect::shortfall(held.body()).or_else(|| rules.classify(Ok(reply)));

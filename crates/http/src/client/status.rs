@@ -87,7 +87,11 @@ pub(super) fn classify(
     let keyed = key != Key::None;
     let refused = matches!(meaning, Meaning::Refused | Meaning::Deferred);
     if keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true") {
-        return Verdict::new(if refused { Effect::RefusalReplayed } else { Effect::Unknown });
+        return if refused {
+            Verdict::new(Effect::RefusalReplayed)
+        } else {
+            Verdict::unknown().blameless()
+        };
     }
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
@@ -104,13 +108,16 @@ pub(super) fn classify(
         Effect::Unknown
     });
     verdict.advice = usual;
+    // Such an outcome is in doubt, but the dependency is working.
+    verdict.blameless =
+        usual == Advice::Final && meaning != Meaning::Unknown && verdict.effect == Effect::Unknown;
     // The IETF draft's "in progress" is a 409 with no other mark.
     let conflict = status == StatusCode::CONFLICT || grpc::code(headers) == Some(grpc::ABORTED);
     let may_be_running =
         conflict && key == Key::Used && !believed("failed") && !believed("not-sent");
     match Problem::of(headers).or_else(|| keyed.then(|| foreign_problem(reply))?) {
         Some(Problem::InProgress) if keyed => Verdict::in_progress(),
-        Some(Problem::InProgress | Problem::KeyMismatch) => Verdict::unknown(),
+        Some(Problem::InProgress | Problem::KeyMismatch) => Verdict::unknown().blameless(),
         Some(Problem::Overloaded | Problem::DeadlineExceeded) => verdict.throttled(),
         None if may_be_running => Verdict::in_progress(),
         _ => verdict,

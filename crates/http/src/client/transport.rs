@@ -12,7 +12,7 @@ use crate::body::{Progress, SavedBody};
 pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: bool) -> Verdict {
     // The chain now holds the caller's own error, which may describe some other exchange.
     if body.has_failed() {
-        return Verdict::unknown();
+        return Verdict::unknown().blameless();
     }
     let turned_away = was_turned_away(error, rules, body);
     // A stack further in knows of attempts that its last error does not.
@@ -25,11 +25,16 @@ pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: boo
     };
     let mut verdict = if unsent { Verdict::not_sent() } else { Verdict::unknown() };
     verdict.turned_away = turned_away;
+    // An error that is neither the network's nor a timer's comes from this process.
+    let is_ours =
+        !error.causes().any(|cause| cause.is::<io::Error>()) && !is_protocol_failure(error);
     if is_timeout(error) {
+        verdict.blameless = body.awaits_source();
         verdict.throttled()
     } else if is_transient(error) {
         verdict.transient()
     } else {
+        verdict.blameless = is_ours;
         verdict
     }
 }

@@ -10,6 +10,7 @@ use http::Uri;
 use pin_project_lite::pin_project;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use tower_steady_core::{BoxError, Error, Report};
+use tower_steady_endpoints::Endpoint;
 
 use super::{call::unsendable, hops::Hops, upload::Upload};
 use crate::Body;
@@ -33,12 +34,17 @@ impl<F> Attempt<F> {
     #[inline]
     pub(super) fn start(
         next: http::Request<Body>,
-        shell: Option<Request>,
+        mut shell: Option<Request>,
         send: impl FnOnce(Request) -> F,
     ) -> Self {
         let (head, body) = next.into_parts();
         let (mut hops, upload) = (Hops::of(&head.method), Upload::of(&body));
         let rebuilt = || Some(Request::new(head.method, Url::parse(&head.uri.to_string()).ok()?));
+        if let (Some(shell), Some(_)) = (&mut shell, head.extensions.get::<Endpoint>())
+            && let Ok(url) = Url::parse(&head.uri.to_string())
+        {
+            *shell.url_mut() = url;
+        }
         let exchange = shell.or_else(rebuilt).map(|mut request| {
             (*request.version_mut(), *request.headers_mut()) = (head.version, head.headers);
             // Only a body in memory can follow a redirect, or be read by a signer.

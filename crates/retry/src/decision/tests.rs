@@ -62,22 +62,22 @@ fn a_retry_that_wakes_late_is_not_sent() {
 }
 
 #[test]
-fn an_attempt_times_out_only_with_useful_time_left() {
-    for (limit, useful) in [(SECOND, 50 * MS), (10 * SECOND, 100 * MS)] {
-        let (state, now) = call(Some(limit));
-        for (timeout, applies) in [(limit - useful - MS, true), (limit - useful, false)] {
-            let policy = RetryPolicy { attempt_timeout: Some(timeout), ..RetryPolicy::default() };
-            assert_eq!(state.attempt_timeout(&policy, now), applies.then_some(now + timeout));
-        }
-    }
+fn a_final_failure_counts_against_health_unless_it_is_a_refusal_or_blameless() {
+    let (state, now) = call(None);
+    let local = Verdict::unknown().blameless();
+    let signals = [Verdict::refused(), Verdict::unknown(), Verdict::not_sent(), local]
+        .map(|verdict| state.signal(&failed(verdict, now), now));
+    assert_eq!(signals, [Signal::Healthy, Signal::Failed, Signal::Failed, Signal::Neutral]);
 }
 
 #[test]
-fn a_final_failure_is_healthy_only_if_it_is_a_refusal() {
-    let (state, now) = call(None);
-    let signals = [Verdict::refused(), Verdict::unknown(), Verdict::not_sent()]
-        .map(|verdict| state.signal(&failed(verdict, now), now));
-    assert_eq!(signals, [Signal::Healthy, Signal::Neutral, Signal::Neutral]);
+fn a_timeout_counts_only_if_the_attempt_had_half_of_the_calls_time() {
+    let (mut state, start) = call(None);
+    state.deadline = Some(Deadline::new(DeadlineKind::Dependency, start, 2 * SECOND));
+    let signal = |sent_at, now| state.signal(&failed(Verdict::unknown().throttled(), sent_at), now);
+    assert_eq!(signal(start + SECOND, start + 2 * SECOND), Signal::TimedOut);
+    assert_eq!(signal(start + SECOND + MS, start + 2 * SECOND), Signal::Neutral);
+    assert_eq!(signal(start, start + SECOND), Signal::Throttled);
 }
 
 #[test]

@@ -2,11 +2,18 @@
 
 use http::HeaderName;
 use tower_steady_core::{ConfigError, Safety};
+use tower_steady_endpoints::Endpoints;
 use tower_steady_http::{Classifier, Http, Route, Stack};
 
 use super::Policy;
 
 impl Policy {
+    /// The dependency's replicas. Each attempt goes to one of them, in place of the request's own
+    /// scheme, host and port.
+    pub fn endpoints(self, endpoints: Endpoints) -> Self {
+        Self { endpoints: Some(endpoints), ..self }
+    }
+
     /// The header that carries the key: `idempotency-key` unless set.
     pub fn key_header(mut self, name: HeaderName) -> Self {
         self.rules.key_header = name;

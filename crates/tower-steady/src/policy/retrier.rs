@@ -69,9 +69,11 @@ impl Policy {
         {
             let http_only = "applies only to HTTP and gRPC, and not to a retrier";
             ConfigError::check(self.rules.classifiers.is_empty(), "classifier", http_only)?;
+            ConfigError::check(self.endpoints.is_none(), "endpoints", http_only)?;
             ConfigError::check(self.rules.routes.is_empty(), "route", http_only)?;
         }
-        let adapter = Cloned::new().classifier(move |result| classify(result.err()?));
+        let adapter =
+            Cloned::new().one_at_a_time().classifier(move |result| classify(result.err()?));
         let (retry, budget) = self.retries(adapter.reported())?;
         let Self { name, deadline, dedupe_window, .. } = self;
         let (name, budget_handles) = (name.into(), ShardedArc::new(budget.clone().into()));

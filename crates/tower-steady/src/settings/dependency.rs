@@ -9,6 +9,7 @@ use http::{HeaderName, Method};
 use serde::{Deserialize, Serialize};
 use tower_steady_budget::{Budget, BudgetBuilder};
 use tower_steady_core::ConfigError;
+use tower_steady_endpoints::Endpoints;
 use tower_steady_http::{Route, Rules};
 use tower_steady_retry::RetryPolicy;
 
@@ -24,6 +25,7 @@ use crate::{Policy, ServiceConfig, grpc_code::Code};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table of a dependency's settings")]
 pub struct Dependency {
+    urls: Option<Vec<String>>,
     deadline: Option<Limit>,
     attempt_timeout: Option<Limit>,
     max_attempts: Option<u32>,
@@ -69,6 +71,16 @@ impl Dependency {
     pub fn policy(&self, name: &str) -> Result<Policy, SettingsError> {
         let (policy, budget) = self.check(name)?;
         Ok(policy.budget(budget.build()?))
+    }
+
+    /// Its `urls`, each of which stands for all the addresses of its host.
+    pub fn urls(&self) -> Option<&[String]> {
+        self.urls.as_deref()
+    }
+
+    /// Sets its `urls`, for an application that keeps them in a field of its own.
+    pub fn set_urls(&mut self, urls: Vec<String>) {
+        self.urls = Some(urls);
     }
 
     /// Takes its paths to start from the folder of `file`.
@@ -139,6 +151,13 @@ impl Dependency {
                 policy = declare(policy);
             }
         }
+        if let Some(urls) = &self.urls {
+            let position = urls.iter().position(|url| !is_http_url(url)).map(|index| index + 1);
+            let problem =
+                format_args!("entry {} must start with http:// or https://", position.unwrap_or(0));
+            ConfigError::check(position.is_none(), "urls", problem)?;
+            policy = policy.endpoints(Endpoints::new(urls)?.resolving());
+        }
         if let Some(Span(window)) = self.dedupe_window {
             policy = policy.dedupe_window(window);
         }
@@ -155,6 +174,11 @@ impl Dependency {
         }
         Ok(self.collect_up_to.map(bytes).into_iter().fold(policy, Policy::collect_up_to))
     }
+}
+
+fn is_http_url(text: &str) -> bool {
+    let scheme = text.trim().split_once("://").map_or("", |(scheme, _)| scheme);
+    scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https")
 }
 
 fn read_service_config(path: &Path) -> Result<ServiceConfig, SettingsError> {

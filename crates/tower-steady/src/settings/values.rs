@@ -110,6 +110,7 @@ pub(super) struct BudgetTable {
     max_in_flight: Option<u32>,
     max_waiting: Option<u32>,
     breaker: Option<bool>,
+    adaptive_limit: Option<bool>,
 }
 
 impl BudgetTable {
@@ -118,6 +119,7 @@ impl BudgetTable {
         let budget = self.reserve.into_iter().fold(budget, BudgetBuilder::reserve);
         let budget = self.max_in_flight.into_iter().fold(budget, BudgetBuilder::max_in_flight);
         let budget = self.max_waiting.into_iter().fold(budget, BudgetBuilder::max_waiting);
+        let budget = self.adaptive_limit.into_iter().fold(budget, BudgetBuilder::adaptive_limit);
         self.breaker.into_iter().fold(budget, BudgetBuilder::breaker)
     }
 }

@@ -1,0 +1,258 @@
+//! Choosing an endpoint, and ejecting those that do worse than the rest. Pure: the time is an
+//! argument. No step takes longer for a longer list, but for changing the list or who is in use.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    time::Duration,
+};
+
+use rand::{RngExt, rngs::SmallRng, seq::IndexedRandom};
+use tower_steady_core::layer::{Signal, Timestamp};
+
+use crate::{
+    endpoint::{Endpoint, Target},
+    replica::{Replica, average},
+};
+
+/// A run of failures ejects its endpoint if, at the rate that the others fail, it would be this
+/// unlikely. Beside others that never fail, that is a run of five.
+const CHANCE: f64 = 1e-7;
+const LEAST_FAILURE_RATE: f64 = 0.02;
+/// About how many attempts the failure rate remembers.
+const MEMORY: f64 = 200.0;
+/// Failures are put down to single endpoints until they pass this share, or come this many in a row.
+const WIDESPREAD_SHARE: f64 = 0.05;
+const WIDESPREAD_RUN: u32 = 8;
+/// How long a probe waits for a call that is safe to repeat, before it takes any.
+const WAIT_FOR_REPEATABLE: Duration = Duration::from_secs(10);
+/// Random draws before the list is searched instead.
+const DRAWS: usize = 8;
+
+/// One endpoint's figures at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndpointStatus {
+    /// Which one.
+    pub endpoint: Endpoint,
+    /// Whether it gets only probes, and retries that have nowhere else to go.
+    pub ejected: bool,
+    /// Attempts under way.
+    pub in_flight: u32,
+    /// Its recent average.
+    pub latency: Duration,
+}
+
+#[derive(Debug)]
+pub(crate) struct Balancer {
+    replicas: Vec<Replica>,
+    /// Indexes of those that are not ejected.
+    in_use: Vec<usize>,
+    /// The others, by when their probe is due.
+    ejected: BTreeSet<(Timestamp, usize)>,
+    /// The average over all endpoints, in seconds.
+    pub(crate) latency: f64,
+    /// Fading counts, which leave out runs of failures that have not ended.
+    attempts: f64,
+    failures: f64,
+    /// Failures at any endpoint since the last success.
+    run: u32,
+    /// When the latest attempt that was answered had been sent.
+    answered_from: Timestamp,
+    pub(crate) rng: SmallRng,
+}
+
+/// A change that the log should hear of.
+pub(crate) enum Change {
+    Ejected,
+    Returned,
+}
+
+impl Balancer {
+    pub(crate) fn new(rng: SmallRng) -> Self {
+        let (replicas, in_use, ejected, run, answered_from) = Default::default();
+        let (latency, attempts, failures) = (0.0, 0.0, 0.0);
+        Self { replicas, in_use, ejected, latency, attempts, failures, run, answered_from, rng }
+    }
+
+    /// Replaces the list. An endpoint that stays keeps its figures.
+    pub(crate) fn set(&mut self, targets: Vec<Target>, now: Timestamp) {
+        let old = mem::take(&mut self.replicas).into_iter();
+        let mut known: HashMap<_, _> =
+            old.map(|it| (it.endpoint.target().clone(), Some(it))).collect();
+        for target in targets {
+            let new = || Some(Replica::new(Endpoint::new(target.clone()), self.latency, now));
+            // One that is listed twice has already been taken.
+            self.replicas.extend(known.entry(target.clone()).or_insert_with(new).take());
+        }
+        (self.in_use, self.ejected) = Default::default();
+        for (index, replica) in self.replicas.iter().enumerate() {
+            replica.endpoint.set_index(index);
+            match replica.probe_at {
+                Some(at) => _ = self.ejected.insert((at, index)),
+                None => self.in_use.push(index),
+            }
+        }
+    }
+
+    /// The endpoint for an attempt, and whether that is a probe.
+    pub(crate) fn choose(
+        &mut self,
+        tried: &[Endpoint],
+        repeatable: bool,
+        now: Timestamp,
+    ) -> Option<(Endpoint, bool)> {
+        let probe = self.due_probe(now, repeatable).filter(|_| tried.is_empty());
+        let is_untried = |index: &usize| !tried.contains(&self.replicas[*index].endpoint);
+        let mut untried_ejected = self.ejected.iter().map(|(_, index)| *index).filter(is_untried);
+        let index = match probe {
+            Some(index) => index,
+            None if self.has_untried(tried) => self.better_of_two(tried, now)?,
+            None => match untried_ejected.next() {
+                Some(index) => index,
+                None if self.in_use.is_empty() => self.ejected.first()?.1,
+                None => self.better_of_two(&[], now)?,
+            },
+        };
+        if probe.is_some() {
+            self.postpone_probe(index, now);
+        }
+        let replica = &mut self.replicas[index];
+        replica.in_flight += 1;
+        Some((replica.endpoint.clone(), probe.is_some()))
+    }
+
+    /// Whether an endpoint in use is not among `tried`.
+    pub(crate) fn has_untried(&self, tried: &[Endpoint]) -> bool {
+        self.in_use.len() > tried.len()
+            || self.in_use.iter().any(|&index| !tried.contains(&self.replicas[index].endpoint))
+    }
+
+    fn due_probe(&self, now: Timestamp, repeatable: bool) -> Option<usize> {
+        let &(due, index) = self.ejected.first()?;
+        // Even a write can be sent again after a refused connection.
+        let is_safe = repeatable || self.replicas[index].was_refused;
+        (now >= if is_safe { due } else { due + WAIT_FOR_REPEATABLE }).then_some(index)
+    }
+
+    fn better_of_two(&mut self, tried: &[Endpoint], now: Timestamp) -> Option<usize> {
+        let first = self.draw(tried, None)?;
+        let Some(second) = self.draw(tried, Some(first)) else { return Some(first) };
+        // Without some noise, the quickest of several idle endpoints would get every call.
+        let noise = self.rng.random_range(-0.5..0.5_f64).exp2();
+        let cost = |index: usize| self.replicas[index].cost(now, self.latency);
+        let (better, other) =
+            if cost(first) * noise <= cost(second) { (first, second) } else { (second, first) };
+        let weight = self.replicas[better].weight(now) / self.replicas[other].weight(now);
+        Some(if weight >= 1.0 || self.rng.random_bool(weight) { better } else { other })
+    }
+
+    fn draw(&mut self, tried: &[Endpoint], but: Option<usize>) -> Option<usize> {
+        let fits =
+            |&index: &usize| Some(index) != but && !tried.contains(&self.replicas[index].endpoint);
+        let drawn =
+            (0..DRAWS).filter_map(|_| self.in_use.choose(&mut self.rng).copied()).find(fits);
+        drawn.or_else(|| self.in_use.iter().copied().find(fits))
+    }
+
+    /// The index of `endpoint`, unless it has left the list.
+    fn find(&self, endpoint: &Endpoint) -> Option<usize> {
+        let index = endpoint.index();
+        (self.replicas.get(index)?.endpoint == *endpoint).then_some(index)
+    }
+
+    /// Whether a failure at `endpoint` counts against the whole dependency.
+    pub(crate) fn speaks_for_all(&self, endpoint: &Endpoint) -> bool {
+        let Some(index) = self.find(endpoint) else { return false };
+        if self.replicas[index].probe_at.is_some() {
+            // With none in use, the ejected ones are all that there is.
+            return self.in_use.is_empty();
+        }
+        self.in_use.len() == 1
+            || self.run > WIDESPREAD_RUN
+            || self.failures > WIDESPREAD_SHARE * self.attempts
+    }
+
+    pub(crate) fn release(&mut self, endpoint: &Endpoint) {
+        if let Some(index) = self.find(endpoint) {
+            self.replicas[index].in_flight -= 1;
+        }
+    }
+
+    /// Takes in what an attempt showed. `refused` says that it never reached the endpoint.
+    pub(crate) fn record(
+        &mut self,
+        endpoint: &Endpoint,
+        (signal, refused): (Signal, bool),
+        sent_at: Timestamp,
+        now: Timestamp,
+    ) -> Option<Change> {
+        let (index, latency) = (self.find(endpoint)?, (now - sent_at).as_secs_f64());
+        if signal == Signal::Healthy {
+            return self.succeeded(index, latency, sent_at, now);
+        }
+        // An attempt with no answer shows only that an answer takes at least this long.
+        let replica = &mut self.replicas[index];
+        replica.measure(latency.max(replica.latency).max(self.latency), now);
+        if signal == Signal::Neutral {
+            return None;
+        }
+        self.run = self.run.saturating_add(1);
+        if replica.failures == 0 {
+            replica.failing_since = now;
+        }
+        (replica.failures, replica.was_refused) = (replica.failures.saturating_add(1), refused);
+        let rate = (self.failures + 1.0) / (self.attempts + 2.0) + LEAST_FAILURE_RATE;
+        let is_outlier = self.answered_from >= replica.failing_since
+            && rate.powf(replica.failures.into()) < CHANCE;
+        (is_outlier && replica.probe_at.is_none() && self.in_use.len() > 1).then(|| {
+            self.in_use.retain(|&other| other != index);
+            self.postpone_probe(index, now);
+            Change::Ejected
+        })
+    }
+
+    fn succeeded(
+        &mut self,
+        index: usize,
+        latency: f64,
+        sent_at: Timestamp,
+        now: Timestamp,
+    ) -> Option<Change> {
+        (self.latency, self.answered_from, self.run) =
+            (average(self.latency, latency), self.answered_from.max(sent_at), 0);
+        let replica = &mut self.replicas[index];
+        replica.measure(latency, now);
+        if let Some(at) = replica.probe_at {
+            // An answer to an attempt from before the failures does not show that they are over.
+            return (sent_at >= replica.failing_since).then(|| {
+                replica.failures = 0;
+                replica.reinstate(latency, now);
+                self.ejected.remove(&(at, index));
+                self.in_use.push(index);
+                Change::Returned
+            });
+        }
+        let run = f64::from(mem::take(&mut replica.failures)).min(MEMORY);
+        let kept = (1.0 - (run + 1.0) / MEMORY).max(0.0);
+        (self.attempts, self.failures) =
+            (self.attempts * kept + run + 1.0, self.failures * kept + run);
+        None
+    }
+
+    fn postpone_probe(&mut self, index: usize, now: Timestamp) {
+        let replica = &mut self.replicas[index];
+        replica.probe_at.inspect(|&at| _ = self.ejected.remove(&(at, index)));
+        self.ejected.insert((replica.postpone_probe(now), index));
+    }
+
+    pub(crate) fn status(&self) -> Vec<EndpointStatus> {
+        let status = |replica: &Replica| EndpointStatus {
+            endpoint: replica.endpoint.clone(),
+            ejected: replica.probe_at.is_some(),
+            in_flight: replica.in_flight,
+            latency: Duration::from_secs_f64(replica.latency),
+        };
+        self.replicas.iter().map(status).collect()
+    }
+}

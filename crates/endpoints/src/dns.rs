@@ -1,0 +1,111 @@
+//! The entries of a list, and the addresses that its names were last found to have.
+
+use std::{
+    collections::HashMap,
+    fmt, io,
+    net::{SocketAddr, ToSocketAddrs},
+    pin::Pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{task::spawn_blocking, time::timeout};
+use tower_steady_core::layer::Timestamp;
+
+use crate::endpoint::Target;
+
+/// The system's resolver does not say how long an answer holds.
+const REFRESH: Duration = Duration::from_secs(10);
+/// After a failure, of a lookup or of an attempt, addresses may have changed.
+const REFRESH_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) type Lookup = Pin<Box<dyn Future<Output = io::Result<Vec<SocketAddr>>> + Send>>;
+pub(crate) type Resolver = Arc<dyn Fn(String, u16) -> Lookup + Send + Sync>;
+
+pub(crate) async fn ask_system(host: String, port: u16) -> io::Result<Vec<SocketAddr>> {
+    spawn_blocking(move || (host, port).to_socket_addrs().map(Iterator::collect)).await?
+}
+
+#[derive(Default)]
+pub(crate) struct Names {
+    entries: Vec<Target>,
+    /// `None` if names are left for the transport to resolve.
+    pub(crate) resolver: Option<Resolver>,
+    /// Those that are being looked up, or have been.
+    lookups: HashMap<Target, Answer>,
+    next_check: Timestamp,
+}
+
+#[derive(Default)]
+struct Answer {
+    addresses: Vec<SocketAddr>,
+    /// `None` while a lookup is under way.
+    looked_up_at: Option<Timestamp>,
+}
+
+impl Names {
+    pub(crate) fn set(&mut self, entries: Vec<Target>) {
+        let mut old = std::mem::take(&mut self.lookups);
+        self.lookups = entries.iter().filter_map(|entry| old.remove_entry(entry)).collect();
+        (self.entries, self.next_check) = (entries, Timestamp::default());
+    }
+
+    /// One for each address. A name with none yet stands for itself, so that a call need not wait,
+    /// and gets the transport's own error if the name does not resolve.
+    pub(crate) fn targets(&self) -> Vec<Target> {
+        let each = |entry: &Target| match self.lookups.get(entry).map(|it| &it.addresses[..]) {
+            None | Some([]) => vec![entry.clone()],
+            Some(addresses) => addresses
+                .iter()
+                .map(|&it| Target { address: Some(it), is_resolved: true, ..entry.clone() })
+                .collect(),
+        };
+        self.entries.iter().flat_map(each).collect()
+    }
+
+    /// The lookups that are due, which the caller must run and [record](Self::record).
+    pub(crate) fn due(&mut self, now: Timestamp, after_failure: bool) -> Vec<(Target, Lookup)> {
+        let Some(resolver) = self.resolver.as_ref().filter(|_| now >= self.next_check) else {
+            return Vec::new();
+        };
+        self.next_check = now + REFRESH_AFTER_FAILURE;
+        let names = self.entries.iter().filter(|entry| entry.address.is_none());
+        let due = names.filter_map(|entry| {
+            let (host, port) = entry.host_and_port()?;
+            let never = || Answer { looked_up_at: Some(Timestamp::default()), ..Answer::default() };
+            let answer = self.lookups.entry(entry.clone()).or_insert_with(never);
+            let is_doubtful = after_failure || answer.addresses.is_empty();
+            let age = if is_doubtful { REFRESH_AFTER_FAILURE } else { REFRESH };
+            answer.looked_up_at.take_if(|at| now - *at >= age)?;
+            let (resolver, host) = (resolver.clone(), host.to_owned());
+            let lookup = async move { timeout(LOOKUP_TIMEOUT, resolver(host, port)).await? };
+            Some((entry.clone(), Box::pin(lookup) as Lookup))
+        });
+        due.collect()
+    }
+
+    /// Takes in a lookup's result, and says whether it changed anything. A name that stops
+    /// resolving keeps its last addresses.
+    pub(crate) fn record(
+        &mut self,
+        name: &Target,
+        mut found: Vec<SocketAddr>,
+        now: Timestamp,
+    ) -> bool {
+        let Some(answer) = self.lookups.get_mut(name) else { return false };
+        answer.looked_up_at = Some(now);
+        found.sort();
+        let changed = !found.is_empty() && found != answer.addresses;
+        if changed {
+            answer.addresses = found;
+        }
+        changed
+    }
+}
+
+impl fmt::Debug for Names {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Names").field("entries", &self.entries.len()).finish_non_exhaustive()
+    }
+}

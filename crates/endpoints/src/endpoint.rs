@@ -1,0 +1,125 @@
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use http::{Uri, uri::Authority};
+use tower_steady_core::ConfigError;
+
+/// One replica of a dependency. Clones are equal, and no other is.
+#[derive(Clone)]
+pub struct Endpoint(Arc<EndpointParts>);
+
+struct EndpointParts {
+    target: Target,
+    /// Its index in the balancer's list, which changes only under the balancer's lock.
+    index: AtomicUsize,
+}
+
+/// An entry of the list, and one of its addresses if those are known.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Target {
+    pub(crate) uri: Uri,
+    pub(crate) address: Option<SocketAddr>,
+    pub(crate) is_resolved: bool,
+}
+
+impl Endpoint {
+    pub(crate) fn new(target: Target) -> Self {
+        Self(Arc::new(EndpointParts { target, index: AtomicUsize::new(0) }))
+    }
+
+    /// Its entry in the list, such as `https://orders.internal:7001`. TLS checks this host.
+    pub fn uri(&self) -> &Uri {
+        &self.0.target.uri
+    }
+
+    /// Where to connect, if its entry is an address or a name that has been resolved.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.0.target.address
+    }
+
+    /// Whether its address was found by looking its name up.
+    pub fn is_resolved(&self) -> bool {
+        self.0.target.is_resolved
+    }
+
+    pub(crate) fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        self.0.index.load(Relaxed)
+    }
+
+    pub(crate) fn set_index(&self, index: usize) {
+        self.0.index.store(index, Relaxed);
+    }
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Endpoint {}
+
+/// Its address, or else its host and port.
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address() {
+            Some(address) => address.fmt(f),
+            None => f.write_str(self.uri().authority().map_or("", Authority::as_str)),
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({self})")
+    }
+}
+
+impl Target {
+    /// Reads entry number `position`. No message repeats it, since it may hold a credential.
+    pub(crate) fn parse(position: usize, text: &str) -> Result<Self, ConfigError> {
+        let check = |holds, problem| {
+            ConfigError::check(holds, "urls", format_args!("entry {position} {problem}"))
+        };
+        let uri: Uri = text.trim().parse().unwrap_or_default();
+        let (host, authority) = (uri.host().unwrap_or(""), uri.authority().map(Authority::as_str));
+        check(
+            !host.is_empty(),
+            "must be a URL such as \"http://10.0.0.1:7001\", or a host and port",
+        )?;
+        check(
+            authority.is_some_and(|it| !it.contains('@')),
+            "must not hold a user name or password",
+        )?;
+        check(
+            authority == Some(host) || uri.port_u16() > Some(0),
+            "must have a port from 1 to 65535",
+        )?;
+        let bare = matches!(uri.path(), "" | "/") && uri.query().is_none();
+        check(bare, "must have no path or query, since each request keeps its own")?;
+        let mut target = Self { uri, address: None, is_resolved: false };
+        target.address = target.host_and_port().and_then(|(host, port)| {
+            Some(SocketAddr::new(host.trim_matches(['[', ']']).parse::<IpAddr>().ok()?, port))
+        });
+        Ok(target)
+    }
+
+    pub(crate) fn host_and_port(&self) -> Option<(&str, u16)> {
+        let port = self.uri.port_u16().or(match self.uri.scheme_str() {
+            Some("http") => Some(80),
+            Some("https") => Some(443),
+            _ => None,
+        });
+        self.uri.host().zip(port)
+    }
+}

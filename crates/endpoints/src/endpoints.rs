@@ -1,0 +1,250 @@
+use std::{
+    io, mem,
+    net::SocketAddr,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use rand::{SeedableRng, rngs::SmallRng};
+use tokio::runtime::Handle;
+use tower_steady_core::{
+    ConfigError,
+    layer::{Signal, Timestamp, lock},
+};
+
+use crate::{
+    balancer::{Balancer, Change, EndpointStatus},
+    dns::{self, Names},
+    endpoint::{Endpoint, Target},
+};
+
+const MAX_ENTRIES: usize = 100_000;
+/// A probe's call asks for a retry once it has taken this many times the usual latency.
+const PROBE_PATIENCE: f64 = 4.0;
+const LEAST_PROBE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// A dependency's replicas, as a list that can change. Clones are handles to the same list.
+///
+/// The dependency's `dedupe_window` speaks for all of them: they must share one store of keys.
+///
+/// ```
+/// # use tower_steady_endpoints::Endpoints;
+/// let orders = Endpoints::new(["http://10.0.0.1:7001", "http://10.0.0.2:7001"])?;
+///
+/// orders.set(["http://10.0.0.2:7001"])?;
+/// assert_eq!(orders.status()[0].endpoint.to_string(), "10.0.0.2:7001");
+/// # Ok::<_, tower_steady_core::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Endpoints(Arc<Mutex<EndpointList>>);
+
+#[derive(Debug)]
+struct EndpointList {
+    balancer: Balancer,
+    names: Names,
+    /// Whether an attempt has failed since the names were last checked.
+    had_failure: bool,
+}
+
+impl Endpoints {
+    /// One endpoint for each entry: a URL with no path, or a host with or without a port. A list
+    /// may be empty, and has at most 100,000 entries.
+    ///
+    /// # Errors
+    ///
+    /// Names the first entry that is neither.
+    pub fn new(entries: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+        let balancer = Balancer::new(rand::make_rng());
+        let list = EndpointList { balancer, names: Names::default(), had_failure: false };
+        let this = Self(Arc::new(Mutex::new(list)));
+        this.set(entries)?;
+        Ok(this)
+    }
+
+    /// Makes each name stand for all its addresses. While calls are made, names are looked up
+    /// again every 10 seconds, and every second while attempts fail.
+    #[must_use]
+    pub fn resolving(self) -> Self {
+        self.resolving_with(dns::ask_system)
+    }
+
+    /// As [`resolving`](Self::resolving), with `lookup` in place of the system's resolver. It is
+    /// given a host and a port.
+    #[must_use]
+    pub fn resolving_with<F>(
+        self,
+        lookup: impl Fn(String, u16) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = io::Result<Vec<SocketAddr>>> + Send + 'static,
+    {
+        lock(&self.0).names.resolver =
+            Some(Arc::new(move |host, port| Box::pin(lookup(host, port))));
+        self
+    }
+
+    /// Makes the choices repeatable, for tests and simulations.
+    #[must_use]
+    pub fn seeded(self, seed: u64) -> Self {
+        lock(&self.0).balancer.rng = SmallRng::seed_from_u64(seed);
+        self
+    }
+
+    /// Replaces the list. An endpoint that stays keeps its health, and attempts under way run on.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new). Nothing is changed.
+    pub fn set(&self, entries: impl IntoIterator<Item: AsRef<str>>) -> Result<(), ConfigError> {
+        let parse = |(position, text): (usize, _)| {
+            ConfigError::check(position <= MAX_ENTRIES, "urls", "has more than 100,000 entries")?;
+            Target::parse(position, AsRef::<str>::as_ref(&text))
+        };
+        let entries = (1..).zip(entries).map(parse).collect::<Result<_, _>>()?;
+        let EndpointList { balancer, names, .. } = &mut *lock(&self.0);
+        names.set(entries);
+        balancer.set(names.targets(), Timestamp::now());
+        Ok(())
+    }
+
+    /// Each endpoint's figures, as they are now.
+    pub fn status(&self) -> Vec<EndpointStatus> {
+        lock(&self.0).balancer.status()
+    }
+
+    /// For a retry layer: chooses the endpoint of an attempt that is sent `now`, whose call has
+    /// `tried` some already. Only a `repeatable` call is likely to be used as a probe.
+    ///
+    /// # Errors
+    ///
+    /// If the list is empty.
+    pub fn choose(
+        &self,
+        tried: &[Endpoint],
+        repeatable: bool,
+        now: Timestamp,
+    ) -> Result<Lease, NoEndpoints> {
+        let mut list = lock(&self.0);
+        let (endpoint, is_probe) =
+            list.balancer.choose(tried, repeatable, now).ok_or(NoEndpoints)?;
+        let usual = Duration::from_secs_f64(list.balancer.latency * PROBE_PATIENCE);
+        let had_failure = list.had_failure;
+        let lookups = list.names.due(now, had_failure);
+        list.had_failure &= lookups.is_empty();
+        drop(list);
+        for (name, lookup) in lookups {
+            let mut pending =
+                PendingLookup { list: Arc::downgrade(&self.0), name, found: Vec::new() };
+            if let Ok(runtime) = Handle::try_current() {
+                runtime.spawn(async move { pending.finish(lookup.await) });
+            }
+        }
+        let probe_timeout = is_probe.then(|| usual.max(LEAST_PROBE_TIMEOUT));
+        Ok(Lease { list: Some(self.clone()), endpoint, sent_at: now, probe_timeout, judged: false })
+    }
+
+    /// Whether a call that has `tried` these could go to another endpoint that is in use.
+    pub fn has_untried(&self, tried: &[Endpoint]) -> bool {
+        lock(&self.0).balancer.has_untried(tried)
+    }
+}
+
+/// Records a lookup when it is dropped, so that a runtime's end does not leave it pending for ever.
+struct PendingLookup {
+    list: Weak<Mutex<EndpointList>>,
+    name: Target,
+    found: Vec<SocketAddr>,
+}
+
+impl PendingLookup {
+    fn finish(&mut self, result: io::Result<Vec<SocketAddr>>) {
+        match result {
+            Ok(found) => self.found = found,
+            Err(error) => {
+                tracing::warn!(name = self.name.uri.host(), %error, "a name did not resolve")
+            }
+        }
+    }
+}
+
+impl Drop for PendingLookup {
+    fn drop(&mut self) {
+        let (Some(list), now) = (self.list.upgrade(), Timestamp::now()) else { return };
+        let EndpointList { balancer, names, .. } = &mut *lock(&list);
+        if names.record(&self.name, mem::take(&mut self.found), now) {
+            balancer.set(names.targets(), now);
+        }
+    }
+}
+
+/// One attempt's use of an endpoint, which counts as its load until this is ended or dropped.
+#[derive(Debug)]
+pub struct Lease {
+    /// `None` once it has ended.
+    list: Option<Endpoints>,
+    endpoint: Endpoint,
+    sent_at: Timestamp,
+    probe_timeout: Option<Duration>,
+    /// Whether the attempt has already been counted as a failure.
+    judged: bool,
+}
+
+impl Lease {
+    /// Where the attempt goes.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// If the attempt probes an ejected endpoint, how long its call should wait before it also
+    /// tries another.
+    pub fn probe_timeout(&self) -> Option<Duration> {
+        self.probe_timeout
+    }
+
+    /// Counts the attempt as timed out, though it goes on. Answers as [`end`](Self::end) does.
+    pub fn overdue(&mut self) -> bool {
+        self.record(Signal::TimedOut, false, false)
+    }
+
+    /// Ends the attempt, which was `refused` if it never reached the endpoint. Says whether a
+    /// failure there counts against the whole dependency, and not just this endpoint.
+    pub fn end(mut self, signal: Signal, refused: bool) -> bool {
+        self.record(signal, refused, true)
+    }
+
+    fn record(&mut self, mut signal: Signal, refused: bool, is_end: bool) -> bool {
+        let Some(Endpoints(list)) = &self.list else { return false };
+        if mem::replace(&mut self.judged, true) && signal != Signal::Healthy {
+            signal = Signal::Neutral;
+        }
+        let (mut locked, now) = (lock(list), Timestamp::now());
+        locked.had_failure |= !matches!(signal, Signal::Healthy | Signal::Neutral);
+        let change = locked.balancer.record(&self.endpoint, (signal, refused), self.sent_at, now);
+        let speaks_for_all = locked.balancer.speaks_for_all(&self.endpoint);
+        if is_end {
+            locked.balancer.release(&self.endpoint);
+        }
+        drop(locked);
+        self.list.take_if(|_| is_end);
+        match change {
+            Some(Change::Ejected) => tracing::warn!(endpoint = %self.endpoint, "endpoint ejected"),
+            Some(Change::Returned) => {
+                tracing::info!(endpoint = %self.endpoint, "endpoint returned")
+            }
+            None => {}
+        }
+        speaks_for_all
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.record(Signal::Neutral, false, true);
+    }
+}
+
+/// The cause of an error when a call was not sent because its dependency has no endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the dependency's list of endpoints is empty")]
+#[non_exhaustive]
+pub struct NoEndpoints;

@@ -1,0 +1,33 @@
+//! Pointing a request at the endpoint that was chosen for it.
+
+use std::mem;
+
+use http::{
+    HeaderValue, Request, Uri, Version,
+    header::HOST,
+    uri::{PathAndQuery, Scheme},
+};
+use tower_steady_endpoints::Endpoint;
+
+use crate::headers;
+
+/// Replaces the request's origin, and leaves the endpoint in its extensions.
+///
+/// Over plain HTTP a resolved name gives way to its address, and stays in `Host`. Over TLS the name
+/// stays, for the certificate to be checked against, and the transport must pick the address.
+pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
+    let mut parts = mem::take(request.uri_mut()).into_parts();
+    let scheme = endpoint.uri().scheme().cloned().or(parts.scheme).unwrap_or(Scheme::HTTP);
+    let name = endpoint.uri().authority();
+    let is_resolved = endpoint.is_resolved() && scheme == Scheme::HTTP;
+    let address = endpoint.address().filter(|_| is_resolved);
+    parts.authority = address.and_then(|it| it.to_string().parse().ok()).or_else(|| name.cloned());
+    parts.scheme = Some(scheme);
+    parts.path_and_query.get_or_insert_with(|| PathAndQuery::from_static("/"));
+    *request.uri_mut() = Uri::from_parts(parts).expect("all three parts are there");
+    if is_resolved && request.version() < Version::HTTP_2 && !request.headers().contains_key(HOST) {
+        let host = name.and_then(|name| HeaderValue::from_str(name.as_str()).ok());
+        headers::set(request.headers_mut(), HOST, host);
+    }
+    request.extensions_mut().insert(endpoint.clone());
+}

@@ -1,0 +1,51 @@
+//! What counts for and against a dependency.
+
+use std::{convert::Infallible, future::pending};
+
+use bytes::Bytes;
+use futures_util::{future::join_all, stream};
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use tower::{BoxError, Layer, service_fn};
+use tower_steady::{Budget, Policy, Stack, budget::Health, http::Body};
+
+use crate::support::ms;
+
+fn with_breaker() -> Stack {
+    let budget = Budget::builder().breaker(true).build().unwrap();
+    let policy = Policy::new("bank").deadline(ms(1_000)).attempt_timeout(ms(200));
+    policy.budget(budget).build().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_count_whether_or_not_they_are_retried_and_refusals_do_not() {
+    for (status, health) in [(500, Health::Down), (404, Health::Healthy), (302, Health::Healthy)] {
+        let stack = with_breaker();
+        let client = stack
+            .layer(service_fn(async |_| Response::builder().status(status).body(String::new())));
+        for _ in 0..8 {
+            client.send(Request::post("/").body(Body::empty()).unwrap()).await.unwrap();
+        }
+        let now = stack.budget().snapshot();
+        assert_eq!((now.health, now.breaker_open), (health, health == Health::Down), "{status}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_callers_stalled_upload_is_no_mark_against_the_dependency_but_a_hang_is() {
+    let reads_then_hangs = service_fn(async |request: Request<Body>| {
+        request.into_body().collect().await?;
+        pending::<Result<Response<String>, BoxError>>().await
+    });
+    let stalled =
+        || Body::new(StreamBody::new(stream::pending::<Result<Frame<Bytes>, Infallible>>()));
+    for (body, is_blamed) in [(stalled as fn() -> Body, false), (|| Body::from("whole"), true)] {
+        let stack = with_breaker();
+        let client = stack.layer(reads_then_hangs);
+        join_all((0..10).map(|_| client.send(Request::put("/").body(body()).unwrap()))).await;
+        let now = stack.budget().snapshot();
+        let marks = [now.health != Health::Healthy, now.breaker_open, now.limit.is_some()];
+        assert_eq!(marks, [is_blamed; 3]);
+    }
+}
