@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::time::sleep;
 use tower::BoxError;
 use tower_steady::{
@@ -28,7 +28,7 @@ async fn calls(
 ) -> Vec<Error> {
     let call = async |index| {
         sleep(ms(index * apart)).await;
-        let reply = async |_| Ok::<_, BoxError>(sleep(ms(latency(index))).await);
+        let reply = |_| sleep(ms(latency(index))).map(Ok::<_, BoxError>);
         client.run(reply).await.err()
     };
     join_all((0..count).map(call)).await.into_iter().flatten().collect()

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join_all;
+use futures_util::{
+    FutureExt,
+    future::{join_all, ready},
+};
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, Service, ServiceExt, limit::ConcurrencyLimit, service_fn};
 use tower_steady::{
@@ -123,7 +126,7 @@ async fn of_two_attempts_that_overlap_only_one_makes_an_unkeyed_write() {
         let work = service_fn(|()| async {
             let wait = lock(&waits).next().unwrap();
             sleep(ms(wait)).await;
-            mail.run(async |_| Ok::<_, BoxError>(*lock(&sent) += 1)).await?;
+            mail.run(|_| ready(()).map(|()| *lock(&sent) += 1).map(Ok::<_, BoxError>)).await?;
             sleep(ms(2_000)).await;
             Ok(OK)
         });
