@@ -29,6 +29,7 @@ pub(super) enum Checks {
 }
 
 /// Either of the `redis` crate's clients. Both convert to it.
+#[allow(clippy::large_enum_variant, reason = "only with TLS, and a store has one")]
 pub enum RedisClient {
     /// For one server.
     Single(Client),
