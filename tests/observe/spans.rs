@@ -122,8 +122,9 @@ async fn a_grpc_attempt_is_named_for_its_method() {
             "Internal steady.call ERROR: attempts=1 dependency=shop outcome=failed \
              stop=not-retryable",
             "  Client shop.Orders/Place ERROR: attempt=1 error.type=final \
-             http.request.method=POST http.response.status_code=200 rpc.grpc.status_code=3 \
-             rpc.method=shop.Orders/Place",
+             http.request.method=POST http.response.status_code=200 \
+             rpc.method=shop.Orders/Place rpc.response.status_code=INVALID_ARGUMENT \
+             rpc.system.name=grpc",
         ]
     );
 }
@@ -149,9 +150,10 @@ async fn what_a_server_sheds_or_times_out_is_its_error_and_a_refusal_is_not() {
              http.response.status_code=504 problem=deadline-exceeded",
             "Server POST ERROR: attempt=1 error.type=503 http.request.method=POST \
              http.response.status_code=503 problem=overloaded",
-            "Server shop.Orders/Place ERROR: attempt=1 error.type=4 http.request.method=POST \
-             http.response.status_code=200 problem=deadline-exceeded rpc.grpc.status_code=4 \
-             rpc.method=shop.Orders/Place",
+            "Server shop.Orders/Place ERROR: attempt=1 error.type=DEADLINE_EXCEEDED \
+             http.request.method=POST http.response.status_code=200 problem=deadline-exceeded \
+             rpc.method=shop.Orders/Place rpc.response.status_code=DEADLINE_EXCEEDED \
+             rpc.system.name=grpc",
         ]
     );
 }

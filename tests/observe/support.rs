@@ -50,11 +50,12 @@ pub(crate) fn recorder() -> PrometheusRecorder {
     PrometheusBuilder::new().build_recorder()
 }
 
-/// Each series of a scrape, with its labels.
+/// Each counter and gauge of a scrape, with its labels.
 pub(crate) fn scrape(recorder: &PrometheusRecorder) -> BTreeMap<String, u64> {
     let page = recorder.handle().render();
     let samples = page.lines().filter(|line| !line.starts_with('#'));
     let samples = samples.filter_map(|line| line.rsplit_once(' '));
+    let samples = samples.filter(|(series, _)| !series.contains("_duration_"));
     samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect()
 }
 

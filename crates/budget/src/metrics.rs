@@ -4,13 +4,18 @@
 //! are registered again whenever they are a little old.
 
 use std::{
+    cell::Cell,
     collections::HashMap,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use metrics::{
-    Counter, Gauge, Key, Label, Level, Metadata, describe_counter, describe_gauge, with_recorder,
+    Counter, Gauge, Histogram, IntoF64, Key, Label, Level, Metadata, Unit, describe_counter,
+    describe_gauge, describe_histogram, with_recorder,
 };
 use tower_steady_core::{
     Outcome, Report, Stop,
@@ -57,6 +62,26 @@ pub(crate) struct Metrics {
     /// Successes at the first attempt, which take no lock that threads share.
     plain: PerThread<Box<Mutex<PlainSuccesses>>>,
     others: Mutex<Totals>,
+    /// Whether the histograms were found to have no recorder, since they were last registered.
+    untimed: AtomicBool,
+}
+
+/// What is timed, in the order of [`HISTOGRAMS`].
+#[derive(Clone, Copy)]
+pub(crate) enum Timed {
+    Call,
+    Attempt,
+}
+
+/// The seconds since a moment. A histogram with no recorder never asks, so no clock is read.
+struct SecondsSince<'a>(Timestamp, &'a Cell<bool>);
+
+impl IntoF64 for SecondsSince<'_> {
+    fn into_f64(self) -> f64 {
+        let Self(start, was_asked) = self;
+        was_asked.set(true);
+        (Timestamp::now() - start).as_secs_f64()
+    }
 }
 
 #[derive(Default)]
@@ -64,6 +89,7 @@ struct PlainSuccesses {
     count: u64,
     /// The counters of succeeded calls and of attempts.
     counters: Option<[Counter; 2]>,
+    histograms: Option<[Histogram; 2]>,
 }
 
 struct Series {
@@ -71,6 +97,7 @@ struct Series {
     counters: Vec<(Key, Counter)>,
     /// In the order of [`GAUGES`].
     gauges: Vec<(Key, Gauge)>,
+    histograms: [(Key, Histogram); 2],
     registered_at: Timestamp,
 }
 
@@ -95,7 +122,15 @@ const GAUGES: [GaugeName; 4] = [
     ("steady_attempt_limit", |now| now.limit.unwrap_or(0).into()),
 ];
 
+const HISTOGRAMS: [&str; 2] = ["steady_call_duration_seconds", "steady_attempt_duration_seconds"];
+
 fn describe() {
+    describe_histogram!(
+        HISTOGRAMS[0],
+        Unit::Seconds,
+        "A call's time, from its start to its outcome."
+    );
+    describe_histogram!(HISTOGRAMS[1], Unit::Seconds, "An attempt's time, to its verdict.");
     describe_counter!("steady_calls_total", "Calls that have ended, by outcome.");
     describe_counter!("steady_attempts_total", "Attempts, first ones included.");
     describe_counter!("steady_retries_total", "Attempts after a call's first.");
@@ -123,8 +158,9 @@ impl Series {
             Stop::ALL.iter().map(|it| ("steady_stops_total", Some(("reason", it.as_str()))));
         let counters = COUNTERS.into_iter().chain(stops).map(|name| (key(name), Counter::noop()));
         let gauges = GAUGES.iter().map(|&(name, _)| (key((name, None)), Gauge::noop()));
+        let histograms = HISTOGRAMS.map(|name| (key((name, None)), Histogram::noop()));
         let registered_at = Timestamp::default();
-        Self { counters: counters.collect(), gauges: gauges.collect(), registered_at }
+        Self { counters: counters.collect(), gauges: gauges.collect(), histograms, registered_at }
     }
 
     /// Every series starts at zero, since Prometheus cannot see the first rise of one that does not.
@@ -137,11 +173,16 @@ impl Series {
             for (key, gauge) in &mut self.gauges {
                 *gauge = recorder.register_gauge(key, &METADATA);
             }
+            for (key, histogram) in &mut self.histograms {
+                *histogram = recorder.register_histogram(key, &METADATA);
+            }
         });
     }
 
-    fn plain_counters(&self) -> [Counter; 2] {
-        [0, 1].map(|index| self.counters[index].1.clone())
+    /// Gives a thread its own handles to the series that every call adds to.
+    fn share_with(&self, plain: &mut PlainSuccesses) {
+        plain.counters = Some([0, 1].map(|index| self.counters[index].1.clone()));
+        plain.histograms = Some([0, 1].map(|index| self.histograms[index].1.clone()));
     }
 }
 
@@ -169,9 +210,8 @@ impl Metrics {
         let mut series = lock(self.series.get()?);
         if now - series.registered_at >= REGISTER_EVERY {
             series.register(now);
-            self.plain
-                .iter()
-                .for_each(|plain| lock(plain).counters = Some(series.plain_counters()));
+            self.plain.iter().for_each(|plain| series.share_with(&mut lock(plain)));
+            self.untimed.store(false, Relaxed);
         }
         Some(update(&series))
     }
@@ -180,7 +220,7 @@ impl Metrics {
     pub(crate) fn count(&self, report: &Report, replayed: bool) {
         if report.attempts == 1 && report.stop.is_none() && !replayed {
             let mut plain = lock(self.plain.get_or_init(Box::default));
-            if let PlainSuccesses { count, counters: Some(counters) } = &mut *plain {
+            if let PlainSuccesses { count, counters: Some(counters), .. } = &mut *plain {
                 *count += 1;
                 return counters.iter().for_each(|counter| counter.increment(1));
             }
@@ -216,9 +256,31 @@ impl Metrics {
                 counter.increment(amount);
             }
             stop.inspect(|stop| series.counters[COUNTERS.len() + stop].1.increment(1));
-            let mut plain = lock(self.plain.get_or_init(Box::default));
-            plain.counters.get_or_insert_with(|| series.plain_counters());
+            series.share_with(&mut lock(self.plain.get_or_init(Box::default)));
         });
+    }
+
+    /// Records how long a call or attempt that began at `start` has taken.
+    #[inline]
+    pub(crate) fn time(&self, timed: Timed, start: Timestamp) {
+        if !self.untimed.load(Relaxed) {
+            self.record(timed, start);
+        }
+    }
+
+    fn record(&self, timed: Timed, start: Timestamp) {
+        let plain = self.plain.get_or_init(Box::default);
+        if lock(plain).histograms.is_none() {
+            self.start();
+            self.with_series(Timestamp::now(), |series| series.share_with(&mut lock(plain)));
+        }
+        let (plain, was_asked) = (lock(plain), Cell::new(false));
+        if let Some(histograms) = &plain.histograms {
+            histograms[timed as usize].record(SecondsSince(start, &was_asked));
+        }
+        if !was_asked.get() {
+            self.untimed.store(true, Relaxed);
+        }
     }
 
     pub(crate) fn set_gauges(&self, now: Timestamp, snapshot: impl FnOnce() -> Snapshot) {

@@ -21,7 +21,7 @@ use tower_steady_core::{
 use crate::{
     gate::Gate,
     log,
-    metrics::Metrics,
+    metrics::{Metrics, Timed},
     settings::{DialSetting, Settings},
 };
 
@@ -91,6 +91,7 @@ impl BudgetState {
 
     #[cold]
     fn tell_gate(&self, permit: &Permit, end: &AttemptEnd) {
+        self.metrics.time(Timed::Attempt, end.sent_at);
         self.metrics.start();
         let overtaken = self.answered_from.is_after(end.sent_at);
         self.with_gate(|gate, now| gate.attempt_ended(now, permit, end, overtaken));
@@ -136,6 +137,10 @@ impl RetryBudget for BudgetState {
             }
         }
         self.tell_gate(&permit, end);
+    }
+
+    fn call_timed(&self, started: Timestamp) {
+        self.metrics.time(Timed::Call, started);
     }
 
     fn call_ended(&self, report: &Report, replayed: bool) {

@@ -44,6 +44,7 @@ impl UnretriedCall {
         if let Some(permit) = self.permit.take() {
             self.budget
                 .attempt_ended(permit, &AttemptEnd::new(signal, self.started, self.deadline));
+            self.budget.call_timed(self.started);
             self.budget.call_ended(report, false);
         }
     }

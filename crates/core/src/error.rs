@@ -1,6 +1,6 @@
 use std::{error::Error as StdError, fmt, io, iter, time::Duration};
 
-use crate::{Outcome, Report, Stop};
+use crate::{IdempotencyKey, OperationId, Outcome, Report, Stop};
 
 /// Any error, as tower passes them.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -8,9 +8,16 @@ pub type BoxError = Box<dyn StdError + Send + Sync>;
 /// A call that ended without a response: the last real error, whole, and the call's [`Report`].
 pub struct Error(Box<Inner>);
 
+/// The error's `source`, which keeps the report within reach behind a `#[error(transparent)]`
+/// wrapper, since that hides the error itself.
+#[derive(Debug, thiserror::Error)]
+#[error("the call did not succeed")]
 struct Inner {
+    #[source]
     cause: BoxError,
     report: Option<Report>,
+    dependency: Option<Box<str>>,
+    operation_id: Option<OperationId>,
 }
 
 impl Error {
@@ -19,7 +26,9 @@ impl Error {
     pub fn new(cause: impl Into<BoxError>) -> Self {
         match cause.into().downcast::<Self>() {
             Ok(error) => *error,
-            Err(cause) => Self(Box::new(Inner { cause, report: None })),
+            Err(cause) => {
+                Self(Box::new(Inner { cause, report: None, dependency: None, operation_id: None }))
+            }
         }
     }
 
@@ -33,6 +42,24 @@ impl Error {
     pub fn with_report(mut self, report: Report) -> Self {
         self.0.report = Some(report);
         self
+    }
+
+    /// Names the call's dependency and, by a hash of its `key`, its operation.
+    #[cold]
+    pub fn with_origin(mut self, dependency: Option<&str>, key: Option<&IdempotencyKey>) -> Self {
+        self.0.dependency = dependency.map(Into::into).or(self.0.dependency);
+        self.0.operation_id = key.map(IdempotencyKey::operation_id).or(self.0.operation_id);
+        self
+    }
+
+    /// The name of the dependency that was called.
+    pub fn dependency(&self) -> Option<&str> {
+        self.0.dependency.as_deref()
+    }
+
+    /// The id under which the client's and the server's traces show this call, if it had a key.
+    pub fn operation_id(&self) -> Option<OperationId> {
+        self.0.operation_id
     }
 
     /// What became of the call. With no evidence, it is unknown.
@@ -63,12 +90,7 @@ impl Error {
 
     /// The last real error and everything that caused it, outermost first.
     pub fn causes(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
-        let first: &(dyn StdError + 'static) = &*self.0.cause;
-        // `io::Error::source` skips the error that it wraps.
-        iter::successors(Some(first), |error| match error.downcast_ref::<io::Error>() {
-            Some(io) => io.get_ref().map(|wrapped| wrapped as _),
-            None => (*error).source(),
-        })
+        chain(&*self.0.cause).filter(|cause| !cause.is::<Inner>())
     }
 
     /// The last real error, as the inner service gave it.
@@ -77,22 +99,52 @@ impl Error {
     }
 }
 
+fn chain<'a>(
+    first: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    // `io::Error::source` skips the error that it wraps.
+    iter::successors(Some(first), |error| match error.downcast_ref::<io::Error>() {
+        Some(io) => io.get_ref().map(|wrapped| wrapped as _),
+        None => (*error).source(),
+    })
+}
+
+impl Report {
+    /// The report of the outermost call that `error` comes from, at any depth.
+    ///
+    /// ```
+    /// # use tower_steady_core::{Error, Outcome, Report, Stop};
+    /// let wrapped = std::io::Error::other(Error::not_sent("no time left", Stop::Deadline));
+    /// assert_eq!(Report::find(&wrapped).unwrap().outcome, Outcome::NotSent);
+    /// ```
+    pub fn find(error: &(dyn StdError + 'static)) -> Option<Self> {
+        chain(error).find_map(|cause| cause.downcast_ref::<Inner>()?.report.clone())
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.0.cause, self.report())
+        write!(f, "{} (", self.0.cause)?;
+        self.dependency().map_or(Ok(()), |name| write!(f, "dependency: {name}, "))?;
+        self.operation_id().map_or(Ok(()), |id| write!(f, "operation: {id}, "))?;
+        write!(f, "{})", self.report())
     }
 }
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Inner { cause, report } = &*self.0;
-        f.debug_struct("Error").field("cause", cause).field("report", report).finish()
+        f.debug_struct("Error")
+            .field("cause", &self.0.cause)
+            .field("dependency", &self.0.dependency)
+            .field("operation_id", &self.0.operation_id)
+            .field("report", &self.0.report)
+            .finish()
     }
 }
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&*self.0.cause)
+        Some(&*self.0)
     }
 }
 
@@ -103,7 +155,7 @@ pub enum TimedOut {
     /// The call's deadline.
     #[error("the deadline of {0:?} passed")]
     Deadline(Duration),
-    /// The limit on silence that stands in when no deadline is set.
+    /// The limit on silence.
     #[error("nothing was sent or received for {0:?}")]
     Idle(Duration),
     /// One attempt's timeout.
@@ -120,7 +172,12 @@ pub struct ConfigError {
 }
 
 impl ConfigError {
-    /// Refuses `setting`, unless `holds`. `problem` continues the sentence: "must be at least 1".
+    /// Refuses `setting`. `problem` continues the sentence: "must be at least 1".
+    pub fn new(setting: &'static str, problem: impl fmt::Display) -> Self {
+        Self { setting, problem: problem.to_string() }
+    }
+
+    /// Refuses `setting`, unless `holds`.
     ///
     /// # Errors
     ///
@@ -130,7 +187,7 @@ impl ConfigError {
         setting: &'static str,
         problem: impl fmt::Display,
     ) -> Result<(), Self> {
-        if holds { Ok(()) } else { Err(Self { setting, problem: problem.to_string() }) }
+        if holds { Ok(()) } else { Err(Self::new(setting, problem)) }
     }
 
     /// The name of the setting at fault.

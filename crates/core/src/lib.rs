@@ -15,5 +15,5 @@ mod verdict;
 pub use context::{ChildEffects, Context, Scoped};
 pub use error::{BoxError, ConfigError, Error, TimedOut};
 pub use key::{IdempotencyKey, InvalidKey, OperationId};
-pub use outcome::{Outcome, Report, Reported, Stop};
+pub use outcome::{Outcome, Report, Reported, Stop, with_report};
 pub use verdict::{Advice, Effect, Safety, Verdict};

@@ -1,9 +1,14 @@
-use std::fmt;
+mod around;
 
-use crate::IdempotencyKey;
+use std::{fmt, sync::atomic::Ordering::Relaxed};
+
+pub use self::around::with_report;
+use crate::{IdempotencyKey, Safety};
 
 /// What became of a call. It is true of every attempt, not only the last.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Outcome {
     /// The dependency said that it is done, perhaps in a replay.
     Succeeded,
@@ -37,6 +42,8 @@ impl Outcome {
 
 /// Why a call that did not succeed made no further attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 #[non_exhaustive]
 pub enum Stop {
     /// The failure is not transient.
@@ -99,6 +106,7 @@ impl Stop {
 
 /// A call's outcome, with how it got there.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub struct Report {
     /// What became of the call.
@@ -120,6 +128,14 @@ impl Report {
     /// A report with these parts.
     pub const fn new(outcome: Outcome, attempts: u32, stop: Option<Stop>) -> Self {
         Self { outcome, attempts, stop }
+    }
+
+    /// Tells any [`with_report`] around it that a call has ended. A retry layer does this.
+    #[inline]
+    pub fn announce(&self, safety: Safety) {
+        if around::IN_USE.load(Relaxed) {
+            around::hear(self, safety);
+        }
     }
 
     /// Whether this call's retries were used up or refused, so that its own callers should not

@@ -43,6 +43,9 @@ pub enum Advice {
     Throttled,
     /// An earlier attempt under this key is still running: ask again for its result.
     InProgress,
+    /// Yes, at once: what was refused, such as a token, has been replaced. This holds once in a
+    /// call, and spends neither an attempt nor the budget.
+    Resend,
 }
 
 /// A classifier's judgement of one attempt.
@@ -69,6 +72,8 @@ pub struct Verdict {
     pub turned_away: bool,
     /// Whether the failure says nothing against the dependency's health.
     pub blameless: bool,
+    /// Whether the dependency says to send the request again, even if it may have applied.
+    pub repeatable: bool,
 }
 
 impl Verdict {
@@ -81,6 +86,7 @@ impl Verdict {
             vetoed: false,
             turned_away: false,
             blameless: false,
+            repeatable: false,
         }
     }
 
@@ -122,6 +128,11 @@ impl Verdict {
     /// Marks the failure as likely to pass, and as a sign of overload.
     pub const fn throttled(self) -> Self {
         Self { advice: Advice::Throttled, ..self }
+    }
+
+    /// Lets even a plain write be sent again after this failure. The outcome stays in doubt.
+    pub const fn repeatable(self) -> Self {
+        Self { repeatable: true, ..self }
     }
 
     /// Sets the least wait before another attempt.

@@ -1,4 +1,5 @@
 use std::{
+    mem,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -8,10 +9,11 @@ use tower_steady_core::{
     layer::{Activity, Deadline, Timer, Timestamp, Timing},
 };
 
-/// A running deadline.
+/// A running deadline, and any idle limit beside it.
 #[derive(Debug)]
 pub struct Expiry {
     pub(crate) deadline: Deadline,
+    pub(crate) silence: Option<Deadline>,
     upload: Option<Activity>,
     timer: Timer,
     /// Whether the idle limit is counting. A reader's own slowness is not the dependency's silence.
@@ -19,14 +21,14 @@ pub struct Expiry {
 }
 
 impl Expiry {
-    /// The deadline of a call with this timing.
+    /// The limits of a call with this timing.
     #[inline]
     pub fn new(timing: &Timing) -> Self {
-        let (deadline, upload) = (timing.deadline, timing.upload.clone());
-        Self { deadline, upload, timer: Timer::default(), waiting: false }
+        let (deadline, silence, upload) = (timing.deadline, timing.silence, timing.upload.clone());
+        Self { deadline, silence, upload, timer: Timer::default(), waiting: false }
     }
 
-    /// Polls for the next piece of a response, within the deadline or the idle limit.
+    /// Polls for the next piece of a response, within the deadline and the idle limit.
     #[inline]
     pub fn poll_next<T>(
         &mut self,
@@ -41,22 +43,22 @@ impl Expiry {
             self.waiting = false;
             return Poll::Ready(Ok(piece));
         }
-        if self.deadline.is_idle() && !self.waiting {
-            self.waiting = true;
-            self.deadline.at = Timestamp::now() + self.deadline.limit();
+        let idle = self.silence.as_mut().unwrap_or(&mut self.deadline);
+        if idle.is_idle() && !mem::replace(&mut self.waiting, true) {
+            idle.restart(Timestamp::now());
         }
-        self.poll_passed(Duration::ZERO, cx).map(|()| Err(self.deadline.timed_out()))
+        self.poll_passed(Duration::ZERO, cx).map(Err)
     }
 
-    /// Ready once the deadline has passed by `grace`.
+    /// Ready once either limit has passed by `grace`.
     #[inline]
-    pub(crate) fn poll_passed(&mut self, grace: Duration, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_passed(&mut self, grace: Duration, cx: &mut Context<'_>) -> Poll<TimedOut> {
         loop {
-            let at = self.deadline.at;
-            ready!(self.timer.poll_until(at + grace, cx));
-            self.deadline.follow(self.upload.as_ref());
-            if self.deadline.at == at {
-                return Poll::Ready(());
+            let silence = self.silence.as_mut().filter(|silence| silence.at < self.deadline.at);
+            let soonest = silence.unwrap_or(&mut self.deadline);
+            ready!(self.timer.poll_until(soonest.at + grace, cx));
+            if let Some(timed_out) = soonest.passed(soonest.at, self.upload.as_ref()) {
+                return Poll::Ready(timed_out);
             }
         }
     }

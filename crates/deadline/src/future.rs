@@ -28,7 +28,7 @@ pin_project! {
         pub(crate) refusal: Option<Error>,
         pub(crate) expiry: Option<Expiry>,
         pub(crate) scope: CallScope,
-        pub(crate) head_only: bool,
+        pub(crate) body_expiry: Option<Expiry>,
         pub(crate) retry_layer_took_it: bool,
         pub(crate) polled: bool,
         pub(crate) cover: PhantomData<fn(C)>,
@@ -54,18 +54,21 @@ where
         let is_late = !*this.retry_layer_took_it
             && !mem::replace(this.polled, true)
             && Timestamp::now() >= expiry.deadline.at;
-        if !is_late {
+        let timed_out = if is_late {
+            expiry.deadline.timed_out()
+        } else {
             let entered = this.scope.enter();
             if let Poll::Ready(result) = inner.poll(cx) {
-                let expiry = this.expiry.take().filter(|_| !*this.head_only);
+                *this.expiry = None;
+                let expiry = this.body_expiry.take();
                 return Poll::Ready(result.map(|res| C::cover(res, expiry)).map_err(Error::new));
             }
             drop(entered);
             let grace = if *this.retry_layer_took_it { GRACE } else { Duration::ZERO };
-            ready!(expiry.poll_passed(grace, cx));
-        }
+            ready!(expiry.poll_passed(grace, cx))
+        };
         this.inner.set(None);
         let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
-        Poll::Ready(Err(Error::new(expiry.deadline.timed_out()).with_report(report)))
+        Poll::Ready(Err(Error::new(timed_out).with_report(report)))
     }
 }

@@ -27,4 +27,4 @@ pub use expiry::Expiry;
 pub use future::ResponseFuture;
 pub use readiness::ReadinessWait;
 pub use service::{DeadlineLayer, DeadlineService};
-pub use terms::Terms;
+pub use terms::{IdleLimit, Terms};

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use tower_steady_core::layer::{CallScope, Deadline, Timer, Timestamp};
+use tower_steady_core::layer::{Deadline, Timer, Timestamp};
 
 use crate::terms::Terms;
 
@@ -33,15 +33,15 @@ enum Wait {
 }
 
 impl ReadinessWait {
-    /// Ready when the `inner` service is, or when a call with this `limit` would have expired.
+    /// Ready when the `inner` service is, or when a call on these `terms` would have expired.
     #[inline]
     pub fn poll(
         &mut self,
         inner: Poll<()>,
-        limit: Option<Duration>,
+        terms: impl FnOnce() -> Terms,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        if inner.is_ready() && self.0.is_none() { inner } else { self.poll_wait(inner, limit, cx) }
+        if inner.is_ready() && self.0.is_none() { inner } else { self.poll_wait(inner, terms, cx) }
     }
 
     /// The deadline of a call made `now`, which is charged for the wait.
@@ -61,7 +61,7 @@ impl ReadinessWait {
     fn poll_wait(
         &mut self,
         inner: Poll<()>,
-        limit: Option<Duration>,
+        terms: impl FnOnce() -> Terms,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let now = Timestamp::now();
@@ -81,7 +81,7 @@ impl ReadinessWait {
             return inner;
         }
         let wait = self.0.get_or_insert_with(|| {
-            let deadline = Terms::new(limit, CallScope::current()).deadline(now);
+            let deadline = terms().deadline(now);
             let timer = Timer::default();
             Box::new(Wait::Running { since: now, deadline, timer, next_check: now })
         });

@@ -16,7 +16,7 @@ use crate::{
     expiry::Expiry,
     future::ResponseFuture,
     readiness::ReadinessWait,
-    terms::Terms,
+    terms::{IdleLimit, Terms},
 };
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
@@ -27,6 +27,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct DeadlineLayer<C = Plain> {
     limit: Option<Duration>,
+    idle: IdleLimit,
     cover: C,
 }
 
@@ -36,15 +37,28 @@ impl DeadlineLayer {
         Self { limit: Some(limit), ..Self::default() }
     }
 
+    /// Allows each call `limit` of silence, with or without a deadline.
+    #[must_use]
+    pub fn idle_timeout(self, limit: Duration) -> Self {
+        Self { idle: IdleLimit::Always(limit), ..self }
+    }
+
     /// Lets `cover` read each request's own limits and extend the deadline to response bodies.
     pub fn covering<C>(self, cover: C) -> DeadlineLayer<C> {
-        DeadlineLayer { limit: self.limit, cover }
+        DeadlineLayer { limit: self.limit, idle: self.idle, cover }
+    }
+}
+
+impl<C> DeadlineLayer<C> {
+    #[inline]
+    fn terms(&self) -> Terms {
+        Terms::new(self.limit, self.idle, CallScope::current())
     }
 }
 
 impl Default for DeadlineLayer {
     fn default() -> Self {
-        Self { limit: None, cover: Plain }
+        Self { limit: None, idle: IdleLimit::default(), cover: Plain }
     }
 }
 
@@ -104,21 +118,20 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let inner = self.inner.poll_ready(cx);
         let inner = inner.map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
-        self.wait.poll(inner, self.layer.limit, cx).map(Ok)
+        self.wait.poll(inner, || self.layer.terms(), cx).map(Ok)
     }
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (now, mut terms) =
-            (Timestamp::now(), Terms::new(self.layer.limit, CallScope::current()));
+        let (now, mut terms) = (Timestamp::now(), self.layer.terms());
         let request = self.layer.cover.prepare(request, &mut terms);
         let timing = terms.timing(now, self.wait.charge(&terms, now));
         let mut future = ResponseFuture {
             inner: None,
             refusal: None,
             expiry: Some(Expiry::new(&timing)),
+            body_expiry: terms.body_expiry(&timing),
             scope: terms.scope.with_deadline(Some(timing.deadline)),
-            head_only: terms.head_only,
             retry_layer_took_it: false,
             polled: false,
             cover: PhantomData,
@@ -132,6 +145,10 @@ where
         future.inner = Some(self.inner.call(request));
         future.retry_layer_took_it = offer.end().is_none();
         drop(entered);
+        // A retry layer times each attempt's silence itself.
+        if let Some(expiry) = future.expiry.as_mut().filter(|_| future.retry_layer_took_it) {
+            expiry.silence = None;
+        }
         future
     }
 }

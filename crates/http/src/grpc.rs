@@ -75,3 +75,16 @@ pub(crate) fn web_body_is_ok(mut body: &[u8]) -> bool {
     }
     false
 }
+
+/// The name of each status code, by its number.
+#[rustfmt::skip]
+pub const CODE_NAMES: [&str; 17] = [
+    "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
+    "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
+    "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED",
+];
+
+/// A status code's name. One that gRPC does not define is `UNKNOWN`.
+pub fn code_name(code: u8) -> &'static str {
+    CODE_NAMES.get(usize::from(code)).unwrap_or(&"UNKNOWN")
+}

@@ -72,7 +72,7 @@ pub fn read_key(
     })
 }
 
-fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
+pub(crate) fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
     if !text.starts_with(b"\"") {
         return Ok(str::from_utf8(text).map_err(|_| InvalidKey::Character)?.parse()?);
     }

@@ -6,6 +6,7 @@
 
 mod body;
 mod client;
+mod credentials;
 pub mod grpc;
 pub mod headers;
 mod problem;
@@ -15,9 +16,11 @@ mod stack;
 pub mod status;
 #[cfg(feature = "tonic")]
 pub mod tonic;
+pub mod trace_context;
 
 pub use body::{Body, Buffered, Timed};
-pub use client::{CallOptions, Classifier, Http, OutcomeExt, Reply, Route, Rules};
+pub use client::{CallOptions, Classifier, Http, OutcomeExt, Preset, Reply, Route, Rules};
 pub use client::{is_timeout, reported};
+pub use credentials::{Authorized, Credentials};
 pub use problem::Problem;
-pub use stack::{ResponseBody, Stack, Steady, SteadyFuture};
+pub use stack::{Reloadable, ResponseBody, Stack, Steady, SteadyFuture};

@@ -1,6 +1,9 @@
 //! One dependency's deadline, keys, budget and retries, as one layer.
 
+mod reload;
+
 use std::{
+    borrow::Cow,
     future::poll_fn,
     pin::Pin,
     sync::Arc,
@@ -24,6 +27,8 @@ use tower_steady_deadline::{Expiry, ReadinessWait, Terms};
 use tower_steady_endpoints::Endpoints;
 use tower_steady_retry::{ResponseFuture, RetryClient, RetryLayer};
 
+pub use self::reload::Reloadable;
+use self::reload::{ReloadedClients, Source};
 use crate::{
     body::{Body, Buffered, Timed},
     client::{Http, KeySource, SavedRequest},
@@ -46,6 +51,8 @@ struct StackSettings {
     deadline: Option<Duration>,
     dedupe_window: Option<Duration>,
     keys: KeySource,
+    /// Set if it follows reloads.
+    source: Option<Source>,
 }
 
 impl Stack {
@@ -66,6 +73,7 @@ impl Stack {
             deadline,
             dedupe_window,
             keys,
+            source: None,
         }))
     }
 
@@ -86,7 +94,19 @@ impl Stack {
         let keys =
             if self.0.dedupe_window.is_some() { KeySource::HostAndPath } else { self.0.keys };
         let budget_handles = ShardedArc::new(budget.clone().into());
-        Self(Arc::new(StackSettings { budget, budget_handles, keys, ..(*self.0).clone() }))
+        let mut settings = StackSettings { budget, budget_handles, keys, ..(*self.0).clone() };
+        settings.source.iter_mut().for_each(|source| source.is_for_host = true);
+        Self(Arc::new(settings))
+    }
+
+    /// The latest version of its settings, if a reload has replaced those that it holds.
+    #[inline]
+    fn newer_version(&self) -> Option<u64> {
+        self.0.source.as_ref()?.newer_version()
+    }
+
+    fn client<S: Clone>(&self, transport: &S) -> Client<S> {
+        Arc::new((self.clone(), self.0.retry.client(transport.clone())))
     }
 
     /// Makes one call in `scope`, through a transport that is always ready.
@@ -101,9 +121,16 @@ impl Stack {
         S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
     {
-        let (call, now) = (self.prepare(request, scope), Timestamp::now());
+        let reloaded = self.newer_version().map(|_| self.current());
+        let stack = reloaded.as_ref().unwrap_or(self);
+        let (call, now) = (stack.prepare(request, scope), Timestamp::now());
         let timing = call.terms.timing(now, call.terms.deadline(now));
-        self.start(&self.0.retry.client(transport.clone()), &mut transport, call, timing)
+        stack.start(&stack.0.retry.client(transport.clone()), &mut transport, call, timing)
+    }
+
+    #[inline]
+    fn terms(&self, scope: CallScope) -> Terms {
+        Terms::new(self.0.deadline, self.0.retry.adapter().rules.idle.unwrap_or_default(), scope)
     }
 
     /// Reads the request once, gives it its key, and saves it for later attempts.
@@ -112,8 +139,7 @@ impl Stack {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let (rules, mut terms) =
-            (&self.0.retry.adapter().rules, Terms::new(self.0.deadline, scope));
+        let (rules, mut terms) = (&self.0.retry.adapter().rules, self.terms(scope));
         let mut saved = SavedRequest::new(request, rules);
         let key = saved.set_terms_and_key(rules, &mut terms, self.0.keys);
         let key = key.map(|key| AttachedKey::new::<()>(key, self.0.dedupe_window, None));
@@ -133,7 +159,7 @@ impl Stack {
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
     {
         let safety = saved.keep_body(&self.0.retry.adapter().rules);
-        let expiry = (!terms.head_only).then(|| Expiry::new(&timing));
+        let expiry = terms.body_expiry(&timing);
         let budget = Some((self.0.budget_handles.handle(), None));
         let settings = &mut CallSettings { timing: Some(timing), key, budget };
         SteadyFuture { driver: client.start(ready, (saved, safety), settings, terms.scope), expiry }
@@ -150,7 +176,8 @@ impl<S: Clone> Layer<S> for Stack {
     type Service = Steady<S>;
 
     fn layer(&self, transport: S) -> Steady<S> {
-        let shared = Arc::new(Shared { stack: self.clone(), clients: PerThread::default() });
+        let (clients, reloaded) = (PerThread::default(), ReloadedClients::new());
+        let shared = Arc::new(Shared { stack: self.clone(), clients, reloaded });
         Steady { transport, shared, wait: ReadinessWait::default() }
     }
 }
@@ -167,14 +194,20 @@ pub struct Steady<S> {
 #[derive(Debug)]
 struct Shared<S> {
     stack: Stack,
-    clients: PerThread<Arc<(Stack, RetryClient<S, Http>)>>,
+    clients: PerThread<Client<S>>,
+    reloaded: ReloadedClients<S>,
 }
+
+type Client<S> = Arc<(Stack, RetryClient<S, Http>)>;
 
 impl<S: Clone> Shared<S> {
     #[inline]
-    fn client(&self, transport: &S) -> &Arc<(Stack, RetryClient<S, Http>)> {
-        let Self { stack, clients } = self;
-        clients.get_or_init(|| Arc::new((stack.clone(), stack.0.retry.client(transport.clone()))))
+    fn client(&self, transport: &S) -> Cow<'_, Client<S>> {
+        let Self { stack, clients, reloaded } = self;
+        match stack.newer_version() {
+            None => Cow::Borrowed(clients.get_or_init(|| stack.client(transport))),
+            Some(version) => Cow::Owned(reloaded.get(stack, version, transport)),
+        }
     }
 }
 
@@ -193,7 +226,8 @@ impl<S> Steady<S> {
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send,
     {
-        let (client, scope) = (self.shared.client(&self.transport).clone(), CallScope::current());
+        let (client, scope) =
+            (self.shared.client(&self.transport).into_owned(), CallScope::current());
         let mut transport = self.transport.clone();
         async move {
             let (stack, client) = &*client;
@@ -252,12 +286,15 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let inner = self.transport.poll_ready(cx);
         let inner = inner.map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
-        self.wait.poll(inner, self.shared.stack.0.deadline, cx).map(Ok)
+        self.wait
+            .poll(inner, || self.shared.client(&self.transport).0.terms(CallScope::current()), cx)
+            .map(Ok)
     }
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (stack, client) = &**self.shared.client(&self.transport);
+        let client = self.shared.client(&self.transport);
+        let (stack, client) = &**client;
         let (call, now) = (stack.prepare(request, CallScope::current()), Timestamp::now());
         let timing = call.terms.timing(now, self.wait.charge(&call.terms, now));
         stack.start(client, &mut self.transport, call, timing)

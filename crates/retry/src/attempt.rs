@@ -27,6 +27,7 @@ pub(crate) struct Clock {
     /// The last reading. Between timers the clock is not read, so this may be the distant past.
     pub(crate) now: Timestamp,
     pub(crate) passed_deadline: Option<TimedOut>,
+    pub(crate) passed_silence: Option<TimedOut>,
 }
 
 impl<F, H> Exchange<F, H> {
@@ -73,7 +74,7 @@ impl<F, H> Exchange<F, H> {
 
         let passed_limit = attempt.give_up_at.filter(|&limit| clock.now >= limit);
         let timed_out = passed_limit.map(|limit| TimedOut::Attempt(limit - attempt.sent_at));
-        let timed_out = clock.passed_deadline.or(timed_out);
+        let timed_out = clock.passed_deadline.or(clock.passed_silence).or(timed_out);
         let is_read =
             |held: &mut Box<H>| adapter.poll_read(held, cx).is_ready() || timed_out.is_some();
         match (this.reading.take_if(is_read), timed_out) {

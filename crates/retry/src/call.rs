@@ -5,8 +5,8 @@ use std::thread::LocalKey;
 use tower_steady_core::{
     Outcome, Report, Safety, Stop, TimedOut, Verdict,
     layer::{
-        Activity, AttemptEnd, BudgetHandle, CallScope, CallSettings, ChildCall, Permit, Pool,
-        Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
+        Activity, AttemptEnd, BudgetHandle, CallScope, CallSettings, ChildCall, Deadline, Permit,
+        Pool, Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
     },
 };
 use tower_steady_endpoints::{Endpoint, Lease};
@@ -35,6 +35,8 @@ pub(crate) struct Call {
     pub(crate) tried: Vec<Endpoint>,
     pub(crate) timer: Timer,
     pub(crate) polled: bool,
+    /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
+    pub(crate) silence: Option<Deadline>,
     upload: Option<Activity>,
     /// `None` once the call is closed.
     budget: Option<BudgetHandle>,
@@ -70,7 +72,7 @@ impl Reusable for Call {
     #[inline]
     fn clear(&mut self) {
         self.tried.clear();
-        (self.scope, self.child, self.upload, self.timer) = Default::default();
+        (self.scope, self.child, self.silence, self.upload, self.timer) = Default::default();
         (self.state.key, self.state.history, self.polled) = (None, History::default(), false);
     }
 }
@@ -83,11 +85,11 @@ impl Call {
         fallback: &ShardedArc<dyn RetryBudget>,
     ) -> Pooled<Self> {
         let mut pooled = Pooled::<Self>::default();
-        let Self { state, upload, budget, first_permit, .. } = &mut *pooled;
+        let Self { state, silence, upload, budget, first_permit, .. } = &mut *pooled;
         match settings.timing.take() {
             Some(timing) => {
                 (state.started, state.deadline) = (timing.started, Some(timing.deadline));
-                *upload = timing.upload;
+                (*silence, *upload) = (timing.silence, timing.upload);
             }
             None => (state.started, state.deadline) = (Timestamp::now(), None),
         }
@@ -125,9 +127,13 @@ impl Call {
     /// The error for the deadline, if that had passed by `now`.
     #[inline]
     pub(crate) fn passed_deadline(&mut self, now: Timestamp) -> Option<TimedOut> {
-        let deadline = self.state.deadline.as_mut().filter(|deadline| now >= deadline.at)?;
-        deadline.follow(self.upload.as_ref());
-        (now >= deadline.at).then(|| deadline.timed_out())
+        self.state.deadline.as_mut()?.passed(now, self.upload.as_ref())
+    }
+
+    /// The error for the attempts in flight, if they had been silent too long by `now`.
+    #[inline]
+    pub(crate) fn passed_silence(&mut self, now: Timestamp) -> Option<TimedOut> {
+        self.silence.as_mut()?.passed(now, self.upload.as_ref())
     }
 
     /// Gives an attempt's permit back to the budget.
@@ -195,6 +201,8 @@ impl Call {
             self.span.close_call(&report);
         }
         if let Some(budget) = self.budget.take() {
+            report.announce(self.state.safety);
+            budget.call_timed(self.state.started);
             budget.call_ended(&report, replayed);
         }
         report

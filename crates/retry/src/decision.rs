@@ -30,8 +30,9 @@ pub(crate) struct CallState {
 #[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
-    /// Attempts that only asked after running work, and do not count against the limit.
+    /// Polls of running work, and a resend, which do not count against the limit.
     polls: u32,
+    resent: bool,
     last_delay: Duration,
     may_have_applied: bool,
     reached_application: bool,
@@ -123,7 +124,7 @@ impl CallState {
             && self.deadline.is_some_and(|deadline| now - failed.sent_at < deadline.limit() / 2);
         match (advice, effect) {
             _ if blameless => Signal::Neutral,
-            (Advice::InProgress, _) => Signal::Healthy,
+            (Advice::InProgress | Advice::Resend, _) => Signal::Healthy,
             (Advice::Final, Effect::NotApplied | Effect::Refused | Effect::RefusalReplayed) => {
                 Signal::Healthy
             }
@@ -144,21 +145,27 @@ impl CallState {
     ) -> Result<PendingRetry, Stop> {
         let FailedAttempt { verdict, children, .. } = *failed;
         let polling = verdict.advice == Advice::InProgress;
-        let unapplied = matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
-        if verdict.advice == Advice::Final {
+        let harmless =
+            verdict.repeatable || matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
+        let resending = verdict.advice == Advice::Resend;
+        if verdict.advice == Advice::Final || resending && self.history.resent {
             return Err(Stop::NotRetryable);
         } else if self.is_out_of_time(now) {
             return Err(Stop::Deadline);
         } else if verdict.vetoed || self.history.vetoed || children.retries_spent() {
             return Err(Stop::ServerSaidNo);
-        } else if !children.is_repeatable() || !unapplied && !self.is_repeatable() {
+        } else if !children.is_repeatable() || !harmless && !self.is_repeatable() {
             return Err(Stop::UnsafeToRepeat);
-        } else if !polling && !self.has_attempts_left(policy) {
+        } else if !polling && !resending && !self.has_attempts_left(policy) {
             return Err(Stop::Attempts);
         }
 
         let retry = self.history.attempts - self.history.polls;
-        let backoff = policy.backoff.delay(retry, self.history.last_delay, draws[0]);
+        let backoff = if resending {
+            Duration::ZERO
+        } else {
+            policy.backoff.delay(retry, self.history.last_delay, draws[0])
+        };
         let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
         let hint = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now).max(floor);
         let earliest = now + hint.max(backoff);
@@ -167,9 +174,10 @@ impl CallState {
         let spread = (hint / 10).min(not_after - earliest).mul_f64(draws[1]);
 
         self.history.last_delay = backoff;
-        self.history.polls += u32::from(polling);
+        self.history.polls += u32::from(polling || resending);
+        self.history.resent |= resending;
         let mut pending = PendingRetry::between((earliest + spread).min(not_after), not_after);
-        pending.never_sent = !self.history.left_process;
+        pending.never_sent = resending || !self.history.left_process;
         pending.invited = !hint.is_zero();
         Ok(pending)
     }

@@ -85,7 +85,10 @@ where
         let needs_time = !mem::replace(&mut call.polled, true) && call.state.deadline.is_some();
         let mut now = if needs_time { Timestamp::now() } else { Timestamp::default() };
         let output = loop {
-            let clock = Clock { now, passed_deadline: driver.sender.call.passed_deadline(now) };
+            let call = &mut *driver.sender.call;
+            let (passed_deadline, passed_silence) =
+                (call.passed_deadline(now), call.passed_silence(now));
+            let clock = Clock { now, passed_deadline, passed_silence };
             if let Some((mut attempt, result, verdict)) =
                 driver.poll_attempts(first.as_mut(), clock, cx)
             {
@@ -152,7 +155,11 @@ where
         let call = &*self.sender.call;
         let first = call.first.as_ref().and_then(InFlight::wake_at);
         let later = self.retries.as_ref().and_then(|retries| retries.wake_at());
-        Timestamp::sooner(Timestamp::sooner(call.state.deadline.map(|it| it.at), first), later)
+        let is_waiting =
+            || self.retries.as_ref().is_none_or(|it| it.attempts(call).next().is_some());
+        let silence = call.silence.filter(|_| is_waiting()).map(|it| it.at);
+        let limit = Timestamp::sooner(call.state.deadline.map(|it| it.at), silence);
+        Timestamp::sooner(Timestamp::sooner(limit, first), later)
     }
 
     /// Ends the call with an attempt's success.
@@ -198,7 +205,10 @@ where
         stop: Option<Stop>,
     ) -> Result<P::Response, Error> {
         let replayed = result.as_ref().is_ok_and(|held| self.is_replay(held));
-        let report = self.sender.call.close(stop, replayed);
+        let call = &mut *self.sender.call;
+        let result =
+            result.map_err(|it| it.with_origin(call.budget().name(), call.state.key.as_ref()));
+        let report = call.close(stop, replayed);
         match result {
             Ok(held) => Ok(self.sender.adapter().finish(held, report)),
             Err(error) => Err(error.with_report(report)),

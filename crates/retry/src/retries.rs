@@ -53,7 +53,7 @@ impl<S, F, H> Retries<S, F, H> {
     }
 
     /// The attempts in flight, the first included.
-    fn attempts<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = &'a InFlight> {
+    pub(crate) fn attempts<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = &'a InFlight> {
         call.first.iter().chain(self.in_flight.iter().map(|later| &later.attempt))
     }
 

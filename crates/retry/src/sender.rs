@@ -101,13 +101,18 @@ impl<S: Service<P::Request>, P: Replay<Req>, Req> Sender<S, P, Req> {
             Attempt { earlier, sent_at: attempt.sent_at, until: until.or(attempt.give_up_at) };
         let not_kept =
             || Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable);
+        if call.span.is_on() {
+            let span = || adapter.span(&self.saved, earlier);
+            attempt.span = call.span.attempt(call.state.key.as_ref(), span);
+        }
+        // The adapter may name the current span in the request.
+        let _entered = attempt.span.enter();
         let mut request = adapter.build(&mut self.saved, about).ok_or_else(not_kept)?;
         if let Some(endpoint) = attempt.lease.as_deref().map(Lease::endpoint) {
             adapter.address(&mut request, endpoint);
         }
-        if call.span.is_on() {
-            let span = || adapter.span(&self.saved, earlier);
-            attempt.span = call.span.attempt(call.state.key.as_ref(), span);
+        if let Some(silence) = &mut call.silence {
+            silence.restart(attempt.sent_at);
         }
         call.state.history.attempts += 1;
         Ok(request)

@@ -2,13 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-#[rustfmt::skip]
-const NAMES: [&str; 17] = [
-    "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
-    "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
-    "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED",
-];
+use tower_steady_http::grpc::{CODE_NAMES, code_name};
 
 /// Read from its number, or its name in any language's style: `NOT_FOUND`, `NotFound`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -21,7 +15,7 @@ impl TryFrom<Value> for Code {
     fn try_from(value: Value) -> Result<Self, String> {
         let text = value.as_str().unwrap_or_default().trim();
         let (name, number) = (text.replace('_', ""), value.as_f64().or_else(|| text.parse().ok()));
-        let found = (0..).zip(NAMES).find(|&(code, known): &(u8, _)| {
+        let found = (0..).zip(CODE_NAMES).find(|&(code, known): &(u8, _)| {
             known.replace('_', "").eq_ignore_ascii_case(&name) || number == Some(code.into())
         });
         let unknown = || format!("{value} is not the name or number of a gRPC status code");
@@ -31,6 +25,6 @@ impl TryFrom<Value> for Code {
 
 impl From<Code> for &str {
     fn from(Code(code): Code) -> Self {
-        NAMES[usize::from(code)]
+        code_name(code)
     }
 }

@@ -35,6 +35,8 @@
 //! | `reqwest`, `reqwest-middleware`, `tonic` | Those clients; for tonic, servers too |
 //! | `service-config` | Policies from gRPC service config JSON |
 //! | `settings` | Policies from a TOML file, and a registry that reloads them |
+//! | `serde` | Serialization of keys, outcomes and reports |
+//! | `opentelemetry` | Trace context, sent with each attempt and read by the inbound layer |
 //! | `dedupe` | Run-once for messages, steps and slots, and the client's journal |
 //! | `server`, `axum` | The dedupe layer for HTTP and gRPC servers, and its axum extractors |
 //! | `sqlite`, `postgres`, `redis` | Durable stores |
@@ -60,6 +62,7 @@ pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
 pub use tower_steady_core::{
     Advice, BoxError, ChildEffects, ConfigError, Context, Effect, Error, IdempotencyKey,
     InvalidKey, OperationId, Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
+    with_report,
 };
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
@@ -71,7 +74,8 @@ pub use tower_steady_http::reqwest;
 pub use tower_steady_http::tonic::SteadyChannel;
 #[cfg(feature = "http")]
 pub use tower_steady_http::{
-    self as http, CallOptions, Classifier, OutcomeExt, ResponseBody, Route, Stack, Steady,
+    self as http, CallOptions, Classifier, Credentials, OutcomeExt, Preset, ResponseBody, Route,
+    Stack, Steady,
 };
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};

@@ -26,6 +26,7 @@ pub struct Policy {
     rules: tower_steady_http::Rules,
     retry: RetryPolicy,
     deadline: Option<Duration>,
+    idle_timeout: Option<Duration>,
     dedupe_window: Option<Duration>,
     budget: Option<Budget>,
     endpoints: Option<Endpoints>,
@@ -44,6 +45,7 @@ impl Policy {
             rules: Default::default(),
             retry: RetryPolicy::default(),
             deadline: None,
+            idle_timeout: None,
             dedupe_window: None,
             budget: None,
             endpoints: None,
@@ -57,6 +59,19 @@ impl Policy {
     /// Unless set, a call may be silent for 30 seconds.
     pub fn deadline(self, limit: Duration) -> Self {
         Self { deadline: Some(limit), ..self }
+    }
+
+    /// How long the dependency may be silent: before its response's head, and between pieces of
+    /// either body. With no deadline it replaces the 30 seconds. Beside one, each attempt has it afresh.
+    ///
+    /// ```
+    /// # use {std::time::Duration, tower_steady::Policy};
+    /// let downloads = Policy::new("downloads")
+    ///     .deadline(Duration::from_secs(3600))
+    ///     .idle_timeout(Duration::from_secs(10));
+    /// ```
+    pub fn idle_timeout(self, limit: Duration) -> Self {
+        Self { idle_timeout: Some(limit), ..self }
     }
 
     /// How long an attempt may take to its response's head before another is asked for. The first
@@ -110,8 +125,11 @@ impl Policy {
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         ConfigError::check(!self.name.is_empty(), "name", "must not be empty")?;
-        for (setting, value) in [("deadline", self.deadline), ("dedupe_window", self.dedupe_window)]
-        {
+        for (setting, value) in [
+            ("deadline", self.deadline),
+            ("idle_timeout", self.idle_timeout),
+            ("dedupe_window", self.dedupe_window),
+        ] {
             ConfigError::check(value != Some(Duration::ZERO), setting, "must be above zero")?;
         }
         #[cfg(feature = "http")]
@@ -119,8 +137,17 @@ impl Policy {
         self.check_within_window(self.deadline)
     }
 
+    /// The dedupe window that was declared, or else the preset's.
+    fn window(&self) -> Option<Duration> {
+        #[cfg(feature = "http")]
+        if let (None, Some(preset)) = (self.dedupe_window, self.rules.preset) {
+            return preset.dedupe_window();
+        }
+        self.dedupe_window
+    }
+
     fn check_within_window(&self, deadline: Option<Duration>) -> Result<(), ConfigError> {
-        let (Some(deadline), Some(window)) = (deadline, self.dedupe_window) else { return Ok(()) };
+        let (Some(deadline), Some(window)) = (deadline, self.window()) else { return Ok(()) };
         let problem = format_args!("({deadline:?}) is longer than `dedupe_window` ({window:?})");
         // `Duration::MAX` stands for no deadline; the window still stops the retries.
         ConfigError::check(deadline <= window || deadline == Duration::MAX, "deadline", problem)

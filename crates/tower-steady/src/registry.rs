@@ -9,6 +9,7 @@ use http::uri::Authority;
 use tokio::time::Instant;
 use tower_steady_budget::{Budget, BudgetBuilder, Dial};
 use tower_steady_core::layer::lock;
+use tower_steady_http::Reloadable;
 
 use crate::{
     Endpoints, Policy, Stack,
@@ -49,6 +50,8 @@ pub struct Registry {
 struct Entry {
     settings: Dependency,
     budget: BudgetBuilder,
+    reloadable: Reloadable,
+    /// From `reloadable`, since its last change.
     stack: Stack,
     authorities: Authorities,
 }
@@ -82,8 +85,8 @@ impl Registry {
     /// Replaces all the dependencies at once. One that keeps its name keeps its budget's counts,
     /// its health and its dial.
     ///
-    /// Stacks that were handed out earlier obey their budget's new settings, and otherwise keep
-    /// their old ones, so calls under way are not disturbed. Ask again for the new stack.
+    /// Clients that are already built follow from their next call, and keep their connections.
+    /// Calls under way end by their old settings, and a dependency that is removed keeps its last.
     ///
     /// # Errors
     ///
@@ -118,13 +121,19 @@ impl Registry {
             {
                 kept.set(urls).expect("they were checked");
             }
-            let authorities = old.map(|old| old.authorities).unwrap_or_default();
+            let (reloadable, authorities) = match old {
+                Some(old) => (old.reloadable, old.authorities),
+                None => (Reloadable::new(stack.clone()), Authorities::default()),
+            };
             let others = authorities.budgets.values().map(|(budget, _)| budget);
             for live in others.chain([stack.budget()]) {
                 live.reconfigure(budget.clone()).expect("it was checked");
             }
             self.dial.attach(stack.budget());
-            entries.insert(name.clone(), Entry { settings, budget, stack, authorities });
+            reloadable.replace(stack);
+            let stack = reloadable.stack();
+            entries
+                .insert(name.clone(), Entry { settings, budget, reloadable, stack, authorities });
         }
         Ok(())
     }

@@ -96,6 +96,8 @@ pub struct Timing {
     pub started: Timestamp,
     /// When it must be over.
     pub deadline: Deadline,
+    /// The silence allowed to each attempt, if a limit is set beside a fixed `deadline`.
+    pub silence: Option<Deadline>,
     /// Where its request's body reports progress, which moves an idle limit on.
     pub upload: Option<Activity>,
     /// Whether it repeats an earlier call, which may have applied.

@@ -172,9 +172,23 @@ impl Deadline {
 
     /// Moves an idle limit on past the last progress of the request's body.
     pub fn follow(&mut self, upload: Option<&Activity>) {
-        if let Some(Activity(ticks)) = upload {
+        if let Some(Activity(ticks)) = upload.filter(|_| self.is_idle()) {
             self.at = self.at.max(Timestamp::from_ticks(ticks.load(Relaxed)) + self.limit());
         }
+    }
+
+    /// The error for it, if it had passed by `now`.
+    #[inline]
+    pub fn passed(&mut self, now: Timestamp, upload: Option<&Activity>) -> Option<TimedOut> {
+        if now >= self.at {
+            self.follow(upload);
+        }
+        (now >= self.at).then(|| self.timed_out())
+    }
+
+    /// Starts it again from `now`.
+    pub fn restart(&mut self, now: Timestamp) {
+        self.at = now + self.limit();
     }
 
     /// The error for having passed it.
@@ -190,7 +204,12 @@ pub struct Activity(Arc<AtomicU64>);
 impl Activity {
     /// Notes that it just did.
     pub fn touch(&self) {
-        self.0.store(Timestamp::now().ticks(), Relaxed);
+        self.set(Timestamp::now());
+    }
+
+    /// Takes it to move until `moment`, for a transport that does not show its progress.
+    pub fn set(&self, moment: Timestamp) {
+        self.0.store(moment.ticks(), Relaxed);
     }
 }
 

@@ -77,7 +77,11 @@ where
     #[inline]
     fn prepare(&self, request: Request<B>, terms: &mut Terms) -> Request<Body> {
         let mut request = request.map(Body::new);
-        RequestInfo::read(&request, &self.rules, |_, _| ()).set_terms(&mut request, terms);
+        RequestInfo::read(&request, &self.rules, |_, _| ()).set_terms(
+            &mut request,
+            &self.rules,
+            terms,
+        );
         request
     }
 }

@@ -9,7 +9,6 @@ use tower_steady_retry::Attempt;
 use super::{
     collect,
     hint::{add_inner_report, add_server_advice},
-    options::CallOptions,
     request::RequestInfo,
     rules::{Reply, Rules},
     status::{self, Key},
@@ -48,10 +47,10 @@ pub(super) struct Rpc {
 
 impl Rpc {
     #[inline]
-    pub(super) fn new(info: &RequestInfo, rules: &Rules, options: Option<&CallOptions>) -> Self {
+    pub(super) fn new(info: &RequestInfo, rules: &Rules) -> Self {
         let route = info.route;
         let keyed = info.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
-        let announces_time = !options.is_some_and(|call| call.endless);
+        let announces_time = !info.endless;
         Self { route, key: Key::of(keyed, false), partial: false, announces_time, echo_from: None }
     }
 
@@ -133,7 +132,7 @@ impl Rpc {
             };
             status::classify(last, meaning, advice, rules, self.key)
         });
-        add_server_advice(verdict, last.headers)
+        add_server_advice(verdict, last)
     }
 
     /// A refusal proves nothing in mid-stream. Nor do the codes that gRPC libraries give a reply

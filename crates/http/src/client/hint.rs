@@ -8,6 +8,7 @@ use http::{
 };
 use tower_steady_core::{ChildEffects, Effect, Verdict};
 
+use super::{rate_limit, rules::Reply};
 use crate::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
 const OPENAI_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
@@ -51,21 +52,25 @@ fn seconds(text: &str) -> Option<Duration> {
         .max()
 }
 
-/// Measured from the response's own `Date`, so that skew between the two clocks cancels out.
 fn until_date(text: &str, headers: &HeaderMap) -> Option<Duration> {
-    let then = httpdate::parse_http_date(text).ok()?;
+    Some(until(httpdate::parse_http_date(text).ok()?, headers))
+}
+
+/// Measured from the response's own `Date`, so that skew between the two clocks cancels out.
+pub(super) fn until(then: SystemTime, headers: &HeaderMap) -> Duration {
     let sent = headers::text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
-    Some(then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default())
+    then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default()
 }
 
 /// Adds what the server said of a failure, which holds whoever judged it.
-pub(super) fn add_server_advice(mut verdict: Verdict, headers: &HeaderMap) -> Verdict {
+pub(super) fn add_server_advice(mut verdict: Verdict, reply: Reply<'_>) -> Verdict {
+    let headers = reply.headers;
     if verdict.effect != Effect::Succeeded {
         if headers::admits_doubt(headers) {
             verdict = verdict.in_doubt();
         }
         verdict.vetoed |= forbids_retry(headers);
-        verdict.hint = verdict.hint.max(retry_after(headers));
+        verdict.hint = verdict.hint.max(retry_after(headers).or_else(|| rate_limit::reset(reply)));
     }
     verdict
 }

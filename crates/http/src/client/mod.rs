@@ -8,6 +8,8 @@ mod head;
 mod hint;
 mod options;
 mod outcome;
+mod preset;
+mod rate_limit;
 mod request;
 mod response;
 mod rules;
@@ -19,7 +21,10 @@ mod transport;
 
 pub use adapter::Http;
 pub use options::CallOptions;
+#[cfg(feature = "reqwest")]
+pub(crate) use outcome::Origin;
 pub use outcome::{OutcomeExt, reported};
+pub use preset::Preset;
 pub(crate) use request::KeySource;
 pub use rules::{Classifier, Reply, Route, Rules};
 pub(crate) use saved::SavedRequest;

@@ -53,7 +53,8 @@ impl CallOptions {
         Self { context: Some(context), ..self }
     }
 
-    /// Ends the deadline at the response's head, for a stream that may stay open or silent.
+    /// Ends the deadline at the response's head, for a stream that may stay open or silent. An
+    /// `idle_timeout` that was set still applies.
     pub fn endless_response(self) -> Self {
         Self { endless: true, ..self }
     }

@@ -1,8 +1,18 @@
+use std::error::Error as StdError;
+
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported};
 
 use super::trailers::StreamReport;
 use crate::{grpc, headers, status::Meaning};
+
+/// Whose failing response this is, for the error that may be made of it.
+#[cfg(feature = "reqwest")]
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    pub(crate) dependency: Option<String>,
+    pub(crate) key: Option<tower_steady_core::IdempotencyKey>,
+}
 
 /// The report that a retry layer left with a response.
 pub fn reported(extensions: &Extensions) -> Option<Report> {
@@ -61,8 +71,44 @@ impl OutcomeExt for reqwest::Response {
 #[cfg(feature = "reqwest-middleware")]
 impl OutcomeExt for reqwest_middleware::Error {
     fn report(&self) -> Report {
-        let Self::Middleware(error) = self else { return Report::UNJUDGED };
-        error.downcast_ref().map_or(Report::UNJUDGED, Error::report)
+        <dyn StdError>::report(self)
+    }
+}
+
+/// reqwest's own errors, such as that of its `error_for_status`, hold no report and are `Unknown`.
+/// [`ResultExt`](crate::reqwest::ResultExt) has an `error_for_status` that keeps it.
+#[cfg(feature = "reqwest")]
+impl OutcomeExt for reqwest::Error {
+    fn report(&self) -> Report {
+        <dyn StdError>::report(self)
+    }
+}
+
+/// Looks through the whole chain of causes. An error that holds no report is `Unknown`.
+impl OutcomeExt for dyn StdError {
+    fn report(&self) -> Report {
+        #[cfg(feature = "tonic")]
+        for cause in std::iter::successors(Some(self), |error| (*error).source()) {
+            if let Some(status) = cause.downcast_ref::<tonic::Status>() {
+                return status.report();
+            } else if cause.is::<Error>() {
+                break;
+            }
+        }
+        Report::find(self).unwrap_or(Report::UNJUDGED)
+    }
+}
+
+/// `anyhow::Error` and `eyre::Report` dereference to this.
+impl OutcomeExt for dyn StdError + Send + Sync {
+    fn report(&self) -> Report {
+        <dyn StdError>::report(self)
+    }
+}
+
+impl<T: OutcomeExt + ?Sized> OutcomeExt for Box<T> {
+    fn report(&self) -> Report {
+        T::report(self)
     }
 }
 

@@ -1,10 +1,8 @@
 //! Reading a request's head for its limits, and giving it a key.
 
-use std::time::Duration;
-
 use http::{Extensions, HeaderValue, Request, uri::Authority};
 use tower_steady_core::{Context, IdempotencyKey, layer::CallScope};
-use tower_steady_deadline::Terms;
+use tower_steady_deadline::{IdleLimit, Terms};
 
 use super::{options::CallOptions, rules::Rules};
 use crate::{
@@ -17,7 +15,8 @@ use crate::{
 #[derive(Clone, Copy, Default)]
 pub(super) struct RequestInfo {
     pub(super) route: Option<usize>,
-    pub(super) route_deadline: Option<Duration>,
+    /// Its response may stay open past the deadline.
+    pub(super) endless: bool,
     pub(super) grpc: bool,
     pub(super) grpc_web: bool,
     /// It has the header that the dependency reads keys from.
@@ -62,9 +61,11 @@ impl RequestInfo {
         mut each: impl FnMut(&str, &HeaderValue),
     ) -> Self {
         let route = if rules.routes.is_empty() { None } else { rules.route_index(request) };
-        let route_deadline = route.and_then(|route| rules.routes[route].deadline);
-        let is_resend = request.extensions().get::<CallOptions>().is_some_and(|it| it.resend);
-        let mut info = Self { route, route_deadline, is_resend, ..Self::default() };
+        let options = request.extensions().get::<CallOptions>();
+        let is_resend = options.is_some_and(|it| it.resend);
+        let endless = options.is_some_and(|it| it.endless)
+            || route.is_some_and(|route| rules.routes[route].streaming);
+        let mut info = Self { route, endless, is_resend, ..Self::default() };
         let key_header = rules.key_header.as_str();
         for (name, value) in request.headers() {
             let name = name.as_str();
@@ -89,11 +90,15 @@ impl RequestInfo {
 
     /// Reads the request's limits and context into `terms`.
     #[inline]
-    pub(super) fn set_terms(&self, request: &mut Request<Body>, terms: &mut Terms) {
-        (terms.dependency, terms.is_resend) =
-            (self.route_deadline.or(terms.dependency), self.is_resend);
+    pub(super) fn set_terms(&self, request: &mut Request<Body>, rules: &Rules, terms: &mut Terms) {
+        (terms.head_only, terms.is_resend) = (self.endless, self.is_resend);
+        terms.idle = rules.idle.unwrap_or(terms.idle);
+        if let Some(route) = self.route.map(|route| &rules.routes[route]) {
+            terms.dependency = route.deadline.or(terms.dependency);
+            terms.idle = route.idle_timeout.map_or(terms.idle, IdleLimit::Always);
+        }
         if let Some(options) = request.extensions().get::<CallOptions>() {
-            (terms.caller, terms.head_only) = (options.deadline, options.endless);
+            terms.caller = options.deadline;
         }
         if let Some(context) = context_in(request.extensions()) {
             terms.set_context(context);

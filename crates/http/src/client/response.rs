@@ -16,7 +16,7 @@ use super::{
     trailers::TrailerWatcher,
     transport,
 };
-use crate::{body::Buffered, headers, status::Meaning};
+use crate::{body::Buffered, credentials, headers, status::Meaning};
 
 /// How much of a failure's body is read, to judge it or to free its connection, and for how long
 /// a verdict waits on that.
@@ -39,7 +39,13 @@ pub(super) fn hold<R>(
         return (response.map(|body| Buffered::collecting(body, limit)), Some(Duration::MAX));
     }
     let needs_body = if status::is_failure(response.status()) {
+        #[cfg(feature = "reqwest")]
+        response.extensions_mut().insert(super::Origin {
+            dependency: Some(rules.name.clone()).filter(|name| !name.is_empty()),
+            key: saved.key(&rules.key_header),
+        });
         rules.classifiers.iter().any(|classifier| classifier.reads_body)
+            || rules.preset.is_some_and(|preset| preset.reads_body(response.status()))
             || saved.info.has_key && status::may_explain_key(response.status(), response.headers())
     } else {
         saved.info.grpc_web && saved.safety != Safety::Read
@@ -113,7 +119,8 @@ pub(super) fn classify<R>(
     if !has_own_rules && result.is_ok_and(is_plain) {
         return Verdict::succeeded();
     }
-    classify_fully(rules, saved, result)
+    let verdict = classify_fully(rules, saved, result);
+    result.map_or(verdict, |held| credentials::allow_resend(verdict, held.extensions()))
 }
 
 fn classify_fully<R>(
@@ -133,7 +140,7 @@ fn classify_fully<R>(
     let reply = reply_in(held);
     // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
     if saved.info.grpc_web && crate::grpc::code(reply.headers).is_some() {
-        let mut rpc = Rpc::new(&saved.info, rules, None).answered(&saved.info, &saved.body, held);
+        let mut rpc = Rpc::new(&saved.info, rules).answered(&saved.info, &saved.body, held);
         // It has no request streams, and its text form is not framed like gRPC.
         rpc.partial = false;
         return rpc.judge(rules, reply);
@@ -143,7 +150,10 @@ fn classify_fully<R>(
             let used = saved.info.key_may_be_used && saved.safety != Safety::Read;
             let (meaning, key) =
                 (Meaning::of_status(reply.status), Key::of(saved.info.has_key, used));
-            status::classify(reply, meaning, status::advice(reply), rules, key)
+            let usual = status::classify(reply, meaning, status::advice(reply), rules, key);
+            rules
+                .preset
+                .map_or(usual, |preset| preset.amend(usual, reply, saved.head.uri().as_ref()))
         } else if saved.safety == Safety::Read
             || shows_done(held) && (!saved.info.grpc_web || crate::grpc::web_body_is_ok(reply.body))
         {
@@ -153,10 +163,7 @@ fn classify_fully<R>(
         }
     };
     let verdict = collect::shortfall(held.body()).or_else(|| rules.classify(Ok(reply)));
-    add_inner_report(
-        add_server_advice(verdict.unwrap_or_else(builtin), reply.headers),
-        held.extensions(),
-    )
+    add_inner_report(add_server_advice(verdict.unwrap_or_else(builtin), reply), held.extensions())
 }
 
 /// Whether a head shows that a write was done. It may answer some later hop of a redirect.
@@ -176,7 +183,5 @@ fn collection_limit(rules: &Rules, saved: &SavedRequest) -> Option<usize> {
     let limit = saved.info.route.and_then(|route| rules.routes[route].collect_up_to);
     let limit = limit.or(rules.collect_up_to)?;
     // The rest of an open request may be waiting on this response.
-    let endless =
-        saved.head.extensions.get::<super::options::CallOptions>().is_some_and(|call| call.endless);
-    (limit > 0 && !endless && saved.body.is_complete()).then_some(limit)
+    (limit > 0 && !saved.info.endless && saved.body.is_complete()).then_some(limit)
 }

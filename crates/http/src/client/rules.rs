@@ -2,8 +2,10 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName, Method, Request, StatusCode};
 use tower_steady_core::{ConfigError, Error, Safety, Verdict};
+use tower_steady_deadline::IdleLimit;
 use tower_steady_retry::RetryPolicy;
 
+use super::preset::Preset;
 use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
 
 /// What is known of one HTTP dependency. By default it is trusted with nothing.
@@ -33,6 +35,10 @@ pub struct Rules {
     /// Reads responses of up to this many bytes inside the attempt, so that one that is cut short,
     /// or whose gRPC status comes in trailers, can be retried. None by default.
     pub collect_up_to: Option<usize>,
+    /// The silence allowed, in place of the deadline layer's.
+    pub idle: Option<IdleLimit>,
+    /// The vendor whose failures add to the built-in rules.
+    pub preset: Option<Preset>,
     /// Asked in order, before the built-in rules.
     pub classifiers: Vec<Classifier>,
     /// Exceptions for some requests. The most specific one that matches applies.
@@ -54,6 +60,8 @@ impl Default for Rules {
             replay_per_request: 1 << 20,
             replay_total: 64 << 20,
             collect_up_to: None,
+            idle: None,
+            preset: None,
             classifiers: Vec::new(),
             routes: Vec::new(),
             quota: Arc::new(Quota::new(0, 0)),
@@ -119,6 +127,10 @@ pub struct Route {
     pub keyed: Option<bool>,
     /// The deadline.
     pub deadline: Option<Duration>,
+    /// The silence allowed, with or without a deadline.
+    pub idle_timeout: Option<Duration>,
+    /// Its responses stay open, as with [`endless_response`](crate::CallOptions::endless_response).
+    pub streaming: bool,
     /// Attempts, backoff, attempt timeout and hedging.
     pub retry: Option<RetryPolicy>,
     /// How much of a response is read inside the attempt. Zero turns that off, as for a stream.
@@ -145,14 +157,17 @@ impl Route {
             && (!self.grpc_only || crate::headers::is_grpc(request.headers()))
     }
 
-    fn check(&self) -> Result<(), ConfigError> {
+    /// Checks its settings.
+    ///
+    /// # Errors
+    ///
+    /// Names one that makes no sense.
+    pub fn check(&self) -> Result<(), ConfigError> {
         let problem = format_args!("must start with a slash, unlike {:?}", self.path);
         ConfigError::check(self.path.starts_with('/'), "path", problem)?;
-        ConfigError::check(
-            self.deadline != Some(Duration::ZERO),
-            "deadline",
-            "must be above zero",
-        )?;
+        for (setting, value) in [("deadline", self.deadline), ("idle_timeout", self.idle_timeout)] {
+            ConfigError::check(value != Some(Duration::ZERO), setting, "must be above zero")?;
+        }
         let known = self.retryable_codes.iter().flatten().all(|code| (1..=16).contains(code));
         ConfigError::check(known, "retryable_codes", "must each be from 1 to 16")?;
         self.retry.as_ref().map_or(Ok(()), RetryPolicy::check)

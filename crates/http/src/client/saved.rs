@@ -65,22 +65,26 @@ impl SavedRequest {
         source: KeySource,
     ) -> Option<IdempotencyKey> {
         let Self { next: Some(request), head, info, .. } = self else { return None };
-        info.set_terms(request, terms);
+        info.set_terms(request, rules, terms);
         let save = |value: &_| head.push(rules.key_header.as_str(), value);
         info.add_key(request, rules, source, &terms.scope, save)
     }
 
     /// Whether the header called `name` holds `key`, bare or quoted.
     pub(super) fn has_key(&self, name: &HeaderName, key: &IdempotencyKey) -> bool {
-        let quoted = || headers::read_key(&self.head.headers()?, name).ok()?;
-        self.head.get(name) == Some(key.as_bytes()) || quoted().as_ref() == Some(key)
+        self.head.get(name) == Some(key.as_bytes()) || self.key(name).as_ref() == Some(key)
+    }
+
+    /// The key in the header called `name`.
+    pub(super) fn key(&self, name: &HeaderName) -> Option<IdempotencyKey> {
+        headers::parse_key(self.head.get(name)?.trim_ascii()).ok()
     }
 
     /// Starts keeping the body, and says what a repeat would do.
     pub(crate) fn keep_body(&mut self, rules: &Rules) -> Safety {
         let Self { next: Some(request), info, .. } = self else { return Safety::Write };
         let options = request.extensions().get::<CallOptions>();
-        self.rpc = info.grpc.then(|| Rpc::new(info, rules, options));
+        self.rpc = info.grpc.then(|| Rpc::new(info, rules));
         let declared = || rules.declared(request, info.route?, |route| route.safety, Safety::Write);
         let safety = options.and_then(|options| options.safety).or_else(declared);
         let safety = safety.unwrap_or_else(|| match request.method() {
@@ -106,6 +110,11 @@ impl SavedRequest {
         };
         self.info.key_may_be_used |= attempt.earlier > 0;
         let headers = request.headers_mut();
+        #[cfg(feature = "opentelemetry")]
+        if tracing::level_filters::LevelFilter::current() > tracing::level_filters::LevelFilter::OFF
+        {
+            crate::trace_context::send(headers);
+        }
         // A forwarded request holds its own caller's figures.
         if self.info.has_attempt_headers {
             headers.remove(REQUEST_TIMEOUT_MS);

@@ -5,7 +5,7 @@ use http::{HeaderMap, StatusCode};
 use tracing::{Span, field::Empty};
 
 use super::{head::SavedHead, status};
-use crate::headers::{self, GRPC_STATUS};
+use crate::grpc;
 
 pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
     let uri = head.uri();
@@ -18,12 +18,13 @@ pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
         attempt = i64::from(earlier) + 1,
         http.request.method = head.method.as_str(),
         http.request.resend_count = (earlier > 0).then_some(i64::from(earlier)),
+        rpc.system.name = grpc.then_some("grpc"),
         rpc.method = rpc,
         server.address = uri.and_then(|uri| uri.host()),
         server.port = uri.and_then(|uri| uri.port_u16()).map(i64::from),
         operation_id = Empty,
         http.response.status_code = Empty,
-        rpc.grpc.status_code = Empty,
+        rpc.response.status_code = Empty,
         error.type = Empty,
         otel.status_code = Empty,
     )
@@ -31,10 +32,7 @@ pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
 
 pub(super) fn response(span: &Span, status: StatusCode, headers: &HeaderMap) -> bool {
     span.record("http.response.status_code", i64::from(status.as_u16()));
-    span.record(
-        "rpc.grpc.status_code",
-        headers::text(headers, GRPC_STATUS).and_then(|code| code.parse::<i64>().ok()),
-    );
+    span.record("rpc.response.status_code", grpc::code(headers).map(grpc::code_name));
     let failed = status::is_failure(status);
     span.record("error.type", failed.then(|| status.as_str()));
     failed

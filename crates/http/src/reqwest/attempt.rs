@@ -25,7 +25,7 @@ pin_project! {
         exchange: Option<F>,
         uri: Uri,
         hops: Hops,
-        upload: Option<Box<Upload>>,
+        upload: Option<Upload>,
     }
 }
 
@@ -65,9 +65,6 @@ impl<F: Future<Output = Result<Response, BoxError>>> Future for Attempt<F> {
         let Some(exchange) = this.exchange.as_pin_mut() else {
             return Poll::Ready(Err(unsendable("the URL is not valid")));
         };
-        if let Some(upload) = this.upload {
-            upload.poll(cx);
-        }
         let mut response = match ready!(this.hops.watch(|| exchange.poll(cx))) {
             Ok(response) => response,
             Err(error) => return Poll::Ready(Err(failed(Error::new(error), *this.hops))),

@@ -4,7 +4,7 @@ use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tower_steady_core::{
-    Context,
+    BoxError, Context,
     layer::{CallScope, lock},
 };
 
@@ -56,14 +56,22 @@ impl reqwest_middleware::Middleware for Middleware {
                 let mut own = Extensions::clone(&lock(&shared));
                 let result = next.clone().run(request, &mut own).await;
                 **lock(&shared) = own;
-                result.map_err(|error| match error {
-                    Error::Reqwest(error) => call::without_url(error),
-                    Error::Middleware(error) => error.into(),
-                })
+                result.map_err(cause)
             })
         };
         let mut shell = Mutex::new(Some(request));
         let call = call::through(&self.0, &mut shell, options, scope, &send);
         call.map_err(Error::middleware)?.await.map_err(Error::middleware)
+    }
+}
+
+/// The error that reqwest or a later middleware gave.
+pub(super) fn cause(error: Error) -> BoxError {
+    match error {
+        Error::Reqwest(error) => call::without_url(error),
+        Error::Middleware(error) => match error.downcast::<tower_steady_core::Error>() {
+            Ok(ours) => ours.into(),
+            Err(other) => other.into(),
+        },
     }
 }

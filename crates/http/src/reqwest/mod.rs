@@ -24,9 +24,11 @@
 mod attempt;
 mod builder;
 mod call;
+mod credentials;
 mod hops;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+mod status;
 mod upload;
 
 use std::sync::{Arc, Mutex};
@@ -37,8 +39,8 @@ use tower_steady_core::{Error, layer::CallScope};
 
 #[cfg(feature = "reqwest-middleware")]
 pub use self::middleware::Middleware;
-pub use self::{builder::RequestBuilder, hops::transport};
-use crate::{CallOptions, Stack};
+pub use self::{builder::RequestBuilder, hops::transport, status::ResultExt};
+use crate::{CallOptions, Credentials, Stack};
 
 impl Stack {
     /// Builds a reqwest client whose calls go through this stack. See the
@@ -50,13 +52,13 @@ impl Stack {
     ///
     /// If reqwest cannot build the client.
     pub fn reqwest(&self, builder: ClientBuilder) -> reqwest::Result<Client> {
-        Ok(Client(Arc::new((self.clone(), transport(builder)?))))
+        Ok(Client(Arc::new((self.clone(), transport(builder)?)), None))
     }
 }
 
 /// A reqwest client inside a [`Stack`], made by [`Stack::reqwest`]. Clones share both.
 #[derive(Clone)]
-pub struct Client(Arc<(Stack, reqwest::Client)>);
+pub struct Client(Arc<(Stack, reqwest::Client)>, Option<Credentials>);
 
 macro_rules! methods {
     ($($name:ident $method:ident),+) => {$(
@@ -69,6 +71,12 @@ macro_rules! methods {
 
 impl Client {
     methods!(get GET, head HEAD, post POST, put PUT, patch PATCH, delete DELETE);
+
+    /// The same client, with `credentials` on each attempt.
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self(self.0, Some(credentials))
+    }
 
     /// Starts a request.
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
@@ -97,6 +105,14 @@ impl Client {
     ) -> Result<Response, Error> {
         let (stack, transport) = &*self.0;
         let send = |request| transport.execute(request).map_err(call::without_url);
+        if let Some(credentials) = &self.1 {
+            // Boxed, so that a client with no credentials carries no room for them.
+            return Box::pin(async {
+                let send = |request| credentials.send_reqwest(request, &send);
+                call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
+            })
+            .await;
+        }
         call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
     }
 }

@@ -1,37 +1,33 @@
 //! Time for a large body in memory, whose progress reqwest does not show.
 
-use std::{pin::Pin, task::Context, time::Duration};
+use std::time::Duration;
 
-use tokio::time::{Sleep, sleep};
-use tower_steady_core::layer::Activity;
+use tower_steady_core::layer::{Activity, Timestamp};
 
 use crate::Body;
 
-/// The slowest upload that is waited for moves one piece in each period, which is shorter than the
-/// idle limit.
+/// The slowest upload that is waited for moves one piece in each period.
 const PIECE: usize = 256 << 10;
 const PERIOD: Duration = Duration::from_secs(20);
 
-/// Holds off a call's idle limit for as long as the slowest upload would take.
+/// Holds off a call's idle limit for as long as the slowest upload would take, or until dropped.
 pub(super) struct Upload {
     activity: Activity,
-    pieces_left: usize,
-    timer: Pin<Box<Sleep>>,
+    until: Timestamp,
 }
 
 impl Upload {
     #[inline]
-    pub(super) fn of(body: &Body) -> Option<Box<Self>> {
-        let (activity, pieces_left) = (body.activity()?, body.to_bytes()?.len().div_ceil(PIECE));
-        activity.touch();
-        Some(Box::new(Self { activity, pieces_left, timer: Box::pin(sleep(PERIOD)) }))
+    pub(super) fn of(body: &Body) -> Option<Self> {
+        let (activity, pieces) = (body.activity()?, body.to_bytes()?.len().div_ceil(PIECE));
+        let until = Timestamp::now() + PERIOD * pieces.try_into().unwrap_or(u32::MAX);
+        activity.set(until);
+        Some(Self { activity, until })
     }
+}
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) {
-        while self.pieces_left > 0 && self.timer.as_mut().poll(cx).is_ready() {
-            self.activity.touch();
-            self.pieces_left -= 1;
-            self.timer.set(sleep(PERIOD));
-        }
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.activity.set(self.until.min(Timestamp::now()));
     }
 }

@@ -2,8 +2,9 @@
 
 use http::HeaderName;
 use tower_steady_core::{ConfigError, Safety};
+use tower_steady_deadline::IdleLimit;
 use tower_steady_endpoints::Endpoints;
-use tower_steady_http::{Classifier, Http, Route, Stack};
+use tower_steady_http::{Classifier, Http, Preset, Route, Stack};
 
 use super::Policy;
 
@@ -12,6 +13,19 @@ impl Policy {
     /// scheme, host and port.
     pub fn endpoints(self, endpoints: Endpoints) -> Self {
         Self { endpoints: Some(endpoints), ..self }
+    }
+
+    /// Follows what a vendor documents of its API: its failures, its keys and how long it may be
+    /// silent. Your own settings and classifiers come first.
+    ///
+    /// ```
+    /// # use tower_steady::{Policy, Preset};
+    /// let github = Policy::new("github").preset(Preset::GitHub).build()?;
+    /// # Ok::<(), tower::BoxError>(())
+    /// ```
+    pub fn preset(mut self, preset: Preset) -> Self {
+        self.rules.preset = Some(preset);
+        self
     }
 
     /// The header that carries the key: `idempotency-key` unless set.
@@ -115,14 +129,18 @@ impl Policy {
         self.check()?;
         #[cfg(feature = "service-config")]
         self.apply_service_config()?;
-        (self.rules.name, self.rules.dedupes) = (self.name.clone(), self.dedupe_window.is_some());
+        (self.rules.name, self.rules.dedupes) = (self.name.clone(), self.window().is_some());
+        let vendors =
+            self.rules.preset.map(|preset| IdleLimit::WithoutDeadline(preset.idle_limit()));
+        self.rules.idle = self.idle_timeout.map(IdleLimit::Always).or(vendors);
         let (retry, budget) = self.retries(Http::new(self.rules.clone())?)?;
-        Ok(Stack::new(retry, budget, self.deadline, self.dedupe_window))
+        Ok(Stack::new(retry, budget, self.deadline, self.window()))
     }
 
     pub(super) fn check_routes(&self) -> Result<(), ConfigError> {
         self.rules.routes.iter().try_for_each(|route| {
-            let lacks_window = route.keyed == Some(true) && self.dedupe_window.is_none();
+            route.check()?;
+            let lacks_window = route.keyed == Some(true) && self.window().is_none();
             ConfigError::check(!lacks_window, "keyed", "needs a `dedupe_window`")?;
             self.check_within_window(route.deadline)
         })

@@ -11,7 +11,7 @@ use tower_steady_core::{
         AttachedKey, CallScope, CallSettings, RetryBudget, ShardedArc, Timestamp, lock, next_key,
     },
 };
-use tower_steady_deadline::Terms;
+use tower_steady_deadline::{IdleLimit, Terms};
 use tower_steady_retry::{Cloned, RetryLayer};
 
 use super::Policy;
@@ -45,6 +45,7 @@ pub struct Retrier {
     name: Arc<str>,
     safety: Safety,
     deadline: Option<Duration>,
+    idle: IdleLimit,
     dedupe_window: Option<Duration>,
     budget: Budget,
     budget_handles: ShardedArc<dyn RetryBudget>,
@@ -71,16 +72,18 @@ impl Policy {
             ConfigError::check(self.rules.classifiers.is_empty(), "classifier", http_only)?;
             ConfigError::check(self.endpoints.is_none(), "endpoints", http_only)?;
             ConfigError::check(self.rules.routes.is_empty(), "route", http_only)?;
+            ConfigError::check(self.rules.preset.is_none(), "preset", http_only)?;
         }
         let adapter =
             Cloned::new().one_at_a_time().classifier(move |result| classify(result.err()?));
         let (retry, budget) = self.retries(adapter.reported())?;
-        let Self { name, deadline, dedupe_window, .. } = self;
+        let Self { name, deadline, idle_timeout, dedupe_window, .. } = self;
         let (name, budget_handles) = (name.into(), ShardedArc::new(budget.clone().into()));
         Ok(Retrier {
             name,
             safety: Safety::Write,
             deadline,
+            idle: idle_timeout.map(IdleLimit::Always).unwrap_or_default(),
             dedupe_window,
             budget,
             budget_handles,
@@ -133,7 +136,8 @@ impl Retrier {
             let attempt = lock(&work)(key);
             async { attempt.await.map(|done| *lock(&value) = Some(done)).map_err(Error::new) }
         });
-        let (now, terms) = (Timestamp::now(), Terms::new(self.deadline, CallScope::current()));
+        let (now, terms) =
+            (Timestamp::now(), Terms::new(self.deadline, self.idle, CallScope::current()));
         let mut settings = CallSettings {
             timing: Some(terms.timing(now, terms.deadline(now))),
             key: Some(AttachedKey::new::<IdempotencyKey>(key.clone(), self.dedupe_window, None)),

@@ -25,13 +25,15 @@ use crate::{Policy, ServiceConfig, grpc_code::Code};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table of a dependency's settings")]
 pub struct Dependency {
-    urls: Option<Vec<String>>,
     deadline: Option<Limit>,
+    idle_timeout: Option<Limit>,
     attempt_timeout: Option<Limit>,
     max_attempts: Option<u32>,
     backoff: Option<BackoffTable>,
     hedge: Option<HedgeTable>,
     budget: Option<BudgetTable>,
+    urls: Option<Vec<String>>,
+    preset: Option<String>,
     dedupe_window: Option<Span>,
     key_header: Option<String>,
     quote_keys: Option<bool>,
@@ -51,6 +53,8 @@ pub struct Dependency {
 #[serde(deny_unknown_fields, expecting = "a table such as `[dependency.NAME.route.\"GET /path\"]`")]
 struct Overrides {
     deadline: Option<Limit>,
+    idle_timeout: Option<Limit>,
+    streaming: Option<bool>,
     attempt_timeout: Option<Limit>,
     max_attempts: Option<u32>,
     backoff: Option<BackoffTable>,
@@ -158,6 +162,11 @@ impl Dependency {
             ConfigError::check(position.is_none(), "urls", problem)?;
             policy = policy.endpoints(Endpoints::new(urls)?.resolving());
         }
+        if let Some(name) = &self.preset {
+            policy = policy.preset(name.parse()?);
+        }
+        policy =
+            self.idle_timeout.map(Limit::or_forever).into_iter().fold(policy, Policy::idle_timeout);
         if let Some(Span(window)) = self.dedupe_window {
             policy = policy.dedupe_window(window);
         }
@@ -190,7 +199,7 @@ fn read_service_config(path: &Path) -> Result<ServiceConfig, SettingsError> {
 
 impl Overrides {
     fn deadline(&self) -> Option<Duration> {
-        self.deadline.map(|Limit(limit)| limit.unwrap_or(Duration::MAX))
+        self.deadline.map(Limit::or_forever)
     }
 
     fn retry(&self, inherited: &RetryPolicy) -> Result<RetryPolicy, ConfigError> {
@@ -237,6 +246,8 @@ impl Overrides {
         let mut route = Route::new(path);
         (route.method, route.deadline) = (method.flatten(), self.deadline());
         (route.safety, route.keyed) = (self.safety.map(Into::into), self.keyed);
+        route.idle_timeout = self.idle_timeout.map(Limit::or_forever);
+        route.streaming = self.streaming == Some(true);
         route.collect_up_to = self.collect_up_to.map(bytes);
         if let Some(codes) = &self.retryable_codes {
             ConfigError::check(!codes.contains(&Code(0)), "retryable_codes", "must not list OK")?;

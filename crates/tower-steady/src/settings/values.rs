@@ -18,6 +18,12 @@ pub(super) struct Span(pub(super) Duration);
 #[serde(try_from = "Text", into = "String")]
 pub(super) struct Limit(pub(super) Option<Duration>);
 
+impl Limit {
+    pub(super) fn or_forever(self) -> Duration {
+        self.0.unwrap_or(Duration::MAX)
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a duration in quotes and with its unit, such as \"5s\"")]
 enum Text {
