@@ -9,9 +9,11 @@ mod outcomes;
 mod presets;
 mod rate_limits;
 mod reload;
+mod serialized;
 #[expect(dead_code, reason = "shared with the client's tests")]
 #[path = "../client/support.rs"]
 mod support;
+mod trace_context;
 
 use tower_steady::{Policy, settings::Settings};
 
