@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use http::{Request, Response};
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_steady::{Context, http::Body};
+use tower_steady::{CallOptions, Context, http::Body};
 
 use crate::support::{WINDOW, ms, policy};
 
@@ -40,4 +40,26 @@ async fn a_context_reaches_a_stack_with_a_buffer_inside_but_not_one_behind_a_buf
     assert_eq!(inherits(inside).await, (true, true));
     let outside = ServiceBuilder::new().buffer(8).layer(&stack).service(service_fn(echo));
     assert_eq!(inherits(outside).await, (false, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_context_in_the_request_passes_through_a_buffer() {
+    let stack = policy("next").dedupe_window(WINDOW).build().unwrap();
+    let carry = |mut request: Request<Body>| {
+        request.extensions_mut().insert(CallOptions::new().context(Context::current()));
+        request
+    };
+    let client = ServiceBuilder::new().map_request(carry).buffer(8).layer(&stack);
+    assert_eq!(inherits(client.service(service_fn(echo))).await, (true, true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_made_in_a_handler_keeps_its_context_when_spawned() {
+    let stack = policy("next").dedupe_window(WINDOW).build().unwrap();
+    let client = ServiceBuilder::new().layer(&stack).service(service_fn(echo));
+    let spawning = service_fn(|request| {
+        let task = tokio::spawn(client.send(request));
+        async { task.await.unwrap() }
+    });
+    assert_eq!(inherits(spawning).await, (true, true));
 }

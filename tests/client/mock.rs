@@ -1,33 +1,34 @@
 //! A transport with no socket, for tests on the paused clock.
 
 use std::{
-    io,
     task::{Context, Poll},
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{Request, Response, request::Builder};
-use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
-use tower::{Layer, Service, ServiceExt, service_fn};
+use tower::{Layer, Service, ServiceExt};
 use tower_steady::{BoxError, Error, Policy, http::Body};
-use tower_steady_test::{Fault, FaultLayer, Injected, Reply, Seen};
+use tower_steady_test::{Fault, Seen};
 
 use crate::support::{ended, usual_body};
 
 /// Reads each request whole and plays a fault on it. One that passes gets a 200.
 #[derive(Clone)]
 pub(crate) struct Mock {
-    faults: FaultLayer<Request<Bytes>>,
+    server: tower_steady_test::Mock,
     latency: Duration,
     start: Instant,
 }
 
 impl Mock {
     pub(crate) fn new(faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>) -> Self {
-        Self { faults: FaultLayer::new(faults), latency: Duration::ZERO, start: Instant::now() }
+        Self {
+            server: tower_steady_test::Mock::new(faults),
+            latency: Duration::ZERO,
+            start: Instant::now(),
+        }
     }
 
     pub(crate) fn with_latency(self, latency: Duration) -> Self {
@@ -35,7 +36,7 @@ impl Mock {
     }
 
     pub(crate) fn seen(&self) -> Vec<Seen> {
-        self.faults.seen()
+        self.server.seen()
     }
 
     /// The millisecond at which each attempt arrived.
@@ -65,20 +66,13 @@ impl Service<Request<Body>> for Mock {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let ok = service_fn(async |_| Ok::<_, io::Error>(Reply::new(200)));
-        let (mut server, latency) = (self.faults.layer(ok), self.latency);
+        let (reply, latency) = (self.server.call(request), self.latency);
         Box::pin(async move {
-            let (head, body) = request.into_parts();
-            let request = Request::from_parts(head, body.collect().await?.to_bytes());
-            let result = server.call(request).await;
+            let result = reply.await;
             if !latency.is_zero() {
                 sleep(latency).await;
             }
-            let reply = result.or_else(|error| match error.downcast_ref() {
-                Some(Injected(Fault::Answer(reply))) => Ok(reply.clone()),
-                _ => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
-            })?;
-            Ok(Response::<Bytes>::from(reply).map(Body::from))
+            Ok(result?.map(Body::new))
         })
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! - A [`Fault`] is one thing that can go wrong with one request. Any iterator of faults is a
 //!   script: an array, `iter::repeat`, or [`seeded`]. Once it ends, requests pass untouched.
-//! - [`Proxy`] plays a script on real sockets, and [`FaultLayer`] on any tower service. Both tell
-//!   what they have [`Seen`].
+//! - [`Proxy`] plays a script on real sockets, [`Mock`] in place of an HTTP client, and
+//!   [`FaultLayer`] on any tower service. All tell what they have [`Seen`].
 //! - [`check_idempotency`] tests an endpoint of your own, and names what it gets wrong.
 //! - [`serve`] puts a tower service on a loopback port.
 //! - `conformance`, behind the feature of that name, checks a dedupe store of your own.
@@ -15,6 +15,7 @@ mod check;
 pub mod conformance;
 mod fault;
 mod layer;
+mod mock;
 mod proxy;
 mod script;
 mod server;
@@ -22,6 +23,7 @@ mod server;
 pub use check::{Failures, Point, Probe, check_idempotency};
 pub use fault::{Fault, Injected, Reply, seeded};
 pub use layer::{FaultLayer, FaultService};
+pub use mock::Mock;
 pub use proxy::Proxy;
 pub use script::Seen;
 pub use server::{Server, serve};
