@@ -53,7 +53,10 @@ impl Timestamp {
     /// The earlier of two times, either of which may be absent.
     #[inline]
     pub fn sooner(a: Option<Self>, b: Option<Self>) -> Option<Self> {
-        a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
+        match (a, b) {
+            (Some(a), Some(b)) => Some(a.min(b)),
+            _ => a.or(b),
+        }
     }
 
     #[inline]
