@@ -26,6 +26,8 @@ const WIDESPREAD_SHARE: f64 = 0.05;
 const WIDESPREAD_RUN: u32 = 8;
 /// How long a probe waits for a call that is safe to repeat, before it takes any.
 const WAIT_FOR_REPEATABLE: Duration = Duration::from_secs(10);
+/// An attempt that its caller gives up after this long casts doubt on its connection.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 /// Random draws before the list is searched instead.
 const DRAWS: usize = 8;
 
@@ -194,6 +196,11 @@ impl Balancer {
         // An attempt with no answer shows only that an answer takes at least this long.
         let replica = &mut self.replicas[index];
         replica.measure(latency.max(replica.latency).max(self.latency), now);
+        let waited_in_vain =
+            signal == Signal::TimedOut || signal == Signal::Neutral && now - sent_at >= LONG_WAIT;
+        if waited_in_vain && replica.answered_at <= sent_at {
+            endpoint.record_silence();
+        }
         if signal == Signal::Neutral {
             return None;
         }
@@ -223,6 +230,7 @@ impl Balancer {
             (average(self.latency, latency), self.answered_from.max(sent_at), 0);
         let replica = &mut self.replicas[index];
         replica.measure(latency, now);
+        replica.answered_at = now;
         if let Some(at) = replica.probe_at {
             // An answer to an attempt from before the failures does not show that they are over.
             return (sent_at >= replica.failing_since).then(|| {

@@ -1,14 +1,21 @@
 use std::{
     fmt,
+    hash::{Hash, Hasher},
     net::{IpAddr, SocketAddr},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use http::{Uri, uri::Authority};
+use http::{
+    Uri,
+    uri::{Authority, Scheme},
+};
 use tower_steady_core::ConfigError;
+
+/// The index of an endpoint that has left its list.
+const UNLISTED: usize = usize::MAX;
 
 /// One replica of a dependency. Clones are equal, and no other is.
 #[derive(Clone)]
@@ -18,6 +25,8 @@ struct EndpointParts {
     target: Target,
     /// Its index in the balancer's list, which changes only under the balancer's lock.
     index: AtomicUsize,
+    /// Attempts that waited in vain while it answered no other.
+    silences: AtomicU32,
 }
 
 /// An entry of the list, and one of its addresses if those are known.
@@ -30,7 +39,7 @@ pub(crate) struct Target {
 
 impl Endpoint {
     pub(crate) fn new(target: Target) -> Self {
-        Self(Arc::new(EndpointParts { target, index: AtomicUsize::new(0) }))
+        Self(Arc::new(EndpointParts { target, index: 0.into(), silences: 0.into() }))
     }
 
     /// Its entry in the list, such as `https://orders.internal:7001`. TLS checks this host.
@@ -41,6 +50,13 @@ impl Endpoint {
     /// Where to connect, if its entry is an address or a name that has been resolved.
     pub fn address(&self) -> Option<SocketAddr> {
         self.0.target.address
+    }
+
+    /// Where to connect, as a URL such as `https://10.0.0.1:7001`. It has the name if there is no
+    /// [`address`](Self::address), and `http` if the entry has no scheme.
+    pub fn address_uri(&self) -> Uri {
+        let scheme = self.uri().scheme().unwrap_or(&Scheme::HTTP);
+        format!("{scheme}://{self}").parse().unwrap_or_else(|_| self.uri().clone())
     }
 
     /// Whether its address was found by looking its name up.
@@ -59,6 +75,22 @@ impl Endpoint {
     pub(crate) fn set_index(&self, index: usize) {
         self.0.index.store(index, Relaxed);
     }
+
+    pub(crate) fn is_listed(&self) -> bool {
+        self.index() != UNLISTED
+    }
+
+    pub(crate) fn unlist(&self) {
+        self.set_index(UNLISTED);
+    }
+
+    pub(crate) fn silences(&self) -> u32 {
+        self.0.silences.load(Relaxed)
+    }
+
+    pub(crate) fn record_silence(&self) {
+        self.0.silences.fetch_add(1, Relaxed);
+    }
 }
 
 impl PartialEq for Endpoint {
@@ -68,6 +100,12 @@ impl PartialEq for Endpoint {
 }
 
 impl Eq for Endpoint {}
+
+impl Hash for Endpoint {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
 
 /// Its address, or else its host and port.
 impl fmt::Display for Endpoint {

@@ -8,8 +8,10 @@ mod balancer;
 mod dns;
 mod endpoint;
 mod endpoints;
+mod per_endpoint;
 mod replica;
 
 pub use balancer::EndpointStatus;
 pub use endpoint::Endpoint;
 pub use endpoints::{Endpoints, Lease, NoEndpoints};
+pub use per_endpoint::{PerEndpoint, ResponseFuture};

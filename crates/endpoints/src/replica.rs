@@ -26,6 +26,7 @@ pub(crate) struct Replica {
     /// A moving average, in seconds.
     pub(crate) latency: f64,
     measured_at: Timestamp,
+    pub(crate) answered_at: Timestamp,
     /// Failures in a row, and when the first of them ended.
     pub(crate) failures: u32,
     pub(crate) failing_since: Timestamp,
@@ -43,6 +44,7 @@ impl Replica {
             in_flight: 0,
             latency,
             measured_at: now,
+            answered_at: Timestamp::default(),
             failures: 0,
             failing_since: now,
             probe_at: None,
@@ -83,6 +85,12 @@ impl Replica {
 
     pub(crate) fn reinstate(&mut self, latency: f64, now: Timestamp) {
         (self.probe_at, self.returned_at, self.latency) = (None, now, latency);
+    }
+}
+
+impl Drop for Replica {
+    fn drop(&mut self) {
+        self.endpoint.unlist();
     }
 }
 

@@ -67,7 +67,7 @@ pub use tower_steady_core::{
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
 pub use tower_steady_dedupe::{self as dedupe, once};
-pub use tower_steady_endpoints::{self as endpoints, Endpoint, Endpoints};
+pub use tower_steady_endpoints::{self as endpoints, Endpoint, Endpoints, PerEndpoint};
 #[cfg(feature = "reqwest")]
 pub use tower_steady_http::reqwest;
 #[cfg(feature = "tonic")]

@@ -35,12 +35,13 @@ impl<F> Attempt<F> {
     pub(super) fn start(
         next: http::Request<Body>,
         mut shell: Option<Request>,
-        send: impl FnOnce(Request) -> F,
+        send: impl FnOnce(Request, Option<Endpoint>) -> F,
     ) -> Self {
         let (head, body) = next.into_parts();
         let (mut hops, upload) = (Hops::of(&head.method), Upload::of(&body));
         let rebuilt = || Some(Request::new(head.method, Url::parse(&head.uri.to_string()).ok()?));
-        if let (Some(shell), Some(_)) = (&mut shell, head.extensions.get::<Endpoint>())
+        let endpoint = head.extensions.get::<Endpoint>().cloned();
+        if let (Some(shell), Some(_)) = (&mut shell, &endpoint)
             && let Ok(url) = Url::parse(&head.uri.to_string())
         {
             *shell.url_mut() = url;
@@ -50,7 +51,7 @@ impl<F> Attempt<F> {
             // Only a body in memory can follow a redirect, or be read by a signer.
             let body = body.into_bytes().map_or_else(reqwest::Body::wrap, Into::into);
             *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
-            hops.watch(|| send(request))
+            hops.watch(|| send(request, endpoint))
         });
         Self { exchange, uri: head.uri, hops, upload }
     }

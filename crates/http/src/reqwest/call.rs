@@ -17,6 +17,7 @@ use tower_steady_core::{
     BoxError, Error, Stop, TimedOut,
     layer::{CallScope, lock},
 };
+use tower_steady_endpoints::Endpoint;
 
 use super::attempt::Attempt;
 use crate::{Body, CallOptions, ResponseBody, Stack};
@@ -32,7 +33,7 @@ pub(super) fn through<S, F>(
     send: &S,
 ) -> Result<impl Future<Output = Result<Response, Error>> + Send, Error>
 where
-    S: Fn(Request) -> F + Sync,
+    S: Fn(Request, Option<Endpoint>) -> F + Sync,
     F: Future<Output = Result<Response, BoxError>> + Send,
 {
     let request = shell.get_mut().ok().and_then(Option::as_mut).expect("it has not gone");

@@ -51,7 +51,7 @@ impl reqwest_middleware::Middleware for Middleware {
         // Hedged attempts overlap, so each has a copy, and the last to end leaves its own.
         let shared = Mutex::new(extensions);
         // Boxed, since it holds the request and each layer would copy it.
-        let send = |request| {
+        let send = |request, _| {
             Box::pin(async {
                 let mut own = Extensions::clone(&lock(&shared));
                 let result = next.clone().run(request, &mut own).await;

@@ -28,6 +28,7 @@ mod credentials;
 mod hops;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+mod per_endpoint;
 mod status;
 mod upload;
 
@@ -36,6 +37,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::TryFutureExt;
 use reqwest::{ClientBuilder, IntoUrl, Method, Request, Response};
 use tower_steady_core::{Error, layer::CallScope};
+use tower_steady_endpoints::PerEndpoint;
 
 #[cfg(feature = "reqwest-middleware")]
 pub use self::middleware::Middleware;
@@ -52,13 +54,16 @@ impl Stack {
     ///
     /// If reqwest cannot build the client.
     pub fn reqwest(&self, builder: ClientBuilder) -> reqwest::Result<Client> {
-        Ok(Client(Arc::new((self.clone(), transport(builder)?)), None))
+        Ok(Client(Arc::new((self.clone(), transport(builder)?, None)), None))
     }
 }
 
 /// A reqwest client inside a [`Stack`], made by [`Stack::reqwest`]. Clones share both.
 #[derive(Clone)]
-pub struct Client(Arc<(Stack, reqwest::Client)>, Option<Credentials>);
+pub struct Client(
+    Arc<(Stack, reqwest::Client, Option<PerEndpoint<reqwest::Client>>)>,
+    Option<Credentials>,
+);
 
 macro_rules! methods {
     ($($name:ident $method:ident),+) => {$(
@@ -80,7 +85,7 @@ impl Client {
 
     /// Starts a request.
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
-        let (_, transport) = &*self.0;
+        let (_, transport, _) = &*self.0;
         RequestBuilder::new(self.clone(), transport.request(method, url))
     }
 
@@ -103,16 +108,16 @@ impl Client {
         request: Request,
         options: Option<CallOptions>,
     ) -> Result<Response, Error> {
-        let (stack, transport) = &*self.0;
-        let send = |request| transport.execute(request).map_err(call::without_url);
-        if let Some(credentials) = &self.1 {
-            // Boxed, so that a client with no credentials carries no room for them.
+        let (stack, transport, per_endpoint) = &*self.0;
+        if self.1.is_some() || per_endpoint.is_some() {
+            // Boxed, so that a client with neither carries no room for them.
             return Box::pin(async {
-                let send = |request| credentials.send_reqwest(request, &send);
+                let send = |request, endpoint| self.sign_and_send(request, endpoint);
                 call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
             })
             .await;
         }
+        let send = |request, _| transport.execute(request).map_err(call::without_url);
         call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
     }
 }

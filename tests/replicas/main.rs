@@ -1,0 +1,5 @@
+//! Endpoints and their transports, on real sockets.
+
+mod connections;
+mod support;
+mod transports;
