@@ -15,5 +15,7 @@ mod reset;
 mod scope;
 
 pub use inbound::{InboundBody, InboundFuture, InboundLayer, InboundService};
-pub use proxy::{ProxyBody, ProxyFuture, ProxyLayer, ProxyService};
+pub use proxy::{
+    Caller, Proxied, ProxyBody, ProxyFuture, ProxyLayer, ProxyService, await_continue,
+};
 pub use scope::Scope;

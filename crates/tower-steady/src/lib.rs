@@ -83,8 +83,8 @@ pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, 
 pub use tower_steady_server::dedupe as server;
 #[cfg(feature = "http")]
 pub use tower_steady_server::{
-    InboundBody, InboundFuture, InboundLayer, InboundService, ProxyBody, ProxyFuture, ProxyLayer,
-    ProxyService, Scope,
+    Caller, InboundBody, InboundFuture, InboundLayer, InboundService, Proxied, ProxyBody,
+    ProxyFuture, ProxyLayer, ProxyService, Scope, await_continue,
 };
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 pub use tower_steady_store as store;

@@ -1,6 +1,7 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -11,7 +12,7 @@ use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, ChildEffects};
 use tower_steady_http::{Buffered, grpc, headers};
 
-use super::future::add_child_effects;
+use super::{Permit, future::add_child_effects};
 use crate::reset::is_refused_stream;
 
 pin_project! {
@@ -22,6 +23,8 @@ pin_project! {
         pub(super) body: Buffered<B>,
         // What the handler's calls had done, while its gRPC status is still to come.
         pub(super) calls: Option<ChildEffects>,
+        // The request counts against the limit until this body ends or is dropped.
+        pub(super) permit: Option<Arc<Permit>>,
     }
 }
 
@@ -34,8 +37,11 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for InboundBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let this = self.project();
-        Poll::Ready(ready!(this.body.poll_frame(cx)).map(|next| match (next, *this.calls) {
+        let mut this = self.project();
+        let next = ready!(this.body.as_mut().poll_frame(cx));
+        let has_more = |frame: &Frame<_>| frame.is_data() && !this.body.is_end_stream();
+        this.permit.take_if(|_| !matches!(&next, Some(Ok(frame)) if has_more(frame)));
+        Poll::Ready(next.map(|next| match (next, *this.calls) {
             (Ok(frame), Some(calls)) => match frame.into_trailers() {
                 Ok(trailers) => Ok(Frame::trailers(annotate(trailers, calls))),
                 Err(data) => Ok(data),
@@ -70,7 +76,7 @@ fn annotate(mut trailers: HeaderMap, calls: ChildEffects) -> HeaderMap {
 
 impl<B> Default for InboundBody<B> {
     fn default() -> Self {
-        Self { body: Buffered::default(), calls: None }
+        Self { body: Buffered::default(), calls: None, permit: None }
     }
 }
 

@@ -38,7 +38,7 @@ struct Running {
     scope: CallScope,
     timer: Timer,
     grpc: bool,
-    _permit: Option<Arc<Permit>>,
+    permit: Option<Arc<Permit>>,
 }
 
 impl<F: Future> InboundFuture<F> {
@@ -50,7 +50,7 @@ impl<F: Future> InboundFuture<F> {
         grpc: bool,
         span: Span,
     ) -> Self {
-        let running = Some(Running { scope, timer: Timer::default(), grpc, _permit: permit });
+        let running = Some(Running { scope, timer: Timer::default(), grpc, permit });
         Self { handler: Some(handler), running, refusal: None, span }
     }
 
@@ -86,7 +86,8 @@ where
             (this.handler.as_mut().as_pin_mut(), this.running.as_mut())
         else {
             let refusal = this.refusal.take().expect("polled after completion");
-            let body = |data| InboundBody { body: Buffered::from_bytes(data), calls: None };
+            let body =
+                |data| InboundBody { body: Buffered::from_bytes(data), calls: None, permit: None };
             return Poll::Ready(Ok(refusal.map(body)));
         };
         let entered = running.scope.enter();
@@ -123,8 +124,14 @@ where
         let calls = is_open.then(children);
         trace::answered(this.span, result.as_ref().ok());
         this.handler.set(None);
-        *this.running = None;
-        Poll::Ready(result.map(|response| response.map(|body| InboundBody { body, calls })))
+        let mut permit = this.running.take().and_then(|running| running.permit);
+        if permit.is_some()
+            && let Ok(response) = &result
+            && let Some(proxied) = response.extensions().get::<Proxied>()
+        {
+            proxied.hold_during_tunnel(|| permit.take());
+        }
+        Poll::Ready(result.map(|response| response.map(|body| InboundBody { body, calls, permit })))
     }
 }
 

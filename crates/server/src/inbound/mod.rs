@@ -104,8 +104,8 @@ impl InboundLayer {
     }
 
     /// Sheds requests while `limit` are being handled, and retries from three quarters of that.
-    /// What is shed gets a 503 that says it was not run and must not be retried. A keyed
-    /// handler counts until it ends, even if its caller has left.
+    /// What is shed gets a 503 that says it was not run and must not be retried. A request
+    /// counts until its response's body ends, and a keyed handler even after its caller has left.
     pub fn shed_above(self, limit: usize) -> Self {
         Self { load: Some(Arc::new(LoadShedder::new(limit))), ..self }
     }

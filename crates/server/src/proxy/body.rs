@@ -5,13 +5,16 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Extensions, header::CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tower_steady_core::{BoxError, Error, Report};
-use tower_steady_http::{Buffered, reported};
+use tower_steady_core::{BoxError, Error};
+use tower_steady_http::Buffered;
 
-use super::failure::{self, CallerSafety};
+use super::{
+    Proxied,
+    failure::{self, CallerSafety},
+};
 
 pin_project! {
     /// The response body of a [`ProxyService`](super::ProxyService). Where a gRPC call fails after
@@ -20,7 +23,7 @@ pin_project! {
         #[pin]
         pub(super) body: Buffered<B>,
         // Where the report will be, while a gRPC status is still to come.
-        pub(super) open: Option<Box<(Extensions, CallerSafety)>>,
+        pub(super) open: Option<Box<(Proxied, CallerSafety)>>,
     }
 }
 
@@ -39,7 +42,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ProxyBody<B> {
         let Some(open) = this.open.take_if(is_last) else { return Poll::Ready(next) };
 
         this.body.set(Buffered::from_bytes(Bytes::new()));
-        let report = reported(&open.0).unwrap_or(Report::UNJUDGED);
+        let report = open.0.report();
         let last = next.unwrap_or_else(|| Err("the response ended with no status".into()));
         let mut trailers = match last {
             Ok(frame) => frame.into_trailers().unwrap_or_default(),

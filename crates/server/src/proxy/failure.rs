@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Stop};
 use tower_steady_http::{
     Problem,
@@ -11,9 +11,19 @@ use tower_steady_http::{
     is_timeout,
 };
 
-/// The response for a call that got none. The error's text is left out, since it may hold an address or a secret.
+/// A request with a transfer coding other than `chunked`.
+#[derive(Debug, thiserror::Error)]
+#[error("The only transfer coding that is forwarded is `chunked`.")]
+pub(super) struct UnsupportedCoding;
+
+/// The response for a call that got none. The error's text is left out, since it may hold an
+/// address or a secret.
 #[cold]
 pub(super) fn error_response(error: &Error, report: &Report, grpc: bool) -> Response<Bytes> {
+    if let Some(coding) = error.find::<UnsupportedCoding>() {
+        let (status, detail) = (StatusCode::NOT_IMPLEMENTED, coding.to_string());
+        return Problem::UnreadableRequest.response_with_status(status, grpc, &detail);
+    }
     let timed_out = is_timeout(error)
         || error.find::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::TimedOut);
     let (problem, what) = if timed_out {

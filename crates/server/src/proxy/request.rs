@@ -1,12 +1,18 @@
 //! Rewriting a caller's request for the upstream.
 
+use std::sync::Weak;
+
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Uri, Version,
-    header::{COOKIE, HOST, TE, TRANSFER_ENCODING},
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version,
+    header::{CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING},
     uri::{Authority, PathAndQuery, Scheme},
 };
+use http_body::Body;
 use tower_steady_core::ConfigError;
 use tower_steady_http::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
+
+use super::{Caller, Settings, forwarded};
+use crate::inbound::Permit;
 
 /// Where requests go.
 #[derive(Clone, Debug)]
@@ -44,31 +50,61 @@ impl Upstream {
     }
 }
 
-pub(super) fn prepare<B: http_body::Body>(
-    request: &mut Request<B>,
-    upstream: Option<&Upstream>,
-    grpc: bool,
-) {
-    // hyper takes a GET of unknown length to have no body, and would drop it.
-    let needs_chunks = request.method().is_safe()
-        && !request.body().is_end_stream()
-        && request.body().size_hint().exact().is_none();
+pub(super) fn prepare(request: &mut Request<impl Body>, settings: &Settings, grpc: bool) {
+    let caller: Option<Caller> = request.extensions_mut().remove();
+    // The stack copies a request's extensions, and even an empty map of them.
+    request.extensions_mut().remove::<Weak<Permit>>();
+    if request.extensions().is_empty() {
+        *request.extensions_mut() = http::Extensions::new();
+    }
+    let trusted = caller.as_ref().is_some_and(|caller| (settings.trusts)(caller.address()));
+    let (host, version, framing) = (host_asked_for(request), request.version(), framing(request));
+
     let fields = request.headers_mut();
     let takes_trailers = headers::says(fields, TE, "trailers");
-    super::strip(fields, is_per_attempt);
-    for (wanted, name, value) in
-        [(takes_trailers, TE, "trailers"), (needs_chunks, TRANSFER_ENCODING, "chunked")]
-    {
-        if wanted {
-            headers::set(fields, name, Some(HeaderValue::from_static(value)));
-        }
+    super::strip(fields, |name| {
+        // hyper can say "continue" only to a caller on HTTP/1.1.
+        let is_vain = name == EXPECT && version != Version::HTTP_11;
+        is_vain || is_per_attempt(name) || !trusted && forwarded::is_claim(name)
+    });
+    for (name, value) in takes_trailers.then_some((TE, "trailers")).into_iter().chain(framing) {
+        headers::set(fields, name, Some(HeaderValue::from_static(value)));
     }
-    if request.version() >= Version::HTTP_2 {
-        join_cookies(request.headers_mut());
+    if version >= Version::HTTP_2 {
+        join_cookies(fields);
+    }
+    let kept_host = host.as_ref().filter(|_| settings.keep_host && !grpc).cloned();
+    if settings.forwarded_headers {
+        forwarded::add(fields, caller, host, version);
     }
     *request.version_mut() = if grpc { Version::HTTP_2 } else { Version::HTTP_11 };
-    if let Some(upstream) = upstream {
+    if let Some(upstream) = &settings.upstream {
         upstream.address(request, grpc);
+    }
+    if kept_host.is_some() {
+        headers::set(request.headers_mut(), HOST, kept_host);
+    }
+}
+
+/// The target's authority overrules `Host`, in HTTP/2 and in HTTP/1.1's absolute form.
+fn host_asked_for(request: &Request<impl Body>) -> Option<HeaderValue> {
+    match request.uri().authority() {
+        Some(authority) => authority.as_str().rsplit('@').next()?.try_into().ok(),
+        None => request.headers().get(HOST).filter(|host| !host.is_empty()).cloned(),
+    }
+}
+
+/// The header that tells an HTTP/1.1 server where the body ends, where hyper would write none.
+fn framing(request: &Request<impl Body>) -> Option<(HeaderName, &'static str)> {
+    let (method, body) = (request.method(), request.body());
+    if body.is_end_stream() {
+        // Some servers answer 411 to these without a length.
+        let expects_body = matches!(*method, Method::POST | Method::PUT | Method::PATCH);
+        expects_body.then_some((CONTENT_LENGTH, "0"))
+    } else {
+        // hyper takes a GET of unknown length to have no body, and would drop it.
+        let needs_chunks = method.is_safe() && body.size_hint().exact().is_none();
+        needs_chunks.then_some((TRANSFER_ENCODING, "chunked"))
     }
 }
 
@@ -79,9 +115,14 @@ fn is_per_attempt(name: &HeaderName) -> bool {
 
 /// HTTP/2 may send each cookie on a line of its own, which HTTP/1.1 forbids.
 fn join_cookies(fields: &mut HeaderMap) {
-    let lines: Vec<_> = fields.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if lines.len() > 1 {
-        let joined = HeaderValue::try_from(lines.join(&b"; "[..])).expect("made of header values");
+    let lines = fields.get_all(COOKIE);
+    if lines.iter().nth(1).is_some() {
+        let joined = join(lines.iter(), "; ");
         headers::set(fields, COOKIE, Some(joined));
     }
+}
+
+pub(super) fn join<'a>(lines: impl Iterator<Item = &'a HeaderValue>, with: &str) -> HeaderValue {
+    let lines: Vec<_> = lines.map(HeaderValue::as_bytes).collect();
+    lines.join(with.as_bytes()).try_into().expect("made of header values")
 }
