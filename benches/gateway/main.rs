@@ -1,105 +1,131 @@
-//! The `gateway` example's throughput under `wrk`, beside the same proxy without the stack.
+//! The gateway beside nginx and HAProxy under `wrk`: requests for each second of the proxy's own
+//! CPU time, the 99th percentile, and peak memory.
 //!
-//! Needs Linux, two cores, `wrk`, and `cargo build --release --example gateway`.
+//! Needs Linux, two cores, `ulimit -n` of 20,000, `wrk`, `openssl`, nginx, HAProxy, and
+//! `cargo build --release -p tower-steady-gateway`. Words on the command line choose the rows that
+//! have them. `STEADY_ROUNDS` and `STEADY_SECONDS` set the length.
 
-use std::{
-    convert::Infallible,
-    env, fs,
-    io::{BufRead, BufReader},
-    process::{Child, Command, Stdio},
-};
+mod proxy;
+mod wrk;
 
+use std::{env, process::Command};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
 use tower::{BoxError, service_fn};
 
-const ROUNDS: usize = 41;
+use crate::proxy::{Program, Proxy};
 
-struct Gateway {
-    process: Child,
-    url: String,
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+struct Row {
+    name: &'static str,
+    /// Of each response's body.
+    size: usize,
+    connections: usize,
+    /// From `wrk` to the proxy.
+    tls: bool,
+    /// POSTs with new keys, which the gateway records in SQLite and the peers only forward.
+    dedupe: bool,
 }
 
-impl Gateway {
-    /// Starts it on the first core.
-    fn start(file: &std::path::Path, flags: &[&str]) -> Result<Self, BoxError> {
-        let program = env::current_exe()?.with_file_name("../examples/gateway");
-        let mut command = Command::new("taskset");
-        command.args(["-c", "0"]).arg(program).arg(file).args(flags).stdout(Stdio::piped());
-        let mut gateway = Self { process: command.spawn()?, url: String::new() };
-        let output = gateway.process.stdout.as_mut().expect("it is piped");
-        let line = BufReader::new(output).lines().next();
-        let line = line.ok_or("run `cargo build --release --example gateway` first")??;
-        gateway.url = line.replace("listening on ", "http://");
-        Ok(gateway)
-    }
+const PLAIN: Row =
+    Row { name: "1 KiB, 64 connections", size: KIB, connections: 64, tls: false, dedupe: false };
+const ROWS: [Row; 7] = [
+    PLAIN,
+    Row { name: "1 KiB, 5,000 connections", connections: 5_000, ..PLAIN },
+    Row { name: "1 MiB, 64 connections", size: MIB, ..PLAIN },
+    Row { name: "1 MiB, 5,000 connections", size: MIB, connections: 5_000, ..PLAIN },
+    Row { name: "1 KiB, 64 connections, TLS", tls: true, ..PLAIN },
+    Row { name: "1 MiB, 64 connections, TLS", size: MIB, tls: true, ..PLAIN },
+    Row { name: "1 KiB, 64 connections, dedupe", dedupe: true, ..PLAIN },
+];
 
-    /// The seconds that its threads have run for.
-    fn cpu_time(&self) -> Result<f64, BoxError> {
-        let mut nanos = 0.0;
-        for thread in fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
-            let counts = fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanos += counts.split(' ').next().unwrap_or_default().parse::<f64>()?;
+impl Row {
+    /// Whether the gateway must match the faster peer here.
+    fn has_target(self) -> bool {
+        self.connections == 64 && self.size == KIB && !self.tls && !self.dedupe
+    }
+}
+
+fn setting(name: &str, default: usize) -> Result<usize, BoxError> {
+    env::var(name).map_or(Ok(default), |text| match text.parse() {
+        Ok(number @ 1..) => Ok(number),
+        _ => Err(format!("{name} must be a number above zero").into()),
+    })
+}
+
+fn median(figures: impl Iterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+/// Prints the row, and returns the gateway's rate for its CPU time as a share of the faster peer's.
+fn measure(row: Row, rounds: usize, seconds: usize) -> Result<f64, BoxError> {
+    let body = Bytes::from(vec![b'x'; row.size]);
+    let dependency = tower_steady_test::serve(service_fn(move |request: Request<_>| {
+        let body = Full::new(body.clone());
+        async { BodyExt::collect(request.into_body()).await.map(|_| Response::new(body)) }
+    }));
+    let start = |program| Proxy::start(program, row, dependency.address());
+    let proxies = [start(Program::Gateway)?, start(Program::Nginx)?, start(Program::Haproxy)?];
+    // Thousands of connections take seconds to open.
+    let seconds = if row.connections > 1_000 { 4 * seconds } else { seconds };
+
+    let mut runs = [const { Vec::new() }; 3];
+    for round in 0..rounds {
+        // They take turns to go first, so that drift favours none.
+        for which in (round..round + 3).map(|turn| turn % 3) {
+            runs[which].push(wrk::run(&proxies[which], row, seconds)?);
         }
-        Ok(nanos / 1e9)
     }
-
-    /// Requests a second, and a second of its own CPU time, with `wrk` on the second core.
-    fn load(&self) -> Result<[f64; 2], BoxError> {
-        let before = self.cpu_time()?;
-        let wrk = ["-c", "1", "wrk", "--threads=1", "--connections=64", "--duration=1s", &self.url];
-        let output = Command::new("taskset").args(wrk).output()?;
-        let report = String::from_utf8([output.stdout, output.stderr].concat())?;
-        let clean = !report.contains("Non-2xx") && !report.contains("Socket errors");
-        let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
-        let rate = rate.filter(|_| clean).ok_or(&*report)?.trim().parse()?;
-        let count = report.lines().find_map(|line| line.split_once(" requests in"));
-        let count: f64 = count.ok_or(&*report)?.0.trim().parse()?;
-        Ok([rate, count / (self.cpu_time()? - before)])
+    let [ours, nginx, haproxy] = &runs;
+    let faster = |round: usize| nginx[round].per_cpu_second.max(haproxy[round].per_cpu_second);
+    let ratio = median((0..rounds).map(|round| ours[round].per_cpu_second / faster(round)));
+    println!("{}: {ratio:.2} of the faster peer", row.name);
+    for (proxy, runs) in proxies.iter().zip(&runs) {
+        let column = |figure: fn(&wrk::Run) -> f64| median(runs.iter().map(figure));
+        println!(
+            "  {:<10}{:>12.0}{:>12.0}{:>10.1}{:>10.1}{:>8}",
+            format!("{:?}", proxy.program).to_lowercase(),
+            column(|run| run.per_second),
+            column(|run| run.per_cpu_second),
+            column(|run| run.p99_ms),
+            proxy.peak_memory()? as f64 / MIB as f64,
+            runs.iter().map(|run| run.errors).sum::<u64>(),
+        );
     }
-}
-
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
-    }
+    // A proxy that refuses requests is not a fast one.
+    Ok(if ours.iter().all(|run| run.errors == 0) { ratio } else { 0.0 })
 }
 
 fn main() -> Result<(), BoxError> {
-    // The dependency shares the second core with `wrk`, which leaves the gateway the first.
+    let (rounds, seconds) = (setting("STEADY_ROUNDS", 5)?, setting("STEADY_SECONDS", 2)?);
+    let words: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
+    // The dependency shares the second core with `wrk`, which leaves the proxies the first.
     Command::new("taskset").args(["-cp", "1", &std::process::id().to_string()]).output()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let _entered = runtime.enter();
-    let dependency = tower_steady_test::serve(service_fn(async |_| {
-        Ok::<_, Infallible>(http::Response::new(String::from("ok")))
-    }));
 
-    let file = tempfile::NamedTempFile::new()?;
-    let sample = include_str!("../../examples/gateway/gateway.toml");
-    let settings = sample.replace(":8080", ":0").replace(":9090", ":0");
-    fs::write(&file, settings.replace("http://127.0.0.1:7001", &dependency.url("")))?;
-    let gateways = [Gateway::start(file.path(), &["--bare"])?, Gateway::start(file.path(), &[])?];
-
-    let mut columns = [const { Vec::new() }; 4];
-    for round in 0..ROUNDS {
-        let mut rates = [[0.0; 2]; 2];
-        // They take turns to go first, so that drift favours neither.
-        for which in [round % 2, 1 - round % 2] {
-            rates[which] = gateways[which].load()?;
-        }
-        let [[bare, bare_by_cpu], [ours, ours_by_cpu]] = rates;
-        let figures = [bare, ours, 100.0 * ours / bare, 100.0 * ours_by_cpu / bare_by_cpu];
-        columns.iter_mut().zip(figures).for_each(|(column, figure)| column.push(figure));
+    println!(
+        "{:<12}{:>12}{:>12}{:>10}{:>10}{:>8}",
+        format!("{rounds} rounds"),
+        "requests/s",
+        "per CPU s",
+        "p99 ms",
+        "peak MiB",
+        "errors"
+    );
+    let (mut met, mut targets) = (0, 0);
+    for row in ROWS.into_iter().filter(|row| words.iter().all(|word| row.name.contains(word))) {
+        let ratio = measure(row, rounds, seconds)?;
+        targets += usize::from(row.has_target());
+        met += usize::from(row.has_target() && ratio >= 1.0);
     }
-    println!("{:<34}{:>10}{:>10}{:>10}", format!("{ROUNDS} rounds"), "median", "least", "most");
-    let labels = [
-        "requests/s without the stack",
-        "requests/s with it",
-        "% kept, round by round",
-        "% kept, by its own CPU time",
-    ];
-    for (label, mut column) in labels.into_iter().zip(columns) {
-        column.sort_by(f64::total_cmp);
-        let [median, least, most] = [ROUNDS / 2, 0, ROUNDS - 1].map(|rank| column[rank]);
-        println!("{label:<34}{median:>10.1}{least:>10.1}{most:>10.1}");
-    }
+    println!("targets met: {met} of {targets}");
     Ok(())
 }

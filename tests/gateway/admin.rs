@@ -73,7 +73,7 @@ async fn an_admin_address_beyond_loopback_needs_a_token() {
 async fn a_token_guards_every_admin_route() {
     let dependency = answering("ok", []);
     let tables =
-        "admin_token = \"hunter2\"\n".to_owned() + &table("a", "/", dependency.url(""), "");
+        "admin_token = \"${TEST_SECRET}\"\n".to_owned() + &table("a", "/", dependency.url(""), "");
     let gateway = Gateway::start(&tables).await;
     for (method, path) in [("GET", "/metrics"), ("GET", "/dial"), ("PUT", "/dial/a")] {
         assert_eq!(gateway.ask_admin(method, path, "off").await.status(), 401);
@@ -82,5 +82,21 @@ async fn a_token_guards_every_admin_route() {
             let response = gateway.send(head.header("authorization", credential), "off").await;
             assert_eq!(response.status(), status);
         }
+    }
+}
+
+#[tokio::test]
+async fn health_needs_no_token_and_fails_while_the_gateway_drains() {
+    let dependency = answering("ok", [Fault::Stall(PATIENCE)]);
+    let tables = "admin_token = 'hunter2'\n".to_owned() + &table("a", "/", dependency.url(""), "");
+    let gateway = Gateway::start(&tables).await;
+    assert_eq!(gateway.ask_admin("GET", "/health", "").await.status(), 200);
+    tokio::select! {
+        _ = gateway.call("GET", "/") => panic!("the gateway stayed healthy"),
+        () = async {
+            dependency.wait_for(1).await;
+            gateway.signal("TERM").await;
+            while gateway.ask_admin("GET", "/health", "").await.status() != 503 {}
+        } => {}
     }
 }

@@ -82,6 +82,55 @@ async fn hop_by_hop_headers_stop_here_both_ways() {
 }
 
 #[tokio::test]
+async fn a_callers_account_of_itself_is_believed_only_from_a_trusted_address() {
+    let claims = [
+        ("x-forwarded-for", "192.0.2.1"),
+        ("x-forwarded-for", "192.0.2.2"),
+        ("x-forwarded-host", "claimed"),
+        ("x-forwarded-proto", "https"),
+        ("x_forwarded_for", "192.0.2.1"),
+        ("x-real-ip", "192.0.2.1"),
+        ("forwarded", "for=192.0.2.1"),
+        ("via", "1.1 edge"),
+    ];
+    let via = "1.1 edge, 1.1 tower-steady";
+    let all = "192.0.2.1, 192.0.2.2, 127.0.0.1";
+    for (trusted, more, expected) in [
+        ("", "", ["127.0.0.1", "shop", "http", "", "", "", via]),
+        ("'10.0.0.0/8', '::1'", "", ["127.0.0.1", "shop", "http", "", "", "", via]),
+        (
+            "'127.0.0.0/8'",
+            "",
+            [all, "claimed", "https", "192.0.2.1", "192.0.2.1", "for=192.0.2.1", via],
+        ),
+        ("", "forwarded_headers = false", ["", "", "", "", "", "", "1.1 edge"]),
+    ] {
+        let dependency = answering("ok", []);
+        let tables = table("a", "/", dependency.url(""), more);
+        let gateway = Gateway::start(&format!("trusted_proxies = [{trusted}]\n{tables}")).await;
+        let head = gateway.request("GET", "/").header("host", "shop");
+        let head = claims.iter().fold(head, |head, (name, value)| head.header(*name, *value));
+        gateway.send(head, ()).await;
+        let seen = dependency.seen().remove(0);
+        let said = claims[1..].iter().map(|(name, _)| seen.header(name).unwrap_or_default());
+        assert_eq!(Vec::from_iter(said), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_callers_host_can_be_kept() {
+    let dependency = answering("ok", []);
+    let mut gateway = fronting(&dependency, "keep_host = true").await;
+    gateway.send(gateway.request("GET", "/").header("host", "shop"), ()).await;
+    gateway.client = client(true);
+    gateway.call("GET", "/").await;
+    let seen = dependency.seen();
+    let hosts = seen.iter().map(|seen| seen.header("host").unwrap());
+    assert_eq!(Vec::from_iter(hosts), ["shop", &gateway.address]);
+    assert_eq!(seen[1].header("via"), Some("2 tower-steady"));
+}
+
+#[tokio::test]
 async fn only_an_internal_dependency_hears_of_time_and_attempts_and_only_afresh() {
     for internal in [false, true] {
         let dependency = answering("ok", [Fault::status(503)]);

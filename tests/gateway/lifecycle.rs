@@ -14,7 +14,7 @@ use tower_steady_test::Fault;
 
 use crate::support::*;
 
-const SAMPLE: &str = include_str!("../../examples/gateway/gateway.toml");
+const SAMPLE: &str = include_str!("../../crates/gateway/gateway.toml");
 
 #[tokio::test]
 async fn the_file_means_the_same_however_it_was_saved() {
@@ -25,7 +25,9 @@ async fn the_file_means_the_same_however_it_was_saved() {
         format!("\u{feff}{SAMPLE}"),
         format!("\u{feff}# café\r\n\r\n{}", SAMPLE.replace(" = ", "\t=").trim_end()),
         SAMPLE.replace('"', "'"),
-        SAMPLE.replace("budget.ratio", "[dependency.payments.budget]\nratio"),
+        SAMPLE
+            .replace("dedupe.store", "[dependency.payments.dedupe]\nstore")
+            .replace("dedupe.t", "t"),
         clean.clone(),
     ] {
         assert_eq!(check(&text).await.as_ref(), Ok(&clean), "{text}");
@@ -45,7 +47,7 @@ async fn the_file_means_the_same_however_it_was_saved() {
 #[tokio::test]
 async fn the_gateways_own_fields_are_checked_with_their_lines() {
     let url = "http://127.0.0.1:7001";
-    let twin = format!("0.2\n[dependency.twin]\nurl = \"{url}\"\nprefix = \"/\"");
+    let twin = format!("\"authorization\"\n[dependency.twin]\nurl = \"{url}\"\nprefix = \"/\"");
     for (from, to, complaint) in [
         ("listen", "listen_on", ":1: listen_on: unknown field, expected one of `listen`"),
         ("listen", "# listen", "gateway.toml: missing field `listen`"),
@@ -55,13 +57,77 @@ async fn the_gateways_own_fields_are_checked_with_their_lines() {
         (":7001", ":7001/v1?k=hunter2", ":5: dependency.payments.url: `url` must have no path"),
         (":7001", ":70010", ":5: dependency.payments.url: "),
         ("http://", "http://me:hunter2@", "must not hold a user name or password"),
-        ("http://", "https://", "the scheme must be http"),
+        (
+            "deadline",
+            "ca_file = 'ca.pem'\ndeadline",
+            ":7: dependency.payments.ca_file: needs an https",
+        ),
+        ("deadline", "keep_host = true\nhttp2 = true\ndeadline", "keep_host: works only over"),
+        (
+            "admin",
+            "caller_timeout = 30\nadmin",
+            ":2: caller_timeout: must be a duration with its unit",
+        ),
+        ("admin", "max_timeout = '0s'\nadmin", ":2: max_timeout: must be above zero"),
+        (
+            "admin",
+            "trusted_proxies = ['10.0.0/8']\nadmin",
+            ":2: trusted_proxies: \"10.0.0/8\" is not",
+        ),
+        (
+            "admin",
+            "admin_token = '${TEST_UNSET}'\nadmin",
+            ":2: admin_token: the environment variable TEST_UNSET",
+        ),
+        ("admin", "admin_token = '${hunter2'\nadmin", ":2: admin_token: `${` must be followed"),
+        (
+            "sqlite://",
+            "mysql://me:hunter2@",
+            ":13: dependency.payments.dedupe.store: must start with",
+        ),
+        (
+            "sqlite://",
+            "postgres://me:hunter2@db:port/",
+            "dedupe.store: error with configuration: invalid port",
+        ),
+        ("records.db", "absent/records.db", "dedupe.store: there is no folder"),
+        ("records.db", ":memory:", "dedupe.store: must be a file's path"),
+        ("dedupe.tenant_header", "# ", "dependency.payments.dedupe: missing field `tenant_header`"),
+        (
+            "\"authorization\"",
+            "'Authorization:'",
+            ":14: dependency.payments.dedupe.tenant_header: must be",
+        ),
+        (
+            "dedupe.store",
+            "dedupe.lease = '1ms'\ndedupe.store",
+            ":13: dependency.payments.dedupe.lease",
+        ),
         ("\"/\"", "\"/v1/*\"", ":6: dependency.payments.prefix: must be a path"),
-        ("0.2", &twin, ":15: dependency.twin.prefix: is also the prefix of `payments`"),
+        (
+            "\"authorization\"",
+            &twin,
+            ":17: dependency.twin.prefix: is also the prefix of `payments`",
+        ),
     ] {
         let said = check(&SAMPLE.replacen(from, to, 1)).await.unwrap_err();
         assert!(said.contains(complaint) && !said.contains("hunter2"), "{said}");
     }
+}
+
+#[tokio::test]
+async fn the_sample_never_repeats_a_post_to_a_service_that_ignores_keys() {
+    let dependency = answering("ok", std::iter::repeat(Fault::DropReply));
+    let sample = SAMPLE.replace(":8080", ":0").replace(":9090", ":0");
+    let gateway =
+        Gateway::from_file(&sample.replace("http://127.0.0.1:7001", &dependency.url(""))).await;
+    assert_eq!(verdict(&gateway.call("POST", "/").await), (502, "unknown", "false"));
+    for _ in 0..2 {
+        let head = gateway.request("POST", "/").header("authorization", "a");
+        let response = gateway.send(head.header("idempotency-key", "k"), "x").await;
+        assert_eq!(verdict(&response), (502, "unknown", "false"));
+    }
+    assert_eq!(dependency.seen().len(), 2);
 }
 
 #[tokio::test]
@@ -110,6 +176,11 @@ async fn a_bad_file_is_reported_and_the_old_settings_stay() {
             ":10: dependency.b.max",
         ),
         (good.replacen(":0", ":1", 1), ":1: listen: can only be changed by a restart"),
+        (good.clone() + &dedupe("sqlite://gateway.toml"), "dedupe.store: cannot be opened"),
+        (
+            format!("tls = {{ certificate = 'a.pem', key = 'b.pem' }}\n{good}"),
+            "a.pem: No such file",
+        ),
         (ADDRESSES.into(), "there is no `[dependency.NAME]` table"),
     ] {
         let said = gateway.reload(&text).await;

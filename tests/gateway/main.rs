@@ -1,11 +1,19 @@
-//! The settings format, the registry, and the `gateway` example as a real process.
+//! The settings format, the registry, and the gateway as a real process.
 
+mod access_log;
 mod admin;
+mod dedupe;
 mod failures;
 mod forwarding;
+mod isolation;
+mod kills;
 mod lifecycle;
 mod payments;
+mod peers;
 mod prometheus;
+mod protocols;
 mod registry;
 mod settings;
 mod support;
+mod tls;
+mod wire;

@@ -1,6 +1,6 @@
 use std::{
-    fs,
-    path::PathBuf,
+    env, fs,
+    path::{Path, PathBuf},
     process::{Output, Stdio},
     time::Duration,
 };
@@ -16,12 +16,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
-    process::{Child, ChildStderr, Command},
+    process::{Child, ChildStderr, ChildStdout, Command},
     time::timeout,
 };
 use tower_steady_test::{Fault, Proxy};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_gateway-example");
+const PROGRAM: &str = env!("CARGO_BIN_EXE_gateway-under-test");
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const ADDRESSES: &str = "listen = \"127.0.0.1:0\"\nadmin = \"127.0.0.1:0\"\n";
 
@@ -31,9 +31,10 @@ pub(crate) struct Gateway {
     pub(crate) address: String,
     pub(crate) admin: String,
     pub(crate) client: Client<HttpConnector, Body>,
+    pub(crate) folder: TempDir,
     log: Lines<BufReader<ChildStderr>>,
+    access_log: Lines<BufReader<ChildStdout>>,
     file: PathBuf,
-    _folder: TempDir,
 }
 
 impl Gateway {
@@ -42,7 +43,7 @@ impl Gateway {
     }
 
     pub(crate) async fn from_file(text: &str) -> Self {
-        let (mut command, file, _folder) = command(text);
+        let (mut command, file, folder) = command(text);
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
@@ -52,7 +53,16 @@ impl Gateway {
         };
         let address = bound("listening on ").await;
         let admin = if text.contains("admin =") { bound("admin on ").await } else { String::new() };
-        Self { process, address, admin, client: client(false), log, file, _folder }
+        Self {
+            process,
+            address,
+            admin,
+            client: client(false),
+            folder,
+            log,
+            access_log: output,
+            file,
+        }
     }
 
     pub(crate) fn request(&self, method: &str, path: &str) -> Builder {
@@ -92,6 +102,26 @@ impl Gateway {
         assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
     }
 
+    /// The access log's next line.
+    pub(crate) async fn logged(&mut self) -> Value {
+        let line = timeout(PATIENCE, self.access_log.next_line()).await.unwrap().unwrap();
+        serde_json::from_str(&line.unwrap()).unwrap()
+    }
+
+    /// Sends SIGTERM, and returns the rest of both logs.
+    pub(crate) async fn stop(&mut self) -> String {
+        self.signal("TERM").await;
+        let mut rest = String::new();
+        while let Some(line) = self.access_log.next_line().await.unwrap() {
+            rest += &line;
+        }
+        while let Some(line) = self.log.next_line().await.unwrap() {
+            rest += &line;
+        }
+        assert!(self.process.wait().await.unwrap().success());
+        rest
+    }
+
     /// Rewrites the file, sends SIGHUP, and returns what the gateway said to that.
     pub(crate) async fn reload(&mut self, text: &str) -> String {
         fs::write(&self.file, text).unwrap();
@@ -109,15 +139,22 @@ fn command(text: &str) -> (Command, PathBuf, TempDir) {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("gateway.toml");
     fs::write(&file, text).unwrap();
-    let mut command = Command::new(PROGRAM);
-    command.arg(&file).kill_on_drop(true);
+    // `STEADY_GATEWAY` points the tests at an installed program.
+    let mut command = Command::new(env::var_os("STEADY_GATEWAY").unwrap_or(PROGRAM.into()));
+    command.arg(&file).env("TEST_SECRET", "hunter2\n").kill_on_drop(true);
     (command, file, folder)
 }
 
 /// Runs `--check`, which binds nothing, and returns the parsed settings or the complaint.
 pub(crate) async fn check(text: &str) -> Result<String, String> {
+    run(text, &["--check"]).await
+}
+
+/// Runs the gateway until it exits by itself.
+pub(crate) async fn run(text: &str, flags: &[&str]) -> Result<String, String> {
     let (mut command, _, _folder) = command(text);
-    let Output { status, stdout, stderr } = command.arg("--check").output().await.unwrap();
+    let output = timeout(PATIENCE, command.args(flags).output()).await.unwrap();
+    let Output { status, stdout, stderr } = output.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if status.success() { Ok(text(stdout)) } else { Err(text(stderr)) }
 }
@@ -149,6 +186,14 @@ pub(crate) fn table(name: &str, prefix: &str, url: String, more: &str) -> String
 /// A gateway with one dependency, called `api`.
 pub(crate) async fn fronting(dependency: &Proxy, settings: &str) -> Gateway {
     Gateway::start(&table("api", "/", dependency.url(""), settings)).await
+}
+
+pub(crate) fn dedupe(store: &str) -> String {
+    format!("dedupe.store = '{store}'\ndedupe.tenant_header = 'authorization'\n")
+}
+
+pub(crate) fn script(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("gateway").join(name)
 }
 
 pub(crate) fn header<'a, B>(response: &'a Response<B>, name: &str) -> &'a str {

@@ -1,4 +1,4 @@
-//! The limits of the gateway example, as a real process.
+//! The limits of the gateway, as a real process.
 
 #[expect(dead_code, reason = "the gateway's own tests use the rest")]
 #[path = "../../gateway/support.rs"]

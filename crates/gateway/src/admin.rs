@@ -1,6 +1,6 @@
-//! The admin port: metrics, and the dial that turns retries down in an incident.
+//! The admin port: health, metrics, and the dial that turns retries down in an incident.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::{
     Json, Router,
@@ -17,7 +17,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::{Value, json};
 use tower_steady::{BoxError, Dial};
 
-use crate::Gateway;
+use crate::{Gateway, secret::Secret};
 
 type Shared = State<Arc<Gateway>>;
 /// One dependency, or all of them.
@@ -37,16 +37,27 @@ pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
         .route("/dial", dial.clone())
         .route("/dial/{name}", dial)
         .layer(from_fn_with_state(gateway.clone(), authorize))
+        // Probes have no token, and this tells them no more than the public port does.
+        .route("/health", get(health))
         .with_state(gateway))
 }
 
+/// It says nothing of the dependencies, whose outage another gateway would not cure.
+async fn health(gateway: Shared) -> (StatusCode, &'static str) {
+    if gateway.stopping.load(Relaxed) {
+        (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")
+    } else {
+        (StatusCode::OK, "ok\n")
+    }
+}
+
 async fn authorize(gateway: Shared, request: Request, next: Next) -> Response {
-    let token = gateway.current.read().unwrap().0.app.admin_token.clone();
+    // Hashes compare in constant time.
+    let hash = |Secret(token): &_| blake3::hash(token.as_bytes());
+    let token = gateway.routes().config.settings.app.admin_token.as_ref().map(hash);
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     let (scheme, given) = header.and_then(|text| text.split_once(' ')).unwrap_or_default();
-    // Hashes compare in constant time.
-    let matches =
-        |token: String| blake3::hash(token.as_ref()) == blake3::hash(given.trim().as_ref());
+    let matches = |token: blake3::Hash| blake3::hash(given.trim().as_ref()) == token;
     if token.is_none_or(|token| scheme.eq_ignore_ascii_case("bearer") && matches(token)) {
         return next.run(request).await;
     }

@@ -1,0 +1,182 @@
+//! Callers' connections.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use http::{Request, Response};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto::Builder,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tower_steady::{Caller, Proxied};
+use tower_steady_core::layer::lock;
+
+use crate::{
+    Gateway,
+    access_log::Entry,
+    exchange::{CHECKS, Exchange, Exchanges},
+    routes,
+    upload::Upload,
+};
+
+/// The most that is buffered each way for an HTTP/1.1 connection, and so the largest head.
+pub(crate) const BUFFER: usize = 128 << 10;
+/// The most that is buffered for an HTTP/2 stream.
+pub(crate) const STREAM_WINDOW: u32 = 512 << 10;
+/// The largest that HTTP/2 allows, so that stalled streams leave room for the others.
+pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+
+pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, String> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4_096)
+    };
+    listen().map_err(|error| format!("cannot listen on {address}: {error}"))
+}
+
+pub(crate) struct Server {
+    accepting: JoinHandle<()>,
+    /// Each connection holds a receiver.
+    stop: watch::Sender<bool>,
+}
+
+impl Server {
+    pub(crate) fn start(
+        listener: TcpListener,
+        max_connections: u32,
+        gateway: Arc<Gateway>,
+    ) -> Self {
+        let (stop, stopped) = watch::channel(false);
+        let slots = Arc::new(Semaphore::new(max_connections as usize));
+        let accepting = tokio::spawn(async move {
+            // At the limit, callers wait in the listener's backlog.
+            while let Ok(slot) = slots.clone().acquire_owned().await {
+                match listener.accept().await {
+                    Ok((stream, peer)) => {
+                        tokio::spawn(serve(stream, peer, slot, gateway.clone(), stopped.clone()));
+                    }
+                    Err(error) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        });
+        Self { accepting, stop }
+    }
+
+    /// Stops accepting, and waits for the requests and tunnels under way.
+    pub(crate) async fn stop(self) {
+        self.accepting.abort();
+        self.stop.send_replace(true);
+        self.stop.closed().await;
+    }
+}
+
+/// It lives until its socket closes, even after an upgrade.
+struct Connection {
+    gateway: Arc<Gateway>,
+    caller: Caller,
+    exchanges: Mutex<Exchanges>,
+    stopped: watch::Receiver<bool>,
+    _slot: OwnedSemaphorePermit,
+}
+
+async fn serve(
+    stream: TcpStream,
+    peer: SocketAddr,
+    _slot: OwnedSemaphorePermit,
+    gateway: Arc<Gateway>,
+    stopped: watch::Receiver<bool>,
+) {
+    _ = stream.set_nodelay(true);
+    let routes = gateway.routes();
+    let (tls, limit) = (routes.config.tls.clone(), routes.config.settings.app.caller_timeout());
+    drop(routes);
+    let caller = if tls.is_some() { Caller::https(peer.ip()) } else { Caller::http(peer.ip()) };
+    let exchanges = Mutex::default();
+    let connection = Arc::new(Connection { gateway, caller, exchanges, stopped, _slot });
+    let Some(tls) = tls else { return connection.serve(stream, limit).await };
+    // Boxed, so that a plain connection's task does not have room for it.
+    Box::pin(async {
+        if let Ok(Ok(stream)) = timeout(limit, tls.accept(stream)).await {
+            connection.serve(Box::new(stream), limit).await;
+        }
+    })
+    .await;
+}
+
+impl Connection {
+    async fn serve(
+        self: Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        caller_timeout: Duration,
+    ) {
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder.http1().max_buf_size(BUFFER);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(caller_timeout)
+            .max_header_list_size(BUFFER as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        let service = service_fn(|request| self.clone().handle(request));
+        let mut http = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+
+        // One timer covers a late head, an idle connection and a response that nobody reads.
+        let mut stopped = self.stopped.clone();
+        let mut stop = pin!(stopped.wait_for(|&stopped| stopped));
+        let mut stopping = false;
+        loop {
+            tokio::select! {
+                biased;
+                _ = http.as_mut() => return,
+                () = async { _ = stop.as_mut().await }, if !stopping => stopping = true,
+                () = sleep(caller_timeout / CHECKS) => match lock(&self.exchanges).check() {
+                    idle if idle <= CHECKS => continue,
+                    // HTTP/2 is told first, so that a request on its way is not lost.
+                    idle if idle == CHECKS + 1 => {}
+                    _ => return,
+                },
+            }
+            http.as_mut().graceful_shutdown();
+        }
+    }
+
+    async fn handle(
+        self: Arc<Self>,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Exchange>, Infallible> {
+        let (route, exchange, caller_timeout) = {
+            let routes = self.gateway.routes.read().unwrap();
+            let (route, top) = (routes.find(request.uri().path()), &routes.config.settings.app);
+            let entry = Entry::begin(&self.gateway.log, top, &self.caller, route, &request);
+            (route.cloned(), lock(&self.exchanges).begin(entry), top.caller_timeout())
+        };
+        request.extensions_mut().insert(self.caller.clone());
+        let response = match route {
+            Some(route) => route.forward(Upload::limit(request, caller_timeout)).await,
+            None => routes::not_found(),
+        };
+        if let Some(proxied) = response.extensions().get::<Proxied>() {
+            proxied.hold_during_tunnel(|| (exchange.clone(), self));
+        }
+        Ok(exchange.respond(response))
+    }
+}

@@ -1,0 +1,114 @@
+//! Certificates, for callers and for dependencies.
+
+use std::{
+    fmt::Display,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustls::{
+    CertificateError, ClientConfig, RootCertStore, ServerConfig,
+    client::verify_server_cert_signed_by_trust_anchor,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
+};
+use serde::{Deserialize, Serialize};
+use tokio_rustls::TlsAcceptor;
+use tower_steady::BoxError;
+
+use crate::config::FieldError;
+
+pub(crate) type Roots = Vec<TrustAnchor<'static>>;
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, as the manual says")]
+pub(crate) fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// What a dependency's connections trust, and the protocols that they offer.
+pub(crate) fn client(roots: &Roots, protocols: &[&str]) -> ClientConfig {
+    let builder = ClientConfig::builder_with_provider(provider().into());
+    let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
+    let roots = RootCertStore { roots: roots.clone() };
+    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+    config
+}
+
+/// The `tls` table.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `certificate` and `key`")]
+pub(crate) struct Files {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+impl Files {
+    pub(crate) fn acceptor(&self, folder: &Path) -> Result<TlsAcceptor, FieldError> {
+        let (chain_file, key_file) = (folder.join(&self.certificate), folder.join(&self.key));
+        let chain = read::<CertificateDer>(&chain_file, "certificate");
+        let chain = chain.map_err(|error| ("certificate", error))?;
+        check_leaf(&chain[0]).map_err(|problem| ("certificate", about(&chain_file, problem)))?;
+        let key = read::<PrivateKeyDer>(&key_file, "unencrypted private key");
+        let key = key.map_err(|error| ("key", error))?.remove(0);
+        let builder = ServerConfig::builder_with_provider(provider().into());
+        let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
+        let config = builder.with_no_client_auth().with_single_cert(chain, key);
+        let mut config = config.map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => {
+                ("key", about(&key_file, "is not the key of the first certificate"))
+            }
+            other => ("key", about(&key_file, other)),
+        })?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(Arc::new(config).into())
+    }
+}
+
+fn check_leaf(leaf: &CertificateDer) -> Result<(), String> {
+    let leaf = ParsedCertificate::try_from(leaf).map_err(|error| error.to_string())?;
+    // With no roots this always fails, but it looks at the dates first.
+    let no_roots = RootCertStore::empty();
+    match verify_server_cert_signed_by_trust_anchor(&leaf, &no_roots, &[], UnixTime::now(), &[]) {
+        Err(rustls::Error::InvalidCertificate(why @ CertificateError::ExpiredContext { .. })) => {
+            Err(why.to_string())
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn roots_in(file: &Path) -> Result<Roots, BoxError> {
+    let mut store = RootCertStore::empty();
+    for certificate in read(file, "certificate")? {
+        store.add(certificate).map_err(|error| about(file, error))?;
+    }
+    Ok(store.roots)
+}
+
+pub(crate) fn system_roots() -> Result<Roots, BoxError> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if store.is_empty() {
+        return Err("the system has no root certificates; install some, or set `ca_file`".into());
+    }
+    Ok(store.roots)
+}
+
+/// Every `T` in a PEM file, of which there is at least one.
+fn read<T: PemObject>(file: &Path, what: &str) -> Result<Vec<T>, BoxError> {
+    let bytes = fs::read(file).map_err(|error| about(file, error))?;
+    // After a byte-order mark, the first section would be skipped in silence.
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    match T::pem_slice_iter(text).collect::<Result<Vec<_>, _>>() {
+        Ok(found) if found.is_empty() => Err(about(file, format!("has no {what} in PEM form"))),
+        Ok(found) => Ok(found),
+        // The parser's message can quote a line of a key.
+        Err(_) => Err(about(file, "has a PEM section that is cut short or damaged")),
+    }
+}
+
+fn about(file: &Path, problem: impl Display) -> BoxError {
+    format!("{}: {problem}", file.display()).into()
+}
