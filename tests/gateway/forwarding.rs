@@ -131,6 +131,24 @@ async fn the_callers_host_can_be_kept() {
 }
 
 #[tokio::test]
+async fn requests_are_spread_over_the_urls_that_work_and_each_names_its_own_host() {
+    let mut replicas = [(); 3].map(|()| answering("ok", []));
+    replicas[2].go_down().await;
+    let hosts = replicas.each_ref().map(|replica| replica.address().to_string());
+    let hosts = [hosts[0].clone(), hosts[1].replace("127.0.0.1", "localhost"), hosts[2].clone()];
+    let urls = hosts.each_ref().map(|host| format!("http://{host}"));
+    let gateway = Gateway::start(&format!("[dependency.api]\nprefix = '/'\nurls = {urls:?}")).await;
+    for _ in 0..10 {
+        let calls = futures_util::future::join_all((0..6).map(|_| gateway.call("POST", "/"))).await;
+        assert!(calls.iter().all(|response| response.body() == "ok"));
+    }
+    for (replica, host) in replicas.iter().zip(&hosts).take(2) {
+        let seen = replica.seen();
+        assert!(!seen.is_empty() && seen.iter().all(|seen| seen.header("host") == Some(host)));
+    }
+}
+
+#[tokio::test]
 async fn only_an_internal_dependency_hears_of_time_and_attempts_and_only_afresh() {
     for internal in [false, true] {
         let dependency = answering("ok", [Fault::status(503)]);

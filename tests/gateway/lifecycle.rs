@@ -52,7 +52,12 @@ async fn the_gateways_own_fields_are_checked_with_their_lines() {
         ("listen", "listen_on", ":1: listen_on: unknown field, expected one of `listen`"),
         ("listen", "# listen", "gateway.toml: missing field `listen`"),
         (":8080", "", ":1: listen: invalid socket address"),
-        ("url", "# url", ":4: dependency.payments: missing field `url`"),
+        ("url", "# url", ":4: dependency.payments.url: is missing"),
+        (
+            "prefix",
+            "urls = ['http://a']\nprefix",
+            ":5: dependency.payments.url: cannot be set beside",
+        ),
         (url, "127.0.0.1:7001", ":5: dependency.payments.url: `url` must be a scheme and a host"),
         (":7001", ":7001/v1?k=hunter2", ":5: dependency.payments.url: `url` must have no path"),
         (":7001", ":70010", ":5: dependency.payments.url: "),

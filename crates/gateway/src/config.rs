@@ -12,7 +12,10 @@ use http::Uri;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use tokio_rustls::TlsAcceptor;
-use tower_steady::{BoxError, ProxyLayer, settings::SettingsError};
+use tower_steady::{
+    BoxError, ProxyLayer,
+    settings::{Dependency, SettingsError},
+};
 
 use crate::{dedupe::DedupeTable, secret::Secret, tls, transport::TransportSettings};
 
@@ -54,7 +57,7 @@ impl Top {
 /// The fields in each dependency's table.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Upstream {
-    url: String,
+    url: Option<String>,
     prefix: String,
     max_requests: Option<NonZeroUsize>,
     keep_host: Option<bool>,
@@ -104,31 +107,35 @@ pub(crate) struct Config {
     /// Where relative paths start.
     pub(crate) folder: PathBuf,
     pub(crate) tls: Option<TlsAcceptor>,
+    /// As in `settings`, with a `url` that is a name moved into `urls`.
+    pub(crate) dependencies: BTreeMap<String, Dependency>,
     pub(crate) forwarding: BTreeMap<String, (ProxyLayer, TransportSettings)>,
 }
 
 impl Config {
     pub(crate) fn load(path: &Path) -> Result<Self, SettingsError> {
         let (settings, folder) = (Settings::load(path)?, path.parent().unwrap_or(path).to_owned());
-        let mut config = Self { settings, folder, tls: None, forwarding: BTreeMap::new() };
+        let dependencies = settings.dependencies.clone();
+        let mut config =
+            Self { settings, folder, dependencies, tls: None, forwarding: BTreeMap::new() };
         config.check_admin()?;
         config.check_prefixes()?;
-        let Self { settings, folder, .. } = &config;
+        let trusted = config.trusted_proxies()?;
+        let Self { settings, folder, dependencies, forwarding, .. } = &mut config;
         let tls = settings.app.tls.as_ref().map(|files| files.acceptor(folder)).transpose();
         let tls = tls.map_err(|(field, problem)| settings.error(&["tls", field], problem))?;
-        let (trusted, mut forwarding) = (config.trusted_proxies()?, BTreeMap::new());
-        for (name, upstream) in &settings.extras {
+        for ((name, upstream), dependency) in settings.extras.iter().zip(dependencies.values_mut())
+        {
             if let Some(dedupe) = &upstream.dedupe {
                 dedupe.check(folder).map_err(|(field, problem)| {
                     settings.error(&["dependency", name, "dedupe", field], problem)
                 })?;
             }
-            let checked = upstream.forwarding(folder, trusted.clone());
+            let checked = upstream.forwarding(dependency, folder, trusted.clone());
             let located = |(field, problem)| settings.error(&["dependency", name, field], problem);
             forwarding.insert(name.clone(), checked.map_err(located)?);
         }
-        (config.tls, config.forwarding) = (tls, forwarding);
-        Ok(config)
+        Ok(Self { tls, ..config })
     }
 
     /// Checks that this differs from `old` in nothing that needs a restart.
@@ -186,13 +193,36 @@ impl Config {
 pub(crate) type FieldError = (&'static str, BoxError);
 
 impl Upstream {
+    /// The layer that addresses its requests, and whether any goes over TLS.
+    fn address(&self, dependency: &mut Dependency) -> Result<(ProxyLayer, bool), FieldError> {
+        let parse = |url: &String| url.trim().parse::<Uri>();
+        let is_tls = |url: &Uri| url.scheme_str() == Some("https");
+        match (&self.url, dependency.urls()) {
+            (Some(_), Some(_)) => Err(("url", "cannot be set beside `urls`".into())),
+            (None, None | Some([])) => Err(("url", "is missing, and there are no `urls`".into())),
+            (None, Some(urls)) => Ok((
+                ProxyLayer::to_endpoints(),
+                urls.iter().flat_map(parse).any(|url| is_tls(&url)),
+            )),
+            (Some(text), None) => {
+                let url = parse(text).map_err(|error| ("url", error.into()))?;
+                let proxy = ProxyLayer::to(&url).map_err(|error| ("url", error.into()))?;
+                // A name stands for all its addresses.
+                if url.host().unwrap_or("").trim_matches(['[', ']']).parse::<IpAddr>().is_err() {
+                    dependency.set_urls(vec![url.to_string()]);
+                }
+                Ok((proxy, is_tls(&url)))
+            }
+        }
+    }
+
     fn forwarding(
         &self,
+        dependency: &mut Dependency,
         folder: &Path,
         trusted: Vec<IpNet>,
     ) -> Result<(ProxyLayer, TransportSettings), FieldError> {
-        let url = self.url.trim().parse::<Uri>().map_err(|error| ("url", error.into()))?;
-        let mut proxy = ProxyLayer::to(&url).map_err(|error| ("url", error.into()))?;
+        let (mut proxy, uses_tls) = self.address(dependency)?;
         proxy = proxy.trust(move |address| trusted.iter().any(|range| range.contains(&address)));
         if let Some(timeout) = self.tunnel_timeout {
             proxy = proxy.tunnel_timeout(timeout.into());
@@ -207,7 +237,7 @@ impl Upstream {
             }
             proxy = proxy.keep_host();
         }
-        let roots = match (url.scheme_str() == Some("https"), &self.ca_file) {
+        let roots = match (uses_tls, &self.ca_file) {
             (true, Some(file)) => tls::roots_in(&folder.join(file)).map_err(|e| ("ca_file", e))?,
             (true, None) => tls::system_roots().map_err(|error| ("url", error))?,
             (false, Some(_)) => return Err(("ca_file", "needs an https:// `url`".into())),

@@ -57,7 +57,7 @@ impl Routes {
     ) -> Result<Self, SettingsError> {
         let settings = &config.settings;
         let dedupe_layers = dedupe_layers(&config, stores).await?;
-        registry.load(&settings.dependencies)?;
+        registry.load(&config.dependencies)?;
 
         let mut routes = Vec::new();
         for ((name, upstream), dedupe) in settings.extras.iter().zip(dedupe_layers) {

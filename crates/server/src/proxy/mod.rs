@@ -79,6 +79,7 @@ pub struct ProxyLayer(Arc<Settings>);
 struct Settings {
     upstream: Option<Upstream>,
     trusts: Arc<dyn Fn(IpAddr) -> bool + Send + Sync>,
+    removes_host: bool,
     keep_host: bool,
     forwarded_headers: bool,
     tunnel_timeout: Duration,
@@ -89,6 +90,7 @@ impl Default for ProxyLayer {
         Self(Arc::new(Settings {
             upstream: None,
             trusts: Arc::new(|_| false),
+            removes_host: false,
             keep_host: false,
             forwarded_headers: true,
             tunnel_timeout: Duration::from_secs(3600),
@@ -106,6 +108,12 @@ impl ProxyLayer {
     pub fn to(url: &Uri) -> Result<Self, ConfigError> {
         let upstream = Upstream::new(url)?;
         Ok(Self::default().with(|settings| settings.upstream = Some(upstream)))
+    }
+
+    /// For a stack that chooses among endpoints. The caller's `Host` is removed, so that each
+    /// attempt names its own endpoint.
+    pub fn to_endpoints() -> Self {
+        Self::default().with(|settings| settings.removes_host = true)
     }
 
     /// Believes the `X-Forwarded-*`, `Forwarded` and `X-Real-IP` headers of each [`Caller`] whose

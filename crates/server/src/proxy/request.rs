@@ -81,7 +81,7 @@ pub(super) fn prepare(request: &mut Request<impl Body>, settings: &Settings, grp
     if let Some(upstream) = &settings.upstream {
         upstream.address(request, grpc);
     }
-    if kept_host.is_some() {
+    if kept_host.is_some() || settings.removes_host {
         headers::set(request.headers_mut(), HOST, kept_host);
     }
 }
