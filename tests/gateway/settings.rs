@@ -19,7 +19,7 @@ fn refusal(fields: &str) -> String {
 fn every_mistake_names_its_file_line_and_field() {
     #[rustfmt::skip]
     let cases = [
-        ("dedline = '5s'", "2: dependency.a.dedline", "expected one of `urls`, `deadline`"),
+        ("dedline = '5s'", "2: dependency.a.dedline", "expected one of `deadline`"),
         ("budget.ratio = 0.1\nbudget.rato = 1", "3: dependency.a.budget.rato", "unknown field"),
         ("budget = { reserve = 1, ratio = 'x' }", "2: dependency.a.budget.ratio", "invalid type"),
         ("budget = 0.2", "2: dependency.a.budget", "{ ratio = 0.2 }"),

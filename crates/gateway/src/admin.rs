@@ -1,6 +1,9 @@
 //! The admin port: health, metrics, and the dial that turns retries down in an incident.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use axum::{
     Json, Router,
@@ -15,9 +18,14 @@ use http::{
 };
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 use tower_steady::{BoxError, Dial};
 
 use crate::{Gateway, secret::Secret};
+
+/// In seconds, as OpenTelemetry's conventions give them for HTTP.
+const BUCKETS: [f64; 14] =
+    [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0];
 
 type Shared = State<Arc<Gateway>>;
 /// One dependency, or all of them.
@@ -25,7 +33,15 @@ type Name = Option<Path<String>>;
 type Answer = Result<Json<Value>, (StatusCode, &'static str)>;
 
 pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
-    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
+    // A histogram's samples would otherwise pile up until the next scrape.
+    let kept = recorder.clone();
+    tokio::spawn(async move {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            kept.run_upkeep();
+        }
+    });
     let metrics = async move |gateway: Shared| {
         // A snapshot brings an idle dependency's gauges up to date.
         _ = read(gateway, None).await;

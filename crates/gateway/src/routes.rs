@@ -72,7 +72,8 @@ impl Routes {
                 Some(old) if old.transport.settings() == wanted => old.transport.clone(),
                 _ => Transport::new(name, wanted),
             };
-            let stack = registry.stack(name).expect("it was just loaded");
+            // Fixed, so that its settings and its address change together.
+            let stack = registry.stack(name).expect("it was just loaded").current();
             let steady = proxy.layer(stack.layer(transport.clone()));
             let layers = match &dedupe {
                 _ if bare => Layers::Bare(proxy.layer(transport.clone())),
