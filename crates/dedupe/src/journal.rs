@@ -209,9 +209,7 @@ impl Journal {
         age: Duration,
         send: impl FnOnce() -> F,
     ) -> Option<F::Output> {
-        // The dependency must still remember the key when the request arrives.
-        let left =
-            (self.window - self.window / 20).checked_sub(age).filter(|left| !left.is_zero())?;
+        let left = time_to_resend(self.window, age)?;
         let sending = Context::current().with_deadline(left).scope(async { send().await });
         timeout(left, sending).await.ok()
     }
@@ -257,14 +255,12 @@ impl Journal {
             let (effect, response) = done.ok().flatten().unzip();
             // The effect describes the closure's last call, and not one that it made before.
             let in_doubt = earlier.is_some() || calls.may_have_applied();
-            let (ending, outcome) = match (effect, in_doubt) {
-                (Some(Effect::Succeeded), _) => (Ending::Success, Outcome::Succeeded),
-                (Some(Effect::RefusalReplayed), _) | (Some(Effect::Refused), false) => {
-                    (Ending::Refusal, Outcome::Failed)
-                }
-                (Some(Effect::NotApplied), false) => (Ending::NotApplied, Outcome::Failed),
-                (Some(Effect::NotSent), false) => (Ending::NotApplied, Outcome::NotSent),
-                _ => (Ending::Unknown, unknown()),
+            let ending = ending_of(effect.unwrap_or(Effect::Unknown), in_doubt);
+            let outcome = match ending {
+                Ending::Success => Outcome::Succeeded,
+                Ending::NotApplied if effect == Some(Effect::NotSent) => Outcome::NotSent,
+                Ending::Refusal | Ending::NotApplied => Outcome::Failed,
+                _ => unknown(),
             };
             Finished { ending, data: Bytes::new(), value: Sent { outcome, response } }
         };
@@ -281,6 +277,22 @@ impl Journal {
             _ => unknown(),
         };
         Ok(Sent { outcome, response: None })
+    }
+}
+
+/// How long a send may take if the first that may have applied is `age` old. The dependency must
+/// still remember the key when the request arrives.
+pub(crate) fn time_to_resend(window: Duration, age: Duration) -> Option<Duration> {
+    (window - window / 20).checked_sub(age).filter(|left| !left.is_zero())
+}
+
+/// What one send's `effect` says of its operation, which other writes may have left `in_doubt`.
+pub(crate) fn ending_of(effect: Effect, in_doubt: bool) -> Ending {
+    match (effect, in_doubt) {
+        (Effect::Succeeded, _) => Ending::Success,
+        (Effect::RefusalReplayed, _) | (Effect::Refused, false) => Ending::Refusal,
+        (Effect::NotApplied | Effect::NotSent, false) => Ending::NotApplied,
+        _ => Ending::Unknown,
     }
 }
 

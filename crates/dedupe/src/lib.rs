@@ -12,6 +12,7 @@ pub mod journal;
 mod memory;
 pub mod once;
 mod operation;
+pub mod outbox;
 mod record;
 pub mod store;
 mod typed;

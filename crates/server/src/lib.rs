@@ -10,6 +10,8 @@ pub mod dedupe;
 mod inbound;
 #[cfg(feature = "dedupe")]
 pub mod journal;
+#[cfg(feature = "dedupe")]
+pub mod outbox;
 mod proxy;
 mod reset;
 mod scope;

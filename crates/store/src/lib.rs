@@ -12,6 +12,8 @@
 mod classify;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod format;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod outbox;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "redis")]

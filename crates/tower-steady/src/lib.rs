@@ -47,6 +47,8 @@
 mod grpc_code;
 #[cfg(feature = "dedupe")]
 pub mod journal;
+#[cfg(feature = "dedupe")]
+pub mod outbox;
 mod policy;
 #[cfg(feature = "settings")]
 mod registry;

@@ -23,6 +23,7 @@ use std::{
 
 pub use admission::ReceiveError;
 pub(crate) use background::Shielded;
+pub(crate) use time::{Backoff, call_store};
 use tokio::time::Instant;
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
@@ -35,7 +36,7 @@ use self::{
     retry_queue::{Purpose, RetryQueue},
     settings::{DEFAULTS, Settings},
     singleflight::{Leader, Singleflight},
-    time::{call_store, caller_deadline},
+    time::caller_deadline,
     write_queue::WriteQueue,
 };
 use crate::{

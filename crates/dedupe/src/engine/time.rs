@@ -47,7 +47,7 @@ pub(super) fn queue_limit(longest: Duration, deadline: Option<Instant>) -> Durat
 }
 
 /// Gives a call to the store its time limit, and logs its failure.
-pub(super) async fn call_store<T>(
+pub(crate) async fn call_store<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
@@ -64,12 +64,12 @@ pub(super) fn no_answer(limit: Duration) -> StoreError {
 
 /// Pauses that double.
 #[derive(Default)]
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     last: Duration,
 }
 
 impl Backoff {
-    pub(super) fn next_pause(&mut self) -> Duration {
+    pub(crate) fn next_pause(&mut self) -> Duration {
         self.last = (self.last * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.last
     }

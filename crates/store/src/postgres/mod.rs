@@ -1,5 +1,6 @@
 mod batch;
 mod connections;
+mod outbox;
 mod schema;
 mod transaction;
 
@@ -56,6 +57,7 @@ impl PgStore {
     pub const MIGRATIONS: &[&str] = &[
         include_str!("../../migrations/postgres/0001_records.sql"),
         include_str!("../../migrations/postgres/0002_isolation_and_batches.sql"),
+        include_str!("../../migrations/postgres/0003_outbox.sql"),
     ];
 
     /// Keeps records in the first schema of the pool's `search_path`, and creates or updates the

@@ -9,7 +9,7 @@ use crate::sql::{Statements, failed, pending, statement};
 
 /// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
 /// compared against an index.
-const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
+pub(super) const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
 /// What is found out when the store is opened.
 pub(super) struct Schema {

@@ -1,4 +1,5 @@
 mod batch;
+mod outbox;
 mod transaction;
 
 use std::{
@@ -54,11 +55,15 @@ pub struct SqliteStore {
     /// Whether work has the writer, which may then commit nothing. Some errors end the whole
     /// transaction, and each later statement of the work would commit by itself, with no record.
     working: Arc<AtomicBool>,
+    additions: Arc<outbox::Additions>,
 }
 
 impl SqliteStore {
     /// The schema, as one script for each version, for those who run migrations themselves.
-    pub const MIGRATIONS: &[&str] = &[include_str!("../../migrations/sqlite/0001_records.sql")];
+    pub const MIGRATIONS: &[&str] = &[
+        include_str!("../../migrations/sqlite/0001_records.sql"),
+        include_str!("../../migrations/sqlite/0002_outbox.sql"),
+    ];
 
     /// Opens the database at `path`, and creates it if it is absent.
     ///
@@ -82,8 +87,13 @@ impl SqliteStore {
         use_wal(&mut connection).await?;
         migrate(&mut connection).await?;
         drop(connection);
-        let store =
-            Self { pool, writer: Arc::default(), reader: Arc::default(), working: Arc::default() };
+        let store = Self {
+            pool,
+            writer: Arc::default(),
+            reader: Arc::default(),
+            working: Arc::default(),
+            additions: Arc::default(),
+        };
         for place in [&store.writer, &store.reader] {
             let mut connection = store.lend(place.lock().await).await?;
             if !pending_migrations(&mut connection).await?.is_empty() {
