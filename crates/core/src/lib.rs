@@ -12,7 +12,7 @@ pub mod layer;
 mod outcome;
 mod verdict;
 
-pub use context::{ChildEffects, Context, Scoped};
+pub use context::{ChildEffects, Context, Scoped, spawn, spawn_blocking};
 pub use error::{BoxError, ConfigError, Error, TimedOut};
 pub use key::{IdempotencyKey, InvalidKey, OperationId};
 pub use outcome::{Outcome, Report, Reported, Stop, with_report};

@@ -6,8 +6,8 @@ use std::{
 };
 
 use tower_steady_core::{
-    Error, Report, Safety, Verdict,
-    layer::{AttachedKey, Timestamp},
+    Error, IdempotencyKey, Report, Safety, Verdict,
+    layer::{AttachedKey, RequestSummary, Timestamp},
 };
 use tower_steady_endpoints::Endpoint;
 use tracing::{Span, field::Empty};
@@ -86,6 +86,21 @@ pub trait Replay<Req> {
     fn is_resend(&self, _saved: &Self::Saved) -> bool {
         false
     }
+
+    /// Whether `key` is the caller's own, and was not made at random for this call. By default, any
+    /// key in the form of a version 4 UUID is taken to be random.
+    fn is_own_key(&self, _saved: &Self::Saved, key: &IdempotencyKey) -> bool {
+        !matches!(key.as_bytes(), text if text.len() == 36 && text[14] == b'4')
+    }
+
+    /// Describes a write for its operation's call log. With no body, it is known by its key alone.
+    fn summarize(&self, _saved: &Self::Saved) -> RequestSummary {
+        RequestSummary { label: "a call".into(), ..RequestSummary::default() }
+    }
+
+    /// Gives the request the key that the call log has for it, before its first attempt. An adapter
+    /// whose [summary](Self::summarize) has a body must implement this.
+    fn replace_key(&self, _saved: &mut Self::Saved, _key: &IdempotencyKey) {}
 
     /// A policy for this request in place of the layer's.
     fn policy(&self, _saved: &Self::Saved) -> Option<&RetryPolicy> {

@@ -5,8 +5,8 @@ use std::thread::LocalKey;
 use tower_steady_core::{
     Outcome, Report, Safety, Stop, TimedOut, Verdict,
     layer::{
-        Activity, AttemptEnd, BudgetHandle, CallScope, CallSettings, ChildCall, Deadline, Permit,
-        Pool, Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
+        Activity, AttemptEnd, BudgetHandle, CallScope, CallSettings, ChildCall, Deadline, LogEntry,
+        Permit, Pool, Pooled, RetryBudget, Reusable, ShardedArc, Signal, Timer, Timestamp,
     },
 };
 use tower_steady_endpoints::{Endpoint, Lease};
@@ -33,6 +33,8 @@ pub(crate) struct Call {
     pub(crate) first_permit: Option<Permit>,
     /// The endpoints that its attempts have gone to.
     pub(crate) tried: Vec<Endpoint>,
+    /// Its entry in its operation's call log.
+    pub(crate) log_entry: Option<Box<dyn LogEntry>>,
     pub(crate) timer: Timer,
     pub(crate) polled: bool,
     /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
@@ -190,7 +192,13 @@ impl Call {
             None => Report::new(Outcome::Succeeded, self.state.history.attempts, None),
             Some(stop) => self.state.report(stop, self.scope.child_effects()),
         };
+        if let Some(entry) = self.log_entry.take() {
+            entry.end(&report.outcome);
+        }
         if stop.is_some() {
+            if let Some(unused) = self.first_permit.take() {
+                self.return_permit(unused, Signal::Neutral, self.state.started);
+            }
             self.child.failed(&report.outcome);
         }
         // Work that gave up on a call in the middle of its retries has still had them.

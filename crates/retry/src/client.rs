@@ -73,6 +73,11 @@ impl<S, P> RetryClient<S, P> {
         P: Replay<Req> + Judge<Req, S::Response>,
         S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
     {
+        if safety == Safety::Write {
+            let (adapter, state) = (&self.0.config.adapter, &call.state);
+            let key = || state.key.as_ref().filter(|_| state.window.is_some());
+            scope.count_if_lost(|| key().is_some_and(|key| adapter.is_own_key(&saved, key)));
+        }
         call.open(safety, scope);
         ResponseFuture::start(Sender { target: self.0.clone(), saved, call }, ready)
     }

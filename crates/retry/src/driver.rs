@@ -58,13 +58,13 @@ where
     pub(crate) fn start(sender: Sender<S, P, Req>, ready: &mut S) -> Self {
         let mut driver = Driver { sender, retries: None };
         let Driver { sender, retries } = &mut driver;
-        let first =
-            sender.send_first(ready).map_err(|it| *retries = Some(Retries::refused(it).into()));
-        let hedge = sender.policy().hedge.as_ref();
-        if first.is_ok() && hedge.is_some_and(|hedge| hedge.covers(sender.call.state.safety)) {
-            retries.get_or_insert_default().plan_hedge(sender, sender.call.state.started);
+        if sender.needs_logging() {
+            retries.get_or_insert_default().logging = sender.start_logging(ready);
+            return Self { first: None, driver };
         }
-        Self { first: first.ok().map(Exchange::new), driver }
+        let started = sender.call.state.started;
+        let sent = sender.send_first(ready, started);
+        Self { first: driver.first_sent(sent), driver }
     }
 }
 
@@ -104,6 +104,13 @@ where
             let first_limit = sender.call.first.as_ref().and_then(InFlight::wake_at);
             if retries.is_some() || first_limit.is_some_and(|limit| now >= limit) {
                 let retries = retries.get_or_insert_default();
+                if let Some(logging) = &mut retries.logging
+                    && let Poll::Ready(sent) = sender.poll_logging(logging, clock, cx)
+                {
+                    retries.logging = None;
+                    first.set(driver.first_sent(sent));
+                    continue;
+                }
                 if retries.poll_next(sender, clock, cx) {
                     continue;
                 }
@@ -126,6 +133,21 @@ where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
+    /// Takes in the first attempt, or why it could not go.
+    #[inline]
+    fn first_sent(
+        &mut self,
+        sent: Result<S::Future, Error>,
+    ) -> Option<Exchange<S::Future, P::Held>> {
+        let Self { sender, retries } = self;
+        let future = sent.map_err(|it| *retries = Some(Retries::refused(it).into())).ok()?;
+        let hedge = sender.policy().hedge.as_ref();
+        if hedge.is_some_and(|hedge| hedge.covers(sender.call.state.safety)) {
+            retries.get_or_insert_default().plan_hedge(sender, sender.call.state.started);
+        }
+        Some(Exchange::new(future))
+    }
+
     /// Polls the attempts in flight, and returns the first that is over.
     #[inline]
     fn poll_attempts(

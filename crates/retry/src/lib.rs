@@ -30,6 +30,7 @@ mod decision;
 mod driver;
 mod fallback;
 mod hedge;
+mod logging;
 mod next;
 mod policy;
 mod retries;

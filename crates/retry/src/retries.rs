@@ -18,6 +18,7 @@ use crate::{
     attempt::{Clock, Exchange},
     call::{Call, InFlight},
     decision::FailedAttempt,
+    logging::Logging,
     next::Next,
     sender::Sender,
 };
@@ -26,6 +27,8 @@ use crate::{
 pub(crate) struct Retries<S, F, H> {
     in_flight: Vec<LaterAttempt<F, H>>,
     next: Next<S>,
+    /// The first attempt, while it waits for the call log.
+    pub(crate) logging: Option<Logging<S>>,
     /// What the caller gets if no further attempt ends.
     last: Option<Result<H, Error>>,
 }
@@ -41,7 +44,7 @@ pub(crate) type Finished<H> = (InFlight, Result<H, Error>, Verdict);
 
 impl<S, F, H> Default for Retries<S, F, H> {
     fn default() -> Self {
-        Self { in_flight: Vec::new(), next: Next::Undecided, last: None }
+        Self { in_flight: Vec::new(), next: Next::Undecided, logging: None, last: None }
     }
 }
 

@@ -37,16 +37,15 @@ impl<S: Service<P::Request>, P: Replay<Req>, Req> Sender<S, P, Req> {
 
     /// Sends the first attempt to `ready`, unless the deadline has passed or it is refused.
     #[inline]
-    pub(crate) fn send_first(&mut self, ready: &mut S) -> Result<S::Future, Error> {
+    pub(crate) fn send_first(&mut self, ready: &mut S, now: Timestamp) -> Result<S::Future, Error> {
         if self.adapter().is_resend(&self.saved) {
             self.call.state.record_doubt();
         }
-        let (now, permit) = (self.call.state.started, self.call.first_permit.take());
         if let Some(timed_out) = self.call.passed_deadline(now) {
-            permit.into_iter().for_each(|it| self.call.return_permit(it, Signal::Neutral, now));
             return Err(Error::not_sent(timed_out, Stop::Deadline));
         }
-        let permit = permit.map_or_else(|| self.call.budget().admit_call(), Ok)?;
+        let permit =
+            self.call.first_permit.take().map_or_else(|| self.call.budget().admit_call(), Ok)?;
         let (attempt, future) = self.send(ready, permit, now, None)?;
         self.call.first = Some(attempt);
         Ok(future)

@@ -20,9 +20,17 @@ pub struct ChildEffects {
     pub(super) failures: usize,
     /// Whether any was given a random key, which a rerun would not repeat.
     pub(super) random_keys: bool,
+    /// Whether the work says that it undid its writes, and has made none since.
+    pub(super) compensated: bool,
 }
 
 impl ChildEffects {
+    pub(super) fn add_write(&mut self, repeatable: bool) {
+        self.writes += 1;
+        self.unrepeatable += usize::from(!repeatable);
+        self.compensated = false;
+    }
+
     /// Adds a call that is known only by its report, as when its result is passed on whole.
     pub fn including(mut self, report: &Report) -> Self {
         self.writes += usize::from(report.outcome.is_unknown());
@@ -51,9 +59,16 @@ impl ChildEffects {
     }
 
     /// Whether the work could run again without repeating an effect: each write that may have
-    /// applied was safe to repeat, or had a key that a rerun would send again.
+    /// applied was safe to repeat, or had a key that a rerun would send again. Work that
+    /// undid its writes could not: the rerun would get replays of what no longer stands.
     pub fn is_repeatable(self) -> bool {
-        self.unrepeatable == 0 && !(self.random_keys && self.may_have_applied())
+        self.unrepeatable == 0
+            && !((self.random_keys || self.compensated) && self.may_have_applied())
+    }
+
+    /// Whether the work says that it has undone all its writes.
+    pub fn is_compensated(self) -> bool {
+        self.compensated
     }
 
     /// Whether a call used up its retries, was refused them, or is still retrying.

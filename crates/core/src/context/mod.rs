@@ -1,8 +1,11 @@
 //! What a piece of work passes to its calls, and what it hears back from them.
 
+pub(crate) mod call_log;
 mod effects;
+pub(crate) mod lost;
 mod node;
 pub(crate) mod scope;
+mod spawn;
 
 use std::{
     pin::Pin,
@@ -14,8 +17,11 @@ use std::{
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
 
-pub use self::effects::ChildEffects;
-use self::{node::Node, scope::CallScope};
+use self::{call_log::CallLog, node::Node, scope::CallScope};
+pub use self::{
+    effects::ChildEffects,
+    spawn::{spawn, spawn_blocking},
+};
 use crate::{
     IdempotencyKey,
     layer::{Deadline, DeadlineKind, Timestamp},
@@ -25,8 +31,9 @@ use crate::{
 /// also hears back whether those calls wrote anything or used up their retries.
 ///
 /// The server layers put one in scope for each handler, and a call captures it when it is made.
-/// It follows `.await` but not `tokio::spawn`. To cross that, use [`scope`](Self::scope), or put
-/// the context in an HTTP request's extensions.
+/// It follows `.await` but not `tokio::spawn`. To cross that, use [`spawn`] or
+/// [`scope`](Self::scope), or put the context in an HTTP request's extensions. With the `axum`
+/// feature, it is an extractor.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -73,6 +80,22 @@ impl Context {
         Self { node: Node::for_operation(self.node, scope, key), ..self }
     }
 
+    /// Gives the writes made under this context to `log`, in place of any that it inherits. Call it
+    /// before [`with_keys`](Self::with_keys), so that the log hears of those keys.
+    pub fn with_call_log(self, log: Option<Arc<dyn CallLog>>) -> Self {
+        Self { node: Node::with_log(self.node, log), ..self }
+    }
+
+    /// Counts an effect that no stack saw as a write that may have applied.
+    pub fn mark_applied(&self) {
+        self.node.record(|effects| effects.add_write(true));
+    }
+
+    /// Declares that the writes made so far under this context have been undone.
+    pub fn mark_compensated(&self) {
+        self.node.mark_compensated();
+    }
+
     /// When the work must be over.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline.map(|deadline| deadline.at.into())
@@ -92,6 +115,18 @@ impl Context {
     /// makes; the future itself is not cancelled.
     pub fn scope<F: Future>(&self, future: F) -> Scoped<F> {
         Scoped { future, scope: self.clone().into() }
+    }
+}
+
+#[cfg(feature = "axum")]
+impl<S: Sync> axum_core::extract::FromRequestParts<S> for Context {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(
+        _: &mut http::request::Parts,
+        _: &S,
+    ) -> Result<Self, Self::Rejection> {
+        Ok(Self::current())
     }
 }
 

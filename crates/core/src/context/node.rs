@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::effects::ChildEffects;
+use super::{call_log::CallLog, effects::ChildEffects};
 use crate::{IdempotencyKey, key::digest, layer::lock};
 
 type StepHash = [u8; 16];
@@ -16,6 +16,8 @@ type StepHash = [u8; 16];
 /// One piece of work that can make calls.
 pub(super) struct Node {
     parent: Option<Arc<Node>>,
+    /// That of the nearest operation, if it keeps one.
+    pub(super) log: Option<Arc<dyn CallLog>>,
     state: Mutex<NodeState>,
 }
 
@@ -52,7 +54,18 @@ impl Occurrences {
 impl Node {
     fn new(parent: Option<Arc<Self>>, keys: KeySource) -> Arc<Self> {
         let state = Mutex::new(NodeState { keys, effects: ChildEffects::default() });
-        Arc::new(Self { parent, state })
+        let log = parent.as_ref().and_then(|parent| parent.log.clone());
+        Arc::new(Self { parent, log, state })
+    }
+
+    pub(super) fn with_log(mut node: Arc<Self>, log: Option<Arc<dyn CallLog>>) -> Arc<Self> {
+        if node.log.is_some() || log.is_some() {
+            if Arc::get_mut(&mut node).is_none() {
+                node = Self::inheriting(Some(node));
+            }
+            Arc::get_mut(&mut node).expect("nothing else holds it").log = log;
+        }
+        node
     }
 
     pub(super) fn inheriting(parent: Option<Arc<Self>>) -> Arc<Self> {
@@ -92,6 +105,10 @@ impl Node {
         lock(&self.state).effects
     }
 
+    pub(super) fn mark_compensated(&self) {
+        lock(&self.state).effects.compensated = true;
+    }
+
     /// Changes the effects of this work and of all that encloses it.
     pub(super) fn record(&self, change: impl Fn(&mut ChildEffects)) {
         self.ancestors().for_each(|node| change(&mut lock(&node.state).effects));
@@ -107,7 +124,10 @@ impl Node {
         let key = match (keys, &self.parent) {
             (KeySource::Derived { seed, occurrences }, _) => {
                 let step = digest(step);
-                IdempotencyKey::from_parts(&[seed, &step, &occurrences.next(step).to_le_bytes()])
+                let occurrence = occurrences.next(step).to_le_bytes();
+                let key = IdempotencyKey::from_parts(&[seed, &step, &occurrence]);
+                self.log.iter().for_each(|log| log.key_derived(&key, step));
+                key
             }
             (KeySource::FirstAttempt { kept, occurrences }, _) => {
                 self.kept_key(kept, occurrences, step)

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, marker::PhantomData, mem, ptr, sync::Arc};
 
-use super::{effects::ChildEffects, node::Node};
+use super::{call_log::CallLog, effects::ChildEffects, lost, node::Node};
 use crate::{
     IdempotencyKey, Outcome, Report, Safety,
     layer::{Deadline, DeadlineKind},
@@ -88,16 +88,28 @@ impl CallScope {
         own.map(|node| node.effects()).unwrap_or_default()
     }
 
+    /// The log that must have a write's entry before the write is sent, if there is one.
+    #[inline]
+    pub fn call_log(&self) -> Option<&dyn CallLog> {
+        self.node.as_ref()?.log.as_deref()
+    }
+
+    /// Tells any [`LostWrites`](crate::layer::LostWrites) of a write that begins in this scope, if
+    /// the scope is empty and the write has no key of its own.
+    #[inline]
+    pub fn count_if_lost(&self, has_own_key: impl FnOnce() -> bool) {
+        if self.node.is_none() {
+            lost::count_write(has_own_key);
+        }
+    }
+
     /// Tells the enclosing work that a call begins, and becomes the scope of its first attempt.
     #[inline]
     pub fn begin_call(&mut self, safety: Safety, repeatable: bool) -> ChildCall {
         let writes = safety != Safety::Read;
         let call = ChildCall { parent: self.node.clone(), writes, repeatable, retrying: false };
         if let Some(parent) = call.parent.as_ref().filter(|_| writes) {
-            parent.record(|effects| {
-                effects.writes += 1;
-                effects.unrepeatable += usize::from(!repeatable);
-            });
+            parent.record(|effects| effects.add_write(repeatable));
         }
         self.node_is_parents = true;
         call

@@ -19,4 +19,8 @@ pub use sync::{PerThread, ShardedArc, ShardedCounter, ShardedLatest, lock};
 pub use time::{Activity, Deadline, DeadlineKind, Timestamp, later};
 pub use timer::Timer;
 
-pub use crate::context::scope::{CallScope, ChildCall, EnteredScope, next_key};
+pub use crate::context::{
+    call_log::{CallLog, LogEntry, LoggedWrite, OutboundWrite, PendingEntry, RequestSummary},
+    lost::LostWrites,
+    scope::{CallScope, ChildCall, EnteredScope, next_key},
+};
