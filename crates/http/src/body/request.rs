@@ -309,6 +309,11 @@ impl SavedBody {
         }
     }
 
+    /// The whole body, if it came in memory.
+    pub(crate) fn in_memory(&self) -> Option<Bytes> {
+        if let Kept::Memory(bytes) = &self.kept { Some(bytes.clone()) } else { None }
+    }
+
     fn recording(&self) -> Option<&Recording> {
         match &self.kept {
             Kept::Memory(_) => None,

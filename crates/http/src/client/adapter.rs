@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use tower_steady_core::{
     BoxError, ConfigError, Error, IdempotencyKey, Report, Safety, Verdict,
-    layer::{AttachedKey, CallScope, Pooled},
+    layer::{AttachedKey, CallScope, Pooled, RequestSummary},
 };
 use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
 use tower_steady_endpoints::Endpoint;
@@ -136,6 +136,18 @@ where
     #[inline]
     fn is_resend(&self, saved: &Self::Saved) -> bool {
         saved.info.is_resend
+    }
+
+    fn is_own_key(&self, saved: &Self::Saved, _: &IdempotencyKey) -> bool {
+        saved.info.key_may_be_used
+    }
+
+    fn summarize(&self, saved: &Self::Saved) -> RequestSummary {
+        saved.summarize(&self.rules)
+    }
+
+    fn replace_key(&self, saved: &mut Self::Saved, key: &IdempotencyKey) {
+        saved.replace_key(&self.rules, key);
     }
 
     fn awaits_caller(&self, saved: &Self::Saved) -> bool {

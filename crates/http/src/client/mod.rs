@@ -1,6 +1,7 @@
 //! The client's side: what the four layers need to know of HTTP.
 
 mod adapter;
+mod call_log;
 mod collect;
 mod endpoint;
 mod grpc;
