@@ -61,5 +61,7 @@ async fn each_keyed_request_is_counted_once_under_its_result() {
             total,
         )
     });
-    assert_eq!(scrape(&recorder), series.collect());
+    let mut scraped = scrape(&recorder);
+    scraped.retain(|name, _| !name.starts_with("steady_unresolved"));
+    assert_eq!(scraped, series.collect());
 }

@@ -77,7 +77,12 @@ async fn only_keyed_calls_are_made_again_after_a_rollback<D: Database>(database:
         assert_eq!(summary(once.run(&task(name), work).await), expected);
     }
     assert_eq!(summary(once.run(&task("unkeyed"), never).await), "aside Unknown");
-    assert_eq!(once.unresolved().await.unwrap(), [task("unkeyed")]);
+    // The keyed one is in doubt too, until it is redelivered.
+    let unresolved = once.unresolved().await.unwrap();
+    assert!(
+        unresolved.len() == 2
+            && ["keyed", "unkeyed"].iter().all(|it| unresolved.contains(&task(it)))
+    );
     assert_eq!(database.rows().await, [0; 0]);
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use axum::{Router, body::Body, extract::State};
 use http::StatusCode;
 use http_body_util::BodyExt;
-use tokio::time::sleep;
 use tower::{Layer, ServiceExt};
 use tower_steady::{
     Outcome, OutcomeExt, Policy,
@@ -47,12 +46,11 @@ async fn a_recorded_failure_is_not_retried_and_a_refused_claim_is() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refusal_that_is_in_doubt_is_never_recorded_as_one() {
-    let (slow, _) = app(in_memory().keys(|_| KeyRule::Ignored), async |runs: State<Runs>| {
-        sleep(secs(if runs.add() == 1 { 5 } else { 0 })).await;
-        StatusCode::FORBIDDEN
+    let (flaky, _) = app(in_memory().keys(|_| KeyRule::Ignored), async |runs: State<Runs>| {
+        if runs.add() == 1 { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN }
     });
-    let policy = Policy::new("child").attempt_timeout(secs(1)).dedupe_window(secs(3600));
-    let child = policy.build().unwrap().layer(slow);
+    let policy = Policy::new("child").dedupe_window(secs(3600));
+    let child = policy.build().unwrap().layer(flaky);
     let forwards = move || async move { child.oneshot(post("c")).await.unwrap().map(Body::new) };
     let admits = async || (StatusCode::FORBIDDEN, [("request-outcome", "unknown")]);
 

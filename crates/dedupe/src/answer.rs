@@ -80,6 +80,10 @@ impl fmt::Debug for Intent {
 /// called an unkeyed write through a tower-steady client never frees its key: its own writes are
 /// undone, its ending is treated as leased, and `NotApplied` is taken for `Unknown`. So are a
 /// rerun's `NotApplied` and `Deferral`, which say nothing of the run before it.
+///
+/// A refusal after a write that may have applied is recorded as failed, unless the work
+/// [undid it](crate::Operation::mark_compensated). A success that leaves out a write which an
+/// earlier run logged is committed, and then abandoned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// It took effect.
@@ -208,8 +212,8 @@ pub struct Ran<T> {
     pub ending: Ending,
     /// Whether it left no record, so that a duplicate would run.
     pub key_is_free: bool,
-    /// Whether it may have had an effect. If not, it was rolled back or said that it had none,
-    /// and no call that it made may have written.
+    /// Whether it may have had an effect. If not, it was refused, was rolled back or said that it
+    /// had none, and no call of this run or a logged one may have written.
     pub may_have_applied: bool,
     /// Whether a call that it made used up its retries.
     pub retries_spent: bool,

@@ -94,7 +94,8 @@ impl Journal {
     pub fn new(store: impl Store, name: &str, window: Duration) -> Result<Self, ConfigError> {
         ConfigError::check(!name.is_empty(), "name", "must not be empty")?;
         let dedupe = Dedupe::leased(store).lease(LEASE)?.rerun_abandoned();
-        let namespace = format!("journal/{name}").into();
+        let namespace: Arc<str> = format!("journal/{name}").into();
+        dedupe.monitor(&namespace);
         Ok(Self { dedupe, namespace, window, retention: window.max(MONTH) })
     }
 
@@ -256,6 +257,9 @@ impl Journal {
             // The effect describes the closure's last call, and not one that it made before.
             let in_doubt = earlier.is_some() || calls.may_have_applied();
             let ending = ending_of(effect.unwrap_or(Effect::Unknown), in_doubt);
+            if ending == Ending::Refusal {
+                operation.mark_compensated();
+            }
             let outcome = match ending {
                 Ending::Success => Outcome::Succeeded,
                 Ending::NotApplied if effect == Some(Effect::NotSent) => Outcome::NotSent,

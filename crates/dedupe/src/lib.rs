@@ -6,6 +6,7 @@
 //! PostgreSQL and Redis are in `tower-steady-store`.
 
 mod answer;
+mod call_log;
 mod engine;
 mod fingerprint;
 pub mod journal;
@@ -18,10 +19,12 @@ pub mod store;
 mod typed;
 
 pub use answer::{Answer, Ending, Finished, Intent, Ran, Status};
-pub use engine::{Dedupe, ReceiveError};
+pub use call_log::LoggedCall;
+pub use engine::{Dedupe, ReceiveError, Unresolved};
 pub use fingerprint::{Fingerprint, Fingerprinter};
 pub use memory::MemoryStore;
 pub use operation::{Operation, Tx, TxError};
 pub use record::{Record, RecordId, State};
 pub use store::{Listing, Store, StoreError, TransactionalStore};
 pub use typed::Unreadable;
+pub use uuid::Uuid;

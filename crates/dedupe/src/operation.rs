@@ -4,16 +4,40 @@ use std::{
     fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
+    time::SystemTime,
 };
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use tower_steady_core::{Context, IdempotencyKey};
+use uuid::Uuid;
 
 use crate::{Record, RecordId, engine::Transaction};
 
 /// The operation that a piece of work is carrying out. `C` is the store's connection in
 /// transactional mode, and `()` in leased mode.
+///
+/// Work may run more than once, and each run must send the same requests. So take their ids, keys
+/// and times from here, and not from a sequence, a random source or the clock.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_steady_dedupe::{Dedupe, MemoryStore, once::{Failure, RunOnce, Task}};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+/// let orders = RunOnce::new(Dedupe::leased(MemoryStore::new()), "orders", Duration::from_secs(60))?;
+/// let (task, mut ids) = (Task::new("acme", "cart-17".parse()?), Vec::new());
+/// for _delivery in 0..2 {
+///     _ = orders.run::<(), _>(&task, async |operation| {
+///         ids.push(operation.uuid("order"));
+///         Err(Failure::not_applied("try again").into())
+///     }).await;
+/// }
+/// assert_eq!(ids[0], ids[1]);
+/// # Ok(()) }
+/// ```
 pub struct Operation<C = ()> {
     id: RecordId,
+    context: Context,
+    started_at: SystemTime,
     mode: Mode<C>,
 }
 
@@ -23,17 +47,61 @@ enum Mode<C> {
 }
 
 impl<C> Operation<C> {
-    pub(crate) fn leased(id: RecordId, abandoned: Option<Arc<Record>>) -> Self {
-        Self { id, mode: Mode::Leased { abandoned } }
+    pub(crate) fn leased(id: RecordId, context: Context, abandoned: Option<Arc<Record>>) -> Self {
+        let (now, age) = (SystemTime::now(), abandoned.as_ref().map(|record| record.age));
+        let started_at = age.and_then(|age| now.checked_sub(age)).unwrap_or(now);
+        Self { id, context, started_at, mode: Mode::Leased { abandoned } }
     }
 
-    pub(crate) fn transactional(id: RecordId, transaction: Arc<Mutex<Transaction<C>>>) -> Self {
-        Self { id, mode: Mode::Transactional(transaction) }
+    pub(crate) fn transactional(
+        id: RecordId,
+        context: Context,
+        started_at: SystemTime,
+        transaction: Arc<Mutex<Transaction<C>>>,
+    ) -> Self {
+        Self { id, context, started_at, mode: Mode::Transactional(transaction) }
     }
 
     /// Its scope and key.
     pub fn id(&self) -> &RecordId {
         &self.id
+    }
+
+    /// A key for the call that `name` stands for. It is the same in every run and release, and
+    /// differs between namespaces, tenants and operations.
+    pub fn key(&self, name: &str) -> IdempotencyKey {
+        self.derive("operation key", name)
+    }
+
+    /// An id for the thing called `name`, such as `"order"`, as stable as [`key`](Self::key). A
+    /// caller that uses its key again after the retention gets the same id again.
+    pub fn uuid(&self, name: &str) -> Uuid {
+        let derived = self.derive("operation id", name);
+        Uuid::try_parse_ascii(derived.as_bytes()).expect("derived keys are UUIDs")
+    }
+
+    /// What this gives is stored data, so it may never change.
+    fn derive(&self, purpose: &str, name: &str) -> IdempotencyKey {
+        IdempotencyKey::derive(purpose, [self.id.digest(), name.as_bytes()].concat())
+    }
+
+    /// When the operation first ran. In transactional mode it is exactly the same in each run after
+    /// one whose write may have applied. A leased rerun works it out from its record's age, so
+    /// there it can differ by a moment.
+    pub fn started_at(&self) -> SystemTime {
+        self.started_at
+    }
+
+    /// Declares that this run has undone the writes that it has made, as by releasing what it
+    /// reserved. A refusal that follows is then certain, and the operation is resolved. Any other
+    /// failure is unknown, and is not rerun. A later write withdraws the declaration.
+    pub fn mark_compensated(&self) {
+        self.context.mark_compensated();
+    }
+
+    /// Declares an effect that no tower-steady client saw, so that a refusal is left in doubt.
+    pub fn mark_applied(&self) {
+        self.context.mark_applied();
     }
 
     /// The record that an earlier run abandoned, if this is a rerun. That run may have taken
@@ -64,12 +132,11 @@ impl<C> Operation<C> {
 
 impl<C> Clone for Operation<C> {
     fn clone(&self) -> Self {
-        match &self.mode {
-            Mode::Leased { abandoned } => Self::leased(self.id.clone(), abandoned.clone()),
-            Mode::Transactional(transaction) => {
-                Self::transactional(self.id.clone(), transaction.clone())
-            }
-        }
+        let mode = match &self.mode {
+            Mode::Leased { abandoned } => Mode::Leased { abandoned: abandoned.clone() },
+            Mode::Transactional(transaction) => Mode::Transactional(transaction.clone()),
+        };
+        Self { id: self.id.clone(), context: self.context.clone(), mode, ..*self }
     }
 }
 

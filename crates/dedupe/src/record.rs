@@ -29,6 +29,12 @@ pub struct RecordId {
 }
 
 const END: u8 = 0xff;
+const LOG_PREFIX: &str = "steady-calls/";
+
+/// Where the call logs of `namespace` are.
+pub(crate) fn log_namespace(namespace: &str) -> String {
+    [LOG_PREFIX, namespace].concat()
+}
 
 impl RecordId {
     /// The record of `key`, as used by the tenant `scope`.
@@ -59,7 +65,8 @@ impl RecordId {
         self.split().0
     }
 
-    /// The operation's key.
+    /// The operation's key, as its caller chose it. Other tenants may choose the same, so make keys
+    /// for calls with [`Operation::key`](crate::Operation::key), and never from this one alone.
     pub fn key(&self) -> IdempotencyKey {
         self.split().1.parse().expect("made from a key")
     }
@@ -67,6 +74,12 @@ impl RecordId {
     /// The tenant.
     pub fn scope(&self) -> &[u8] {
         self.split().2
+    }
+
+    /// Names the record that holds this operation's call log.
+    pub fn call_log(&self) -> Self {
+        let parts = joined([LOG_PREFIX.as_bytes(), &self.parts]);
+        Self { digest: digest(&parts), parts }
     }
 
     #[inline]
@@ -119,7 +132,7 @@ pub enum State {
     Succeeded = 1,
     /// The work refused it.
     Refused = 2,
-    /// The work failed or redirected its caller, perhaps after taking effect.
+    /// The work failed, redirected its caller or refused it, perhaps after taking effect.
     Failed = 3,
     /// The work panicked, perhaps after taking effect, and left no result.
     Panicked = 4,
@@ -130,6 +143,11 @@ impl State {
     pub fn from_number(number: i64) -> Option<Self> {
         let all = [Self::Running, Self::Succeeded, Self::Refused, Self::Failed, Self::Panicked];
         all.into_iter().find(|&state| state as i64 == number)
+    }
+
+    /// Whether it says for certain what became of the operation.
+    pub fn is_resolved(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Refused)
     }
 }
 
@@ -164,6 +182,11 @@ impl Record {
     /// Whether its owner stopped renewing it, so that nobody knows if it took effect.
     pub fn is_abandoned(&self) -> bool {
         self.state == State::Running && self.ttl.is_zero()
+    }
+
+    /// Whether its work has ended, and may or may not have taken effect.
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_abandoned() || matches!(self.state, State::Failed | State::Panicked)
     }
 
     /// Its `ttl` in whole milliseconds, rounded up.

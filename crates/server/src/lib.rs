@@ -6,6 +6,8 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "dedupe")]
+pub mod admin;
+#[cfg(feature = "dedupe")]
 pub mod dedupe;
 mod inbound;
 #[cfg(feature = "dedupe")]

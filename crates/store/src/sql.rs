@@ -80,7 +80,7 @@ impl Statements {
         Self {
             get: statement(format!("SELECT {columns} FROM {table} WHERE id = $1 AND {live}")),
             list_all: list(&live),
-            list_unresolved: list("state = 0"),
+            list_unresolved: list(&format!("state IN (0, 3, 4) AND {live}")),
             sweep: statement(format!(
                 "DELETE FROM {table} WHERE id IN (SELECT id FROM {table} \
                  WHERE state <> 0 AND expires_at <= {now} ORDER BY expires_at LIMIT $1 {skip_locked}) \

@@ -64,7 +64,7 @@ pub use tower_steady_budget::{self as budget, Budget, BudgetLayer, Dial};
 pub use tower_steady_core::{
     Advice, BoxError, ChildEffects, ConfigError, Context, Effect, Error, IdempotencyKey,
     InvalidKey, OperationId, Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
-    with_report,
+    spawn, spawn_blocking, with_report,
 };
 pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
 #[cfg(feature = "dedupe")]
@@ -81,12 +81,12 @@ pub use tower_steady_http::{
 };
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
-#[cfg(feature = "server")]
-pub use tower_steady_server::dedupe as server;
 #[cfg(feature = "http")]
 pub use tower_steady_server::{
     Caller, InboundBody, InboundFuture, InboundLayer, InboundService, Proxied, ProxyBody,
     ProxyFuture, ProxyLayer, ProxyService, Scope, await_continue,
 };
+#[cfg(feature = "server")]
+pub use tower_steady_server::{admin, dedupe as server};
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 pub use tower_steady_store as store;

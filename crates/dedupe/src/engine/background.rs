@@ -50,8 +50,11 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Shielded<F> {
 pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
     while let Some(shared) = shared.upgrade() {
         shared.totals.refresh();
-        let store = shared.store.clone();
+        let (store, logs) = (shared.store.clone(), shared.logs.clone());
         drop(shared);
+        if let Some(logs) = logs {
+            logs.flush(limit).await;
+        }
         let start = Instant::now();
         let more = matches!(call_store(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
         drop(store);

@@ -11,7 +11,7 @@ use tower_steady_core::{Context, layer::later};
 use super::{
     Engine,
     retry_queue::Purpose,
-    rules::{self, KeyAction},
+    rules::{self, Doubt, KeyAction},
     singleflight::Leader,
     time::poll_until,
     work,
@@ -57,10 +57,11 @@ impl<C: Send + 'static> Engine<C> {
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        let operation = Operation::leased(intent.id.clone(), lease.abandoned.clone());
+        let operation =
+            Operation::leased(intent.id.clone(), context.clone(), lease.abandoned.clone());
         let rerun = lease.abandoned.is_some();
         let mut completed = {
-            let mut work = pin!(work::start(context, rerun, || work(operation)));
+            let mut work = pin!(work::start(context, || work(operation)));
             // Most work ends before its first renewal, and needs only this one timer.
             let first_due =
                 || later(lease.since, self.settings.lease / 3).min(work::limit(context));
@@ -69,14 +70,15 @@ impl<C: Send + 'static> Engine<C> {
                 None => Box::pin(self.renewing(intent, lease, work::finish(context, work))).await,
             }
         };
-        let action = rules::leased(completed.exit, rerun);
+        let doubt = completed.check(rerun, || Doubt::of(context.child_effects()));
+        let action = rules::in_doubt(rules::leased(completed.exit, rerun), doubt);
         let next = match action {
             KeyAction::Record(state) => Some(completed.record(state, intent)),
             KeyAction::Abandon => Some(lease.abandon()),
             KeyAction::Free => None,
         };
         self.end_lease(intent, leader, lease.swap(intent, next)).await;
-        completed.answer(action, context)
+        completed.answer(action, doubt, context)
     }
 
     pub(super) async fn end_lease(&self, intent: &Intent, mut leader: Leader, write: Write) {

@@ -20,7 +20,7 @@ pub(super) static WAITING_FOR_CONNECTION: Gauge =
     Gauge::new("steady_dedupe_waiting_for_connection");
 
 /// Namespaces beyond this many share the label `other`.
-const MAX_NAMESPACES: usize = 1000;
+pub(super) const MAX_NAMESPACES: usize = 1000;
 
 type Keys = [Key; ANSWERS.len()];
 

@@ -3,31 +3,36 @@ mod age;
 mod background;
 mod claim;
 mod leased;
+mod log_store;
 mod metrics;
 mod records;
 mod retry_queue;
 mod rules;
+mod run;
 mod settings;
 mod singleflight;
 mod time;
 mod transaction;
 mod transactional;
+mod unresolved;
 mod work;
 mod write_queue;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
-    sync::{Arc, LazyLock, Once, atomic::AtomicUsize},
+    sync::{Arc, LazyLock, Mutex, Once, atomic::AtomicUsize},
 };
 
 pub use admission::ReceiveError;
 pub(crate) use background::Shielded;
+pub(crate) use log_store::LogStore;
 pub(crate) use time::{Backoff, call_store};
 use tokio::time::Instant;
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 pub(crate) use transaction::Transaction;
+pub use unresolved::Unresolved;
 
 use self::{
     age::StoreClock,
@@ -77,11 +82,16 @@ struct Shared {
     store: Arc<dyn Store>,
     writes: Arc<WriteQueue>,
     retries: Arc<RetryQueue>,
+    /// In transactional mode.
+    logs: Option<Arc<LogStore>>,
     singleflight: Arc<Singleflight>,
     /// How many inputs are being received.
     receiving: AtomicUsize,
     clock: StoreClock,
     sweeper: Once,
+    /// The namespaces that have gauges, and the start of the task that keeps them.
+    monitored: Mutex<BTreeSet<String>>,
+    monitor: Once,
     totals: Totals,
 }
 
@@ -116,11 +126,14 @@ impl<C: Send + 'static> Dedupe<C> {
         let shared = Arc::new(Shared {
             store,
             retries: RetryQueue::new(writes.clone()),
+            logs: transactions.as_ref().map(|store| LogStore::new(&writes, store.side_store())),
             writes,
             singleflight: Arc::default(),
             receiving: AtomicUsize::new(0),
             clock: StoreClock::default(),
             sweeper: Once::new(),
+            monitored: Mutex::default(),
+            monitor: Once::new(),
             totals: Totals::default(),
         });
         Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
@@ -181,6 +194,9 @@ impl<C: Send + 'static> Dedupe<C> {
     pub async fn drain(&self) {
         self.0.shared.singleflight.drain().await;
         self.0.shared.retries.drain().await;
+        if let Some(logs) = &self.0.shared.logs {
+            logs.flush(self.0.settings.store_timeout).await;
+        }
     }
 }
 
@@ -196,6 +212,7 @@ impl<C: Send + 'static> Engine<C> {
         self.shared.sweeper.call_once(|| {
             let shared = Arc::downgrade(&self.shared);
             tokio::spawn(background::sweep(shared, self.settings.store_timeout));
+            self.start_monitor();
         });
         let deadline = caller_deadline();
         async move {
@@ -213,14 +230,14 @@ impl<C: Send + 'static> Engine<C> {
                     return self.observed(&Span::current(), &intent, Answer::Overloaded);
                 }
             };
-            let context = &self.context(parent, &intent.id);
             let answer = match claim {
                 Claim::Lease(ref lease) => {
+                    // An enclosing operation's rerun gets this one's result, and not its calls.
+                    let context = &self.context(parent.with_call_log(None), &intent.id);
                     self.run_leased(&intent, leader, lease, context, work).await
                 }
                 Claim::Hold(hold, _reservation) => {
-                    let run =
-                        self.run_transactional(&intent, leader, hold, deadline, context, work);
+                    let run = self.run_transactional(&intent, leader, hold, deadline, parent, work);
                     Box::pin(run).await
                 }
             };

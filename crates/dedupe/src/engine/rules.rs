@@ -1,5 +1,7 @@
 //! The engine's decisions, as plain functions.
 
+use tower_steady_core::ChildEffects;
+
 use crate::{Answer, Ending, Fingerprint, Record, State};
 
 /// What to do on finding that a key has a record.
@@ -48,16 +50,42 @@ pub(super) enum KeyAction {
     Abandon,
 }
 
+/// What work that did not succeed may have left outside its store.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Doubt {
+    pub(super) may_have_applied: bool,
+    /// Whether its writes stand in the way of a refusal. They do not if it undid them.
+    pub(super) outlasts_refusal: bool,
+    /// Whether a rerun could repeat an effect.
+    pub(super) forbids_rerun: bool,
+}
+
+impl Doubt {
+    pub(super) fn of(calls: ChildEffects) -> Self {
+        Self {
+            may_have_applied: calls.may_have_applied(),
+            outlasts_refusal: calls.may_have_applied() && !calls.is_compensated(),
+            forbids_rerun: !calls.is_repeatable(),
+        }
+    }
+}
+
+/// A refusal that follows a write is recorded as a failure, to be listed and resolved.
+pub(super) fn in_doubt(action: KeyAction, doubt: Doubt) -> KeyAction {
+    match action {
+        KeyAction::Record(State::Refused) if doubt.outlasts_refusal => {
+            KeyAction::Record(State::Failed)
+        }
+        _ => action,
+    }
+}
+
 /// Checks the work's claim that it had no effect. The claim fails if the work made a call that is
 /// not `repeatable`, or is a rerun, which cannot speak for the run before it.
-pub(super) fn checked_ending(
-    said: Ending,
-    repeatable: impl FnOnce() -> bool,
-    rerun: bool,
-) -> Ending {
+pub(super) fn checked_ending(said: Ending, repeatable: bool, rerun: bool) -> Ending {
     match said {
         Ending::NotApplied | Ending::Deferral if rerun => Ending::Unknown,
-        Ending::NotApplied if !repeatable() => Ending::Unknown,
+        Ending::NotApplied if !repeatable => Ending::Unknown,
         _ => said,
     }
 }

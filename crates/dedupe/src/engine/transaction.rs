@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout};
 use tower_steady_core::Context;
 
 use super::{metrics::WAITING_FOR_CONNECTION, time::queue_limit};
-use crate::{Record, StoreError, store::Hold};
+use crate::{Record, StoreError, call_log::LogFailure, store::Hold};
 
 pub(crate) struct Transaction<C> {
     /// The engine takes it back when the work ends.
@@ -31,6 +31,8 @@ pub(super) enum Uncommitted {
     Busy,
     Failed(StoreError),
     InDoubt(StoreError),
+    /// A write could not be logged, and so was not sent.
+    Unlogged(LogFailure),
 }
 
 impl<C> Transaction<C> {

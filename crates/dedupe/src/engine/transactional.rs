@@ -11,16 +11,27 @@ use tower_steady_core::Context;
 use super::{
     Engine,
     retry_queue::Purpose,
-    rules::{self, KeyAction},
+    rules::{self, Doubt, KeyAction},
+    run::Run,
     singleflight::Leader,
     time::{Polling, call_store},
     transaction::{Transaction, Uncommitted},
-    work,
+    work::{self, Completed},
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
+    call_log::LogFailure,
     store::{Begun, Change, Hold, Write},
 };
+
+/// What became of a run's record.
+enum Stored {
+    /// It has none, and its key is free.
+    Nothing,
+    Committed(Record),
+    /// It has yet to be written.
+    Pending(Record),
+}
 
 impl<C: Send + 'static> Engine<C> {
     pub(super) async fn run_transactional<T, F: Future<Output = Finished<T>>>(
@@ -29,9 +40,17 @@ impl<C: Send + 'static> Engine<C> {
         leader: Leader,
         hold: Box<dyn Hold<C>>,
         caller_deadline: Option<Instant>,
-        context: &Context,
+        parent: Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
+        let run = match self.start_run(intent, parent, hold.may_have_call_log()).await {
+            Ok(run) => run,
+            Err(answer) => {
+                _ = self.rollback(hold).await;
+                return answer;
+            }
+        };
+        let Run { context, log, .. } = &run;
         let transaction = Arc::new(Mutex::new(Transaction {
             hold: Some(hold),
             keep_writes: false,
@@ -41,38 +60,75 @@ impl<C: Send + 'static> Engine<C> {
             caller_deadline,
             context: context.clone(),
         }));
-        let operation = Operation::transactional(intent.id.clone(), transaction.clone());
-        let work = work::start(context, false, || work(operation));
-        let mut completed = work::finish(context, work).await;
+        let (id, started_at) = (intent.id.clone(), log.started_at());
+        let operation =
+            Operation::transactional(id, context.clone(), started_at, transaction.clone());
+        let completed = work::finish(context, work::start(context, || work(operation))).await;
+        match self.end_run(intent, &run, transaction, completed).await {
+            Ok((answer, Stored::Nothing)) => answer,
+            Ok((answer, Stored::Committed(record))) => {
+                leader.finish(record);
+                answer
+            }
+            Ok((answer, Stored::Pending(record))) => {
+                self.record_later(intent, leader, record);
+                answer
+            }
+            Err(why) => self.uncommitted(why, intent, leader, run.doubt()).await,
+        }
+    }
 
-        let give_up = |why, leader| self.uncommitted(why, intent, leader, context);
-        let (hold, taken, keep_writes) = match self.take_back(transaction).await {
-            Ok(parts) => parts,
-            Err(why) => return give_up(why, leader).await,
-        };
-        let exit = completed.exit;
-        let commits = rules::commits(exit, keep_writes);
-        let action =
-            rules::transactional(exit, taken, commits, context.child_effects().is_repeatable());
-        let record = match action {
+    /// Commits or rolls back, by how the work ended.
+    async fn end_run<T>(
+        &self,
+        intent: &Intent,
+        run: &Run,
+        transaction: Arc<Mutex<Transaction<C>>>,
+        mut completed: Completed<T>,
+    ) -> Result<(Answer<T>, Stored), Uncommitted> {
+        let (hold, taken, keep_writes) = self.take_back(transaction).await?;
+        let mut storage = run.log.lock().await;
+        if let Some(failure) = storage.failure() {
+            self.rollback(hold).await.map_err(Uncommitted::InDoubt)?;
+            return Err(Uncommitted::Unlogged(failure));
+        }
+        let doubt = completed.check(false, || run.doubt());
+        let commits = rules::commits(completed.exit, keep_writes);
+        let action = rules::transactional(completed.exit, taken, commits, !doubt.forbids_rerun);
+        let has_skipped = action == KeyAction::Record(State::Succeeded) && run.log.has_skipped();
+        let action = if has_skipped { KeyAction::Abandon } else { rules::in_doubt(action, doubt) };
+        let settles = matches!(action, KeyAction::Record(state) if state.is_resolved());
+        if !settles {
+            // The log stays, less the writes that had no effect. If this fails, it only says more.
+            _ = run.log.save(&mut storage).await;
+        }
+        let mut record = match action {
             KeyAction::Record(state) => completed.record(state, intent),
             KeyAction::Abandon => abandoned(intent),
             KeyAction::Free => {
-                return match self.rollback(hold).await {
-                    Ok(()) => completed.answer(action, context),
-                    Err(error) => give_up(Uncommitted::InDoubt(error), leader).await,
-                };
+                self.rollback(hold).await.map_err(Uncommitted::InDoubt)?;
+                return Ok((completed.answer(action, doubt, &run.context), Stored::Nothing));
             }
         };
-        match self.commit(intent, hold, &record, taken && !commits).await {
-            Ok(()) => leader.finish(record),
+        storage.settle_with(&mut record);
+        let stored = match self.commit(intent, hold, &record, taken && !commits).await {
+            Ok(()) => {
+                if settles {
+                    storage.clear(intent.retention).await;
+                }
+                Stored::Committed(record)
+            }
             // Nothing was undone, so the work's result stands, and its record must follow.
             Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {
-                self.record_later(intent, leader, record);
+                Stored::Pending(record)
             }
-            Err(why) => return give_up(why, leader).await,
+            Err(why) => return Err(why),
+        };
+        if has_skipped {
+            tracing::error!("a rerun succeeded without a write that an earlier run had sent");
+            return Ok((Answer::Unknown, stored));
         }
-        completed.answer(action, context)
+        Ok((completed.answer(action, doubt, &run.context), stored))
     }
 
     /// Returns the hold, whether the work took it, and whether it asked to keep its writes.
@@ -157,13 +213,13 @@ impl<C: Send + 'static> Engine<C> {
         why: Uncommitted,
         intent: &Intent,
         leader: Leader,
-        context: &Context,
+        doubt: Doubt,
     ) -> Answer<T> {
         let ended = matches!(&why, Uncommitted::InDoubt(error) if error.is_transaction_ended());
         match why {
             Uncommitted::Superseded(record) => rules::answer_from(&record, intent.fingerprint),
             // Another run could repeat an effect, so the key is marked before anyone is answered.
-            _ if ended || !context.child_effects().is_repeatable() => {
+            _ if ended || doubt.forbids_rerun => {
                 let mark =
                     Write { id: intent.id.clone(), change: Change::Claim(abandoned(intent)) };
                 if self.write(&mark).await.is_err() {
@@ -173,9 +229,12 @@ impl<C: Send + 'static> Engine<C> {
             }
             Uncommitted::Busy => Answer::Overloaded,
             Uncommitted::Failed(error) => {
-                Answer::Unavailable { error, may_have_applied: context.may_have_applied() }
+                Answer::Unavailable { error, may_have_applied: doubt.may_have_applied }
             }
-            Uncommitted::InDoubt(error) => error.into(),
+            Uncommitted::InDoubt(error) | Uncommitted::Unlogged(LogFailure::Store(error)) => {
+                error.into()
+            }
+            Uncommitted::Unlogged(LogFailure::Superseded) => Answer::InProgress,
         }
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tower_steady_core::Context;
 
 use super::{
-    rules::{self, Exit, KeyAction},
+    rules::{self, Doubt, Exit, KeyAction},
     time::poll_until,
 };
 use crate::{Answer, Ending, Finished, Intent, Ran, Record, State};
@@ -23,13 +23,10 @@ pub(super) struct Completed<T> {
 /// Runs work under `context` until it returns or panics.
 pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     context: &Context,
-    rerun: bool,
     work: impl FnOnce() -> F,
 ) -> Completed<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
         Ok(Finished { ending, data, value }) => {
-            let ending =
-                rules::checked_ending(ending, || context.child_effects().is_repeatable(), rerun);
             Completed { exit: Exit::Returned(ending), data, value: Some(value) }
         }
         Err(_) => Completed::early(Exit::Panicked),
@@ -55,13 +52,28 @@ impl<T> Completed<T> {
         Self { exit, data: Bytes::new(), value: None }
     }
 
+    /// Unless the work succeeded, finds what is in `doubt`, and corrects its ending by that.
+    pub(super) fn check(&mut self, rerun: bool, doubt: impl FnOnce() -> Doubt) -> Doubt {
+        if self.exit == Exit::Returned(Ending::Success) {
+            return Doubt::default();
+        }
+        let doubt = doubt();
+        if let Exit::Returned(ending) = &mut self.exit {
+            *ending = rules::checked_ending(*ending, !doubt.forbids_rerun, rerun);
+        }
+        doubt
+    }
+
     pub(super) fn record(&mut self, state: State, intent: &Intent) -> Record {
         Record::new(state, intent.fingerprint, mem::take(&mut self.data), intent.retention)
     }
 
-    pub(super) fn answer(self, action: KeyAction, context: &Context) -> Answer<T> {
+    pub(super) fn answer(self, action: KeyAction, doubt: Doubt, context: &Context) -> Answer<T> {
         let key_is_free = action == KeyAction::Free;
-        let may_have_applied = !key_is_free || context.may_have_applied();
+        let may_have_applied = match action {
+            KeyAction::Free => doubt.may_have_applied,
+            _ => action != KeyAction::Record(State::Refused),
+        };
         match (self.exit, self.value) {
             (Exit::Returned(ending), Some(value)) => {
                 let retries_spent =

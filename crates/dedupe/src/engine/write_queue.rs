@@ -36,8 +36,8 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(150);
 
 type Reply = oneshot::Sender<Result<Written, StoreError>>;
 
-pub(super) struct WriteQueue {
-    store: Arc<dyn Store>,
+pub(crate) struct WriteQueue {
+    pub(super) store: Arc<dyn Store>,
     pub(super) batches: bool,
     writers: Arc<Semaphore>,
     state: Mutex<QueueState>,
@@ -45,7 +45,8 @@ pub(super) struct WriteQueue {
 
 #[derive(Default)]
 struct QueueState {
-    /// In order of arrival. Each has a caller that counts against a limit, which bounds this.
+    /// In order of arrival. Each has a caller that counts against a limit, or
+    /// follows one that did, which bounds this.
     waiting: BTreeMap<u64, (Write, Reply)>,
     arrivals: u64,
     batches_written: u64,
@@ -74,7 +75,7 @@ impl WriteQueue {
         Arc::new(Self { store, batches, writers, state: Mutex::default() })
     }
 
-    pub(super) async fn write(
+    pub(crate) async fn write(
         self: &Arc<Self>,
         write: &Write,
         timeout: Duration,
@@ -84,6 +85,31 @@ impl WriteQueue {
         } else {
             call_store(timeout, write.apply(&*self.store)).await
         }
+    }
+
+    /// Makes a write that can wait, and whose result does not matter, at no cost of a commit.
+    pub(crate) async fn write_with_next_batch(self: &Arc<Self>, write: Write, timeout: Duration) {
+        if self.batches {
+            self.push(write, oneshot::channel().0);
+        } else {
+            _ = self.write(&write, timeout).await;
+        }
+    }
+
+    /// Makes the writes that are waiting for a batch, if the store takes them.
+    pub(super) async fn flush(&self, timeout: Duration) {
+        let waiting = lock(&self.state).waiting.len();
+        for _ in 0..waiting.div_ceil(MAX_BATCH) {
+            self.write_batch(timeout).await;
+        }
+    }
+
+    /// Returns the write's place in the queue.
+    fn push(&self, write: Write, reply: Reply) -> u64 {
+        let state = &mut *lock(&self.state);
+        state.arrivals += 1;
+        state.waiting.insert(state.arrivals, (write, reply));
+        state.arrivals
     }
 
     /// Returns once a whole `period` has passed in which no batch was written.
@@ -103,12 +129,7 @@ impl WriteQueue {
         timeout: Duration,
     ) -> Result<Written, StoreError> {
         let (reply, replied) = oneshot::channel();
-        let ticket = {
-            let state = &mut *lock(&self.state);
-            state.arrivals += 1;
-            state.waiting.insert(state.arrivals, (write, reply));
-            Ticket(self, state.arrivals)
-        };
+        let ticket = Ticket(self, self.push(write, reply));
         self.start_writer(timeout);
         match poll_until(|| from_now(timeout), pin!(replied)).await {
             Some(Ok(result)) => result,

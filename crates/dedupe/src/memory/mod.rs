@@ -208,7 +208,7 @@ impl Store for MemoryStore {
     fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
         let page = move |shard: &Shard| {
             let (table, now) = (lock(&shard.0), self.clock());
-            let wanted = |row: &&Row| listing == Listing::All || row.state == State::Running;
+            let wanted = |row: &&Row| listing == Listing::All || !row.state.is_resolved();
             let rows = table.rows.values().filter(wanted).filter_map(|row| {
                 Some((row.id().filter(|id| id.namespace() == namespace)?, row.read(now)?))
             });

@@ -22,6 +22,9 @@ pub enum Failure {
 impl Failure {
     /// The task had no effect, in this run or an [abandoned](crate::Operation::abandoned) one, and
     /// never will succeed. Its writes are undone and `reason` is stored, so keep secrets out of it.
+    ///
+    /// In transactional mode, a task with a logged write is set aside as unknown instead, unless it
+    /// has [undone that](crate::Operation::mark_compensated).
     pub fn permanent(reason: impl fmt::Display) -> Self {
         Self::Permanent(reason.to_string())
     }

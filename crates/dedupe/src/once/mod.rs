@@ -43,7 +43,7 @@ pub use self::{
     workflow::WorkflowPass,
 };
 use crate::{
-    Answer, Dedupe, Ending, Finished, Intent, Listing, Operation, Ran, RecordId, State, StoreError,
+    Answer, Dedupe, Ending, Finished, Intent, Operation, Ran, RecordId, State, StoreError,
     Unreadable, typed,
 };
 
@@ -68,7 +68,8 @@ impl<C: Send + 'static> RunOnce<C> {
     pub fn new(dedupe: Dedupe<C>, name: &str, retention: Duration) -> Result<Self, ConfigError> {
         ConfigError::check(!name.is_empty(), "name", "must not be empty")?;
         ConfigError::check(!retention.is_zero(), "retention", "must be above zero")?;
-        let namespace = format!("once/{name}").into();
+        let namespace: Arc<str> = format!("once/{name}").into();
+        dedupe.monitor(&namespace);
         Ok(Self { dedupe, namespace, retention, delay: Duration::from_secs(5) })
     }
 
@@ -104,7 +105,15 @@ impl<C: Send + 'static> RunOnce<C> {
     {
         let intent = Intent::new(self.id(task), task.fingerprint, self.retention);
         let intent = task.issued.into_iter().fold(intent, Intent::issued_at);
-        let work = |operation| run_work(|| work(operation)).map(to_record);
+        let work = async |operation: Operation<C>| {
+            let leased = (!self.dedupe.is_transactional()).then(|| operation.clone());
+            let result = run_work(|| work(operation)).await;
+            // Leased work has no log to check it by, so its word that it had no effect is taken.
+            if let (Some(operation), Err(Reason::Permanent(_))) = (leased, &result) {
+                operation.mark_compensated();
+            }
+            to_record(result)
+        };
         let reason = match acknowledge(self.dedupe.run_attached(intent, work).await) {
             Ok(done) => return done,
             Err(reason) => reason,
@@ -122,16 +131,15 @@ impl<C: Send + 'static> RunOnce<C> {
         }
     }
 
-    /// The tasks whose outcome is unknown. They are kept until resolved.
+    /// The tasks whose outcome is unknown. [`Dedupe::unresolved`] also gives their logged calls.
     ///
     /// # Errors
     ///
     /// If the store fails.
     pub async fn unresolved(&self) -> Result<Vec<Task>, StoreError> {
-        let records = self.dedupe.list(&self.namespace, Listing::Unresolved);
-        let tasks = records.try_filter_map(async |(id, record)| {
-            let task = Task { fingerprint: record.fingerprint, ..Task::new(id.scope(), id.key()) };
-            Ok(record.is_abandoned().then_some(task))
+        let tasks = self.dedupe.unresolved(&self.namespace).map_ok(|found| Task {
+            fingerprint: found.fingerprint,
+            ..Task::new(found.id.scope(), found.id.key())
         });
         tasks.try_collect().await
     }
@@ -150,6 +158,16 @@ impl<C: Send + 'static> RunOnce<C> {
     ) -> Result<bool, StoreError> {
         let Finished { ending, data, .. } = to_record(found.map_err(Reason::from));
         self.dedupe.resolve(&self.id(task), ending, data, self.retention).await
+    }
+
+    /// The engine that it runs tasks by.
+    pub fn dedupe(&self) -> &Dedupe<C> {
+        &self.dedupe
+    }
+
+    /// The namespace of its records: `once/`, and then its name.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
     }
 
     fn id(&self, task: &Task) -> RecordId {
@@ -171,11 +189,15 @@ where
     let returned =
         AssertUnwindSafe(async { start().await.map_err(Into::into) }).catch_unwind().await;
     match returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(failure::classify) {
-        Err(Reason::Permanent(reason)) if !ChildEffects::current().is_repeatable() => {
+        Err(Reason::Permanent(reason)) if has_unkeyed_write(ChildEffects::current()) => {
             Err(Reason::Unknown(format!("the work failed after an unkeyed write: {reason}").into()))
         }
         result => result,
     }
+}
+
+fn has_unkeyed_write(calls: ChildEffects) -> bool {
+    !calls.is_repeatable() && !calls.is_compensated()
 }
 
 /// A success's value as it is stored, or why it is not.
@@ -219,12 +241,18 @@ fn acknowledge<T: DeserializeOwned>(
         Answer::Ran(Ran { value: Err(Reason::NotApplied(_)), ending: Ending::Unknown, .. }) => {
             Reason::Unknown("an earlier run, or a call that this one made, may have applied".into())
         }
+        Answer::Ran(Ran {
+            value: Err(Reason::Permanent(reason)), may_have_applied: true, ..
+        }) => Reason::Unknown(format!("the work was refused after a write: {reason}").into()),
         Answer::Ran(Ran { value: Err(reason), .. }) => reason,
         Answer::Aborted { may_have_applied } => {
             to_run_again("it ran out of time".into(), may_have_applied)
         }
         Answer::Replayed(_) | Answer::Unknown => {
             Reason::Unknown("a run failed, crashed or ran out of time".into())
+        }
+        Answer::Unavailable { error, may_have_applied: true } if error.is_rejection() => {
+            Reason::Unknown(error.into())
         }
         Answer::Unavailable { error, .. } if error.is_rejection() => {
             Reason::Permanent(error.to_string())

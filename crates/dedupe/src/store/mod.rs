@@ -12,7 +12,7 @@ use futures_util::stream::BoxStream;
 pub use self::{
     batch::{BatchWriter, Change, PendingWriter, Write, Written},
     error::StoreError,
-    transactional::{Begun, Hold, Reservation, TransactionalStore},
+    transactional::{Begun, Hold, Reservation, SideStore, TransactionalStore},
 };
 use crate::{Record, RecordId};
 
@@ -72,7 +72,7 @@ pub type Records<'a> = BoxStream<'a, Result<(RecordId, Record), StoreError>>;
 pub enum Listing {
     /// Every one that has not expired.
     All,
-    /// Those that are running or abandoned.
+    /// Those that are running, were abandoned, failed or panicked.
     Unresolved,
 }
 

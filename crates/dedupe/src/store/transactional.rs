@@ -1,4 +1,4 @@
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
@@ -40,6 +40,22 @@ pub trait TransactionalStore: Store {
     async fn is_held(&self, _id: &RecordId) -> Result<bool, StoreError> {
         Ok(false)
     }
+
+    /// Where to keep call logs, if this store can take no write while a transaction is open.
+    /// Otherwise they are records like any other.
+    fn side_store(&self) -> Option<Arc<dyn SideStore>> {
+        None
+    }
+}
+
+/// A second store for call logs, which is created when the first write is logged.
+#[async_trait]
+pub trait SideStore: Send + Sync {
+    /// Whether any process has created it.
+    fn exists(&self) -> bool;
+
+    /// Opens it, and creates it if need be.
+    async fn open(&self) -> Result<Arc<dyn Store>, StoreError>;
 }
 
 /// Room for one hold, until it is dropped.
@@ -62,6 +78,12 @@ pub trait Hold<C>: fmt::Debug + Send {
     /// Makes the hold exclusive and the transaction ready for writes, if `begin` put that off.
     /// Returns the record if another was committed meanwhile. It may be cancelled and repeated.
     async fn open(&mut self) -> Result<Option<Record>, StoreError>;
+
+    /// False if the key was seen to have no [call log](RecordId::call_log) once it was held, which
+    /// saves the engine a look-up.
+    fn may_have_call_log(&self) -> bool {
+        true
+    }
 
     /// The connection, once open.
     fn connection(&self) -> &C;

@@ -7,13 +7,21 @@ use axum::{
 use http::request::Parts;
 use tower_steady_http::Problem;
 
-use super::{NotApplied, Tx, TxError};
+use super::{NotApplied, Operation, Tx, TxError};
 
 impl<C: Send + 'static, S: Sync> FromRequestParts<S> for Tx<C> {
     type Rejection = TxError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, TxError> {
         Self::take(&head.extensions).await
+    }
+}
+
+impl<C: Send + 'static, S: Sync> FromRequestParts<S> for Operation<C> {
+    type Rejection = TxError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, TxError> {
+        Self::of(&head.extensions)
     }
 }
 

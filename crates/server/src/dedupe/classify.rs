@@ -40,21 +40,12 @@ impl NotApplied {
     }
 }
 
-/// Classifies a reply, and makes its record, with a body of at most `max_kept` bytes. `wrote` is
-/// whether anything done under this key may have taken effect, even if the reply is a refusal.
-pub(super) fn reply(
-    reply: Response<Content>,
-    max_kept: usize,
-    wrote: impl FnOnce() -> bool,
-) -> Finished<Box<Response<Content>>> {
+/// Classifies a reply, and makes its record, with a body of at most `max_kept` bytes.
+pub(super) fn reply(reply: Response<Content>, max_kept: usize) -> Finished<Box<Response<Content>>> {
     let (mut head, mut body) = reply.into_parts();
     let ending = ending(&mut head, &mut body);
     disown(&mut head.headers);
     body.trailers().into_iter().for_each(disown);
-    // It is still a refusal to the engine, which must not undo kept writes or run it again.
-    if matches!(ending, Ending::Refusal | Ending::Deferral) && wrote() {
-        admit_doubt(&mut head.headers);
-    }
     let (kept, trailers) = match &body {
         Content::Whole { data, trailers } => {
             ((data.len() <= max_kept).then_some(&data[..]), trailers.as_deref())

@@ -142,6 +142,7 @@ where
         // A refusal says nothing of a run that crashed, or of a stream's earlier messages.
         let client_stream =
             grpc && self.body.data().is_some_and(|data| messages::split(data).nth(1).is_some());
+        let doubtful = (earlier_run || client_stream).then(|| operation.clone());
         let early = self.early.take();
         accept_only_identity(&mut self.head.headers);
         self.head.extensions.insert(operation);
@@ -162,10 +163,10 @@ where
                 failed(grpc, "the reply is too long for its status to be awaited")
             }
             Ok(body) => {
-                let wrote =
-                    || earlier_run || client_stream || ChildEffects::current().may_have_applied();
-                let mut finished =
-                    classify::reply(Response::from_parts(head, body), max_reply, wrote);
+                let mut finished = classify::reply(Response::from_parts(head, body), max_reply);
+                if matches!(finished.ending, Ending::Refusal | Ending::Deferral) {
+                    doubtful.iter().for_each(Operation::mark_applied);
+                }
                 stream::drop_sent_data(&mut finished.value);
                 finished
             }
@@ -186,5 +187,5 @@ fn accept_only_identity(request: &mut HeaderMap) {
 
 fn failed(grpc: bool, detail: &str) -> Finished<Box<Response<Content>>> {
     let reply = Problem::HandlerFailed.response(grpc, detail).map(Content::from);
-    classify::reply(reply, usize::MAX, || false)
+    classify::reply(reply, usize::MAX)
 }

@@ -1,11 +1,12 @@
 use std::{fmt, pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use http::{HeaderName, Request, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
 use tower_steady_dedupe::{
-    Dedupe, Fingerprint, Finished, Listing, RecordId, StoreError, store::Records,
+    Dedupe, Fingerprint, Finished, Listing, RecordId, StoreError, Unresolved, store::Records,
 };
 use tower_steady_http::headers::IDEMPOTENCY_KEY;
 
@@ -19,8 +20,7 @@ pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture 
 /// Runs each keyed request once, and gives its duplicates the recorded reply.
 ///
 /// Put authentication and rate limits outside it: nothing inside runs for a replay. A handler
-/// finds its [`Operation`](tower_steady_dedupe::Operation) among the request's extensions, and in
-/// transactional mode takes a [`Tx`](super::Tx).
+/// takes its [`Operation`](super::Operation) and, in transactional mode, a [`Tx`](super::Tx).
 ///
 /// ```
 /// # use {http::{Request, Response}, tower::{Layer, ServiceExt, service_fn}};
@@ -65,6 +65,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
     /// `name` keeps this service's records apart from those of others on the same store. Keep it
     /// the same across replicas and releases.
     pub fn new(dedupe: Dedupe<C>, name: &str, scope: Scope) -> Self {
+        dedupe.monitor(name);
         let settings = Settings {
             scope,
             namespace: name.into(),
@@ -171,7 +172,27 @@ impl<C: Send + 'static> DedupeLayer<C> {
         self.0.dedupe.list(&self.0.settings.namespace, listing)
     }
 
-    /// Resolves a request that crashed, panicked or failed. Returns whether it did: a request
+    /// The name that it was given, which is the namespace of its records.
+    pub fn name(&self) -> &str {
+        &self.0.settings.namespace
+    }
+
+    /// The requests that are in doubt, each with the writes that it logged. See
+    /// [`Dedupe::unresolved`].
+    pub fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>> {
+        self.0.dedupe.unresolved(self.name())
+    }
+
+    /// Stops an unresolved request from being rerun. See [`Dedupe::abandon`].
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn abandon(&self, id: &RecordId) -> Result<bool, StoreError> {
+        self.0.dedupe.abandon(id).await
+    }
+
+    /// Resolves a request that is [unresolved](Self::unresolved). Returns whether it did: a request
     /// that is running, succeeded or was refused is left alone.
     ///
     /// # Errors

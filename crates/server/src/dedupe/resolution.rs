@@ -34,7 +34,7 @@ impl Resolution {
         let trailers =
             needs_status.then(|| Box::new([(GRPC_STATUS, 0.into())].into_iter().collect()));
         let reply = reply.map(|data| Content::Whole { data, trailers });
-        let classified = classify::reply(reply, usize::MAX, || false);
+        let classified = classify::reply(reply, usize::MAX);
         match classified.ending {
             Ending::Success | Ending::Refusal => classified.map(Some),
             _ => without_reply(Ending::Unknown),

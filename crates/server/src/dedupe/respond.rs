@@ -128,8 +128,12 @@ fn first_reply<E>(ran: Ran<Handled<E>>) -> Result<Response<Content>, E> {
         let refused = matches!(ran.ending, Ending::Refusal | Ending::Deferral);
         let no_retry = ran.retries_spent || !ran.key_is_free;
         // A rollback undoes only the transaction, so `failed` needs the handler's word too.
-        let may_have_applied = ran.may_have_applied || ran.ending != Ending::NotApplied;
-        annotate(&mut response, (!refused).then_some(may_have_applied), no_retry);
+        let may_have_applied = ran.may_have_applied || !refused && ran.ending != Ending::NotApplied;
+        annotate(
+            &mut response,
+            (may_have_applied || !refused).then_some(may_have_applied),
+            no_retry,
+        );
     }
     Ok(response)
 }

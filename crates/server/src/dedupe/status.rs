@@ -6,7 +6,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, header, request::Parts};
-use serde_json::json;
+use serde_json::{Value, json};
 use tower_service::Service;
 use tower_steady_dedupe::{Fingerprint, State, Status};
 use tower_steady_http::{Body, headers::admits_doubt, status::Meaning};
@@ -29,7 +29,7 @@ const REQUEST_FINGERPRINT: HeaderName = HeaderName::from_static("request-fingerp
 ///
 /// | `state` | The key's request |
 /// |---|---|
-/// | `absent` | Has not arrived, was rolled back, or is older than the retention |
+/// | `absent` | Has not arrived, was rolled back with no logged write, or is older than the retention |
 /// | `running` | Is running |
 /// | `mismatch` | Is not the one whose fingerprint was sent |
 /// | `succeeded` | Took effect, and was answered with `status` |
@@ -103,6 +103,10 @@ fn document(status: Status, asked: Option<HeaderValue>) -> Response<Body> {
     if let Some(matched) = matched {
         document["matched"] = matched.into();
     }
+    json_response(&document)
+}
+
+pub(crate) fn json_response(document: &Value) -> Response<Body> {
     let mut response = Response::new(Bytes::from(document.to_string()).into());
     response.headers_mut().extend([
         (header::CONTENT_TYPE, HeaderValue::from_static("application/json")),

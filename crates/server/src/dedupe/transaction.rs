@@ -1,7 +1,9 @@
 use std::ops::{Deref, DerefMut};
 
 use http::Extensions;
-use tower_steady_dedupe::{self as dedupe, Operation};
+use tower_steady_dedupe as dedupe;
+
+use super::Operation;
 
 /// The transaction that this request's record will commit in. `C` is the connection, such as
 /// `sqlx::PgConnection`: pass `&mut *tx` to a query.
@@ -23,11 +25,7 @@ impl<C: Send + 'static> Tx<C> {
     ///
     /// If there is none to take. Return the error from the handler.
     pub async fn take(extensions: &Extensions) -> Result<Self, TxError> {
-        match extensions.get::<Operation<C>>() {
-            Some(operation) => Ok(Self(operation.transaction().await?)),
-            None if extensions.get::<Unkeyed>().is_some() => Err(TxError::MissingKey),
-            None => Err(TxError::MissingLayer),
-        }
+        Ok(Self(Operation::of(extensions)?.transaction().await?))
     }
 }
 
@@ -52,15 +50,15 @@ impl<C> DerefMut for Tx<C> {
     }
 }
 
-/// Why a handler has no [`Tx`].
+/// Why a handler has no [`Tx`] or [`Operation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TxError {
     /// The key was optional, and the request has none.
     #[error("this request needs an idempotency key")]
     MissingKey,
-    /// No transactional layer covers the route, or its store has another type of connection.
-    #[error("no transactional dedupe layer with this type of connection covers this request")]
+    /// No dedupe layer covers the route, or its store has another type of connection.
+    #[error("no dedupe layer with this type of connection covers this request")]
     MissingLayer,
     /// The store failed or the key is already recorded. The layer replaces the handler's reply.
     #[error(transparent)]

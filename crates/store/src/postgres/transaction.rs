@@ -69,7 +69,15 @@ impl TransactionalStore for PgStore {
     ) -> Result<Begun<PgConnection>, StoreError> {
         // The second is for a record that was committed after the transaction's snapshot.
         const DUPLICATE: [&str; 2] = ["ST001", "40001"];
-        let error = match self.hold(id, fingerprint, limit).await {
+        const HAS_CALL_LOG: &str = "ST002";
+        // At a stricter level, the snapshot is older than the hold, and a read can conflict.
+        let reads_committed =
+            self.isolation.map_or(self.schema.reads_committed, |it| it == Isolation::ReadCommitted);
+        let mut held = self.hold(id, fingerprint, limit, reads_committed).await;
+        if held.as_ref().is_err_and(|error| code(error).as_deref() == Some(HAS_CALL_LOG)) {
+            held = self.hold(id, fingerprint, limit, false).await;
+        }
+        let error = match held {
             Ok(hold) => return Ok(Begun::Held(hold)),
             Err(error) => error,
         };
@@ -102,27 +110,37 @@ impl PgStore {
         spawn(async move { timeout(TIMEOUT, store.read(query)).await });
     }
 
+    /// With `expect_no_log`, it fails if the key has a call log.
     async fn hold(
         &self,
         id: &RecordId,
         fingerprint: Fingerprint,
         limit: Duration,
+        expect_no_log: bool,
     ) -> sqlx::Result<Box<PgHold>> {
         let [digest, asked] = [*id.digest(), fingerprint.0].map(u128::from_be_bytes);
         let (begin, schema) = (self.isolation.map_or("BEGIN", Isolation::begin), &self.schema.name);
         let (lock, idle) = (lock_key(id), limit.as_millis().clamp(1, i32::MAX as u128));
+        let log = expect_no_log.then(|| u128::from_be_bytes(*id.call_log().digest()));
+        let log = log.map_or("NULL".into(), |log| format!("E'\\\\x{log:032x}'"));
         let mut may_repeat = true;
         loop {
             let connection = self.connections.acquire(Use::Transaction).await?;
             let (store, token) = (self.clone(), rand::random_range(1..i64::MAX));
-            let mut hold =
-                Box::new(PgHold { store, id: id.clone(), token, connection, committing: false });
+            let mut hold = Box::new(PgHold {
+                store,
+                id: id.clone(),
+                token,
+                connection,
+                committing: false,
+                may_have_log: !expect_no_log,
+            });
             // One round trip, with only numbers written into it. sqlx gives no rows back from the
             // start of a transaction, so a duplicate can only be told by an error. It is no `CALL`,
             // which `pg_stat_statements` would take for a new statement each time.
             let statements = AssertSqlSafe(format!(
                 "{begin}; SELECT {schema}.steady_begin(E'\\\\x{digest:032x}', '{lock}', '{token}', \
-                 E'\\\\x{asked:032x}', '{idle}'); SAVEPOINT steady"
+                 E'\\\\x{asked:032x}', '{idle}', {log}); SAVEPOINT steady"
             ));
             let statements = Some(statements.into_sql_str());
             match hold.connection.call(|raw| PgTransactionManager::begin(raw, statements)).await {
@@ -141,6 +159,7 @@ struct PgHold {
     token: i64,
     connection: Connection,
     committing: bool,
+    may_have_log: bool,
 }
 
 impl PgHold {
@@ -195,6 +214,10 @@ fn work_failed(error: sqlx::Error) -> StoreError {
 impl Hold<PgConnection> for PgHold {
     async fn open(&mut self) -> Result<Option<Record>, StoreError> {
         Ok(None)
+    }
+
+    fn may_have_call_log(&self) -> bool {
+        self.may_have_log
     }
 
     fn connection(&self) -> &PgConnection {

@@ -148,7 +148,7 @@ impl RedisStore {
         for (id, record) in found.into_iter().flatten() {
             let id = RecordId::from_bytes(&id).ok_or_else(damaged)?;
             if id.namespace() == namespace
-                && (listing == Listing::All || record.state == State::Running)
+                && (listing == Listing::All || !record.state.is_resolved())
             {
                 records.push((id, record));
             }

@@ -1,5 +1,6 @@
 mod batch;
 mod outbox;
+mod side;
 mod transaction;
 
 use std::{
@@ -20,6 +21,7 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tower_steady_dedupe::StoreError;
 
+use self::side::SideFile;
 use crate::sql::{Statements, code, failed, impl_store, pending};
 
 type Query<'a> = sqlx::query::Query<'a, Sqlite, SqliteArguments>;
@@ -32,7 +34,8 @@ static STATEMENTS: LazyLock<Statements> =
 ///
 /// It puts the database in WAL mode, and takes two connections out of the pool for itself. It
 /// writes through one, with `synchronous = FULL`. SQLite has one writer, so transactions queue, in
-/// order, from the moment that their work asks for them.
+/// order, from the moment that their work asks for them. Call logs are kept in a second file, whose
+/// name is the database's followed by `-calls`.
 ///
 /// ```
 /// # use {tower_steady_dedupe::Dedupe, tower_steady_store::SqliteStore};
@@ -56,6 +59,7 @@ pub struct SqliteStore {
     /// transaction, and each later statement of the work would commit by itself, with no record.
     working: Arc<AtomicBool>,
     additions: Arc<outbox::Additions>,
+    side: Arc<SideFile>,
 }
 
 impl SqliteStore {
@@ -63,6 +67,7 @@ impl SqliteStore {
     pub const MIGRATIONS: &[&str] = &[
         include_str!("../../migrations/sqlite/0001_records.sql"),
         include_str!("../../migrations/sqlite/0002_outbox.sql"),
+        include_str!("../../migrations/sqlite/0003_call_logs.sql"),
     ];
 
     /// Opens the database at `path`, and creates it if it is absent.
@@ -87,12 +92,14 @@ impl SqliteStore {
         use_wal(&mut connection).await?;
         migrate(&mut connection).await?;
         drop(connection);
+        let side = Arc::new(SideFile::beside(&pool).await?);
         let store = Self {
             pool,
             writer: Arc::default(),
             reader: Arc::default(),
             working: Arc::default(),
             additions: Arc::default(),
+            side,
         };
         for place in [&store.writer, &store.reader] {
             let mut connection = store.lend(place.lock().await).await?;

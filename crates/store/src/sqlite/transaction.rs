@@ -1,7 +1,7 @@
 //! An operation's transaction, which begins only when its work asks for it.
 
 use std::{
-    sync::{LazyLock, atomic::Ordering::SeqCst},
+    sync::{Arc, LazyLock, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -9,7 +9,7 @@ use sqlx::{Connection, Executor, SqlStr, SqliteConnection};
 use tokio::sync::OwnedMutexGuard;
 use tower_steady_dedupe::{
     Record, RecordId, Store, StoreError, TransactionalStore,
-    store::{Begun, Hold, async_trait},
+    store::{Begun, Hold, SideStore, async_trait},
 };
 
 use super::{STATEMENTS, SqliteStore};
@@ -37,6 +37,10 @@ impl TransactionalStore for SqliteStore {
     ) -> Result<Begun<SqliteConnection>, StoreError> {
         let hold = || Box::new(SqliteHold { store: self.clone(), id: id.clone(), open: None });
         Ok(self.get(id).await?.map_or_else(|| Begun::Held(hold()), Begun::Found))
+    }
+
+    fn side_store(&self) -> Option<Arc<dyn SideStore>> {
+        Some(self.side.clone())
     }
 }
 

@@ -165,10 +165,16 @@ async fn listings_are_whole(store: &dyn Store) {
     let (mut all, mut unresolved) = (HashSet::new(), HashSet::new());
     for number in 0..450 {
         let id = id(&namespace, b"tenant", &number.to_string());
-        let (state, ttl) =
-            [(State::Succeeded, LONG), (State::Running, LONG), (State::Running, SHORT)][number % 3];
+        let (state, ttl) = [
+            (State::Succeeded, LONG),
+            (State::Running, LONG),
+            (State::Running, SHORT),
+            (State::Refused, LONG),
+            (State::Failed, LONG),
+            (State::Panicked, LONG),
+        ][number % 6];
         put(store, &id, record(state, ttl)).await;
-        unresolved.extend((state == State::Running).then(|| id.clone()));
+        unresolved.extend((!state.is_resolved()).then(|| id.clone()));
         all.insert(id);
     }
     assert_eq!(list(store, &namespace, Listing::All).await, all, "every record is listed");
