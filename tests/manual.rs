@@ -8,6 +8,7 @@ pages! {
     readme "../README.md"
     crates "../crates/README.md"
     budgets "../docs/budgets.md"
+    calls "../docs/calls.md"
     clients "../docs/clients.md"
     deadlines "../docs/deadlines.md"
     gateway "../docs/gateway.md"

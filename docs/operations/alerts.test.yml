@@ -85,3 +85,29 @@ tests:
       - eval_time: 20m
         alertname: UnknownOutcomes
         exp_alerts: []
+
+  - interval: 1m
+    input_series:
+      - { series: 'steady_unresolved{job="shop", instance="a", layer="orders"}', values: 60x20 }
+      - { series: 'steady_unresolved{job="shop", instance="b", layer="orders"}', values: 60x20 }
+      - { series: 'steady_unresolved{job="shop", instance="a", layer="refunds"}', values: 150x20 }
+      - { series: 'steady_unresolved_age_seconds{job="shop", layer="orders"}', values: 0+60x20 }
+      - { series: 'steady_outbox_lag_seconds{job="shop", layer="outbox/mail"}', values: 0+30x20 }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: OperationsUnresolved, exp_alerts: [] }
+      - { eval_time: 10m, alertname: OutboxLagging, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: OperationsUnresolved
+        exp_alerts:
+          - exp_labels: { job: shop, layer: orders, severity: warning }
+            exp_annotations: { summary: An operation of orders has been in doubt for 20m 0s }
+      - eval_time: 20m
+        alertname: UnresolvedPilingUp
+        exp_alerts:
+          - exp_labels: { job: shop, layer: refunds, severity: critical }
+            exp_annotations: { summary: 150 operations of refunds are in doubt }
+      - eval_time: 20m
+        alertname: OutboxLagging
+        exp_alerts:
+          - exp_labels: { job: shop, layer: outbox/mail, severity: warning }
+            exp_annotations: { summary: outbox/mail is 10m 0s behind }

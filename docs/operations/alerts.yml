@@ -63,3 +63,23 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Writes to {{ $labels.dependency }} may or may not have applied"
+
+      # Every replica counts the same store.
+      - alert: OperationsUnresolved
+        expr: max by (job, layer) (steady_unresolved_age_seconds) > 900
+        labels: { severity: warning }
+        annotations:
+          summary: "An operation of {{ $labels.layer }} has been in doubt for {{ $value | humanizeDuration }}"
+
+      - alert: UnresolvedPilingUp
+        expr: max by (job, layer) (steady_unresolved) > 100
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} operations of {{ $labels.layer }} are in doubt"
+
+      - alert: OutboxLagging
+        expr: max by (job, layer) (steady_outbox_lag_seconds) > 300
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.layer }} is {{ $value | humanizeDuration }} behind"
