@@ -169,6 +169,15 @@ async fn only_a_vendor_that_honours_keys_is_sent_a_lost_write_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_of_rate_limits_with_no_hint_is_waited_out() {
+    for (preset, status) in [(Preset::GitHub, 429), (Preset::OpenAi, 429), (Preset::OpenAi, 503)] {
+        let (mock, policy) = (Mock::new([status; 3].map(Fault::status)), plain().preset(preset));
+        let story = mock.story(policy.max_attempts(4), Request::post("/v1/responses")).await;
+        assert_eq!((&*story, mock.now() / 500), ("200 succeeded, sent 4", 3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_generation_that_is_repeated_stays_in_doubt() {
     let (mock, policy) = (Mock::new([500, 400].map(Fault::status)), plain().preset(Preset::OpenAi));
     let story = mock.story(policy, Request::post("/v1/responses")).await;

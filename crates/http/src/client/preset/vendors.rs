@@ -9,11 +9,15 @@ use super::{Preset, Then, Vendor, When::*};
 const FINAL: Then = Then::Advise(Advice::Final);
 const TRANSIENT: Then = Then::Advise(Advice::Transient);
 const THROTTLED: Then = Then::Advise(Advice::Throttled);
+/// The first wait of OpenAI's, Anthropic's and Stripe's SDKs. A vendor that says to come back has
+/// invited the retry, so as a hint this also keeps a few such answers from stopping all retries.
+const LEAST_WAIT: Duration = Duration::from_millis(500);
 /// Refused before any work, so any request may be sent again.
-const RATE_LIMITED: Then = Then::Judge(Verdict::not_applied().throttled());
+const RATE_LIMITED: Then = Then::Judge(Verdict::not_applied().throttled().retry_after(LEAST_WAIT));
 /// It may have applied, and the vendor says to send it again all the same.
 const TRY_AGAIN: Then = Then::Judge(Verdict::unknown().transient().repeatable());
-const TRY_LATER: Then = Then::Judge(Verdict::unknown().throttled().repeatable());
+const TRY_LATER: Then =
+    Then::Judge(Verdict::unknown().throttled().repeatable().retry_after(LEAST_WAIT));
 
 impl Preset {
     pub(super) fn vendor(self) -> &'static Vendor {
