@@ -48,6 +48,16 @@ async fn an_error_names_its_dependency_and_operation_but_not_its_key() {
     assert!(!format!("{error:?}").contains("order-17"));
 }
 
+#[tokio::test]
+async fn a_transport_that_is_never_ready_is_named_too() {
+    let (transport, worker) = Buffer::pair(Mock::new([]), 1);
+    drop(worker);
+    let mut client = plain().build().unwrap().layer(transport);
+    let error = client.send(get().body(Body::empty()).unwrap()).await.unwrap_err();
+    assert_eq!((error.dependency(), error.outcome()), (Some("shop"), Outcome::NotSent));
+    assert_eq!(client.ready().await.map(drop).unwrap_err().dependency(), Some("shop"));
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_outcome_is_found_in_any_chain() {
     let anyhow = Err::<(), _>(lost_write().await).context("charging").unwrap_err();

@@ -133,6 +133,12 @@ impl Stack {
         Terms::new(self.0.deadline, self.0.retry.adapter().rules.idle.unwrap_or_default(), scope)
     }
 
+    /// Names the dependency in the error of a call that never began.
+    #[cold]
+    fn named(&self, error: Error) -> Error {
+        error.with_origin(self.0.budget_handles.get().name(), None)
+    }
+
     /// Reads the request once, gives it its key, and saves it for later attempts.
     #[inline]
     fn prepare<B>(&self, request: Request<B>, scope: CallScope) -> PreparedCall
@@ -235,9 +241,8 @@ impl<S> Steady<S> {
             let deadline = call.terms.deadline(now);
             if let Err(error) = wait_until_ready(&mut transport, deadline, &mut now).await {
                 let timing = call.terms.timing(now, deadline);
-                return Err(
-                    error.with_report(Timing::unsent_report(Some(&timing), Stop::NotRetryable))
-                );
+                let report = Timing::unsent_report(Some(&timing), Stop::NotRetryable);
+                return Err(stack.named(error.with_report(report)));
             }
             let timing = call.terms.timing(now, deadline);
             stack.start(client, &mut transport, call, timing).await
@@ -285,7 +290,8 @@ where
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let inner = self.transport.poll_ready(cx);
-        let inner = inner.map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
+        let inner = inner
+            .map_err(|error| self.shared.stack.named(Error::not_sent(error, Stop::NotRetryable)))?;
         self.wait
             .poll(inner, || self.shared.client(&self.transport).0.terms(CallScope::current()), cx)
             .map(Ok)
