@@ -29,14 +29,14 @@ struct Calls {
 /// only some succeeded, or if no call was seen. Calls in other tasks are not seen.
 ///
 /// ```
-/// use tower_steady::{Policy, with_report};
-///
-/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
-/// let printer = Policy::new("printer").retrier(|_| None)?;
-/// let sdk_call = async { printer.run(async |_| Err::<(), _>("jammed")).await.is_ok() };
-///
-/// let printed = with_report(sdk_call).await;
-/// assert!(!printed.response && printed.report.outcome.is_unknown());
+/// # use tower_steady_core::with_report;
+/// # async fn create_issue() -> std::io::Result<u32> { Ok(17) }
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> std::io::Result<()> {
+/// let created = with_report(create_issue()).await;
+/// if created.report.outcome.is_unknown() {
+///     println!("the issue may exist: look for it before trying again");
+/// }
+/// assert_eq!(created.response?, 17);
 /// # Ok(()) }
 /// ```
 pub async fn with_report<F: IntoFuture>(work: F) -> Reported<F::Output> {
