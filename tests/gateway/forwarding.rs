@@ -149,6 +149,18 @@ async fn requests_are_spread_over_the_urls_that_work_and_each_names_its_own_host
 }
 
 #[tokio::test]
+async fn a_grpc_call_names_its_dependency_and_not_the_address_that_was_found() {
+    let dependency = answering("", []);
+    let url = dependency.url("").replace("127.0.0.1", "localhost");
+    let gateway = Gateway::start(&table("api", "/", url, "")).await;
+    for _ in 0..5 {
+        let head = gateway.request("POST", "/a.B/C").header("content-type", "application/grpc");
+        gateway.send(head, ()).await;
+        assert_eq!(dependency.seen().pop().unwrap().request.uri().host(), Some("localhost"));
+    }
+}
+
+#[tokio::test]
 async fn only_an_internal_dependency_hears_of_time_and_attempts_and_only_afresh() {
     for internal in [false, true] {
         let dependency = answering("ok", [Fault::status(503)]);

@@ -94,9 +94,10 @@ async fn get(stream: TlsStream<TcpStream>) -> String {
 
 #[tokio::test]
 async fn requests_websockets_and_grpc_streams_pass_through_tls_on_both_sides() {
-    let (front, back) = (Identity::new("shop"), Identity::new("127.0.0.1"));
+    let (front, back) = (Identity::new("shop"), Identity::new("localhost"));
     let trust = format!("ca_file = '{}'", back.certificate);
-    let tables = table("api", "/", back.serve(&["h2", "http/1.1"]).await, &trust);
+    let url = back.serve(&["h2", "http/1.1"]).await.replace("127.0.0.1", "localhost");
+    let tables = table("api", "/", url, &trust);
     let gateway = Gateway::start(&(front.fields() + &tables)).await;
 
     assert_eq!(get(front.connect(&gateway, "h2").await).await, "HTTP/2.0 \"https\" host: false");

@@ -243,6 +243,8 @@ impl Upstream {
             (false, Some(_)) => return Err(("ca_file", "needs an https:// `url`".into())),
             (false, None) => Vec::new(),
         };
-        Ok((proxy, TransportSettings { roots, http2, keep_alive: self.keep_alive.map(Into::into) }))
+        let (has_endpoints, keep_alive) =
+            (dependency.urls().is_some(), self.keep_alive.map(Into::into));
+        Ok((proxy, TransportSettings { has_endpoints, roots, http2, keep_alive }))
     }
 }

@@ -6,6 +6,7 @@
 mod access_log;
 mod admin;
 mod config;
+mod connect;
 mod dedupe;
 mod exchange;
 mod routes;

@@ -14,9 +14,9 @@ use tower_steady::{
     settings::SettingsError,
 };
 
-use crate::{config::Config, dedupe::Stores, transport::Transport, upload::Upload};
+use crate::{config::Config, dedupe::Stores, transport::Transports, upload::Upload};
 
-type Proxy = ProxyService<Steady<Transport>>;
+type Proxy = ProxyService<Steady<Transports>>;
 
 /// The body of any response. Only a dedupe layer boxes one.
 pub(crate) type Reply = Either<
@@ -37,13 +37,13 @@ pub(crate) struct Route {
     layers: Layers,
     /// It counts the requests under way, so it outlives a reload that keeps its two limits.
     inbound: (InboundLayer, (Duration, usize)),
-    transport: Transport,
+    transport: Transports,
 }
 
 enum Layers {
     Plain(InboundService<Proxy>),
     Deduped(InboundService<DedupeService<Proxy>>),
-    Bare(ProxyService<Transport>),
+    Bare(ProxyService<Transports>),
 }
 
 impl Routes {
@@ -56,12 +56,16 @@ impl Routes {
         bare: bool,
     ) -> Result<Self, SettingsError> {
         let settings = &config.settings;
+        if bare && config.forwarding.values().any(|(_, transport)| transport.has_endpoints) {
+            return Err(settings.error(&[], "`--bare` needs each `url` to be one IP address"));
+        }
         let dedupe_layers = dedupe_layers(&config, stores).await?;
         registry.load(&config.dependencies)?;
 
         let mut routes = Vec::new();
         for ((name, upstream), dedupe) in settings.extras.iter().zip(dedupe_layers) {
             let (proxy, wanted) = &config.forwarding[name];
+            let had = old.and_then(|old| old.config.forwarding.get(name)).map(|(_, had)| had);
             let old = old.and_then(|old| old.named(name));
             let limits = (settings.app.max_timeout(), upstream.max_requests());
             let inbound = match old {
@@ -69,8 +73,8 @@ impl Routes {
                 _ => InboundLayer::new(limits.0).only_when_asked().shed_above(limits.1),
             };
             let transport = match old {
-                Some(old) if old.transport.settings() == wanted => old.transport.clone(),
-                _ => Transport::new(name, wanted),
+                Some(old) if had == Some(wanted) => old.transport.clone(),
+                _ => wanted.transports(name),
             };
             // Fixed, so that its settings and its address change together.
             let stack = registry.stack(name).expect("it was just loaded").current();

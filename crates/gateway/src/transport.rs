@@ -1,8 +1,7 @@
 //! A dependency's connections.
 
 use std::{
-    error::Error,
-    iter,
+    mem,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
@@ -10,39 +9,41 @@ use std::{
 };
 
 use http::{
-    Request, Response, Version,
+    Request, Response, Uri, Version,
     header::{EXPECT, HOST, UPGRADE},
     uri::Scheme,
 };
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::legacy,
     rt::{TokioExecutor, TokioTimer},
 };
 use tokio::time::Instant;
-use tower::Service;
-use tower_steady::{await_continue, http::Body};
+use tower::{Service, util::Either};
+use tower_steady::{BoxError, Endpoint, PerEndpoint, await_continue, http::Body};
 use tower_steady_core::layer::lock;
 
 use crate::{
+    connect::{ConnectLog, Connector},
     server::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW},
     tls::{self, Roots},
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an HTTP/2 connection may be silent, unless `keep_alive` is set.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// By default, gRPC's own servers close a connection that pings more often than every 5 minutes.
 const GRPC_PINGS: Duration = Duration::from_secs(310);
 
-const LOG_EVERY: Duration = Duration::from_secs(10);
+type Client = legacy::Client<HttpsConnector<Connector>, Body>;
 
-type Client = legacy::Client<HttpsConnector<HttpConnector>, Body>;
+/// One transport for a single address, or one for each endpoint.
+pub(crate) type Transports = Either<Transport, PerEndpoint<Transport>>;
 
 /// Connections outlive a reload that leaves these the same.
 #[derive(Clone, PartialEq)]
 pub(crate) struct TransportSettings {
+    pub(crate) has_endpoints: bool,
     pub(crate) roots: Roots,
     /// For requests other than gRPC. If unset, TLS negotiates it and plain text has HTTP/1.1.
     pub(crate) http2: Option<bool>,
@@ -50,12 +51,18 @@ pub(crate) struct TransportSettings {
 }
 
 impl TransportSettings {
-    fn client(&self, protocols: &[&str], pings: Duration) -> Client {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        tcp.set_keepalive(Some(Duration::from_secs(60)));
+    pub(crate) fn transports(&self, dependency: &str) -> Transports {
+        let (settings, log) = (Arc::new(self.clone()), Arc::new(ConnectLog::new(dependency)));
+        if !self.has_endpoints {
+            return Either::Left(Transport::new(settings, log, None));
+        }
+        Either::Right(PerEndpoint::new(move |endpoint| {
+            Ok(Transport::new(settings.clone(), log.clone(), Some(endpoint.clone())))
+        }))
+    }
+
+    fn client(&self, endpoint: Option<&Endpoint>, protocols: &[&str], pings: Duration) -> Client {
+        let tcp = Connector::new(endpoint.map(Endpoint::address_uri));
         legacy::Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
@@ -68,8 +75,8 @@ impl TransportSettings {
             .build((tcp, tls::client(&self.roots, protocols)).into())
     }
 
-    fn grpc_client(&self) -> Client {
-        self.client(&["h2"], GRPC_PINGS)
+    fn grpc_client(&self, endpoint: Option<&Endpoint>) -> Client {
+        self.client(endpoint, &["h2"], GRPC_PINGS)
     }
 
     fn silence(&self) -> Duration {
@@ -81,14 +88,13 @@ impl TransportSettings {
 pub(crate) struct Transport(Arc<Clients>);
 
 struct Clients {
-    name: String,
-    settings: TransportSettings,
+    settings: Arc<TransportSettings>,
+    log: Arc<ConnectLog>,
+    endpoint: Option<Endpoint>,
     http1: Client,
     /// For requests that may go over HTTP/2.
     preferred: Client,
     grpc: Mutex<Grpc>,
-    /// When a failure to connect was last logged.
-    logged: Mutex<Option<Instant>>,
 }
 
 /// gRPC's pings are too rare to find a silent connection. Instead, new calls get a new connection
@@ -99,39 +105,42 @@ struct Grpc {
 }
 
 impl Transport {
-    pub(crate) fn new(name: &str, settings: &TransportSettings) -> Self {
+    fn new(
+        settings: Arc<TransportSettings>,
+        log: Arc<ConnectLog>,
+        endpoint: Option<Endpoint>,
+    ) -> Self {
+        let to = endpoint.as_ref();
         let preferred =
             if settings.http2 == Some(true) { &["h2"][..] } else { &["h2", "http/1.1"] };
         Self(Arc::new(Clients {
-            name: name.into(),
-            logged: Mutex::default(),
-            settings: settings.clone(),
-            http1: settings.client(&["http/1.1"], KEEP_ALIVE),
-            preferred: settings.client(preferred, KEEP_ALIVE),
-            grpc: Mutex::new(Grpc { client: settings.grpc_client(), unanswered_since: None }),
+            http1: settings.client(to, &["http/1.1"], KEEP_ALIVE),
+            preferred: settings.client(to, preferred, KEEP_ALIVE),
+            grpc: Mutex::new(Grpc { client: settings.grpc_client(to), unanswered_since: None }),
+            settings,
+            log,
+            endpoint,
         }))
     }
 
-    pub(crate) fn settings(&self) -> &TransportSettings {
-        &self.0.settings
-    }
-
-    /// A caller's 502 does not say why, so this is where a bad certificate or address shows.
-    #[cold]
-    fn log_connect_error(&self, error: &legacy::Error) {
-        let (mut logged, now) = (lock(&self.0.logged), Instant::now());
-        if logged.is_none_or(|logged| now - logged >= LOG_EVERY) {
-            *logged = Some(now);
-            drop(logged);
-            let cause = iter::successors(error.source(), |&cause| cause.source()).last();
-            tracing::warn!(dependency = self.0.name, cause = cause.map(display), "cannot connect");
+    /// HTTP/2 takes the host from the URL, where the stack may have put an address. Some servers
+    /// refuse a `Host` beside it, and for HTTP/1.1 the client writes one again.
+    fn move_host_to_url(&self, request: &mut Request<Body>) {
+        request.headers_mut().remove(HOST);
+        if let Some(endpoint) = &self.0.endpoint {
+            let mut parts = mem::take(request.uri_mut()).into_parts();
+            parts.authority = endpoint.uri().authority().cloned();
+            *request.uri_mut() = Uri::from_parts(parts).expect("only the authority has changed");
         }
     }
 
-    fn send_grpc(&self, request: Request<Body>) -> Sending {
-        let (mut grpc, now) = (lock(&self.0.grpc), Instant::now());
-        if now - *grpc.unanswered_since.get_or_insert(now) > self.settings().silence() {
-            *grpc = Grpc { client: self.settings().grpc_client(), unanswered_since: Some(now) };
+    fn send_grpc(&self, mut request: Request<Body>) -> Sending {
+        self.move_host_to_url(&mut request);
+        let Clients { settings, endpoint, grpc, .. } = &*self.0;
+        let (mut grpc, now) = (lock(grpc), Instant::now());
+        if now - *grpc.unanswered_since.get_or_insert(now) > settings.silence() {
+            let client = settings.grpc_client(endpoint.as_ref());
+            *grpc = Grpc { client, unanswered_since: Some(now) };
         }
         Sending { response: grpc.client.request(request), transport: self.clone(), grpc: true }
     }
@@ -139,10 +148,10 @@ impl Transport {
 
 impl Service<Request<Body>> for Transport {
     type Response = Response<Incoming>;
-    type Error = legacy::Error;
+    type Error = BoxError;
     type Future = Sending;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), legacy::Error>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
@@ -152,13 +161,12 @@ impl Service<Request<Body>> for Transport {
         }
         let has = |name| request.headers().contains_key(name);
         // hyper passes on neither an upgrade nor "100 Continue" over HTTP/2.
-        let may_be_http2 = match self.settings().http2 {
+        let may_be_http2 = match self.0.settings.http2 {
             Some(http2) => http2 && !has(UPGRADE),
             None => request.uri().scheme() == Some(&Scheme::HTTPS) && !has(UPGRADE) && !has(EXPECT),
         };
         let client = if may_be_http2 {
-            // Some HTTP/2 servers refuse it. For HTTP/1.1, the client writes it again.
-            request.headers_mut().remove(HOST);
+            self.move_host_to_url(&mut request);
             &self.0.preferred
         } else {
             request = await_continue(request);
@@ -175,7 +183,7 @@ pub(crate) struct Sending {
 }
 
 impl Future for Sending {
-    type Output = Result<Response<Incoming>, legacy::Error>;
+    type Output = Result<Response<Incoming>, BoxError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(Pin::new(&mut self.response).poll(cx));
@@ -185,8 +193,8 @@ impl Future for Sending {
         if let Err(error) = &result
             && error.is_connect()
         {
-            self.transport.log_connect_error(error);
+            self.transport.0.log.failed(error);
         }
-        Poll::Ready(result)
+        Poll::Ready(result.map_err(Into::into))
     }
 }
