@@ -42,7 +42,7 @@ async fn the_admin_routes_are_not_on_the_public_port() {
     let dependency = answering("ok", []);
     let file = "listen = \"127.0.0.1:0\"\n".to_owned() + &table("a", "/a", dependency.url(""), "");
     let gateway = Gateway::from_file(&file).await;
-    for path in ["/metrics", "/dial"] {
+    for path in ["/metrics", "/dial", "/unresolved"] {
         assert_eq!(gateway.call("GET", path).await.status(), 404);
     }
 }
@@ -75,7 +75,9 @@ async fn a_token_guards_every_admin_route() {
     let tables =
         "admin_token = \"${TEST_SECRET}\"\n".to_owned() + &table("a", "/", dependency.url(""), "");
     let gateway = Gateway::start(&tables).await;
-    for (method, path) in [("GET", "/metrics"), ("GET", "/dial"), ("PUT", "/dial/a")] {
+    for (method, path) in
+        [("GET", "/metrics"), ("GET", "/dial"), ("PUT", "/dial/a"), ("GET", "/unresolved")]
+    {
         assert_eq!(gateway.ask_admin(method, path, "off").await.status(), 401);
         for (credential, status) in [("Bearer hunter", 401), ("Bearer hunter2", 200)] {
             let head = gateway.request(method, "").uri(format!("http://{}{path}", gateway.admin));

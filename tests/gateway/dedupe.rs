@@ -94,6 +94,33 @@ async fn a_key_is_freed_only_by_a_request_that_had_no_effect() {
 }
 
 #[tokio::test]
+async fn an_operator_finds_and_resolves_what_is_in_doubt() {
+    let dependency = counting();
+    let gateway = fronting(&dependency, &dedupe("sqlite://r.db")).await;
+    post(&gateway, "hunter2", "sure").await;
+    for (key, fault, outcome, then) in [
+        ("applied", Fault::DropReply, "succeeded", "\"found\""),
+        ("lost", Fault::Reset, "not-applied", "3"),
+    ] {
+        dependency.inject([fault]);
+        assert_eq!(verdict(&post(&gateway, "hunter2", key).await).1, "unknown");
+        let listing = gateway.ask_admin("GET", "/unresolved", "").await;
+        assert!(!listing.body().contains("hunter2"));
+        let [entry] = &json(&listing)["unresolved"].as_array().unwrap().clone()[..] else {
+            panic!("{listing:?}")
+        };
+        assert_eq!([&entry["namespace"], &entry["key"]], ["api", key]);
+
+        let finding =
+            serde_json::json!({ "id": entry["id"], "outcome": outcome, "result": "found" });
+        let head = http::Request::post(format!("http://{}/resolve", gateway.admin));
+        let head = head.header("content-type", "application/json");
+        assert_eq!(gateway.send(head, finding.to_string()).await.status(), 200);
+        assert_eq!(post(&gateway, "hunter2", key).await.body(), then);
+    }
+}
+
+#[tokio::test]
 async fn a_write_with_no_key_passes_unless_one_is_required() {
     for (more, status) in [("", 200), ("dedupe.require_key = true", 400)] {
         let dependency = counting();

@@ -7,17 +7,12 @@ use std::{
 };
 
 use axum::{Router, body::Body, extract::Request, response::IntoResponse};
-use futures_util::TryStreamExt;
 use http::StatusCode;
 use itertools::Itertools;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{Child, Command},
     time::timeout,
-};
-use tower_steady::{
-    dedupe::{Dedupe, Listing, State},
-    store::PgStore,
 };
 use tower_steady_test::{Fault, Proxy};
 use tower_steady_tests::services;
@@ -47,12 +42,10 @@ fn load_balancer(addresses: Arc<Mutex<[String; 2]>>) -> Proxy {
     Proxy::to_service(Router::new().fallback(forward), faults)
 }
 
-async fn listed(store: &str) -> BTreeSet<String> {
-    let dedupe =
-        Dedupe::leased(PgStore::new(sqlx::PgPool::connect(store).await.unwrap()).await.unwrap());
-    let records: Vec<_> = dedupe.list("api", Listing::All).try_collect().await.unwrap();
-    let in_doubt = records.iter().filter(|(_, record)| record.state != State::Succeeded);
-    in_doubt.map(|(id, _)| id.key().as_str().to_owned()).collect()
+async fn listed(gateway: &Gateway) -> BTreeSet<String> {
+    let listing = json(&gateway.ask_admin("GET", "/unresolved?limit=10000", "").await);
+    let entries = listing["unresolved"].as_array().unwrap().iter();
+    entries.map(|entry| entry["key"].as_str().unwrap().to_owned()).collect()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -89,7 +82,7 @@ async fn no_order_is_charged_twice_and_each_one_in_doubt_is_listed() {
     assert_eq!(orders.keys().sorted().collect_vec(), [&"charged", &"unknown"]);
     assert!(orders["charged"].iter().all(|order| counts.contains_key(order)));
     let unknown = BTreeSet::from_iter(orders["unknown"].iter().map(|&order| order.to_owned()));
-    assert_eq!(listed(&store).await, unknown);
+    assert_eq!(listed(&gateways[0]).await, unknown);
     println!(
         "{KILLS} kills, {} requests: {} charged, {} in doubt and listed ({} of them charged), 0 twice",
         hop.seen().len(),

@@ -1,4 +1,4 @@
-//! The admin port: health, metrics, and the dial that turns retries down in an incident.
+//! The admin port: health, metrics, the requests in doubt, and the dial that turns retries down.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -10,7 +10,7 @@ use axum::{
     extract::{Path, Request, State},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::get,
+    routing::{get, post},
 };
 use http::{
     StatusCode,
@@ -19,6 +19,7 @@ use http::{
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::{Value, json};
 use tokio::time::sleep;
+use tower::ServiceExt;
 use tower_steady::{BoxError, Dial};
 
 use crate::{Gateway, secret::Secret};
@@ -52,6 +53,9 @@ pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
         .route("/metrics", get(metrics))
         .route("/dial", dial.clone())
         .route("/dial/{name}", dial)
+        .route("/unresolved", get(records))
+        .route("/resolve", post(records))
+        .route("/abandon", post(records))
         .layer(from_fn_with_state(gateway.clone(), authorize))
         // Probes have no token, and this tells them no more than the public port does.
         .route("/health", get(health))
@@ -65,6 +69,11 @@ async fn health(gateway: Shared) -> (StatusCode, &'static str) {
     } else {
         (StatusCode::OK, "ok\n")
     }
+}
+
+async fn records(gateway: Shared, request: Request) -> impl IntoResponse {
+    let records = gateway.routes().records.clone();
+    records.oneshot(request).await
 }
 
 async fn authorize(gateway: Shared, request: Request, next: Next) -> Response {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use tokio::time::timeout;
 use tower_steady::{
     BoxError, ConfigError,
-    dedupe::Dedupe,
+    dedupe::{Dedupe, MemoryStore},
     server::{DedupeLayer, KeyRule, Scope},
 };
 
@@ -48,7 +48,23 @@ impl DedupeTable {
     /// Checks all that can be checked without opening the store.
     pub(crate) fn check(&self, folder: &Path) -> Result<(), FieldError> {
         Store::parse(&self.store.0, folder).map_err(|error| ("store", error))?;
-        self.layer(Dedupe::leased(tower_steady::dedupe::MemoryStore::new()), "check", 1).map(drop)
+        self.tenant_header()?;
+        self.limit(Dedupe::leased(MemoryStore::new())).map(drop)
+    }
+
+    fn tenant_header(&self) -> Result<HeaderName, FieldError> {
+        let header = self.tenant_header.trim().parse();
+        header.map_err(|_| ("tenant_header", "must be a header's name".into()))
+    }
+
+    fn limit(&self, mut dedupe: Dedupe) -> Result<Dedupe, FieldError> {
+        if let Some(lease) = self.lease {
+            dedupe = dedupe.lease(lease.into()).map_err(named("lease"))?;
+        }
+        if let Some(limit) = self.work_limit {
+            dedupe = dedupe.work_limit(limit.into()).map_err(named("work_limit"))?;
+        }
+        Ok(dedupe)
     }
 
     pub(crate) fn layer(
@@ -57,16 +73,9 @@ impl DedupeTable {
         name: &str,
         max_requests: usize,
     ) -> Result<DedupeLayer, FieldError> {
-        let header = self.tenant_header.trim().parse::<HeaderName>();
-        let header = header.map_err(|_| ("tenant_header", "must be a header's name".into()))?;
-        let named = |field| move |error: ConfigError| (field, BoxError::from(error));
-        let mut dedupe = dedupe.max_running(max_requests).map_err(named("max_requests"))?;
-        if let Some(lease) = self.lease {
-            dedupe = dedupe.lease(lease.into()).map_err(named("lease"))?;
-        }
-        if let Some(limit) = self.work_limit {
-            dedupe = dedupe.work_limit(limit.into()).map_err(named("work_limit"))?;
-        }
+        let dedupe =
+            self.limit(dedupe)?.max_running(max_requests).map_err(named("max_requests"))?;
+        let header = self.tenant_header()?;
         let scope = Scope::from_fn(move |head| tenant(head, &header));
         let mut layer = DedupeLayer::new(dedupe, name, scope);
         if let Some(retention) = self.retention {
@@ -81,6 +90,10 @@ impl DedupeTable {
             rule => rule,
         }))
     }
+}
+
+fn named(field: &'static str) -> impl Fn(ConfigError) -> FieldError {
+    move |error| (field, error.into())
 }
 
 /// A hash of every line of the header, in hex. It names stored records, so it may never change.

@@ -9,6 +9,7 @@ use tower::{Layer, ServiceExt};
 use tower_steady::{
     InboundBody, InboundLayer, InboundService, ProxyBody, ProxyService, Registry, ResponseBody,
     Steady,
+    admin::Admin,
     http::{Body, headers::REQUEST_OUTCOME},
     server::{DedupeLayer, DedupeService},
     settings::SettingsError,
@@ -27,6 +28,8 @@ pub(crate) type Reply = Either<
 /// Everything that one reading of the file decides.
 pub(crate) struct Routes {
     pub(crate) config: Config,
+    /// Lists and resolves the requests in doubt.
+    pub(crate) records: Admin,
     /// Longest prefix first.
     routes: Vec<Arc<Route>>,
 }
@@ -62,6 +65,7 @@ impl Routes {
         let dedupe_layers = dedupe_layers(&config, stores).await?;
         registry.load(&config.dependencies)?;
 
+        let records = dedupe_layers.iter().flatten().cloned().fold(Admin::new(), Admin::source);
         let mut routes = Vec::new();
         for ((name, upstream), dedupe) in settings.extras.iter().zip(dedupe_layers) {
             let (proxy, wanted) = &config.forwarding[name];
@@ -89,7 +93,7 @@ impl Routes {
             routes.push(Arc::new(Route { name, prefix, layers, inbound, transport }));
         }
         routes.sort_by_key(|route| Reverse(route.prefix.len()));
-        Ok(Self { config, routes })
+        Ok(Self { config, records, routes })
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<&Arc<Route>> {
