@@ -96,6 +96,7 @@ async fn the_gateways_own_fields_are_checked_with_their_lines() {
             "dedupe.store: error with configuration: invalid port",
         ),
         ("records.db", "absent/records.db", "dedupe.store: there is no folder"),
+        ("authorization", "authorization.", "dedupe.tenant_header: must be a header's name"),
         ("records.db", ":memory:", "dedupe.store: must be a file's path"),
         ("dedupe.tenant_header", "# ", "dependency.payments.dedupe: missing field `tenant_header`"),
         (

@@ -53,8 +53,10 @@ impl DedupeTable {
     }
 
     fn tenant_header(&self) -> Result<HeaderName, FieldError> {
-        let header = self.tenant_header.trim().parse();
-        header.map_err(|_| ("tenant_header", "must be a header's name".into()))
+        // HTTP allows a final period, but here it is a slip that would refuse every keyed request.
+        let header = Some(self.tenant_header.trim()).filter(|name| !name.ends_with('.'));
+        let header = header.and_then(|name| name.parse().ok());
+        header.ok_or_else(|| ("tenant_header", "must be a header's name".into()))
     }
 
     fn limit(&self, mut dedupe: Dedupe) -> Result<Dedupe, FieldError> {
