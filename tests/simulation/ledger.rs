@@ -1,8 +1,14 @@
 //! What really happened, seen from outside the product, and the promises checked against it.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use tower_steady::Outcome;
+use tower_steady::{Outcome, dedupe::RecordId};
+
+use crate::store::Disk;
 
 pub(crate) const RATIO: f64 = 0.2;
 const WINDOW: Duration = Duration::from_secs(10);
@@ -23,6 +29,12 @@ pub(crate) struct Ledger {
 pub(crate) struct Operation {
     pub(crate) effects: u32,
     pub(crate) outcome: Option<Outcome>,
+    /// Its record, if its handler had to charge the bank.
+    pub(crate) id: Option<RecordId>,
+    /// The keys that the bank has charged it under.
+    pub(crate) charges: BTreeSet<String>,
+    /// Whether it ended with a charge that has no effect beside it and is in no call log.
+    is_untraced: bool,
 }
 
 /// One trip through one stack, a client's or the gateway's.
@@ -47,6 +59,9 @@ pub(crate) enum Broken {
     AppliedTwice { operation: usize },
     DeniedEffect { operation: usize },
     MissingEffect { operation: usize },
+    ChargedTwice { operation: usize },
+    MissingCharge { operation: usize },
+    UntracedCharge { operation: usize },
     NoOutcome { operation: usize },
     LateAttempt { call: usize },
     OverAllowance { call: usize },
@@ -58,12 +73,30 @@ impl Ledger {
         *self.tally.entry(what).or_default() += 1;
     }
 
+    /// Looks in the call logs for each charge whose operation did not take effect.
+    pub(crate) fn check_charges(&mut self, disk: &Disk) {
+        for operation in self.operations.iter_mut().filter(|it| it.effects == 0) {
+            for (id, key) in operation.id.iter().zip(&operation.charges) {
+                operation.is_untraced = !disk.has_logged(id, key);
+                *self.tally.entry("unresolved charge").or_default() += 1;
+            }
+        }
+    }
+
     pub(crate) fn broken(&self) -> Vec<Broken> {
         let untrue = self.operations.iter().enumerate().filter_map(|(operation, seen)| {
             Some(match (&seen.outcome, seen.effects) {
                 (_, 2..) => Broken::AppliedTwice { operation },
                 (Some(Outcome::NotSent | Outcome::Failed), 1) => Broken::DeniedEffect { operation },
                 (Some(Outcome::Succeeded), 0) => Broken::MissingEffect { operation },
+                _ if seen.charges.len() > 1 => Broken::ChargedTwice { operation },
+                _ if seen.is_untraced => Broken::UntracedCharge { operation },
+                (Some(Outcome::NotSent | Outcome::Failed), _) if !seen.charges.is_empty() => {
+                    Broken::DeniedEffect { operation }
+                }
+                (_, 1) if seen.id.is_some() && seen.charges.is_empty() => {
+                    Broken::MissingCharge { operation }
+                }
                 (None, _) => Broken::NoOutcome { operation },
                 _ => return None,
             })

@@ -2,6 +2,7 @@
 //!
 //! `SIMULATION_SEEDS=0..100000` picks the seeds, and `SIMULATION_SEEDS=17..18` replays one.
 
+mod bank;
 mod client;
 mod ledger;
 mod network;
@@ -44,6 +45,9 @@ fn every_promise_holds_on_every_seed() {
             "budget",
             "hedge",
             "grpc success",
+            "charge replay",
+            "diverged",
+            "unresolved charge",
         ] {
             assert!(seen.contains_key(what), "no seed saw {what}");
         }
@@ -75,6 +79,12 @@ fn a_record_written_after_the_commit_is_caught() {
 #[test]
 fn unknown_overwritten_by_a_later_error_is_caught() {
     assert_caught(Plant::LastErrorWins, |broken| matches!(broken, Broken::DeniedEffect { .. }));
+}
+
+#[test]
+fn a_charge_that_is_not_logged_is_caught() {
+    assert_caught(Plant::UnloggedCharge, |broken| matches!(broken, Broken::ChargedTwice { .. }));
+    assert_caught(Plant::UnloggedCharge, |broken| matches!(broken, Broken::UntracedCharge { .. }));
 }
 
 #[test]

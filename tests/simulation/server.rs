@@ -11,14 +11,14 @@ use tokio::time::sleep;
 use tonic::Code;
 use tower::{Layer, service_fn};
 use tower_steady::{
-    InboundLayer,
+    InboundLayer, Outcome,
     dedupe::Dedupe,
     http::{Body, headers::GRPC_STATUS},
-    server::{DedupeLayer, KeyRule, NotApplied, Scope, Tx, TxError},
+    server::{DedupeLayer, KeyRule, NotApplied, Operation, Scope, Tx, TxError},
 };
 
 use crate::{
-    network,
+    bank, network,
     store::{SimulatedStore, Writes},
     world::World,
 };
@@ -80,6 +80,18 @@ async fn handle(world: Arc<World>, request: Request<Body>) -> Result<Response<Bo
     let work = || sleep(world.millis(0..world.pick(&[20, 20, 500])));
 
     work().await;
+    // A run that is going to refuse may not get as far as its charge.
+    if let Ok(running) = Operation::<Writes>::of(&head.extensions)
+        && operation.is_multiple_of(2)
+        && !(matches!(ending, Refuse(_)) && world.chance(0.5))
+    {
+        world.ledger().operations[operation].id = Some(running.id().clone());
+        if bank::charge(&world, operation).await != Outcome::Succeeded {
+            let mut reply = reply(world.pick(&[400, 503, 503]));
+            reply.extensions_mut().insert(NotApplied);
+            return Ok(reply);
+        }
+    }
     match Tx::<Writes>::take(&head.extensions).await {
         // Whatever the ending: the layer must undo this unless it is a success.
         Ok(mut transaction) => transaction.push(operation),

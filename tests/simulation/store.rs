@@ -35,6 +35,12 @@ impl Disk {
         (row.state == State::Running || !ttl.is_zero()).then(|| Record { ttl, age, ..row.clone() })
     }
 
+    /// Whether the operation `id` has a call log with `key` in it.
+    pub(crate) fn has_logged(&self, id: &RecordId, key: &str) -> bool {
+        let log = self.records.get(id.call_log().digest());
+        log.is_some_and(|log| String::from_utf8_lossy(&log.data).contains(key))
+    }
+
     fn write(&mut self, id: &RecordId, record: &Record) {
         let age = self.records.get(id.digest()).map_or(now(), |row| row.age);
         self.records

@@ -26,6 +26,7 @@ const SETTLE: Duration = Duration::from_millis(1200);
 pub(crate) enum Plant {
     NewKeyPerAttempt,
     RecordAfterCommit,
+    UnloggedCharge,
     LastErrorWins,
     LooseBudget,
     LooseDeadline,
@@ -177,6 +178,7 @@ pub(crate) fn run(seed: u64, plant: Option<Plant>) -> Ledger {
     drop(sim);
 
     let mut ledger = mem::take(&mut *world.ledger());
+    ledger.check_charges(&world.disk.lock().unwrap());
     ledger.panics = panics() - panics_before;
     (0..ledger.repeats().len()).for_each(|_| ledger.count("repeat"));
     ledger
