@@ -4,7 +4,7 @@ use axum::{http::Response, response::IntoResponse};
 use futures_util::TryStreamExt;
 use tower_steady::{
     Policy,
-    dedupe::{Dedupe, Listing},
+    dedupe::{Dedupe, Listing, MemoryStore},
     server::Resolution,
 };
 
@@ -115,7 +115,7 @@ async fn a_handler_can_vouch_for_its_refusal<D: Database>(database: D) {
         assert_eq!(shop.runs.count(), 3);
     }
     check(database.instance().await, &Bank::new()).await;
-    check(Dedupe::leased(tower_steady::dedupe::MemoryStore::new()), &Bank::new()).await;
+    check(Dedupe::leased(MemoryStore::new()), &Bank::new()).await;
 }
 
 async fn a_refusal_after_a_write_can_be_resolved<D: Database>(database: D) {
@@ -128,6 +128,20 @@ async fn a_refusal_after_a_write_can_be_resolved<D: Database>(database: D) {
     assert!(shop.layer.resolve(&id, refusal()).await.unwrap());
     assert_eq!((&*shop.order().await, &*shop.state().await), ("402", "refused"));
     assert!(shop.unresolved().await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reconciling_callback_may_refund_before_it_refuses() {
+    let (bank, dedupe) = (Bank::new(), Dedupe::leased(MemoryStore::new()));
+    let client = bank.clone();
+    let layer = layer(dedupe).reconcile(move |_, _| {
+        let bank = client.clone();
+        async move { bank.post("/refunds", "5").await.map_or(Resolution::Unknown, |_| refusal()) }
+    });
+    let (app, _) = app(layer.clone(), std::future::pending::<()>);
+    assert_eq!([ask(&app, "k").await, ask(&app, "k").await], ["500 outcome-unknown", "402"]);
+    assert_eq!(send(&layer.status_route(), post("k")).await.json()["state"], "refused");
+    assert_eq!(bank.applied(), ["/refunds 5"]);
 }
 
 async fn recorded_failures_are_listed<D: Database>(database: D) {

@@ -134,6 +134,8 @@ where
             let copy = Request::from_parts(self.head.clone(), data);
             let found = reconcile(operation.id().clone(), copy).await.classify();
             if found.ending != Ending::NotApplied {
+                // A refusal is the callback's word that nothing stands, whatever it sent.
+                operation.mark_compensated();
                 let unknown = || Box::new(respond::outcome_unknown(grpc));
                 return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
             }

@@ -1,5 +1,5 @@
--- Failed and panicked records are in doubt too. The old index stays, for replicas that still run
--- the release before.
+-- Failed and panicked records are in doubt too.
+DROP INDEX steady_records_unresolved;
 CREATE INDEX steady_records_in_doubt ON steady_records (id) WHERE state IN (0, 3, 4);
 
 -- As the steady_begin before it. Given the id of the key's call log, it also fails if there is one,
