@@ -88,10 +88,9 @@ struct Shared {
     /// How many inputs are being received.
     receiving: AtomicUsize,
     clock: StoreClock,
-    sweeper: Once,
-    /// The namespaces that have gauges, and the start of the task that keeps them.
+    background: Once,
+    /// The namespaces that have gauges.
     monitored: Mutex<BTreeSet<String>>,
-    monitor: Once,
     totals: Totals,
 }
 
@@ -131,9 +130,8 @@ impl<C: Send + 'static> Dedupe<C> {
             singleflight: Arc::default(),
             receiving: AtomicUsize::new(0),
             clock: StoreClock::default(),
-            sweeper: Once::new(),
+            background: Once::new(),
             monitored: Mutex::default(),
-            monitor: Once::new(),
             totals: Totals::default(),
         });
         Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
@@ -209,11 +207,7 @@ impl<C: Send + 'static> Engine<C> {
         lifetime: Lifetime,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> impl Future<Output = Answer<T>> {
-        self.shared.sweeper.call_once(|| {
-            let shared = Arc::downgrade(&self.shared);
-            tokio::spawn(background::sweep(shared, self.settings.store_timeout));
-            self.start_monitor();
-        });
+        self.start_background();
         let deadline = caller_deadline();
         async move {
             let (leader, claim) = match self.claim(&mut intent, deadline).await {
@@ -243,6 +237,19 @@ impl<C: Send + 'static> Engine<C> {
             };
             self.observed(&Span::current(), &intent, answer)
         }
+    }
+
+    /// Starts the one task that sweeps, and counts what is unresolved.
+    fn start_background(&self) {
+        self.shared.background.call_once(|| {
+            let shared = Arc::downgrade(&self.shared);
+            let transactions = self.transactions.as_ref().map(Arc::downgrade);
+            let monitor = unresolved::monitor(shared.clone(), transactions, self.settings);
+            let sweep = background::sweep(shared, self.settings.store_timeout);
+            tokio::spawn(async {
+                tokio::select! { biased; () = sweep => {}, () = monitor => {} }
+            });
+        });
     }
 
     /// Frees the key of work that will not start.

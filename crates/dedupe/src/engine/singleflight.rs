@@ -9,7 +9,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, SetOnce};
 use tower_steady_core::layer::lock;
 
 use super::Settings;
@@ -17,6 +17,9 @@ use crate::{Record, RecordId, State};
 
 /// One key's duplicates may take a quarter of `max_waiting`, so that a flood leaves room for others.
 const SHARE_OF_ONE_KEY: usize = 4;
+
+/// Hands followers the leader's record, if it left one. They wake in the order that they came.
+type Channel = Arc<SetOnce<Option<Record>>>;
 
 #[derive(Debug, Default)]
 pub(super) struct Singleflight {
@@ -27,7 +30,7 @@ pub(super) struct Singleflight {
 #[derive(Debug, Default)]
 struct InFlight {
     /// A key gets a channel when its first duplicate arrives.
-    keys: HashMap<[u8; 16], Option<watch::Sender<Option<Record>>>>,
+    keys: HashMap<[u8; 16], Option<Channel>>,
     running: usize,
     waiting: usize,
     draining: bool,
@@ -51,10 +54,11 @@ impl Singleflight {
             })
         };
         if let Some(channel) = keys.get_mut(id.digest()) {
-            let channel = channel.get_or_insert_with(|| watch::Sender::new(None));
-            let has_room = channel.receiver_count() * SHARE_OF_ONE_KEY < settings.max_waiting;
+            let channel = channel.get_or_insert_default();
+            let followers = Arc::strong_count(channel) - 1;
+            let has_room = followers * SHARE_OF_ONE_KEY < settings.max_waiting;
             return has_room.then(wait).flatten().map_or(Joined::TooManyWaiting, |_waiting| {
-                Joined::Follower(Follower { _waiting, record: channel.subscribe() })
+                Joined::Follower(Follower { _waiting, record: channel.clone() })
             });
         }
         if *running >= settings.max_running {
@@ -94,21 +98,20 @@ pub(super) struct Leader {
 impl Leader {
     /// Ends, and gives the followers the record that the store now holds.
     pub(super) fn finish(mut self, record: Record) {
-        if let Some(followers) = self.end() {
-            followers.send_replace(Some(record).filter(|record| record.state != State::Running));
-        }
+        self.end(Some(record).filter(|record| record.state != State::Running));
     }
 
     /// Lets duplicates go to the store, but still counts as running.
     pub(super) fn release_key(&mut self) {
         if let (Some(group), Some(key)) = (&self.group, self.key.take()) {
-            lock(&group.in_flight).keys.remove(&key);
+            let followers = lock(&group.in_flight).keys.remove(&key).flatten();
+            _ = followers.map(|followers| followers.set(None));
         }
     }
 
-    /// Returns the followers' channel. If that is dropped unused, they go to the store.
-    fn end(&mut self) -> Option<watch::Sender<Option<Record>>> {
-        let group = self.group.take()?;
+    /// With no `record`, the followers go to the store.
+    fn end(&mut self, record: Option<Record>) {
+        let Some(group) = self.group.take() else { return };
         let mut in_flight = lock(&group.in_flight);
         let followers = self.key.and_then(|key| in_flight.keys.remove(&key)).flatten();
         in_flight.running -= 1;
@@ -117,26 +120,25 @@ impl Leader {
         if drained {
             group.idle.notify_waiters();
         }
-        followers
+        _ = followers.map(|followers| followers.set(record));
     }
 }
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        self.end();
+        self.end(None);
     }
 }
 
 pub(super) struct Follower {
     _waiting: Waiting,
-    record: watch::Receiver<Option<Record>>,
+    record: Channel,
 }
 
 impl Follower {
     /// Waits for the leader to end, with a finished record or without.
-    pub(super) async fn wait(mut self) -> Option<Record> {
-        self.record.changed().await.ok()?;
-        self.record.borrow().clone()
+    pub(super) async fn wait(self) -> Option<Record> {
+        self.record.wait().await.clone()
     }
 }
 

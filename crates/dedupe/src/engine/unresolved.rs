@@ -98,7 +98,7 @@ impl<C: Send + 'static> Dedupe<C> {
             monitored.insert(namespace.into());
         }
         if Handle::try_current().is_ok() {
-            self.0.start_monitor();
+            self.0.start_background();
         }
     }
 
@@ -139,17 +139,10 @@ impl<C: Send + 'static> Engine<C> {
         let calls = StoredLog::read(&log)?.calls();
         Ok(Some(Unresolved { calls, ..Unresolved::of(id, &log, reason(record.as_ref())) }))
     }
-
-    pub(super) fn start_monitor(&self) {
-        self.shared.monitor.call_once(|| {
-            let transactions = self.transactions.as_ref().map(Arc::downgrade);
-            tokio::spawn(monitor(Arc::downgrade(&self.shared), transactions, self.settings));
-        });
-    }
 }
 
 /// Counts for as long as the engine lives, and less often if counting is slow.
-async fn monitor<C: Send + 'static>(
+pub(super) async fn monitor<C: Send + 'static>(
     shared: Weak<Shared>,
     transactions: Option<Weak<dyn TransactionalStore<Connection = C>>>,
     settings: Settings,
