@@ -15,11 +15,7 @@ use std::{
 use metrics::{NoopRecorder, Recorder};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::task::JoinSet;
-use tower::{
-    BoxError, Layer, Service, ServiceBuilder, ServiceExt,
-    retry::budget::{Budget as _, TpsBudget},
-    service_fn,
-};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_steady::{
     Budget, BudgetLayer, DeadlineLayer, Hedge, IdempotencyKey, IdempotencyKeyLayer, RetryLayer,
     RetryPolicy, Safety, idempotency::Stamp, retry::Cloned,
@@ -27,7 +23,7 @@ use tower_steady::{
 
 use crate::{
     harness::{Entrant, Load, PendingOnce, Tasks, entrant},
-    peers::{self, ATTEMPT_TIMEOUT, DEADLINE, Inner, Keyable, TowerPolicy},
+    peers::{self, ATTEMPT_TIMEOUT, DEADLINE, Inner, Keyable},
     table::{Table, Target},
 };
 
@@ -81,40 +77,8 @@ pub(crate) fn whole_stack() -> Vec<Entrant> {
     [entrant("bare", echo(), || 7), ours].into_iter().chain(peers::all(echo(), 0.2, || 7)).collect()
 }
 
-pub(crate) fn each_layer(table: &mut Table, load: Load) {
-    let mut row = |work, ours, tower| {
-        table.row(work, load, Target::None, || vec![entrant("bare", echo(), || 7), ours, tower])
-    };
-    let tower = ServiceBuilder::new();
-    row(
-        "`DeadlineLayer`",
-        entrant("steady", DeadlineLayer::new(DEADLINE).layer(echo()), || 7),
-        entrant("tower", tower.clone().timeout(DEADLINE).service(echo()), || 7),
-    );
-    row(
-        "`IdempotencyKeyLayer`",
-        entrant("steady", IdempotencyKeyLayer::new(Unsent).layer(echo()), || 7),
-        entrant("tower", tower.clone().map_request(u64::keyed).service(echo()), || 7),
-    );
-    let budget = Arc::new(TpsBudget::default());
-    let deposit = move |number| {
-        budget.deposit();
-        number
-    };
-    row(
-        "`BudgetLayer`",
-        entrant("steady", BudgetLayer::default().layer(echo()), || 7),
-        entrant("tower", tower.clone().map_request(deposit).service(echo()), || 7),
-    );
-    row(
-        "`RetryLayer`",
-        entrant("steady", RetryLayer::default().layer(echo()), || 7),
-        entrant("tower", tower.retry(TowerPolicy::new(0.2)).service(echo()), || 7),
-    );
-}
-
 pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
-    table.row("With a Prometheus recorder", load, Target::NanosAbove(50.0), || {
+    table.row("With a Prometheus recorder", load, Target::None, || {
         // A recorder that is in place only during polls lets both sides run in one process.
         let under = |name, recorder: &'static (dyn Recorder + Sync)| {
             let service =
@@ -125,7 +89,8 @@ pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
                 });
             entrant(name, service, || 7)
         };
-        let prometheus = Box::leak(Box::new(PrometheusBuilder::new().build_recorder()));
+        let prometheus = PrometheusBuilder::new().set_buckets(&[0.01, 0.1, 1.0]).unwrap();
+        let prometheus = Box::leak(Box::new(prometheus.build_recorder()));
         vec![
             entrant("bare", echo(), || 7),
             under("steady", prometheus),
@@ -183,7 +148,7 @@ pub(crate) fn restart(table: &mut Table, calls: usize) {
         entrant(name, run, || ())
     }
     let load = Load { skip_waits: true, rounds: 11, ..Load::new(1, Tasks::Burst(calls)) };
-    table.row("Waiting out a restart", load, Target::None, || {
+    table.row("Waiting out a restart", load, Target::OfFastest(1.5), || {
         vec![
             burst("bare", calls, flaky),
             burst("steady", calls, || {

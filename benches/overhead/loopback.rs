@@ -48,7 +48,8 @@ pub(crate) async fn read(
 pub(crate) fn hyper(uri: Uri) -> Vec<Entrant> {
     let post = web::posts(uri, 4, 1 << 10);
     let bare = client().map_err(BoxError::from).map_request(Keyable::keyed).and_then(read);
-    let ours = ServiceExt::<web::Post>::map_err(web::stack().layer(client()), BoxError::from);
-    let ours = ServiceExt::<web::Post>::and_then(ours, read);
+    let shared: &_ = Box::leak(Box::new(web::stack().layer(client())));
+    let ours = service_fn(|post: web::Post| shared.send(post)).map_err(BoxError::from);
+    let ours = ours.and_then(read);
     vec![entrant("bare", bare, post.clone()), entrant("steady", ours, post)]
 }

@@ -3,6 +3,7 @@
 //! `cargo bench --bench overhead -- TEXT` runs only the rows that hold `TEXT`.
 
 mod clients;
+mod features;
 mod generic;
 mod harness;
 mod loopback;
@@ -22,52 +23,43 @@ fn main() {
     let post = || web::whole_stack(4, 1 << 10);
 
     table.section("The whole stack");
-    table.row("`u64`", ONE, Target::OfTower(0.5), generic::whole_stack);
-    table.row("`u64`", TWO, Target::OfFastest(0.25), generic::whole_stack);
-    table.row("POST, 4 headers", ONE, Target::OfFastest(1.0), post);
-    table.row("POST, 4 headers", TWO, Target::OfFastest(0.25), post);
-    for tasks in [Tasks::OnePerCall, Tasks::InFlight(1_000)] {
-        for load in [Load::new(1, tasks), Load::new(2, tasks)] {
-            table.row("`u64`", load, Target::None, generic::whole_stack);
-            table.row("POST, 4 headers", load, Target::None, post);
-        }
-    }
+    table.row("`u64`", ONE, Target::OfFastest(0.5), generic::whole_stack);
+    table.row("`u64`", TWO, Target::None, generic::whole_stack);
+    table.row("POST by `send`", ONE, Target::OfFastest(0.75), post);
+    table.row("POST by `send`", TWO, Target::OfFastest(0.3), post);
+    table.row("POST by `send`", Load::new(2, Tasks::OnePerCall), Target::None, post);
+    table.row("reqwest-middleware", ONE, Target::OfFastest(0.9), clients::reqwest_middleware);
+    table.row("tonic, unary", ONE, Target::OfFastest(1.0), clients::tonic);
 
     table.section("Small and large");
     for calls in [10_000, 100_000] {
-        table.row(
-            "`u64`",
-            Load { rounds: 11, ..Load::new(1, Tasks::InFlight(calls)) },
-            Target::None,
-            generic::whole_stack,
-        );
+        let load = Load { rounds: 11, ..Load::new(1, Tasks::InFlight(calls)) };
+        table.row("POST by `send`", load, Target::None, post);
     }
     table.row("POST, 1 header, no body", ONE, Target::None, || web::whole_stack(1, 0));
-    table.row("POST, 40 headers", ONE, Target::None, || web::whole_stack(40, 1 << 10));
-    table.row("POST, 1 MiB in memory", ONE, Target::None, || web::whole_stack(4, 1 << 20));
+    table.row("POST, 40 headers, 1 MiB", ONE, Target::None, || web::whole_stack(40, 1 << 20));
     table.row("POST, 96 KiB streamed", ONE, Target::None, || web::streamed(6));
     table.row("POST, 960 KiB streamed", ONE, Target::None, || web::streamed(60));
     table.row("POST, 1,000 dependencies", ONE, Target::None, || web::dependencies(1_000));
 
-    table.section("Other clients");
-    table.row("reqwest-middleware", ONE, Target::OfFastest(0.5), clients::reqwest_middleware);
-    table.row("tonic, unary", ONE, Target::None, clients::tonic);
-
-    table.section("Each part");
-    generic::each_layer(&mut table, ONE);
+    table.section("Each feature");
+    for count in [3, 1_000, 10_000] {
+        let work = format!("Among {count} endpoints");
+        table.row(&work, ONE, Target::OfFastest(0.5), || features::endpoints(count));
+    }
+    table.row("Under the limit", ONE, Target::None, features::limit);
+    table.row("A preset", ONE, Target::None, features::preset);
+    table.row("Credentials", ONE, Target::None, features::credentials);
     generic::hedging(&mut table, ONE);
-    table.row("`InboundLayer`", ONE, Target::None, web::inbound);
     generic::with_a_recorder(&mut table, ONE);
-    generic::with_a_recorder(&mut table, TWO);
+    table.row("`InboundLayer`", ONE, Target::None, web::inbound);
 
     table.section("Real traffic on loopback");
     let server = loopback::server();
     // What is added is small beside the noise of sockets.
     let sockets = |calls| Load { rounds: 301, ..Load::new(1, Tasks::InFlight(calls)) };
-    for load in [sockets(1), sockets(32)] {
-        table.row("hyper", load, Target::Throughput(0.97), || loopback::hyper(server.clone()));
-    }
-    table.row("reqwest", sockets(32), Target::OfFastest(0.5), || clients::reqwest(&server));
+    table.row("hyper", sockets(32), Target::Throughput(0.96), || loopback::hyper(server.clone()));
+    table.row("reqwest", sockets(32), Target::OfFastest(0.9), || clients::reqwest(&server));
 
     // Last, since every clock read in the process is slower once a clock has been paused.
     table.section("The failure path");

@@ -6,12 +6,8 @@ use crate::harness::{Entrant, Load, race};
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     None,
-    /// This share of the added cost of tower's own layers.
-    OfTower(f64),
-    /// This share of the fastest peer's.
+    /// This share of the fastest peer's added cost.
     OfFastest(f64),
-    /// This many nanoseconds above the peer.
-    NanosAbove(f64),
     /// This share of the bare service's throughput, at least.
     Throughput(f64),
 }
@@ -49,16 +45,10 @@ impl Table {
         let peers: Vec<_> =
             entrants.iter().zip(&times).skip(2).map(|(peer, time)| (peer.name, *time)).collect();
         let fastest = peers.iter().map(|peer| peer.1).reduce(f64::min);
-        let tower = peers.iter().find(|peer| peer.0 == "tower").map(|peer| peer.1);
-        let under = |peer: Option<f64>, share| peer.is_some_and(|peer| ours <= peer * share);
         let verdict = match target {
             Target::None => None,
-            Target::OfTower(share) => Some((format!("{share} of tower"), under(tower, share))),
             Target::OfFastest(share) => {
-                Some((format!("{share} of the fastest"), under(fastest, share)))
-            }
-            Target::NanosAbove(nanos) => {
-                Some((format!("{nanos} ns more"), under(fastest.map(|peer| peer + nanos), 1.0)))
+                Some((share.to_string(), fastest.is_some_and(|peer| ours <= peer * share)))
             }
             Target::Throughput(share) => {
                 let kept = bare / (bare + ours);

@@ -6,7 +6,10 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use tower::{BoxError, Layer, Service, ServiceBuilder, service_fn};
-use tower_steady::{InboundLayer, Policy, Stack, http::headers::IDEMPOTENCY_KEY};
+use tower_steady::{
+    InboundLayer, Policy, Stack, Steady,
+    http::{Body, headers::IDEMPOTENCY_KEY},
+};
 
 use crate::{
     harness::{Entrant, PendingOnce, entrant},
@@ -58,16 +61,32 @@ pub(crate) fn posts(
 
 pub(crate) const URI: &str = "http://payments.test/v1/charges";
 
-fn accept<B: Send + 'static>() -> impl Inner<Request<B>, Response = Response<Empty<Bytes>>> {
+pub(crate) fn accept<B: Send + 'static>()
+-> impl Inner<Request<B>, Response = Response<Empty<Bytes>>> {
     service_fn(|request| {
         black_box(request);
         PendingOnce::new(Ok::<_, BoxError>(Response::new(Empty::new())))
     })
 }
 
+/// Calls as the README does: by `send`, on one client that every task shares.
+pub(crate) fn sending<S, R>(
+    name: &'static str,
+    client: Steady<S>,
+    post: impl Fn() -> Post + Clone + Send + 'static,
+) -> Entrant
+where
+    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let client: &Steady<S> = Box::leak(Box::new(client));
+    entrant(name, service_fn(move |request: Post| client.send(request)), post)
+}
+
 pub(crate) fn whole_stack(headers: usize, body: usize) -> Vec<Entrant> {
     let post = posts(Uri::from_static(URI), headers, body);
-    let ours = entrant("steady", stack().layer(accept()), post.clone());
+    let ours = sending("steady", stack().layer(accept()), post.clone());
     [entrant("bare", accept(), post.clone()), ours]
         .into_iter()
         .chain(peers::all(accept(), 0.2, post))
