@@ -25,7 +25,7 @@ use tower_steady_core::{
 };
 use tower_steady_deadline::{Expiry, ReadinessWait, Terms};
 use tower_steady_endpoints::Endpoints;
-use tower_steady_retry::{ResponseFuture, RetryClient, RetryLayer};
+use tower_steady_retry::{CloneService, ResponseFuture, RetryClient, RetryLayer};
 
 pub use self::reload::Reloadable;
 use self::reload::{ReloadedClients, Source};
@@ -109,7 +109,7 @@ impl Stack {
         Arc::new((self.clone(), self.0.retry.client(transport.clone())))
     }
 
-    /// Makes one call in `scope`, through a transport that is always ready.
+    /// Makes one call in `scope`, through a transport that is always ready. Await it at once.
     #[cfg(feature = "reqwest")]
     pub(crate) fn call_ready<S, R>(
         &self,
@@ -123,9 +123,9 @@ impl Stack {
     {
         let reloaded = self.newer_version().map(|_| self.current());
         let stack = reloaded.as_ref().unwrap_or(self);
-        let (call, now) = (stack.prepare(request, scope), Timestamp::now());
+        let (call, now) = (stack.prepare(stack.save(request), scope), Timestamp::now());
         let timing = call.terms.timing(now, call.terms.deadline(now));
-        stack.start(&stack.0.retry.client(transport.clone()), &mut transport, call, timing)
+        stack.start(&stack.0.retry.client(transport.clone()), &mut transport, call, timing, true)
     }
 
     #[inline]
@@ -139,14 +139,19 @@ impl Stack {
         error.with_origin(self.0.budget_handles.get().name(), None)
     }
 
-    /// Reads the request once, gives it its key, and saves it for later attempts.
+    /// Reads the request once, and saves it for later attempts.
     #[inline]
-    fn prepare<B>(&self, request: Request<B>, scope: CallScope) -> PreparedCall
+    fn save<B>(&self, request: Request<B>) -> Pooled<SavedRequest>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
+        SavedRequest::new(request, &self.0.retry.adapter().rules)
+    }
+
+    /// Finds the call's limits, and gives it its key.
+    #[inline]
+    fn prepare(&self, mut saved: Pooled<SavedRequest>, scope: CallScope) -> PreparedCall {
         let (rules, mut terms) = (&self.0.retry.adapter().rules, self.terms(scope));
-        let mut saved = SavedRequest::new(request, rules);
         let key = saved.set_terms_and_key(rules, &mut terms, self.0.keys);
         let key = key.map(|key| AttachedKey::new::<()>(key, self.0.dedupe_window, None));
         PreparedCall { saved, terms, key }
@@ -159,6 +164,7 @@ impl Stack {
         ready: &mut S,
         PreparedCall { mut saved, terms, key }: PreparedCall,
         timing: Timing,
+        is_awaited: bool,
     ) -> CallFuture<S>
     where
         S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
@@ -167,7 +173,7 @@ impl Stack {
         let safety = saved.keep_body(&self.0.retry.adapter().rules);
         let expiry = terms.body_expiry(&timing);
         let budget = Some((self.0.budget_handles.handle(), None));
-        let settings = &mut CallSettings { timing: Some(timing), key, budget };
+        let settings = &mut CallSettings { timing: Some(timing), key, budget, is_awaited };
         SteadyFuture { driver: client.start(ready, (saved, safety), settings, terms.scope), expiry }
     }
 }
@@ -178,7 +184,7 @@ struct PreparedCall {
     key: Option<AttachedKey>,
 }
 
-impl<S: Clone> Layer<S> for Stack {
+impl<S: CloneService> Layer<S> for Stack {
     type Service = Steady<S>;
 
     fn layer(&self, transport: S) -> Steady<S> {
@@ -234,10 +240,10 @@ impl<S> Steady<S> {
     {
         let (client, scope) =
             (self.shared.client(&self.transport).into_owned(), CallScope::current());
-        let mut transport = self.transport.clone();
+        let (saved, mut transport) = (client.0.save(request), self.transport.clone());
         async move {
             let (stack, client) = &*client;
-            let (call, mut now) = (stack.prepare(request, scope.or_ambient()), Timestamp::now());
+            let (call, mut now) = (stack.prepare(saved, scope.or_ambient()), Timestamp::now());
             let deadline = call.terms.deadline(now);
             if let Err(error) = wait_until_ready(&mut transport, deadline, &mut now).await {
                 let timing = call.terms.timing(now, deadline);
@@ -245,7 +251,7 @@ impl<S> Steady<S> {
                 return Err(stack.named(error.with_report(report)));
             }
             let timing = call.terms.timing(now, deadline);
-            stack.start(client, &mut transport, call, timing).await
+            stack.start(client, &mut transport, call, timing, true).await
         }
     }
 
@@ -301,9 +307,10 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let client = self.shared.client(&self.transport);
         let (stack, client) = &**client;
-        let (call, now) = (stack.prepare(request, CallScope::current()), Timestamp::now());
+        let (call, now) =
+            (stack.prepare(stack.save(request), CallScope::current()), Timestamp::now());
         let timing = call.terms.timing(now, self.wait.charge(&call.terms, now));
-        stack.start(client, &mut self.transport, call, timing)
+        stack.start(client, &mut self.transport, call, timing, false)
     }
 }
 

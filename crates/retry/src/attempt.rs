@@ -36,24 +36,23 @@ impl<F, H> Exchange<F, H> {
         Self { future, reading: None }
     }
 
-    /// Drives the attempt to its result, which is a timeout if it outlasts a limit.
+    /// Drives the attempt to its verdict, and leaves its `result`, which is a timeout if it outlasts
+    /// a limit. A response is large, and would be copied by each function that returned it.
     #[inline]
     pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
         self: Pin<&mut Self>,
         attempt: &mut InFlight,
         (adapter, saved): (&P, &P::Saved),
         clock: Clock,
+        result: &mut Option<Result<H, Error>>,
         cx: &mut Context<'_>,
-    ) -> Poll<(Result<H, Error>, Verdict)>
+    ) -> Poll<Verdict>
     where
         F: Future<Output = Result<Res, E>>,
         P: Judge<Req, Res, Held = H>,
     {
         let this = self.project();
-        let judged = |result| {
-            let verdict = classify(adapter, saved, &result);
-            Poll::Ready((result, verdict))
-        };
+        let judged = |result: &_| Poll::Ready(classify(adapter, saved, result));
         // Most transports send on the first poll, which a caller can put off past the deadline.
         let may_poll = mem::replace(&mut attempt.polled, true) || clock.passed_deadline.is_none();
         if may_poll && this.reading.is_none() {
@@ -61,13 +60,13 @@ impl<F, H> Exchange<F, H> {
             match this.future.poll(cx) {
                 Poll::Ready(Ok(response)) => {
                     let (held, read_time) = adapter.hold(saved, response);
-                    let Some(read_time) = read_time else { return judged(Ok(held)) };
+                    let Some(read_time) = read_time else { return judged(result.insert(Ok(held))) };
                     let read_until = Timestamp::now() + read_time;
                     attempt.give_up_at =
                         Some(attempt.give_up_at.map_or(read_until, |limit| limit.min(read_until)));
                     *this.reading = Some(Box::new(held));
                 }
-                Poll::Ready(Err(error)) => return judged(Err(Error::new(error))),
+                Poll::Ready(Err(error)) => return judged(result.insert(Err(Error::new(error)))),
                 Poll::Pending => {}
             }
         }
@@ -78,11 +77,12 @@ impl<F, H> Exchange<F, H> {
         let is_read =
             |held: &mut Box<H>| adapter.poll_read(held, cx).is_ready() || timed_out.is_some();
         match (this.reading.take_if(is_read), timed_out) {
-            (Some(held), _) => judged(Ok(*held)),
+            (Some(held), _) => judged(result.insert(Ok(*held))),
             (None, Some(cause)) => {
                 let mut verdict = Verdict::unknown().throttled();
                 verdict.blameless = adapter.awaits_caller(saved);
-                Poll::Ready((Err(Error::new(cause)), verdict))
+                *result = Some(Err(Error::new(cause)));
+                Poll::Ready(verdict)
             }
             (None, None) => Poll::Pending,
         }

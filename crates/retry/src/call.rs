@@ -99,6 +99,7 @@ impl Call {
         state.key = settings.key.take().map(|attached| attached.key);
         let (handle, permit) = settings.budget.take().unwrap_or_else(|| (fallback.handle(), None));
         (*budget, *first_permit) = (Some(handle), permit);
+        pooled.polled = settings.is_awaited;
         pooled
     }
 

@@ -17,7 +17,7 @@ use crate::{
     adapter::{Judge, Replay},
     attempt::{Clock, Exchange},
     call::InFlight,
-    retries::{Finished, Retries},
+    retries::Retries,
     sender::Sender,
     stream::StreamCompletion,
 };
@@ -84,20 +84,23 @@ where
         // The clock is read at the first poll and when the timer fires.
         let needs_time = !mem::replace(&mut call.polled, true) && call.state.deadline.is_some();
         let mut now = if needs_time { Timestamp::now() } else { Timestamp::default() };
-        let output = loop {
+        loop {
+            let mut slot = None;
             let call = &mut *driver.sender.call;
             let (passed_deadline, passed_silence) =
                 (call.passed_deadline(now), call.passed_silence(now));
             let clock = Clock { now, passed_deadline, passed_silence };
-            if let Some((mut attempt, result, verdict)) =
-                driver.poll_attempts(first.as_mut(), clock, cx)
+            if let Some((mut attempt, verdict)) =
+                driver.poll_attempts(first.as_mut(), clock, &mut slot, cx)
+                && let Some(result) = slot
             {
                 driver.close_span(&mut attempt, &result, verdict);
                 if verdict.effect == Effect::Succeeded {
-                    break driver.succeed(attempt, result);
+                    first.set(None);
+                    return Poll::Ready(driver.succeed(attempt, result));
                 }
                 let Driver { sender, retries } = driver;
-                retries.get_or_insert_default().fail(sender, (attempt, result, verdict));
+                retries.get_or_insert_default().fail(sender, attempt, result, verdict);
                 continue;
             }
             let Driver { sender, retries } = &mut *driver;
@@ -115,16 +118,14 @@ where
                     continue;
                 }
                 if let Some((last, stop)) = retries.take_last(&sender.call) {
-                    break driver.finish(last, Some(stop));
+                    first.set(None);
+                    return Poll::Ready(driver.finish(last, Some(stop)));
                 }
             }
             let Some(wake_at) = driver.wake_at() else { return Poll::Pending };
             ready!(driver.sender.call.timer.poll_until(wake_at, cx));
             now = Timestamp::now().max(wake_at);
-        };
-        first.set(None);
-        driver.sender.call.timer = Timer::default();
-        Poll::Ready(output)
+        }
     }
 }
 
@@ -154,21 +155,22 @@ where
         &mut self,
         mut first: Pin<&mut Option<Exchange<S::Future, P::Held>>>,
         clock: Clock,
+        result: &mut Option<Result<P::Held, Error>>,
         cx: &mut Context<'_>,
-    ) -> Option<Finished<P::Held>> {
+    ) -> Option<(InFlight, Verdict)> {
         let Sender { target, saved, call } = &mut self.sender;
         let call = &mut **call;
         if let (Some(attempt), Some(exchange)) = (&mut call.first, first.as_mut().as_pin_mut()) {
             let entered = call.scope.enter();
-            let polled = exchange.poll(attempt, (&target.config.adapter, saved), clock, cx);
+            let polled = exchange.poll(attempt, (&target.config.adapter, saved), clock, result, cx);
             drop(entered);
-            if let Poll::Ready((result, verdict)) = polled {
-                return Some((call.first.take()?, result, verdict));
+            if let Poll::Ready(verdict) = polled {
+                return Some((call.first.take()?, verdict));
             }
         } else {
             first.set(None);
         }
-        self.retries.as_mut()?.poll_attempts(&mut self.sender, clock, cx)
+        self.retries.as_mut()?.poll_attempts(&mut self.sender, clock, result, cx)
     }
 
     /// The soonest of the deadline, each attempt's limits and the next attempt's wake-up.
@@ -228,12 +230,16 @@ where
     ) -> Result<P::Response, Error> {
         let replayed = result.as_ref().is_ok_and(|held| self.is_replay(held));
         let call = &mut *self.sender.call;
-        let result =
-            result.map_err(|it| it.with_origin(call.budget().name(), call.state.key.as_ref()));
-        let report = call.close(stop, replayed);
+        call.timer = Timer::default();
         match result {
-            Ok(held) => Ok(self.sender.adapter().finish(held, report)),
-            Err(error) => Err(error.with_report(report)),
+            Ok(held) => {
+                let report = call.close(stop, replayed);
+                Ok(self.sender.adapter().finish(held, report))
+            }
+            Err(error) => {
+                let error = error.with_origin(call.budget().name(), call.state.key.as_ref());
+                Err(error.with_report(call.close(stop, replayed)))
+            }
         }
     }
 

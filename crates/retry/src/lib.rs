@@ -46,5 +46,5 @@ pub use cloned::Cloned;
 pub use driver::ResponseFuture;
 pub use hedge::Hedge;
 pub use policy::RetryPolicy;
-pub use service::{RetryLayer, RetryService};
+pub use service::{CloneService, RetryLayer, RetryService};
 pub use stream::StreamCompletion;

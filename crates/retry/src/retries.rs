@@ -39,9 +39,6 @@ struct LaterAttempt<F, H> {
     scope: CallScope,
 }
 
-/// An attempt that is over, with its result and verdict.
-pub(crate) type Finished<H> = (InFlight, Result<H, Error>, Verdict);
-
 impl<S, F, H> Default for Retries<S, F, H> {
     fn default() -> Self {
         Self { in_flight: Vec::new(), next: Next::Undecided, logging: None, last: None }
@@ -89,13 +86,14 @@ where
     F: Future<Output = Result<Res, E>>,
     E: Into<BoxError>,
 {
-    /// Polls the later attempts, and returns the first that is over.
+    /// Polls the later attempts, and returns the first that is over, leaving its `result`.
     pub(crate) fn poll_attempts<P: Judge<Req, Res, Held = H>, Req>(
         &mut self,
         Sender { target, saved, call }: &mut Sender<S, P, Req>,
         clock: Clock,
+        result: &mut Option<Result<H, Error>>,
         cx: &mut Context<'_>,
-    ) -> Option<Finished<H>> {
+    ) -> Option<(InFlight, Verdict)> {
         // An attempt has made a write, through another stack, that the others must not repeat.
         let must_run_alone = |call: &Call| !call.scope.child_effects().is_repeatable();
         if call.first.is_some() && !self.in_flight.is_empty() && must_run_alone(call) {
@@ -105,7 +103,7 @@ where
             let LaterAttempt { attempt, exchange, scope } = &mut self.in_flight[index];
             let entered = scope.enter();
             let polled =
-                exchange.as_mut().poll(attempt, (&target.config.adapter, saved), clock, cx);
+                exchange.as_mut().poll(attempt, (&target.config.adapter, saved), clock, result, cx);
             drop(entered);
             let runs_alone = must_run_alone(call);
             if polled.is_pending() && !runs_alone {
@@ -115,11 +113,11 @@ where
             if runs_alone {
                 self.cancel(call);
             }
-            let Poll::Ready((result, verdict)) = polled else {
+            let Poll::Ready(verdict) = polled else {
                 self.in_flight.push(this);
                 break;
             };
-            return Some((this.attempt, result, verdict));
+            return Some((this.attempt, verdict));
         }
         None
     }
@@ -128,7 +126,9 @@ where
     pub(crate) fn fail<P: Judge<Req, Res, Held = H>, Req>(
         &mut self,
         sender: &mut Sender<S, P, Req>,
-        (attempt, result, verdict): Finished<H>,
+        attempt: InFlight,
+        result: Result<H, Error>,
+        verdict: Verdict,
     ) where
         S: Service<<P as Replay<Req>>::Request>,
     {

@@ -98,7 +98,17 @@ impl<P> Clone for RetryLayer<P> {
     }
 }
 
-impl<S: Clone, P> Layer<S> for RetryLayer<P> {
+/// A service that can be cloned, as a retry needs. It exists for its compiler error.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` must be `Clone`, since each retry is sent on a clone of the service",
+    note = "put a `tower::buffer::Buffer` between the stack and a service that is not"
+)]
+pub trait CloneService: Clone {}
+
+#[diagnostic::do_not_recommend]
+impl<S: Clone> CloneService for S {}
+
+impl<S: CloneService, P> Layer<S> for RetryLayer<P> {
     type Service = RetryService<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {

@@ -23,12 +23,14 @@ pub struct CallSettings {
     pub key: Option<AttachedKey>,
     /// From the budget layer, with the first attempt's permit if that has been taken.
     pub budget: Option<(BudgetHandle, Option<Permit>)>,
+    /// Whether the call is polled as soon as it is made, so that its deadline cannot pass between.
+    pub is_awaited: bool,
 }
 
 thread_local! {
     /// Generic requests have no extensions, so the settings travel beside them, for one `call`.
     static OFFERED: RefCell<CallSettings> =
-        const { RefCell::new(CallSettings { timing: None, key: None, budget: None }) };
+        const { RefCell::new(CallSettings { timing: None, key: None, budget: None, is_awaited: false }) };
 }
 
 impl CallSettings {

@@ -57,6 +57,7 @@ impl Policy {
     ///
     /// `classify` judges the closure's errors. One that it passes over is taken to be transient
     /// and to have perhaps applied, so it is retried only if the work is keyed or repeatable.
+    /// [`Retrier`] has an example.
     ///
     /// # Errors
     ///
@@ -142,6 +143,7 @@ impl Retrier {
             timing: Some(terms.timing(now, terms.deadline(now))),
             key: Some(AttachedKey::new::<IdempotencyKey>(key.clone(), self.dedupe_window, None)),
             budget: Some((self.budget_handles.handle(), None)),
+            is_awaited: true,
         };
         let client = self.retry.client(attempt);
         let report = client
