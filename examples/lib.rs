@@ -1,4 +1,3 @@
 //! What the example programs share.
 
-#[path = "shared/payments.rs"]
-pub mod payments;
+pub use tower_steady_demo as payments;

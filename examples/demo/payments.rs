@@ -15,7 +15,6 @@ use tower_steady::{
         headers::{IDEMPOTENCY_KEY, key_value},
     },
 };
-use tower_steady_examples::payments;
 use tower_steady_test::{Fault, Proxy, seeded};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -104,7 +103,7 @@ async fn trial(
 ) -> Result<Tally, BoxError> {
     let folder = tempfile::tempdir()?;
     let database = format!("sqlite://{}/payments.db", folder.path().display());
-    let server = payments::app(&database, Duration::ZERO).await?;
+    let server = tower_steady_demo::app(&database, Duration::ZERO).await?;
     let odds = [
         (0.04, Fault::DropReply),
         (0.02, Fault::Reset),

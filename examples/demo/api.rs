@@ -15,13 +15,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sqlx::{
     ColumnIndex, Database, Decode, Encode, Executor, IntoArguments, Pool, SqlitePool, Type,
-    postgres::PgPoolOptions, sqlite::SqliteConnectOptions,
+    sqlite::SqliteConnectOptions,
 };
 use tower_steady::{
     BoxError,
     dedupe::Dedupe,
     server::{DedupeLayer, NotApplied, Scope, Tx},
-    store::{PgStore, SqliteStore},
+    store::SqliteStore,
 };
 
 const SCHEMA: &str = "CREATE TABLE IF NOT EXISTS charges (
@@ -47,9 +47,11 @@ pub async fn app(store_url: &str, work: Duration) -> Result<App, BoxError> {
             pool.execute(SCHEMA).await?;
             Ok(routes(pool, Dedupe::transactional(store), work))
         }
+        #[cfg(feature = "postgres")]
         Some(("postgres" | "postgresql", _)) => {
-            let pool = PgPoolOptions::new().max_connections(32).connect(store_url).await?;
-            let store = PgStore::new(pool.clone()).await?;
+            let pool =
+                sqlx::postgres::PgPoolOptions::new().max_connections(32).connect(store_url).await?;
+            let store = tower_steady::store::PgStore::new(pool.clone()).await?;
             // Replicas that start together take turns.
             let mut setup = pool.begin_with("BEGIN; SELECT pg_advisory_xact_lock(1)").await?;
             setup.execute(SCHEMA).await?;
