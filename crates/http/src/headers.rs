@@ -76,12 +76,9 @@ pub(crate) fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
     if !text.starts_with(b"\"") {
         return Ok(str::from_utf8(text).map_err(|_| InvalidKey::Character)?.parse()?);
     }
-    let mut key = None;
-    let parsed = sfv::Parser::new(text).parse_item_with_visitor(|item: sfv::BareItemFromInput| {
-        key = item.as_string().map(|string| IdempotencyKey::new(string.as_str()));
-        sfv::visitor::Ignored
-    });
-    Ok(parsed.ok().and(key).ok_or(MalformedKey::Quoting)??)
+    let item = sfv::Parser::new(text).parse_item::<sfv::BareItemFromInput>().ok();
+    let string = item.as_ref().and_then(|item| item.as_string()).ok_or(MalformedKey::Quoting)?;
+    Ok(IdempotencyKey::new(string.as_str())?)
 }
 
 /// Writes a key bare, as most servers expect, unless only quotes would keep it whole. The value is
@@ -96,7 +93,7 @@ pub(crate) fn write_key(key: &IdempotencyKey, quoted: bool) -> HeaderValue {
     let bytes = key.as_bytes();
     let value = if quoted || bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
         let string = sfv::StringRef::from_str(key.as_str()).expect("keys are printable ASCII");
-        sfv::ItemSerializer::new(string).finish().try_into()
+        sfv::ItemSerializer::new().bare_item(string).finish().try_into()
     } else {
         HeaderValue::from_bytes(bytes)
     };

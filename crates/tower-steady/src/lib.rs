@@ -1,6 +1,9 @@
 //! Safe retries for tower. Under default settings there is no duplicate effect, no retry storm,
 //! no attempt past the deadline, and each call has a truthful [`Outcome`].
 //!
+//! New here? Start with the [tutorial](guide::tutorial) and the [concepts](guide::concepts), and
+//! read the [caveats](guide::caveats) before you ship.
+//!
 //! A [`Policy`] describes one dependency and builds its [`Stack`]:
 //!
 //! ```
@@ -45,6 +48,8 @@
 
 #[cfg(feature = "service-config")]
 mod grpc_code;
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 #[cfg(feature = "dedupe")]
 pub mod journal;
 #[cfg(feature = "dedupe")]

@@ -38,6 +38,16 @@ pub struct Policy {
 impl Policy {
     /// The defaults, for the dependency called `name`. The name labels its metrics and goes into
     /// child keys, so keep it the same across releases.
+    ///
+    /// ```
+    /// # use {http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api");
+    /// let client = policy.build()?.layer(Mock::new([Fault::status(503)]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().attempts, 2);
+    /// # Ok(()) }
+    /// ```
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -57,6 +67,16 @@ impl Policy {
 
     /// The most that a call may take in all: readiness, attempts, waits and the response's body.
     /// Unless set, a call may be silent for 30 seconds.
+    ///
+    /// ```
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, Stop, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").deadline(Duration::from_secs(2));
+    /// let client = policy.build()?.layer(Mock::new([Fault::Stall(Duration::from_secs(60))]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().stop, Some(Stop::Deadline));
+    /// # Ok(()) }
+    /// ```
     pub fn deadline(self, limit: Duration) -> Self {
         Self { deadline: Some(limit), ..self }
     }
@@ -65,10 +85,13 @@ impl Policy {
     /// either body. With no deadline it replaces the 30 seconds. Beside one, each attempt has it afresh.
     ///
     /// ```
-    /// # use {std::time::Duration, tower_steady::Policy};
-    /// let downloads = Policy::new("downloads")
-    ///     .deadline(Duration::from_secs(3600))
-    ///     .idle_timeout(Duration::from_secs(10));
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").idle_timeout(Duration::from_secs(90));
+    /// let client = policy.build()?.layer(Mock::new([Fault::Stall(Duration::from_secs(60))]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert!(result.is_ok());
+    /// # Ok(()) }
     /// ```
     pub fn idle_timeout(self, limit: Duration) -> Self {
         Self { idle_timeout: Some(limit), ..self }
@@ -76,41 +99,118 @@ impl Policy {
 
     /// How long an attempt may take to its response's head before another is asked for. The first
     /// is still waited for, until the deadline.
+    ///
+    /// ```
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").attempt_timeout(Duration::from_secs(1));
+    /// let client = policy.build()?.layer(Mock::new([Fault::Stall(Duration::from_secs(60))]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().attempts, 2);
+    /// # Ok(()) }
+    /// ```
     pub fn attempt_timeout(mut self, limit: Duration) -> Self {
         self.retry.attempt_timeout = Some(limit);
         self
     }
 
     /// The most attempts in a call, the first included: 3 unless set.
+    ///
+    /// ```
+    /// # use {http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").max_attempts(5);
+    /// let client = policy.build()?.layer(Mock::new(vec![Fault::Reset; 4]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().attempts, 5);
+    /// # Ok(()) }
+    /// ```
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.retry.max_attempts = attempts;
         self
     }
 
     /// The waits between attempts.
+    ///
+    /// ```
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{Backoff, BoxError, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let backoff = Backoff { base: Duration::from_millis(5), ..Backoff::default() };
+    /// let policy = Policy::new("api").backoff(backoff);
+    /// let server = Mock::new([Fault::Reset]);
+    /// let client = policy.build()?.layer(server.clone());
+    /// client.send(Request::get("/").body(Body::empty())?).await?;
+    /// assert!(server.seen()[1].at - server.seen()[0].at <= Duration::from_millis(5));
+    /// # Ok(()) }
+    /// ```
     pub fn backoff(mut self, backoff: Backoff) -> Self {
         self.retry.backoff = backoff;
         self
     }
 
     /// Sends another copy of a slow read.
+    ///
+    /// ```
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, Hedge, OutcomeExt, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").hedge(Hedge::after(Duration::from_millis(50)));
+    /// let client = policy.build()?.layer(Mock::new([Fault::Stall(Duration::from_secs(60))]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().attempts, 2);
+    /// # Ok(()) }
+    /// ```
     pub fn hedge(mut self, hedge: Hedge) -> Self {
         self.retry.hedge = Some(hedge);
         self
     }
 
     /// A budget with settings of your own, or one that other stacks to this dependency share.
+    ///
+    /// ```
+    /// # use {http::Request, tower::Layer, tower_steady::{BoxError, Budget, OutcomeExt, Policy, Stop, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").budget(Budget::builder().ratio(0.0).reserve(0).build()?);
+    /// let client = policy.build()?.layer(Mock::new([Fault::status(503)]));
+    /// let result = client.send(Request::get("/").body(Body::empty())?).await;
+    /// assert_eq!(result.report().stop, Some(Stop::Budget));
+    /// # Ok(()) }
+    /// ```
     pub fn budget(self, budget: Budget) -> Self {
         Self { budget: Some(budget), ..self }
     }
 
     /// Declares that the dependency applies each key once, and remembers it for `window`. Writes
     /// are then given keys, and are safe to repeat.
+    ///
+    /// ```
+    /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let policy = Policy::new("api").dedupe_window(Duration::from_secs(24 * 3600));
+    /// let server = Mock::new([Fault::DropReply]);
+    /// let client = policy.build()?.layer(server.clone());
+    /// client.send(Request::post("/").body(Body::empty())?).await?;
+    /// let seen = server.seen();
+    /// assert_eq!(seen[1].header("idempotency-key"), seen[0].header("idempotency-key"));
+    /// # Ok(()) }
+    /// ```
     pub fn dedupe_window(self, window: Duration) -> Self {
         Self { dedupe_window: Some(window), ..self }
     }
 
     /// Makes the jitter repeatable, for tests and simulations.
+    ///
+    /// ```
+    /// # use {http::Request, tower::Layer, tower_steady::{BoxError, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let wait = async || {
+    ///     let server = Mock::new([Fault::Reset]);
+    ///     let client = Policy::new("api").seeded(7).build()?.layer(server.clone());
+    ///     client.send(Request::get("/").body(Body::empty())?).await?;
+    ///     Ok::<_, BoxError>(server.seen()[1].at - server.seen()[0].at)
+    /// };
+    /// assert_eq!(wait().await?, wait().await?);
+    /// # Ok(()) }
+    /// ```
     pub fn seeded(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }

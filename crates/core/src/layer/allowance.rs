@@ -129,8 +129,8 @@ impl Allowance {
 
     fn window_at(&self, now: Timestamp) -> MutexGuard<'_, Window> {
         let mut window = lock(&self.window);
-        while let Some(old) = window.slots.pop_front_if(|slot| now - slot.opened >= WINDOW + TICK) {
-            window.retries -= old.retries;
+        while window.slots.front().is_some_and(|slot| now - slot.opened >= WINDOW + TICK) {
+            window.retries -= window.slots.pop_front().map_or(0, |old| old.retries);
         }
         if window.slots.back().is_none_or(|slot| now - slot.opened >= TICK) {
             window.slots.push_back(Slot { opened: now, calls_before: self.deposits(), retries: 0 });

@@ -4,7 +4,6 @@
 
 use std::{
     collections::BTreeMap,
-    fmt,
     sync::{Mutex, PoisonError, RwLock},
 };
 
@@ -115,9 +114,11 @@ impl Drop for Counted {
 }
 
 pub(super) fn span(id: &RecordId) -> Span {
-    // Hashed only if shown: with tracing's `log` feature, even a disabled span evaluates its fields.
-    let operation_id = fmt::from_fn(|f| write!(f, "{}", id.key().operation_id()));
-    let span = tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty);
-    // That feature also makes a disabled span cost something each time that it is entered.
-    if span.is_disabled() { Span::none() } else { span }
+    // With tracing's `log` feature, a disabled span still evaluates its fields, and costs something
+    // each time that it is entered.
+    if !tracing::span_enabled!(tracing::Level::INFO) {
+        return Span::none();
+    }
+    let operation_id = id.key().operation_id();
+    tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty)
 }

@@ -128,7 +128,7 @@ impl MemoryStore {
         let Inner { max_records, max_bytes, used, .. } = &*self.0;
         let one_more = |records| (records < *max_records).then(|| records + 1);
         used.bytes.load(Relaxed) < *max_bytes
-            && used.records.try_update(Relaxed, Relaxed, one_more).is_ok()
+            && used.records.fetch_update(Relaxed, Relaxed, one_more).is_ok()
     }
 
     fn sweep_now(&self, limit: usize) -> usize {

@@ -73,7 +73,7 @@ impl Shared {
         self.bytes += data.len();
         if self.wanted
             && (shared || self.bytes <= self.quota.per_request)
-            && self.quota.free.try_update(Relaxed, Relaxed, |free| free.checked_sub(cost)).is_ok()
+            && self.quota.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(cost)).is_ok()
         {
             self.charged += cost;
             self.frames.push(data.clone());

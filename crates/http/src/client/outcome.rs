@@ -24,14 +24,20 @@ pub fn reported(extensions: &Extensions) -> Option<Report> {
 /// ```
 /// # use tower_steady_core::{Error, Outcome};
 /// # use tower_steady_http::OutcomeExt;
-/// # let result: Result<_, Error> = Ok(http::Response::new(()));
+/// let result: Result<_, Error> = Ok(http::Response::new(()));
 /// let mut unsettled = Vec::new();
 /// match result.outcome() {
 ///     Outcome::Succeeded => println!("charged"),
 ///     Outcome::NotSent | Outcome::Failed => println!("not charged"),
 ///     Outcome::Unknown { key } => unsettled.extend(key),
 /// }
+/// assert!(unsettled.is_empty());
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` holds no report of a call",
+    note = "read the outcome from what `send` returns, before you parse or map it",
+    note = "for an SDK's result, or any other, use `with_report(future).await`"
+)]
 pub trait OutcomeExt {
     /// The outcome, the attempts made, and why there were no more.
     fn report(&self) -> Report;

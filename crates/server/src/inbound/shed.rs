@@ -18,7 +18,7 @@ impl LoadShedder {
     /// The last quarter is kept for first attempts.
     pub(super) fn enter(self: &Arc<Self>, is_retry: impl Fn() -> bool) -> Option<Permit> {
         let for_retries = self.limit - self.limit.div_ceil(4).min(self.limit / 2);
-        let entered = self.running.try_update(Relaxed, Relaxed, |running| {
+        let entered = self.running.fetch_update(Relaxed, Relaxed, |running| {
             (running < for_retries || running < self.limit && !is_retry()).then_some(running + 1)
         });
         entered.ok().map(|_| Permit(self.clone()))

@@ -135,6 +135,18 @@ impl Policy {
     /// Follows a service config in gRPC calls. A method that it lists for retry or hedging counts as
     /// [repeatable](Self::safety). Whatever else this policy declares for a method comes
     /// first, the sooner deadline wins, and a [`budget`](Self::budget) replaces `retryThrottling`.
+    ///
+    /// ```
+    /// # use {http::Request, tower::Layer, tower_steady::{BoxError, Policy, http::Body}, tower_steady_test::*};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+    /// let config = r#"{"methodConfig": [{"name": [{}], "timeout": "1s"}]}"#.parse()?;
+    /// let server = Mock::new([]);
+    /// let client = Policy::new("ledger").service_config(config).build()?.layer(server.clone());
+    /// let rpc = Request::post("/ledger.Ledger/Get").header("content-type", "application/grpc");
+    /// client.send(rpc.body(Body::empty())?).await?;
+    /// assert!(server.seen()[0].header("grpc-timeout").is_some());
+    /// # Ok(()) }
+    /// ```
     pub fn service_config(self, config: ServiceConfig) -> Self {
         Self { service_config: Some(config), ..self }
     }
