@@ -1,9 +1,18 @@
-//! What HTTP replies mean to an [`Outbox`](tower_steady_dedupe::outbox::Outbox).
+//! What HTTP replies mean to an [`Outbox`], and how the admin service sees one.
 
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use http::Response;
 use tower_steady_core::{Effect, Error};
+use tower_steady_dedupe::{
+    RecordId, StoreError, Unresolved,
+    outbox::{Outbox, SetAsideReason},
+    store::async_trait,
+};
 
-use crate::journal::judge;
+use crate::{
+    admin::{Action, Source},
+    journal::judge,
+};
 
 /// What a relay's closure returns for a call through a stack, on hyper or reqwest.
 ///
@@ -22,4 +31,41 @@ pub fn effect_of<B>(result: Result<impl Into<Response<B>>, Error>) -> Effect {
         Err(error) => tracing::warn!(%error, "a delivery failed"),
     }
     effect
+}
+
+/// Lists the entries that are set aside, each with its id as its scope.
+#[async_trait]
+impl<C: Send + 'static> Source for Outbox<C> {
+    fn namespace(&self) -> &str {
+        self.backlog().namespace()
+    }
+
+    fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>> {
+        let entries = self.backlog().set_aside().map_ok(|entry| {
+            let reason = match entry.reason {
+                Some(SetAsideReason::Refused) => "the dependency refused it",
+                Some(SetAsideReason::Unreadable) => "the relay could not read its payload",
+                _ => "it may have been delivered, so it is not sent again",
+            };
+            let id = RecordId::new(self.namespace(), entry.id.to_string(), &entry.key);
+            Unresolved::new(id, entry.age, reason)
+        });
+        entries.boxed()
+    }
+
+    async fn act(&self, id: &RecordId, action: Action) -> Result<bool, StoreError> {
+        let number = str::from_utf8(id.scope()).ok().and_then(|scope| scope.parse().ok());
+        let Some(number) = number else { return Ok(false) };
+        let entry = self.backlog().find(number).await?.filter(|entry| entry.key == id.key());
+        match (entry, action) {
+            (None, _) | (_, Action::Abandon) => return Ok(false),
+            (Some(entry), Action::Redrive | Action::NotApplied) => {
+                self.backlog().redrive(&entry).await?
+            }
+            (Some(entry), Action::Succeeded(_) | Action::Refused(_)) => {
+                self.backlog().discard(&entry).await?
+            }
+        }
+        Ok(true)
+    }
 }

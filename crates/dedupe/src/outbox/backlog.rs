@@ -108,6 +108,16 @@ impl Backlog {
         pages.try_flatten().boxed()
     }
 
+    /// The entry with this [`id`](OutboxEntry::id), if it is set aside.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn find(&self, id: i64) -> Result<Option<OutboxEntry>, StoreError> {
+        let page = self.store.set_aside(&self.name, id.saturating_sub(1));
+        Ok(call_store(STORE_TIMEOUT, page).await?.into_iter().find(|entry| entry.id == id))
+    }
+
     /// Has a set-aside entry sent again, unless that was done since it was listed.
     ///
     /// If its reason is `Unknown`, first make sure that it had no effect. One that was refused
