@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::time::sleep;
-use tower::{Layer, ServiceExt, service_fn, util::BoxCloneService};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::Endpoints;
 use tower_steady_budget::{Budget, BudgetLayer};
 use tower_steady_core::{
@@ -18,17 +18,23 @@ use tower_steady_core::{
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
 
-use super::{Rule, Scenario, rules::Peer, run::World, server::Answer};
+use super::{
+    Rule, Scenario,
+    peers::{self, Boxed},
+    rules::Peer,
+    run::World,
+    server::Answer,
+};
 
 #[derive(Clone, Copy, Debug)]
-struct Request {
-    counted: bool,
-    endpoint: u16,
+pub(super) struct Request {
+    pub(super) counted: bool,
+    pub(super) endpoint: u16,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Client {
-    service: BoxCloneService<Request, Answer, Error>,
+    service: Boxed,
 }
 
 impl Client {
@@ -50,10 +56,16 @@ impl Client {
                 drop(under_way);
                 match reply.answer {
                     Answer::Refused => Err(io::Error::from(io::ErrorKind::ConnectionRefused)),
+                    Answer::NoConnection => Err(io::ErrorKind::TimedOut.into()),
                     answer => Ok(answer),
                 }
             }
         });
+        let limiter = if let Rule::Resilience(limiter) = rule { Some(limiter) } else { None };
+        if rule == Rule::Balance || limiter.is_some() {
+            let transport = transport.map_err(Into::into).boxed_clone();
+            return Self { service: peers::client(scenario, limiter, transport, seed) };
+        }
         let policy = RetryPolicy {
             attempt_timeout: scenario.attempt_timeout,
             hedge: scenario.hedged.then(|| Hedge::at_percentile(95.0)),
@@ -71,12 +83,13 @@ impl Client {
         let replicas = replicas.expect("they are valid").seeded(seed);
         let retry =
             if scenario.endpoints > 1 { retry.endpoints(replicas) } else { retry }.layer(transport);
-        let deadline = DeadlineLayer::new(Duration::from_secs(5));
+        let deadline = DeadlineLayer::new(scenario.deadline);
         let budget: Arc<dyn RetryBudget> = match rule {
             Rule::Steady => Budget::default().into(),
             _ => Arc::new(Peer::new(rule, attempts)),
         };
-        Self { service: BoxCloneService::new((deadline, BudgetLayer::new(budget)).layer(retry)) }
+        let service = (deadline, BudgetLayer::new(budget)).layer(retry);
+        Self { service: service.map_err(Into::into).boxed_clone() }
     }
 
     /// Makes one call, and says whether it succeeded.

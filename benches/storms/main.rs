@@ -1,7 +1,7 @@
-//! Retry rules side by side, in every scenario: `cargo bench --bench storms [-- WORD --alone]`.
+//! Retry rules side by side, in every scenario: `cargo bench --bench storms [-- WORD --alone --quick]`.
 //!
 //! With a word, it runs only the scenarios whose names contain it, and with `--alone` only this
-//! project's rule. The plots go to `docs/`.
+//! project's rule. `--quick` uses one seed. The plot goes to `docs/`.
 
 mod plot;
 
@@ -9,6 +9,7 @@ use std::{env, error::Error, path::Path, thread};
 
 use tower_steady_benches::storms::{
     Rule, Scenario, Tally, capacity_scenarios, core_scenarios, further_scenarios, run,
+    varied_scenarios,
 };
 
 const SEEDS: u64 = 5;
@@ -16,31 +17,36 @@ const SEEDS: u64 = 5;
 fn main() -> Result<(), Box<dyn Error>> {
     let word = env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     let alone = env::args().any(|arg| arg == "--alone");
-    let rules = if alone { &[Rule::Steady][..] } else { &Rule::ALL };
+    let seeds = if env::args().any(|arg| arg == "--quick") { 1 } else { SEEDS };
     // The further scenarios' limits only guard against getting worse, so they are counted apart.
     let (mut targets, mut guards) = (Vec::new(), Vec::new());
-    println!("Cells are % of calls failed / attempts per call, over {SEEDS} seeds.");
+    println!("Cells are % of calls failed / attempts per call, over {seeds} seeds.");
     let tables = [
-        (core_scenarios(), "Must reach"),
-        (capacity_scenarios(), "Must reach"),
-        (further_scenarios(), "Guard"),
+        (core_scenarios(), &Rule::BUDGETS[..], "Must reach"),
+        (capacity_scenarios(), &Rule::CLIENTS, "Must reach"),
+        (further_scenarios(), &Rule::BUDGETS, "Guard"),
+        (varied_scenarios(), &Rule::CLIENTS, "Guard"),
     ];
-    for (scenarios, heading) in tables {
+    for (scenarios, rules, heading) in tables {
+        let rules = if alone { &[Rule::Steady] } else { rules };
         let results = if heading == "Guard" { &mut guards } else { &mut targets };
         let names: Vec<_> = rules.iter().map(|rule| rule.name()).collect();
         println!("\n| Scenario | {} | Capacity forces | {heading} |", names.join(" | "));
         println!("{}|", "|---".repeat(rules.len() + 3));
         for scenario in scenarios.iter().filter(|scenario| scenario.name.contains(&word)) {
             let tallies = thread::scope(|scope| {
-                let start = |&rule| scope.spawn(move || run(scenario, rule, SEEDS));
+                let start = |&rule| scope.spawn(move || run(scenario, rule, seeds));
                 let runs: Vec<_> = rules.iter().map(start).collect();
                 let tallies =
                     runs.into_iter().map(|run| run.join().expect("it has reported its panic"));
                 tallies.collect::<Vec<_>>()
             });
             print_row(scenario, &tallies, results);
-            if rules == Rule::ALL {
-                draw(scenario, &tallies)?;
+            if !alone && scenario.name == Scenario::sustained_overload().name {
+                let path =
+                    Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/budgets-overload.svg");
+                let title = "A queue is offered twice what it can serve";
+                plot::draw(&path, title, 0.0..120.0, 10, &tallies)?;
             }
         }
     }
@@ -88,16 +94,4 @@ fn print_hedging(targets: &mut Vec<bool>) {
     );
     println!("Hedging in an outage: load {outage:.3} with 503s, {hang:.3} with timeouts");
     targets.extend([before >= 5.0 * after, load <= 1.06, outage <= 1.01, hang <= 1.01]);
-}
-
-fn draw(scenario: &Scenario, tallies: &[Tally]) -> Result<(), Box<dyn Error>> {
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
-    if scenario.name == Scenario::restarts().name {
-        let title = "The dependency restarts from 5 s to 6.5 s";
-        plot::draw(&docs.join("budgets-restart.svg"), title, 4.0..10.0, 1, tallies)?;
-    } else if scenario.name == Scenario::sustained_overload().name {
-        let title = "A queue is offered twice what it can serve";
-        plot::draw(&docs.join("budgets-overload.svg"), title, 0.0..120.0, 10, tallies)?;
-    }
-    Ok(())
 }

@@ -1,14 +1,17 @@
 //! The real layers, on a paused clock, against a simulated dependency in trouble.
 
+mod capacity;
 mod client;
+mod peers;
 mod rules;
 mod run;
 mod scenarios;
 mod server;
 
+pub use capacity::{capacity_scenarios, varied_scenarios};
 pub use rules::Rule;
 pub use run::{Step, Tally, run};
-pub use scenarios::{Bound, Scenario, capacity_scenarios, core_scenarios, further_scenarios};
+pub use scenarios::{Bound, Scenario, core_scenarios, further_scenarios};
 
 #[cfg(test)]
 mod tests {

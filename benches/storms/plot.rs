@@ -16,22 +16,22 @@ pub(crate) fn draw(
     smooth: usize,
     tallies: &[Tally],
 ) -> Result<(), Box<dyn Error>> {
-    let page = SVGBackend::new(path, (960, 540)).into_drawing_area();
+    let page = SVGBackend::new(path, (960, 330)).into_drawing_area();
     page.fill(&WHITE)?;
-    let panels = page.margin(10, 0, 0, 10).titled(title, ("sans-serif", 22))?.split_evenly((2, 3));
-    for ((panel, rule), tally) in panels.iter().zip(Rule::ALL).zip(tallies) {
+    let panels = page.margin(10, 0, 0, 10).titled(title, ("sans-serif", 22))?.split_evenly((1, 3));
+    for ((panel, rule), tally) in panels.iter().zip(Rule::CLIENTS).zip(tallies) {
         let caption = format!("{}: {:.1}% failed", rule.name(), tally.percent_failed());
         let mut chart = ChartBuilder::on(panel)
             .caption(caption, ("sans-serif", 17))
             .margin(10)
             .x_label_area_size(36)
             .y_label_area_size(44)
-            .build_cartesian_2d(seconds.clone(), 0..4_000)?;
+            .build_cartesian_2d(seconds.clone(), 0..1_500)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
             .bold_line_style(BLACK.mix(0.08))
-            .x_labels(8)
+            .x_labels(5)
             .y_labels(5)
             .x_label_formatter(&|second| format!("{second:.0}"))
             .label_style(("sans-serif", 14))

@@ -25,13 +25,20 @@ pub enum Rule {
     Grpc,
     /// A model of Envoy's budget: retries under way are at most 20% of active requests, or 3.
     Envoy,
+    /// tower's own `Retry` with three tries and no budget, over its `Balance`.
+    Balance,
+    /// The same with tower-resilience's outlier detection, or this one of its adaptive limiters.
+    Resilience(usize),
     /// This project's budget, with its defaults.
     Steady,
 }
 
 impl Rule {
-    /// In the table's order.
-    pub const ALL: [Self; 6] =
+    /// Whole clients, which are compared on queues and replicas.
+    pub const CLIENTS: [Self; 3] = [Self::Balance, Self::Resilience(0), Self::Steady];
+
+    /// Retry budgets, in the table's order.
+    pub const BUDGETS: [Self; 6] =
         [Self::NoBudget, Self::Tower, Self::Aws, Self::Grpc, Self::Envoy, Self::Steady];
 
     /// Its name in tables and plots.
@@ -42,6 +49,8 @@ impl Rule {
             Self::Aws => "AWS (model)",
             Self::Grpc => "gRPC (model)",
             Self::Envoy => "Envoy (model)",
+            Self::Balance => "tower Retry, Balance",
+            Self::Resilience(_) => "tower-resilience",
             Self::Steady => "tower-steady",
         }
     }
@@ -101,7 +110,7 @@ impl Peer {
             Rule::Aws => state.tokens >= cost,
             Rule::Grpc => state.tokens > GRPC_TOKENS / 2.0,
             Rule::Envoy => state.retries < (active / 5).max(3),
-            Rule::NoBudget | Rule::Steady => true,
+            _ => true,
         };
         granted.then(|| {
             state.tokens -= cost;

@@ -16,6 +16,7 @@ use tower_steady_core::layer::lock;
 use super::{
     Rule, Scenario,
     client::Client,
+    peers::LIMITERS,
     server::{Reply, Server},
 };
 
@@ -129,8 +130,13 @@ impl World {
     }
 }
 
-/// Runs `scenario` once for each of `seeds` seeds, and adds up the counts.
-pub fn run(scenario: &Scenario, rule: Rule, seeds: u64) -> Tally {
+/// Runs `scenario` once for each of `seeds` seeds, and adds up the counts. tower-resilience gets
+/// whichever of its limiters does best in this scenario.
+pub fn run(scenario: &Scenario, mut rule: Rule, seeds: u64) -> Tally {
+    if matches!(rule, Rule::Resilience(_)) && scenario.endpoints == 1 {
+        let failed = |&rule: &Rule| run_once(scenario, rule, 0, Tally::default()).failed;
+        rule = (0..LIMITERS).map(Rule::Resilience).min_by_key(failed).unwrap_or(rule);
+    }
     let timeline = vec![Step::default(); TIMELINE_STEPS];
     let first = run_once(scenario, rule, 0, Tally { timeline, ..Tally::default() });
     let rest = Tally { timeline: Vec::new(), ..first };

@@ -29,6 +29,7 @@ pub struct Scenario {
     pub(super) clients: usize,
     pub(super) hedged: bool,
     pub(super) attempt_timeout: Option<Duration>,
+    pub(super) deadline: Duration,
     pub(super) endpoints: u16,
     /// The percent of calls that would fail under the best rule there could be, where that is known.
     pub forced: Option<f64>,
@@ -78,7 +79,11 @@ impl fmt::Display for Bound {
 }
 
 impl Scenario {
-    fn new(name: &'static str, bounds: &'static [Bound], server: fn(&mut Server) -> Reply) -> Self {
+    pub(super) fn new(
+        name: &'static str,
+        bounds: &'static [Bound],
+        server: fn(&mut Server) -> Reply,
+    ) -> Self {
         let (seconds, rate) = (60.0, 1_000.0);
         let (attempt_timeout, endpoints, forced) = (Some(Duration::from_secs(1)), 1, None);
         Self {
@@ -90,6 +95,7 @@ impl Scenario {
             clients: 1,
             hedged: false,
             attempt_timeout,
+            deadline: Duration::from_secs(5),
             endpoints,
             forced,
             server,
@@ -97,19 +103,19 @@ impl Scenario {
     }
 
     /// Changes the traffic to `rate` arrivals a second, of `burst` calls each, for `seconds`.
-    fn traffic(self, rate: f64, burst: u32, seconds: f64) -> Self {
+    pub(super) fn traffic(self, rate: f64, burst: u32, seconds: f64) -> Self {
         Self { rate, burst, seconds, ..self }
     }
 
-    fn without_attempt_timeout(self) -> Self {
+    pub(super) fn without_attempt_timeout(self) -> Self {
         Self { attempt_timeout: None, ..self }
     }
 
-    fn forcing(self, percent: f64) -> Self {
+    pub(super) fn forcing(self, percent: f64) -> Self {
         Self { forced: Some(percent), ..self }
     }
 
-    fn three_endpoints(self) -> Self {
+    pub(super) fn three_endpoints(self) -> Self {
         Self { endpoints: 3, ..self.forcing(0.0) }
     }
 
@@ -119,7 +125,7 @@ impl Scenario {
         queue.traffic(1_000.0, 1, 120.0).without_attempt_timeout().forcing(48.0)
     }
 
-    fn fleet(self) -> Self {
+    pub(super) fn fleet(self) -> Self {
         Self { clients: 500, ..self }
     }
 
@@ -201,75 +207,6 @@ pub fn core_scenarios() -> Vec<Scenario> {
             Reply::unless(s.now < 1.0, Refused)
         })
         .traffic(0.0, 200, 1.0),
-    ]
-}
-
-/// Queues and replicas. Those marked † have no attempt timeout.
-pub fn capacity_scenarios() -> Vec<Scenario> {
-    let new = Scenario::new;
-    let one_in_three = |name, server| new(name, &[Failed(0.01)], server).three_endpoints();
-    vec![
-        new("1.5 s pauses", &[Failed(0.1)], |s| {
-            Reply::OK.slow(0.01 + (1.5 - s.since_restart()).max(0.0))
-        })
-        .forcing(0.0),
-        new("1.5 s hangs", &[Failed(0.5), Load(1.10)], |s| {
-            Reply::unless(s.since_restart() < 1.5, Hang)
-        })
-        .forcing(0.0),
-        Scenario::slowdown(),
-        new("Queue, 1.2× overloaded †", &[Failed(30.0)], |s| s.queue_at(1_000.0 / 1.2))
-            .traffic(1_000.0, 1, 120.0)
-            .without_attempt_timeout()
-            .forcing(13.0),
-        Scenario::sustained_overload(),
-        new("An 8 s pause †", &[Failed(5.5)], |s| Reply::OK.slow(0.01 + (8.0 - s.now).max(0.0)))
-            .traffic(1_000.0, 1, 120.0)
-            .without_attempt_timeout()
-            .forcing(2.5),
-        new("Replies turn to 4 s †", &[Failed(0.0)], |_| Reply::OK.slow(4.0))
-            .without_attempt_timeout()
-            .forcing(0.0),
-        new("Replies turn to 1.5 s", &[Failed(0.0), Load(1.01)], |_| Reply::OK.slow(1.5))
-            .forcing(0.0),
-        new("30% never answered †", &[Failed(30.5)], |s| Reply::unless(s.chance(0.3), Hang))
-            .without_attempt_timeout()
-            .forcing(30.0),
-        new("A fifth never answered", &[Failed(5.0), Load(1.21)], |s| {
-            Reply::unless(s.chance(0.2), Hang)
-        }),
-        new("Half of connections refused", &[Failed(13.0)], |s| {
-            Reply::unless(s.chance(0.5), Refused)
-        }),
-        one_in_three("One endpoint of three refuses", |s| Reply::unless(s.endpoint == 0, Refused)),
-        one_in_three("One endpoint of three answers 503", |s| {
-            Reply::unless(s.endpoint == 0, Unavailable)
-        }),
-        one_in_three("One endpoint of three hangs", |s| Reply::unless(s.endpoint == 0, Hang)),
-        new("Rolling restart of three endpoints", &[Failed(0.0)], |s| {
-            Reply::unless((s.now / 5.0) as u16 % 3 == s.endpoint && s.now % 5.0 < 4.0, Refused)
-        })
-        .three_endpoints(),
-        Scenario {
-            name: "Queue, 2× overloaded, 50 clients †",
-            clients: 50,
-            bounds: &[Failed(60.0)],
-            ..Scenario::sustained_overload()
-        },
-        Scenario {
-            name: "Queue, 2× overloaded, 500 clients †",
-            bounds: &[Failed(70.0)],
-            ..Scenario::sustained_overload().fleet()
-        },
-        Scenario {
-            name: "Queue, 2× overloaded, attempt timeout",
-            attempt_timeout: Some(Duration::from_secs(1)),
-            ..Scenario::sustained_overload()
-        },
-        new("Queue, 2× overloaded, 20 calls/s †", &[Failed(56.0)], |s| s.queue_at(10.0))
-            .traffic(20.0, 1, 600.0)
-            .without_attempt_timeout()
-            .forcing(50.0),
     ]
 }
 

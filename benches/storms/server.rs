@@ -19,6 +19,8 @@ pub(super) enum Answer {
     Shed,
     /// The connection is refused.
     Refused,
+    /// The SYN is dropped, and the transport gives up connecting.
+    NoConnection,
     /// Nothing, ever.
     Hang,
 }
@@ -49,13 +51,13 @@ pub(super) struct Server {
     pub(super) rng: SmallRng,
     /// Which of the scenario's endpoints the attempt went to.
     pub(super) endpoint: u16,
-    /// When the work already accepted will be done.
-    busy_until: f64,
+    /// When each endpoint will have done the work that it has accepted.
+    busy_until: [f64; 3],
 }
 
 impl Server {
     pub(super) fn new(rng: SmallRng) -> Self {
-        Self { now: 0.0, rng, endpoint: 0, busy_until: f64::NEG_INFINITY }
+        Self { now: 0.0, rng, endpoint: 0, busy_until: [f64::NEG_INFINITY; 3] }
     }
 
     pub(super) fn chance(&mut self, share: f64) -> bool {
@@ -74,7 +76,7 @@ impl Server {
 
     /// Whether this attempt is beyond `per_second`, with 20 ms of slack for bursts.
     pub(super) fn is_over(&mut self, per_second: f64) -> bool {
-        let over = self.busy_until > self.now + 0.02;
+        let over = self.busy_until() > self.now + 0.02;
         if !over {
             self.enqueue(per_second);
         }
@@ -84,26 +86,32 @@ impl Server {
     /// Like [`is_over`](Self::is_over), for a limit that resets every `window` seconds.
     pub(super) fn is_over_in(&mut self, window: f64, per_second: f64) -> bool {
         let opened = (self.now / window).floor() * window;
-        let over = self.busy_until >= opened + window;
+        let over = self.busy_until() >= opened + window;
         if !over {
-            self.busy_until = self.busy_until.max(opened) + per_second.recip();
+            self.busy_until[usize::from(self.endpoint)] =
+                self.busy_until().max(opened) + per_second.recip();
         }
         over
     }
 
     /// Joins an unbounded queue at 85% load, which runs at a third of its speed for `slow_for`.
     pub(super) fn queue(&mut self, slow_for: f64) -> Reply {
-        let slow = (0.0..slow_for).contains(&self.busy_until.max(self.now));
+        let slow = (0.0..slow_for).contains(&self.busy_until().max(self.now));
         self.queue_at(1_000.0 / 0.85 / if slow { 3.0 } else { 1.0 })
     }
 
     /// Joins an unbounded queue that serves `per_second`.
     pub(super) fn queue_at(&mut self, per_second: f64) -> Reply {
         self.enqueue(per_second);
-        Reply::OK.slow(self.busy_until - self.now + LATENCY)
+        Reply::OK.slow(self.busy_until() - self.now + LATENCY)
+    }
+
+    fn busy_until(&self) -> f64 {
+        self.busy_until[usize::from(self.endpoint)]
     }
 
     fn enqueue(&mut self, per_second: f64) {
-        self.busy_until = self.busy_until.max(self.now) + per_second.recip();
+        self.busy_until[usize::from(self.endpoint)] =
+            self.busy_until().max(self.now) + per_second.recip();
     }
 }
