@@ -98,7 +98,7 @@ async fn an_unkeyed_write_moves_on_only_from_a_replica_that_it_never_reached() {
 
     let (reports, ports) = run(policy(&three()), Method::POST, 2_000, bad_first((503, 1))).await;
     assert_eq!((ports.len(), failed(&reports)), (2_000, sent_to(1, &ports)));
-    assert!(failed(&reports) <= 10, "{}", failed(&reports));
+    assert_eq!(failed(&reports), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -24,7 +24,7 @@ const MEMORY: f64 = 200.0;
 /// Failures are put down to single endpoints until they pass this share, or come this many in a row.
 const WIDESPREAD_SHARE: f64 = 0.05;
 const WIDESPREAD_RUN: u32 = 8;
-/// How long a probe waits for a call that is safe to repeat, before it takes any.
+/// How long a failing endpoint waits for a call that is safe to repeat, before it takes any.
 const WAIT_FOR_REPEATABLE: Duration = Duration::from_secs(10);
 /// An attempt that its caller gives up after this long casts doubt on its connection.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -109,11 +109,11 @@ impl Balancer {
         let mut untried_ejected = self.ejected.iter().map(|(_, index)| *index).filter(is_untried);
         let index = match probe {
             Some(index) => index,
-            None if self.has_untried(tried) => self.better_of_two(tried, now)?,
+            None if self.has_untried(tried) => self.better_of_two(tried, repeatable, now)?,
             None => match untried_ejected.next() {
                 Some(index) => index,
                 None if self.in_use.is_empty() => self.ejected.first()?.1,
-                None => self.better_of_two(&[], now)?,
+                None => self.better_of_two(&[], repeatable, now)?,
             },
         };
         if probe.is_some() {
@@ -137,9 +137,23 @@ impl Balancer {
         (now >= if is_safe { due } else { due + WAIT_FOR_REPEATABLE }).then_some(index)
     }
 
-    fn better_of_two(&mut self, tried: &[Endpoint], now: Timestamp) -> Option<usize> {
+    fn better_of_two(
+        &mut self,
+        tried: &[Endpoint],
+        repeatable: bool,
+        now: Timestamp,
+    ) -> Option<usize> {
         let first = self.draw(tried, None)?;
         let Some(second) = self.draw(tried, Some(first)) else { return Some(first) };
+        // A write that cannot be repeated leaves it to other calls to find out whether a failure
+        // was the last.
+        let is_suspect = |index: usize| {
+            let Replica { failures, was_refused, failing_since, .. } = self.replicas[index];
+            !repeatable && failures > 0 && !was_refused && now - failing_since < WAIT_FOR_REPEATABLE
+        };
+        if is_suspect(first) != is_suspect(second) {
+            return Some(if is_suspect(first) { second } else { first });
+        }
         // Without some noise, the quickest of several idle endpoints would get every call.
         let noise = self.rng.random_range(-0.5..0.5_f64).exp2();
         let cost = |index: usize| self.replicas[index].cost(now, self.latency);
