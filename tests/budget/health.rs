@@ -7,8 +7,9 @@ use futures_util::{future::join_all, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use tower::{BoxError, Layer, service_fn};
-use tower_steady::{Budget, Policy, Stack, budget::Health, http::Body};
+use tokio::time::sleep;
+use tower::{BoxError, Layer, ServiceBuilder, service_fn};
+use tower_steady::{Budget, OutcomeExt, Policy, Stack, budget::Health, http::Body};
 
 use crate::support::ms;
 
@@ -48,4 +49,43 @@ async fn a_callers_stalled_upload_is_no_mark_against_the_dependency_but_a_hang_i
         let marks = [now.health != Health::Healthy, now.breaker_open, now.limit.is_some()];
         assert_eq!(marks, [is_blamed; 3]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_in_a_rate_limit_inside_the_stack_is_no_mark_against_the_dependency() {
+    for apart in [0_u64, 7] {
+        let (stack, answer) = (with_breaker(), async |request: Request<Body>| {
+            request.into_body().collect().await?;
+            sleep(ms(1)).await;
+            Ok::<_, BoxError>(Response::new(String::new()))
+        });
+        let paced = ServiceBuilder::new().buffer(1_000).rate_limit(1, ms(30)).service_fn(answer);
+        let client = stack.layer(paced);
+        let call = async |index: u64| {
+            sleep(ms(index * apart)).await;
+            let result = client.send(Request::new(Body::empty())).await;
+            let now = stack.budget().snapshot();
+            assert_eq!((now.health, now.breaker_open, now.limit), (Health::Healthy, false, None));
+            assert_eq!(result.report().attempts, 1);
+            result.is_err()
+        };
+        let timed_out = join_all((0..200).map(call)).await.into_iter().filter(|&it| it).count();
+        assert!((100..180).contains(&timed_out), "{timed_out}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_never_opens_is_a_mark_against_it() {
+    let (stack, connects) = (with_breaker(), async |request: Request<Body>| {
+        if request.uri() == "/later" {
+            pending::<()>().await;
+        }
+        Ok::<_, BoxError>(Response::new(String::new()))
+    });
+    let client = stack.layer(service_fn(connects));
+    let call = |path| client.send(Request::get(path).body(Body::empty()).unwrap());
+    join_all((0..10).map(|_| call("/"))).await;
+    sleep(ms(200)).await;
+    join_all((0..10).map(|_| call("/later"))).await;
+    assert!(stack.budget().snapshot().breaker_open);
 }

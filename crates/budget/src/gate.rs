@@ -25,6 +25,8 @@ pub(crate) struct Gate {
     pub(crate) waiters: Waiters,
     pub(crate) limit: Limit,
     pub(crate) log: HealthLog,
+    /// When it last heard of a success as that happened.
+    pub(crate) answered_at: Timestamp,
     pub(crate) dials: Vec<Arc<Mutex<DialSetting>>>,
     /// The strictest of the dials.
     dial: DialSetting,
@@ -45,6 +47,7 @@ impl Gate {
             waiters: Waiters::default(),
             limit: Limit::default(),
             log: HealthLog::default(),
+            answered_at: Timestamp::default(),
             dials: Vec::new(),
             dial: DialSetting::default(),
             allowance,
@@ -129,6 +132,9 @@ impl Gate {
             (Signal::Healthy, Some(sample)) => self.limit.replied(now, sample),
             (Signal::TimedOut, Some(sample)) => self.limit.timed_out(now, sample),
             _ => {}
+        }
+        if end.signal == Signal::Healthy {
+            self.answered_at = now;
         }
         if note.limited {
             self.limit.release();

@@ -124,6 +124,12 @@ impl RetryBudget for BudgetState {
         }
     }
 
+    fn is_answering_earlier(&self, sent_at: Timestamp) -> bool {
+        // The gate hears of one success in each of the allowance's steps.
+        !self.answered_from.is_after(sent_at)
+            && self.with_gate(|gate, _| sent_at <= gate.answered_at + Allowance::STEP)
+    }
+
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
         if end.signal == Signal::Healthy {
             self.answered_from.raise(end.sent_at);

@@ -58,6 +58,12 @@ pub trait Replay<Req> {
         false
     }
 
+    /// Whether the transport has yet to take the latest attempt's request from a queue, such as a
+    /// `Buffer`'s, or is still connecting for it.
+    fn is_unread(&self, _saved: &Self::Saved) -> bool {
+        false
+    }
+
     /// Points `request` at the endpoint that was chosen for it.
     fn address(&self, _request: &mut Self::Request, _endpoint: &Endpoint) {}
 

@@ -128,10 +128,12 @@ where
         sender: &mut Sender<S, P, Req>,
         attempt: InFlight,
         result: Result<H, Error>,
-        verdict: Verdict,
+        mut verdict: Verdict,
     ) where
         S: Service<<P as Replay<Req>>::Request>,
     {
+        verdict.blameless |=
+            result.as_ref().is_err_and(Error::is_timeout) && sender.is_queued_here(attempt.sent_at);
         let call = &mut *sender.call;
         let (failed, signal) = call.record_failure(verdict, attempt.sent_at, result.is_ok());
         call.end_attempt(attempt, signal, verdict.effect == Effect::NotSent && result.is_err());
@@ -188,10 +190,21 @@ where
         S: Service<P::Request>,
     {
         let is_our_delay = sender.adapter().awaits_caller(&sender.saved);
+        let newest_due = self
+            .attempts(&sender.call)
+            .last()
+            .filter(|it| it.overdue_at.is_some_and(|at| now >= at));
+        // A retry would only join the same queue, so the timeout starts again.
+        let is_queued = newest_due.is_some_and(|attempt| sender.is_queued_here(attempt.sent_at));
+        let restarted = sender.policy().attempt_timeout.filter(|_| is_queued).map(|it| now + it);
         let (call, mut latest) = (&mut *sender.call, None);
         let later = self.in_flight.iter_mut().map(|later| &mut later.attempt);
         for attempt in call.first.iter_mut().chain(later) {
             if attempt.overdue_at.take_if(|at| now >= *at).is_some() {
+                attempt.overdue_at = restarted;
+                if restarted.is_some() {
+                    continue;
+                }
                 attempt.is_overdue = true;
                 let counts = !is_our_delay && attempt.lease.as_mut().is_none_or(|it| it.overdue());
                 latest = Some((attempt.sent_at, counts));

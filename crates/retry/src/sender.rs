@@ -35,6 +35,12 @@ impl<S: Service<P::Request>, P: Replay<Req>, Req> Sender<S, P, Req> {
         self.adapter().policy(&self.saved).unwrap_or(&self.target.config.policy)
     }
 
+    /// Whether the attempt that was sent at `sent_at` is still in a queue of this process, which
+    /// the dependency is keeping up with.
+    pub(crate) fn is_queued_here(&self, sent_at: Timestamp) -> bool {
+        self.adapter().is_unread(&self.saved) && self.call.budget().is_answering_earlier(sent_at)
+    }
+
     /// Sends the first attempt to `ready`, unless the deadline has passed or it is refused.
     #[inline]
     pub(crate) fn send_first(&mut self, ready: &mut S, now: Timestamp) -> Result<S::Future, Error> {

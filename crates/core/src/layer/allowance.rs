@@ -70,6 +70,8 @@ impl Allowance {
     pub const RATIO: f64 = 0.2;
     /// The default number of retries allowed beyond that share.
     pub const RESERVE: u32 = 10;
+    /// How often the window moves on.
+    pub const STEP: Duration = TICK;
 
     /// Allows `ratio` retries for each call, and `reserve` more.
     pub fn new(ratio: f64, reserve: u32) -> Self {

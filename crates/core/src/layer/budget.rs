@@ -50,6 +50,12 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     /// Hears of an attempt that has outlasted its timeout, and that its call still waits for.
     fn attempt_overdue(&self, _sent_at: Timestamp) {}
 
+    /// Whether the dependency has answered since `sent_at`, but no attempt that was sent later, as
+    /// when attempts leave a queue in order.
+    fn is_answering_earlier(&self, _sent_at: Timestamp) -> bool {
+        false
+    }
+
     /// Takes back the permit of an attempt that is over.
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
 

@@ -35,6 +35,8 @@ pub struct Body {
     kind: Kind,
     watched: Option<Box<Watched>>,
     probe: Option<Probe>,
+    /// Let go at the first read, so that its count shows whether the transport has got this far.
+    pub(crate) unread: Option<Arc<()>>,
 }
 
 struct Watched {
@@ -88,7 +90,7 @@ impl Body {
 
     #[inline]
     fn of(kind: Kind) -> Self {
-        Self { kind, watched: None, probe: None }
+        Self { kind, watched: None, probe: None, unread: None }
     }
 
     /// A share of the whole body, if it is in memory.
@@ -219,6 +221,7 @@ impl HttpBody for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.unread = None;
         if let Some(probe) = &self.probe {
             probe.read(self.is_end_stream());
         }
@@ -293,7 +296,7 @@ impl SavedBody {
         };
         self.probe = self.probe.as_ref().map(|_| Probe::default());
         let watched = self.activity.clone().map(Watched::new);
-        Some(Body { kind, watched, probe: self.probe.clone() })
+        Some(Body { kind, watched, probe: self.probe.clone(), unread: None })
     }
 
     /// How far the transport got with the latest attempt's body.

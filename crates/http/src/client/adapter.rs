@@ -154,6 +154,10 @@ where
         saved.body.awaits_source()
     }
 
+    fn is_unread(&self, saved: &Self::Saved) -> bool {
+        Arc::strong_count(&saved.unread) > 1
+    }
+
     fn address(&self, request: &mut Request<Body>, endpoint: &Endpoint) {
         endpoint::address(request, endpoint);
     }

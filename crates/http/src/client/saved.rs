@@ -1,6 +1,6 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{fmt, thread::LocalKey};
+use std::{fmt, sync::Arc, thread::LocalKey};
 
 use bytes::Bytes;
 use http::{
@@ -40,6 +40,8 @@ pub struct SavedRequest {
     pub(super) info: RequestInfo,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
+    /// Shared with the latest attempt's body until that is read or dropped, and then reused.
+    pub(super) unread: Arc<()>,
 }
 
 impl SavedRequest {
@@ -108,6 +110,10 @@ impl SavedRequest {
             Some(next) => next,
             gone => gone.insert(self.head.rebuild(self.body.replay()?)?),
         };
+        if Arc::strong_count(&self.unread) > 1 {
+            self.unread = Arc::default();
+        }
+        request.body_mut().unread = Some(self.unread.clone());
         self.info.key_may_be_used |= attempt.earlier > 0;
         let headers = request.headers_mut();
         #[cfg(feature = "opentelemetry")]
