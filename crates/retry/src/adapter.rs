@@ -20,6 +20,8 @@ use crate::{policy::RetryPolicy, stream::StreamCompletion};
 pub struct Attempt {
     /// How many came before it.
     pub earlier: u32,
+    /// Whether the one before it timed out.
+    pub follows_timeout: bool,
     /// When it is sent.
     pub sent_at: Timestamp,
     /// When it will be given up, if that is fixed.
@@ -61,6 +63,12 @@ pub trait Replay<Req> {
     /// Whether the transport has yet to take the latest attempt's request from a queue, such as a
     /// `Buffer`'s, or is still connecting for it.
     fn is_unread(&self, _saved: &Self::Saved) -> bool {
+        false
+    }
+
+    /// Whether the latest retry is known to have a connection. One that it has at its first poll
+    /// came from a pool, and may have died there.
+    fn has_connection(&self, _saved: &Self::Saved) -> bool {
         false
     }
 

@@ -13,6 +13,8 @@ use crate::policy::RetryPolicy;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// What a chain of services may lose of a timeout by writing it in whole milliseconds.
 const ROUNDING: Duration = Duration::from_millis(10);
+/// Retries of one call that may find a pooled connection dead, and not count against its attempts.
+const MAX_DEAD_CONNECTIONS: u8 = 8;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is known of one call so far.
@@ -30,9 +32,12 @@ pub(crate) struct CallState {
 #[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
-    /// Polls of running work, and a resend, which do not count against the limit.
+    /// Polls of running work, a resend, and retries on dead connections, which do not count against the limit.
     polls: u32,
     resent: bool,
+    dead_connections: u8,
+    /// Whether the latest attempt to fail did so by timing out.
+    pub(crate) timed_out: bool,
     last_delay: Duration,
     may_have_applied: bool,
     reached_application: bool,
@@ -99,6 +104,7 @@ impl CallState {
         history.reached_application |= effect != Effect::NotSent;
         history.left_process |=
             effect != Effect::NotSent || failed.answered || failed.verdict.turned_away;
+        history.timed_out = !failed.answered && failed.verdict.advice == Advice::Throttled;
         history.vetoed |= failed.verdict.vetoed;
         history.come_back_at =
             history.come_back_at.max(now + failed.verdict.hint.unwrap_or_default());
@@ -222,7 +228,15 @@ impl CallState {
 
     /// Takes in an attempt that has outlasted its timeout, and may yet be answered.
     pub(crate) fn record_overdue(&mut self) {
-        self.history.left_process = true;
+        (self.history.left_process, self.history.timed_out) = (true, true);
+    }
+
+    /// Gives back the attempt that a dead pooled connection took, and says whether it could.
+    pub(crate) fn excuse_dead_connection(&mut self) -> bool {
+        let is_excused = self.history.dead_connections < MAX_DEAD_CONNECTIONS;
+        self.history.dead_connections += u8::from(is_excused);
+        self.history.polls += u32::from(is_excused);
+        is_excused
     }
 
     /// Takes in an attempt that was given up while under way, or an earlier call's doubt.

@@ -1,6 +1,7 @@
 //! All of a call that comes after its first attempt: retries, hedges, and the result to fall back on.
 
 use std::{
+    io::{self, ErrorKind},
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -37,6 +38,8 @@ struct LaterAttempt<F, H> {
     attempt: InFlight,
     exchange: Pin<Box<Exchange<F, H>>>,
     scope: CallScope,
+    /// Whether its connection came from a pool, which its first poll shows.
+    is_pooled: Option<bool>,
 }
 
 impl<S, F, H> Default for Retries<S, F, H> {
@@ -100,11 +103,12 @@ where
             self.in_flight.drain(..).for_each(|later| call.cancel_attempt(later.attempt));
         }
         for index in 0..self.in_flight.len() {
-            let LaterAttempt { attempt, exchange, scope } = &mut self.in_flight[index];
+            let LaterAttempt { attempt, exchange, scope, is_pooled } = &mut self.in_flight[index];
             let entered = scope.enter();
             let polled =
                 exchange.as_mut().poll(attempt, (&target.config.adapter, saved), clock, result, cx);
             drop(entered);
+            is_pooled.get_or_insert_with(|| target.config.adapter.has_connection(saved));
             let runs_alone = must_run_alone(call);
             if polled.is_pending() && !runs_alone {
                 continue;
@@ -113,10 +117,13 @@ where
             if runs_alone {
                 self.cancel(call);
             }
-            let Poll::Ready(verdict) = polled else {
+            let Poll::Ready(mut verdict) = polled else {
                 self.in_flight.push(this);
                 break;
             };
+            if this.is_pooled == Some(true) && matches!(result, Some(Err(it)) if was_reset(it)) {
+                verdict.blameless |= call.state.excuse_dead_connection();
+            }
             return Some((this.attempt, verdict));
         }
         None
@@ -276,7 +283,7 @@ where
         match sender.send(&mut service, permit, now, Some(&mut scope)) {
             Ok((attempt, future)) => {
                 let exchange = Box::pin(Exchange::new(future));
-                self.in_flight.push(LaterAttempt { attempt, exchange, scope });
+                self.in_flight.push(LaterAttempt { attempt, exchange, scope, is_pooled: None });
                 self.last = None;
                 if retry.is_hedge {
                     self.plan_hedge(sender, now);
@@ -301,6 +308,12 @@ where
             self.next = Next::Hedge { due: sent_at + delay };
         }
     }
+}
+
+/// A pool notices a connection that was closed in order, but not one whose peer has forgotten it.
+fn was_reset(error: &Error) -> bool {
+    let kind = error.find::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
 }
 
 fn start_hedge<S: Service<P::Request>, P: Replay<Req>, Req>(

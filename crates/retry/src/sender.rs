@@ -102,8 +102,12 @@ impl<S: Service<P::Request>, P: Replay<Req>, Req> Sender<S, P, Req> {
         }
         let (adapter, call) = (&self.target.config.adapter, &mut *self.call);
         let (earlier, until) = (call.state.history.attempts, call.state.fixed_deadline());
-        let about =
-            Attempt { earlier, sent_at: attempt.sent_at, until: until.or(attempt.give_up_at) };
+        let about = Attempt {
+            earlier,
+            follows_timeout: call.state.history.timed_out,
+            sent_at: attempt.sent_at,
+            until: until.or(attempt.give_up_at),
+        };
         let not_kept =
             || Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable);
         if call.span.is_on() {

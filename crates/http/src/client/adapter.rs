@@ -158,6 +158,10 @@ where
         Arc::strong_count(&saved.unread) > 1
     }
 
+    fn has_connection(&self, saved: &Self::Saved) -> bool {
+        saved.connection.is_open()
+    }
+
     fn address(&self, request: &mut Request<Body>, endpoint: &Endpoint) {
         endpoint::address(request, endpoint);
     }

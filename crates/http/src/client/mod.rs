@@ -3,6 +3,7 @@
 mod adapter;
 mod call_log;
 mod collect;
+mod connection;
 mod endpoint;
 mod grpc;
 mod head;

@@ -15,6 +15,7 @@ use tower_steady_deadline::Terms;
 use tower_steady_retry::Attempt;
 
 use super::{
+    connection::RetryConnection,
     grpc::{Rpc, less_margin},
     head::SavedHead,
     options::CallOptions,
@@ -40,6 +41,7 @@ pub struct SavedRequest {
     pub(super) info: RequestInfo,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
+    pub(super) connection: RetryConnection,
     /// Shared with the latest attempt's body until that is read or dropped, and then reused.
     pub(super) unread: Arc<()>,
 }
@@ -114,7 +116,10 @@ impl SavedRequest {
             self.unread = Arc::default();
         }
         request.body_mut().unread = Some(self.unread.clone());
-        self.info.key_may_be_used |= attempt.earlier > 0;
+        if attempt.earlier > 0 {
+            self.info.key_may_be_used = true;
+            self.connection.watch(request, attempt.follows_timeout);
+        }
         let headers = request.headers_mut();
         #[cfg(feature = "opentelemetry")]
         if tracing::level_filters::LevelFilter::current() > tracing::level_filters::LevelFilter::OFF
@@ -153,7 +158,7 @@ impl Reusable for SavedRequest {
 
     #[inline]
     fn clear(&mut self) {
-        (self.next, self.body) = Default::default();
+        (self.next, self.body, self.connection) = Default::default();
         self.head.clear();
     }
 }
