@@ -26,7 +26,9 @@ pub(crate) struct Gate {
     pub(crate) limit: Limit,
     pub(crate) log: HealthLog,
     /// When it last heard of a success as that happened.
-    pub(crate) answered_at: Timestamp,
+    answered_at: Timestamp,
+    /// When an attempt was last found waiting in a queue of this process.
+    queued_here_at: Timestamp,
     pub(crate) dials: Vec<Arc<Mutex<DialSetting>>>,
     /// The strictest of the dials.
     dial: DialSetting,
@@ -48,6 +50,7 @@ impl Gate {
             limit: Limit::default(),
             log: HealthLog::default(),
             answered_at: Timestamp::default(),
+            queued_here_at: Timestamp::default(),
             dials: Vec::new(),
             dial: DialSetting::default(),
             allowance,
@@ -146,6 +149,22 @@ impl Gate {
         } else if signal != Signal::Healthy {
             self.call_ended(now, signal);
         }
+    }
+
+    /// A request that is unread while earlier ones are answered shows a queue in this process.
+    /// Those that were under way with it have waited there too, even if they have now been read.
+    pub(crate) fn was_queued_here(
+        &mut self,
+        now: Timestamp,
+        sent_at: Timestamp,
+        is_unread: bool,
+    ) -> bool {
+        // Only one success in each of the allowance's steps reaches the gate as it happens.
+        let is_answering = sent_at <= self.answered_at + Allowance::STEP;
+        if is_answering && is_unread {
+            self.queued_here_at = now;
+        }
+        is_answering && sent_at < self.queued_here_at
     }
 
     /// Counts a call that is not a success. A success is only a deposit.

@@ -124,10 +124,9 @@ impl RetryBudget for BudgetState {
         }
     }
 
-    fn is_answering_earlier(&self, sent_at: Timestamp) -> bool {
-        // The gate hears of one success in each of the allowance's steps.
+    fn was_queued_here(&self, sent_at: Timestamp, is_unread: bool) -> bool {
         !self.answered_from.is_after(sent_at)
-            && self.with_gate(|gate, _| sent_at <= gate.answered_at + Allowance::STEP)
+            && self.with_gate(|gate, now| gate.was_queued_here(now, sent_at, is_unread))
     }
 
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {

@@ -35,10 +35,10 @@ impl<S: Service<P::Request>, P: Replay<Req>, Req> Sender<S, P, Req> {
         self.adapter().policy(&self.saved).unwrap_or(&self.target.config.policy)
     }
 
-    /// Whether the attempt that was sent at `sent_at` is still in a queue of this process, which
+    /// Whether the attempt that was sent at `sent_at` has spent its time in a queue of this process, which
     /// the dependency is keeping up with.
     pub(crate) fn is_queued_here(&self, sent_at: Timestamp) -> bool {
-        self.adapter().is_unread(&self.saved) && self.call.budget().is_answering_earlier(sent_at)
+        self.call.budget().was_queued_here(sent_at, self.adapter().is_unread(&self.saved))
     }
 
     /// Sends the first attempt to `ready`, unless the deadline has passed or it is refused.

@@ -50,9 +50,9 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     /// Hears of an attempt that has outlasted its timeout, and that its call still waits for.
     fn attempt_overdue(&self, _sent_at: Timestamp) {}
 
-    /// Whether the dependency has answered since `sent_at`, but no attempt that was sent later, as
-    /// when attempts leave a queue in order.
-    fn is_answering_earlier(&self, _sent_at: Timestamp) -> bool {
+    /// Whether an attempt that has run out of time spent it in a queue of this process. `is_unread`
+    /// says that the transport has yet to read its request.
+    fn was_queued_here(&self, _sent_at: Timestamp, _is_unread: bool) -> bool {
         false
     }
 
