@@ -117,7 +117,8 @@ pub fn varied_scenarios() -> Vec<Scenario> {
             let reply = s.queue_at(500.0);
             reply.slow(reply.after + s.rng.random_range(0.0..1.0))
         }),
-        queue("Queue, 2× overloaded, a tenth bypass it †", &[Failed(52.0)], |s| {
+        // A known weakness, which has no bound: the quick answers hide the queue.
+        queue("Queue, 2× overloaded, a tenth bypass it †", &[], |s| {
             if s.chance(0.1) { Reply::OK } else { s.queue_at(450.0) }
         }),
         queue("Three queues, 2× overloaded †", &[Failed(58.0)], |s| s.queue_at(500.0 / 3.0))

@@ -1,7 +1,8 @@
 //! Retry rules side by side, in every scenario: `cargo bench --bench storms [-- WORD --alone --quick]`.
 //!
 //! With a word, it runs only the scenarios whose names contain it, and with `--alone` only this
-//! project's rule. `--quick` uses one seed. The plot goes to `docs/`.
+//! project's rule. `--quick` uses one seed. The word `clients` runs the tables of whole clients.
+//! The plot goes to `docs/`.
 
 mod plot;
 
@@ -28,12 +29,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         (varied_scenarios(), &Rule::CLIENTS, "Guard"),
     ];
     for (scenarios, rules, heading) in tables {
+        let is_chosen =
+            |it: &&Scenario| it.name.contains(&word) || word == "clients" && rules == Rule::CLIENTS;
         let rules = if alone { &[Rule::Steady] } else { rules };
         let results = if heading == "Guard" { &mut guards } else { &mut targets };
         let names: Vec<_> = rules.iter().map(|rule| rule.name()).collect();
         println!("\n| Scenario | {} | Capacity forces | {heading} |", names.join(" | "));
         println!("{}|", "|---".repeat(rules.len() + 3));
-        for scenario in scenarios.iter().filter(|scenario| scenario.name.contains(&word)) {
+        for scenario in scenarios.iter().filter(is_chosen) {
             let tallies = thread::scope(|scope| {
                 let start = |&rule| scope.spawn(move || run(scenario, rule, seeds));
                 let runs: Vec<_> = rules.iter().map(start).collect();

@@ -49,6 +49,13 @@ mod tests {
     }
 
     #[test]
+    fn the_limit_holds_at_other_rates_and_deadlines_and_spares_healthy_dependencies() {
+        let words = ["20 calls/s", "0.5 s deadline", "Healthy"];
+        let is_short = |scenario: &Scenario| words.iter().any(|word| scenario.name.contains(word));
+        check(varied_scenarios().into_iter().filter(is_short).collect());
+    }
+
+    #[test]
     fn the_default_budget_meets_the_further_bounds() {
         check(further_scenarios());
     }

@@ -19,6 +19,7 @@ use tower::{
     load::{CompleteOnResponse, PendingRequests},
     load_shed::{LoadShed, error::Overloaded},
     retry::Policy,
+    service_fn,
     util::{BoxCloneService, rng::HasherRng},
 };
 use tower_resilience_adaptive::{AdaptiveService, Aimd, ConcurrencyAlgorithm, Gradient2, Vegas};
@@ -30,12 +31,12 @@ use super::{Scenario, client::Request, server::Answer};
 pub(super) type Boxed = BoxCloneService<Request, Answer, BoxError>;
 
 /// How many ways there are to set up tower-resilience's limiter. A row shows the best of them.
-pub(super) const LIMITERS: usize = 4;
+pub(super) const LIMITERS: usize = 5;
 const FAILURES_TO_EJECT: usize = 5;
 const EJECTION: Duration = Duration::from_secs(5);
 
 /// Three tries, over `Balance` if there are several endpoints. With a `limiter`, tower-resilience
-/// adds its outlier detection to several endpoints, or its adaptive limit to one.
+/// adds its outlier detection to those, and its adaptive limit unless `limiter` is [`LIMITERS`].
 pub(super) fn client(scenario: &Scenario, limiter: Option<usize>, send: Boxed, seed: u64) -> Boxed {
     let send = send.map_result(|result| match result? {
         Answer::Ok => Ok(Answer::Ok),
@@ -43,11 +44,13 @@ pub(super) fn client(scenario: &Scenario, limiter: Option<usize>, send: Boxed, s
     });
     let timeout = scenario.attempt_timeout.unwrap_or(scenario.deadline);
     let send = ServiceBuilder::new().boxed_clone().timeout(timeout).service(send);
-    let attempt = match limiter {
-        _ if scenario.endpoints > 1 => balanced(scenario.endpoints, limiter.is_some(), &send),
-        Some(limiter) => limited(limiter, timeout, send),
-        None => send,
-    };
+    let mut attempt = send;
+    if scenario.endpoints > 1 {
+        attempt = balanced(scenario.endpoints, limiter.is_some(), &attempt);
+    }
+    if let Some(limiter) = limiter.filter(|&limiter| limiter < LIMITERS) {
+        attempt = limited(limiter, timeout, attempt);
+    }
     let jitter = Arc::new(Mutex::new(SmallRng::seed_from_u64(seed)));
     let layers = ServiceBuilder::new().boxed_clone().timeout(scenario.deadline);
     layers.retry(ThreeTries { retries: 0, jitter }).service(attempt)
@@ -119,7 +122,7 @@ impl<S: Service<Request>> Service<Request> for Ejectable<S> {
     }
 }
 
-/// Sheds what is over the limit, which starts above the healthy traffic's needs.
+/// The limit starts above the healthy traffic's needs. What is over it is shed, or else waits.
 fn limited(limiter: usize, timeout: Duration, send: Boxed) -> Boxed {
     macro_rules! wide {
         ($builder:expr, $most:expr) => {{
@@ -129,9 +132,9 @@ fn limited(limiter: usize, timeout: Duration, send: Boxed) -> Boxed {
     }
     let aimd = Aimd::builder().latency_threshold(timeout / 2).decrease_factor(0.9);
     let algorithm: Box<dyn ConcurrencyAlgorithm> = match limiter {
-        0 => wide!(aimd, 10_000),
-        1 => wide!(aimd, 100),
-        2 => wide!(Vegas::builder(), 10_000),
+        0 | 1 => wide!(aimd, 10_000),
+        2 => wide!(aimd, 100),
+        3 => wide!(Vegas::builder(), 10_000),
         _ => wide!(Gradient2::builder(), 10_000),
     };
     let algorithm = Arc::new(OnPausedClock { algorithm, latency: Mutex::default() });
@@ -140,7 +143,12 @@ fn limited(limiter: usize, timeout: Duration, send: Boxed) -> Boxed {
         let (timed, sent_at) = (timed.clone(), Instant::now());
         reply.inspect_ok(move |_| *lock(&timed.latency) = sent_at.elapsed())
     });
-    LoadShed::new(AdaptiveService::new(send, algorithm)).boxed_clone()
+    let limited = AdaptiveService::new(send, algorithm);
+    if limiter > 0 {
+        return LoadShed::new(limited).boxed_clone();
+    }
+    // Waiting inside the call puts the wait under the deadline.
+    service_fn(move |request| limited.clone().oneshot(request).err_into()).boxed_clone()
 }
 
 /// Gives the real algorithm each reply's simulated latency, in place of the wall clock's.

@@ -27,7 +27,7 @@ pub enum Rule {
     Envoy,
     /// tower's own `Retry` with three tries and no budget, over its `Balance`.
     Balance,
-    /// The same with tower-resilience's outlier detection, or this one of its adaptive limiters.
+    /// The same with tower-resilience's outlier detection, and this one of its adaptive limiters.
     Resilience(usize),
     /// This project's budget, with its defaults.
     Steady,

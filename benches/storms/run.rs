@@ -133,9 +133,11 @@ impl World {
 /// Runs `scenario` once for each of `seeds` seeds, and adds up the counts. tower-resilience gets
 /// whichever of its limiters does best in this scenario.
 pub fn run(scenario: &Scenario, mut rule: Rule, seeds: u64) -> Tally {
-    if matches!(rule, Rule::Resilience(_)) && scenario.endpoints == 1 {
+    if matches!(rule, Rule::Resilience(_)) {
+        // With several endpoints it may also go without a limiter.
+        let choices = LIMITERS + usize::from(scenario.endpoints > 1);
         let failed = |&rule: &Rule| run_once(scenario, rule, 0, Tally::default()).failed;
-        rule = (0..LIMITERS).map(Rule::Resilience).min_by_key(failed).unwrap_or(rule);
+        rule = (0..choices).map(Rule::Resilience).min_by_key(failed).unwrap_or(rule);
     }
     let timeline = vec![Step::default(); TIMELINE_STEPS];
     let first = run_once(scenario, rule, 0, Tally { timeline, ..Tally::default() });

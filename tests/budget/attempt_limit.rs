@@ -2,11 +2,14 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures_util::{FutureExt, future::join_all};
+use futures_util::{FutureExt, StreamExt, future::join_all, stream};
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
 use tokio::time::sleep;
-use tower::BoxError;
+use tower::{BoxError, Layer, service_fn};
 use tower_steady::{
-    Budget, Error, Outcome, Policy, Retrier, Safety, Stop,
+    Budget, CallOptions, Error, Outcome, Policy, Retrier, Safety, Stop,
     budget::{AtLimit, BudgetBuilder},
 };
 
@@ -88,4 +91,25 @@ async fn a_slow_dependency_outgrows_the_limit_that_an_outage_left() {
     let refused = errors.await.len();
     assert_eq!((client.budget().snapshot().limit, last_sent.into_inner()), (None, 1_999));
     assert!(refused < 700, "{refused}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_outlast_the_deadline_are_never_limited() {
+    for options in [CallOptions::new(), CallOptions::new().endless_response()] {
+        let stack = Policy::new("events").deadline(ms(5_000)).build().unwrap();
+        let client = stack.layer(service_fn(async |_| {
+            let event =
+                |_| sleep(ms(1_000)).map(|()| Ok::<_, BoxError>(Frame::data("event".into())));
+            Ok::<_, BoxError>(Response::new(StreamBody::new(
+                stream::iter(0..20).then(event).boxed(),
+            )))
+        }));
+        let watch = async |index: u64| {
+            sleep(ms(20 * index)).await;
+            let request = Request::builder().extension(options.clone()).body(String::new());
+            _ = client.send(request.unwrap()).await.unwrap().into_body().collect().await;
+            assert_eq!(stack.budget().snapshot().limit, None);
+        };
+        join_all((0..500).map(watch)).await;
+    }
 }
