@@ -12,6 +12,7 @@ pages! {
     checkout "../docs/checkout.md"
     clients "../docs/clients.md"
     deadlines "../docs/deadlines.md"
+    endpoints "../docs/endpoints.md"
     gateway "../docs/gateway.md"
     outbox "../docs/outbox.md"
     outcomes "../docs/outcomes.md"
