@@ -96,9 +96,9 @@ async fn an_unkeyed_write_moves_on_only_from_a_replica_that_it_never_reached() {
     let (reports, _) = run(policy(&three()), Method::POST, 2_000, bad_first(REFUSED)).await;
     assert_eq!(failed(&reports), 0);
 
-    let (reports, ports) = run(policy(&three()), Method::POST, 2_000, bad_first((503, 1))).await;
-    assert_eq!((ports.len(), failed(&reports)), (2_000, sent_to(1, &ports)));
-    assert_eq!(failed(&reports), 1);
+    let (reports, ports) = run(policy(&three()), Method::POST, 9_000, bad_first((503, 1))).await;
+    assert_eq!((ports.len(), failed(&reports)), (9_000, sent_to(1, &ports)));
+    assert_eq!(failed(&reports), 2, "one every ten seconds");
 }
 
 #[tokio::test(start_paused = true)]

@@ -148,8 +148,8 @@ impl Balancer {
         // A write that cannot be repeated leaves it to other calls to find out whether a failure
         // was the last.
         let is_suspect = |index: usize| {
-            let Replica { failures, was_refused, failing_since, .. } = self.replicas[index];
-            !repeatable && failures > 0 && !was_refused && now - failing_since < WAIT_FOR_REPEATABLE
+            let Replica { failures, was_refused, measured_at, .. } = self.replicas[index];
+            !repeatable && failures > 0 && !was_refused && now - measured_at < WAIT_FOR_REPEATABLE
         };
         if is_suspect(first) != is_suspect(second) {
             return Some(if is_suspect(first) { second } else { first });

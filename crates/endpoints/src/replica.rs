@@ -25,7 +25,8 @@ pub(crate) struct Replica {
     pub(crate) in_flight: u32,
     /// A moving average, in seconds.
     pub(crate) latency: f64,
-    measured_at: Timestamp,
+    /// When its latest attempt ended.
+    pub(crate) measured_at: Timestamp,
     pub(crate) answered_at: Timestamp,
     /// Failures in a row, and when the first of them ended.
     pub(crate) failures: u32,
