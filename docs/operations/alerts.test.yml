@@ -18,6 +18,10 @@ tests:
       - { series: 'steady_dedupe_total{job="gw",dependency="quiet",result="replayed"}', values: 0+1x20 }
       - { series: 'steady_calls_total{job="gw",dependency="quiet",outcome="not-sent"}', values: 0+1x20 }
       - { series: 'steady_stops_total{job="gw",dependency="quiet",reason="shedding"}', values: 0+1x20 }
+      # Held at its capacity
+      - { series: 'steady_calls_total{job="gw",dependency="full",outcome="succeeded"}', values: 0+3000x20 }
+      - { series: 'steady_calls_total{job="gw",dependency="full",outcome="not-sent"}', values: 0+3000x20 }
+      - { series: 'steady_stops_total{job="gw",dependency="full",reason="at-limit"}', values: 0+3000x20 }
       # Many retries, which work
       - { series: 'steady_calls_total{job="gw",dependency="flaky",outcome="succeeded"}', values: 0+6000x20 }
       - { series: 'steady_attempts_total{job="gw",dependency="flaky"}', values: 0+6720x20 }
@@ -75,6 +79,11 @@ tests:
         exp_alerts:
           - exp_labels: { job: gw, dependency: down, severity: critical }
             exp_annotations: { summary: 100% of calls to down fail with their retries refused }
+      - eval_time: 15m
+        alertname: DependencyAtLimit
+        exp_alerts:
+          - exp_labels: { job: gw, dependency: full, severity: critical }
+            exp_annotations: { summary: 50% of calls to full are refused because it is overloaded }
       - eval_time: 11m
         alertname: UnknownOutcomes
         exp_alerts:

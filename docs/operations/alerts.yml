@@ -54,6 +54,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.dependency }} fail with their retries refused"
 
+      - alert: DependencyAtLimit
+        expr: |
+          (sum by (job, dependency) (rate(steady_stops_total{reason="at-limit"}[5m])) > 0.1)
+            / job_dependency:steady_calls:rate5m > 0.01
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.dependency }} are refused because it is overloaded"
+
       - alert: UnknownOutcomes
         expr: |
           sum by (job, dependency) (
