@@ -1,6 +1,9 @@
 //! A budget's state behind its lock. Pure: the time is an argument, and wake-ups are handed back.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    mem,
+    sync::{Arc, Mutex},
+};
 
 use tower_steady_core::{
     Stop,
@@ -25,7 +28,9 @@ pub(crate) struct Gate {
     pub(crate) waiters: Waiters,
     pub(crate) limit: Limit,
     pub(crate) log: HealthLog,
-    /// When it last heard of a success as that happened.
+    /// When it last caught up.
+    stepped_at: Timestamp,
+    /// The latest moment that a success is known to have come at or after.
     answered_at: Timestamp,
     /// When an attempt was last found waiting in a queue of this process.
     queued_here_at: Timestamp,
@@ -49,6 +54,7 @@ impl Gate {
             waiters: Waiters::default(),
             limit: Limit::default(),
             log: HealthLog::default(),
+            stepped_at: Timestamp::default(),
             answered_at: Timestamp::default(),
             queued_here_at: Timestamp::default(),
             dials: Vec::new(),
@@ -73,7 +79,9 @@ impl Gate {
         self.monitor.forget_if_idle(now);
         self.limit.lift_if_unused(now, self.settings.adaptive_limit);
         let successes = self.allowance.deposits().saturating_sub(self.deposits);
+        let last_step = mem::replace(&mut self.stepped_at, now);
         if successes > 0 {
+            self.answered_at = last_step;
             self.deposits += successes;
             self.record(now, Signal::Healthy, successes);
             if let Some(release) = &mut self.release {
