@@ -4,6 +4,7 @@
 //! its own PostgreSQL and Redis, and builds `benches/peers`.
 
 mod harness;
+mod leased;
 mod once;
 mod scale;
 #[path = "../../tests/services.rs"]
@@ -57,6 +58,9 @@ async fn main() {
     }
     if wanted("sqlite") {
         sql::sqlite(table).await;
+    }
+    if wanted("leased") {
+        leased::all(table, &postgres.url).await;
     }
     if wanted("once") {
         once::all(table, &postgres.url).await;

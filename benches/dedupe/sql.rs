@@ -1,8 +1,8 @@
-//! Transactional mode beside the bare write, and beside claim, write and complete as three commits.
+//! Transactional mode beside the same write in a transaction of its own.
 
 use std::{cell::Cell, fs::File, os::unix::fs::FileExt};
 
-use axum::{Router, body::Bytes, http::HeaderMap, routing::post};
+use axum::{Router, body::Bytes, routing::post};
 use sqlx::{
     AssertSqlSafe, Executor, PgConnection, PgPool, SqliteConnection, SqlitePool,
     postgres::PgPoolOptions,
@@ -72,57 +72,35 @@ pub(crate) fn commit_counter(folder: &tempfile::TempDir) -> impl Fn() -> u64 {
     }
 }
 
-/// The usual design at its leanest: no fingerprint, no fencing, no renewal.
-async fn three_commits(pool: PgPool) -> Router {
-    const KEYS: &str = "CREATE TABLE IF NOT EXISTS keys
-        (key TEXT PRIMARY KEY, expires TIMESTAMPTZ, reply BYTEA);
-        CREATE INDEX IF NOT EXISTS expiry ON keys (expires)";
-    const CLAIM: &str = "INSERT INTO keys VALUES ($1, now() + '30 s') ON CONFLICT DO NOTHING";
-    const COMPLETE: &str = "UPDATE keys SET expires = now() + '1 day', reply = $2 WHERE key = $1";
-    pool.execute(KEYS).await.unwrap();
-    let charge = async move |headers: HeaderMap, body: Bytes| {
-        let key = headers["idempotency-key"].to_str().unwrap();
-        sqlx::query(CLAIM).bind(key).execute(&pool).await.unwrap();
-        let reply = write_charge!(&pool);
-        sqlx::query(COMPLETE).bind(key).bind(&body[..]).execute(&pool).await.unwrap();
-        reply
-    };
-    Router::new().route("/charges", post(charge)).with_state(())
-}
-
 pub(crate) async fn postgres(table: &mut Table, url: &str) {
     table.row("\nPostgreSQL, transactional: requests a second");
     let (pool, store) = new_postgres(url, "throughput").await;
     let writer = pool.clone();
-    let bare = Router::new().route("/charges", post(async move |_: Bytes| write_charge!(&writer)));
-    let unpinged = pool.options().clone().test_before_acquire(false);
-    let unpinged = unpinged.connect_lazy_with((*pool.connect_options()).clone());
-    let (three, unpinged) = (three_commits(pool.clone()).await, three_commits(unpinged).await);
-    let apps = [bare.with_state(()), three, on_postgres(&store), unpinged];
+    let bare = async move |_: Bytes| {
+        let mut transaction = writer.begin().await.unwrap();
+        let reply = write_charge!(&mut *transaction);
+        transaction.commit().await.unwrap();
+        reply
+    };
+    let apps = [Router::new().route("/charges", post(bare)).with_state(()), on_postgres(&store)];
     for (clients, requests) in [(1, 200), (16, 480)] {
         let load = Load::new(Keys::New, clients, requests);
-        let [bare, three, ours, unpinged] =
-            race(load, async |n| apps[n].clone().into()).await.map(per_second);
-        let met = if clients == 1 { verdict(ours >= 1.5 * three) } else { "" };
+        let [bare, ours] = race(load, async |n| apps[n].clone().into()).await.map(per_second);
         table.row(format!(
-            "  {clients:>2} clients: bare {bare:>6.0}, three commits {three:>6.0}, ours {ours:>6.0}: \
-             {:.0}% of bare, {:.2}× three commits {met}",
+            "  {clients:>2} clients: bare {bare:>6.0}, ours {ours:>6.0}: {:.0}% of bare {}",
             100.0 * ours / bare,
-            ours / three,
+            if clients == 16 { verdict(ours >= 0.75 * bare) } else { "" },
         ));
-        let ratio = ours / unpinged;
-        table
-            .row(format!("              three commits with no pings {unpinged:>6.0}: {ratio:.2}×"));
     }
 
     // Autovacuum commits too, so count the distinct transactions that the rows came from.
     pool.execute("TRUNCATE charges, steady_records").await.unwrap();
-    round(&apps[2].clone().into(), Load::new(Keys::New, 1, 100)).await;
+    round(&apps[1].clone().into(), Load::new(Keys::New, 1, 100)).await;
     const COMMITS: &str = "SELECT count(DISTINCT xmin::text) FROM \
         (SELECT xmin FROM charges UNION ALL SELECT xmin FROM steady_records) AS written";
     let commits: i64 = sqlx::query_scalar(COMMITS).fetch_one(&pool).await.unwrap();
     table.row(format!("  commits for 100 requests: {commits} {}", verdict(commits == 100)));
-    duplicates(table, &apps[2]).await;
+    duplicates(table, &apps[1]).await;
 }
 
 pub(crate) async fn sqlite(table: &mut Table) {

@@ -5,6 +5,7 @@ use std::{convert::Infallible, future::ready, hint::black_box};
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Request, Response, Uri, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full, StreamBody};
+use reqwest::ResponseBuilderExt;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tokio::time::timeout;
@@ -24,8 +25,8 @@ struct Answer;
 #[async_trait::async_trait]
 impl Middleware for Answer {
     async fn handle(&self, request: reqwest::Request, _: &mut Extensions, _: Next<'_>) -> Sent {
-        black_box(request);
-        PendingOnce::new(Ok(Response::new("{}").into())).await
+        let response = Response::builder().url(black_box(request).url().clone()).body("{}");
+        PendingOnce::new(Ok(response.unwrap().into())).await
     }
 }
 
