@@ -252,3 +252,14 @@ async fn a_reload_keeps_the_health_of_the_urls_that_stay() {
         "{refused}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn once_all_are_tried_a_retry_avoids_the_one_that_refused() {
+    for seed in 0..20 {
+        let endpoints = Endpoints::new(&THREE[..2]).unwrap().seeded(seed);
+        let mut live = [(503, 10), WELL].into_iter();
+        let one_down = move |port| if port == 1 { REFUSED } else { live.next().unwrap() };
+        let (reports, ports) = run(policy(&endpoints), Method::GET, 1, one_down).await;
+        assert_eq!(failed(&reports), 0, "{ports:?}");
+    }
+}

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use axum::{body::Body, response::IntoResponse};
-use tower_steady::{CallOptions, IdempotencyKey, Outcome, Policy};
+use tower_steady::{CallOptions, IdempotencyKey, Outcome, OutcomeExt, Policy};
 
 use crate::{
     bank::*,
@@ -23,6 +23,7 @@ on_each_database! {
     a_rerun_that_skips_a_write_is_unknown,
     a_refusal_of_a_resent_write_does_not_settle_it,
     a_write_whose_window_has_passed_is_not_rerun,
+    a_second_unkeyed_write_to_one_path_has_its_own_outcome,
 }
 
 fn step(name: Option<&'static str>) -> CallOptions {
@@ -210,6 +211,8 @@ async fn a_refusal_of_a_resent_write_does_not_settle_it<D: Database>(database: D
 async fn a_write_whose_window_has_passed_is_not_rerun<D: Database>(database: D) {
     let bank = Bank::with(Policy::new("bank").deadline(millis(300)).dedupe_window(millis(400)));
     let shop = Shop::new(database.instance().await, &bank, async |run| {
+        // The time before the write is no part of its window.
+        tokio::time::sleep(millis(1_000)).await;
         // A busy machine may take longer than the deadline to log the call.
         while run.bank.post("/charges", "5").await.is_err() {}
         run.fail_once().await
@@ -218,4 +221,15 @@ async fn a_write_whose_window_has_passed_is_not_rerun<D: Database>(database: D) 
     tokio::time::sleep(millis(450)).await;
     assert_eq!((&*shop.order().await, shop.runs.count()), ("500 unknown", 1));
     assert_eq!(shop.unresolved().await.len(), 1);
+}
+
+async fn a_second_unkeyed_write_to_one_path_has_its_own_outcome<D: Database>(database: D) {
+    let bank = Bank::with(Policy::new("bank"));
+    bank.script([Turn::Serve, Turn::Refuse(402)]);
+    let shop = Shop::new(database.instance().await, &bank, async |run| {
+        run.bank.charge().await;
+        let refused = run.bank.client.send(request("/charges", "6")).await.outcome();
+        run.answer(if refused == Outcome::Failed { 201 } else { 500 }).await
+    });
+    assert_eq!(shop.order().await, "201");
 }

@@ -9,7 +9,7 @@ use tower_steady::{
     http::Body,
     outbox::{SetAsideReason, effect_of},
 };
-use tower_steady_test::{Fault, Proxy};
+use tower_steady_test::{Fault, Mock, Proxy};
 
 use crate::{
     databases::{Sqlite, on_each_database},
@@ -132,4 +132,18 @@ async fn a_refusal_through_reqwest_sets_the_entry_aside() {
     assert_eq!(reasons(&outbox).await, [(1, SetAsideReason::Refused)]);
     let key = set_aside(&outbox).await.remove(0).key;
     assert_eq!(server.seen()[0].header("idempotency-key"), Some(key.as_str()));
+}
+
+#[tokio::test]
+async fn a_replayed_refusal_after_another_write_is_in_doubt() {
+    let database = Sqlite::new().await;
+    let outbox = database.outbox(DAY).await;
+    database.commit(&outbox, [(None, 1)]).await;
+    let client = Policy::new("mail").dedupe_window(DAY).build().unwrap().layer(Mock::new([]));
+    let relay = outbox.relay(move |_, _: i64| {
+        let other_write = client.send(http::Request::post("/").body(Body::empty()).unwrap());
+        async { other_write.await.map_or(Effect::Unknown, |_| Effect::RefusalReplayed) }
+    });
+    relay.drain(DAY).await;
+    assert_eq!(reasons(&outbox).await, [(1, SetAsideReason::Unknown)]);
 }

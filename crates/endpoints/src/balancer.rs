@@ -105,16 +105,10 @@ impl Balancer {
         now: Timestamp,
     ) -> Option<(Endpoint, bool)> {
         let probe = self.due_probe(now, repeatable).filter(|_| tried.is_empty());
-        let is_untried = |index: &usize| !tried.contains(&self.replicas[*index].endpoint);
-        let mut untried_ejected = self.ejected.iter().map(|(_, index)| *index).filter(is_untried);
         let index = match probe {
             Some(index) => index,
             None if self.has_untried(tried) => self.better_of_two(tried, repeatable, now)?,
-            None => match untried_ejected.next() {
-                Some(index) => index,
-                None if self.in_use.is_empty() => self.ejected.first()?.1,
-                None => self.better_of_two(&[], repeatable, now)?,
-            },
+            None => self.when_all_tried(tried, repeatable, now)?,
         };
         if probe.is_some() {
             self.postpone_probe(index, now);
@@ -122,6 +116,24 @@ impl Balancer {
         let replica = &mut self.replicas[index];
         replica.in_flight += 1;
         Some((replica.endpoint.clone(), probe.is_some()))
+    }
+
+    /// The endpoint for a call that has tried all those in use.
+    fn when_all_tried(
+        &mut self,
+        tried: &[Endpoint],
+        repeatable: bool,
+        now: Timestamp,
+    ) -> Option<usize> {
+        // One lost reply says less against an endpoint than a refusal or a run of failures does.
+        let is_promising = |it: &Replica| it.failures == 0 || it.failures == 1 && !it.was_refused;
+        let promising = self.in_use.iter().copied().filter(|&it| is_promising(&self.replicas[it]));
+        let ejected = || self.ejected.iter().map(|&(_, index)| index);
+        let best = promising
+            .min_by_key(|&index| self.replicas[index].failures)
+            .or_else(|| ejected().find(|&it| !tried.contains(&self.replicas[it].endpoint)));
+        let last_resort = ejected().next();
+        best.or_else(|| self.better_of_two(&[], repeatable, now)).or(last_resort)
     }
 
     /// Whether an endpoint in use is not among `tried`.

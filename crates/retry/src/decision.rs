@@ -109,9 +109,12 @@ impl CallState {
         history.come_back_at =
             history.come_back_at.max(now + failed.verdict.hint.unwrap_or_default());
         history.may_have_applied |= effect == Effect::Unknown;
-        if effect == Effect::RefusalReplayed {
-            history.may_have_applied = false;
-        }
+        self.settle_doubt(effect);
+    }
+
+    /// A replayed refusal speaks for every attempt under its key.
+    pub(crate) fn settle_doubt(&mut self, effect: Effect) {
+        self.history.may_have_applied &= effect != Effect::RefusalReplayed;
     }
 
     /// What a failed attempt says of the dependency's health.

@@ -154,6 +154,7 @@ where
         };
         if verdict.advice == Advice::Final && (settles_call || !all_overdue) {
             self.cancel_attempts(call);
+            call.state.settle_doubt(verdict.effect);
         } else if !all_overdue {
             // A hedge may still answer, but a struggling dependency gets no more of them.
             return self.next.replace(Next::Undecided, call);

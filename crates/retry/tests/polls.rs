@@ -12,7 +12,7 @@ use tokio_test::{assert_pending, assert_ready, task};
 use tower::{Layer, Service};
 use tower_steady_budget::BudgetLayer;
 use tower_steady_core::{
-    Error, Outcome, Report, Reported, Safety, Stop, Verdict,
+    Effect, Error, Outcome, Report, Reported, Safety, Stop, Verdict,
     layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp, lock},
 };
 use tower_steady_deadline::DeadlineLayer;
@@ -244,4 +244,16 @@ async fn dropping_a_call_gives_back_all_that_it_held() {
     assert!(waiting.poll_sent().is_none());
     drop(waiting.future);
     assert_eq!(*lock(&waiting.budget.0), ["first Failed in 0ns", "abandoned", "cancelled"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replayed_refusal_settles_an_attempt_that_is_still_in_flight() {
+    let impatient = RetryPolicy { attempt_timeout: Some(ms(1_000)), ..policy() };
+    let mut call = call(Safety::Repeatable, impatient);
+    let _stalled = call.poll_sent().unwrap();
+    call.wakes_in(ms(1_000)).await;
+    assert!(call.poll_sent().is_none());
+    call.wakes_in(HELD).await;
+    call.poll_sent().unwrap().send_response(Verdict::new(Effect::RefusalReplayed));
+    assert_eq!(call.poll_ended(), (Outcome::Failed, 2, Some(Stop::NotRetryable)));
 }

@@ -39,7 +39,7 @@ struct Call {
 pub(super) enum Refusal {
     #[error(
         "this run has diverged from an earlier one, which sent `{logged}` to {dependency}, so \
-         `{asked}` was not sent; a rerun must send the same requests, so take ids, keys and the \
+         `{asked}` was not sent; a rerun must send the same paths, bodies and keys, so take ids, keys and the \
          time from `Operation::uuid`, `key` and `started_at`, or name calls whose order varies \
          with `CallOptions::step`"
     )]
@@ -118,13 +118,15 @@ impl Calls {
             derived.call = Some(index);
         }
         let call = &mut self.calls[index];
+        // Unkeyed writes to one target share an entry, and within a run each is a new one.
+        let is_resend = call.may_have_applied && (key.is_some() || call.is_unmatched);
         (call.is_unmatched, call.has_failed) = (false, false);
         call.in_flight += 1;
         let logged_key = call.entry.key.as_ref().and_then(|key| key.parse().ok());
         Ok(Admitted {
             index,
             key: logged_key.filter(|logged| Some(logged) != key),
-            is_resend: call.may_have_applied,
+            is_resend,
             repeat_until: call.entry.repeat_until,
         })
     }

@@ -44,8 +44,8 @@ struct Shared {
     storage: Arc<AsyncMutex<Storage>>,
     matched: Notify,
     started_at: u64,
-    /// The log's age by the store's clock, and a moment no later than when that was read.
-    age: (Duration, Instant),
+    /// The log's age by the store's clock, and when it was that old. `None` while none is stored.
+    age: Mutex<Option<(Duration, Instant)>>,
 }
 
 impl RunLog {
@@ -55,16 +55,17 @@ impl RunLog {
         earlier: Option<(StoredLog, Duration)>,
         asked: Instant,
     ) -> Self {
-        let (StoredLog { started_at, entries }, age) = earlier.unwrap_or_else(|| {
+        let age = earlier.as_ref().map(|&(_, age)| (age, asked));
+        let StoredLog { started_at, entries } = earlier.map(|(log, _)| log).unwrap_or_else(|| {
             let started_at = millis(UNIX_EPOCH.elapsed().unwrap_or_default());
-            (StoredLog { started_at, entries: Vec::new() }, Duration::ZERO)
+            StoredLog { started_at, entries: Vec::new() }
         });
         Self(Arc::new(Shared {
             calls: Mutex::new(Calls::after(entries)),
             storage: Arc::new(AsyncMutex::new(storage)),
             matched: Notify::new(),
             started_at,
-            age: (age, asked),
+            age: Mutex::new(age),
         }))
     }
 
@@ -96,7 +97,11 @@ impl RunLog {
     pub(crate) async fn save(&self, storage: &mut Storage) -> Result<(), LogFailure> {
         let changed = lock(&self.0.calls).take_changes();
         let started_at = self.0.started_at;
-        storage.save(changed.map(|entries| StoredLog { started_at, entries })).await
+        let saved = storage.save(changed.map(|entries| StoredLog { started_at, entries })).await;
+        // The store counts a log's age from its first write, however long the run took to make it.
+        let age = &mut *lock(&self.0.age);
+        *age = storage.has_log().then(|| age.unwrap_or((Duration::ZERO, Instant::now())));
+        saved
     }
 
     async fn admit(
@@ -125,7 +130,7 @@ impl RunLog {
     }
 
     fn age(&self) -> Duration {
-        self.0.age.0 + self.0.age.1.elapsed()
+        lock(&self.0.age).map_or(Duration::ZERO, |(age, at)| age + at.elapsed())
     }
 
     async fn log(

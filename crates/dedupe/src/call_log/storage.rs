@@ -53,6 +53,10 @@ impl Storage {
         Self { store, operation, fingerprint, timeout, token, failure: None, is_settled: false }
     }
 
+    pub(super) fn has_log(&self) -> bool {
+        self.token.is_some()
+    }
+
     pub(crate) fn failure(&self) -> Option<LogFailure> {
         self.failure.clone()
     }

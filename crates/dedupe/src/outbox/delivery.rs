@@ -80,6 +80,11 @@ impl Delivery {
             }
         };
 
+        // A replayed refusal speaks for its own key, and not for the delivery's other writes.
+        let effect = match effect {
+            Effect::RefusalReplayed if calls.may_have_applied() => Effect::Refused,
+            effect => effect,
+        };
         let after = retries::pause(&self.entry);
         let may_repeat = effect != Effect::Refused
             && calls.child_effects().is_repeatable()
