@@ -64,10 +64,10 @@ pub enum Stop {
     BodyNotReplayable,
     /// The circuit breaker is open, so not even the first attempt went.
     BreakerOpen,
-    /// The dependency has a standing queue, and as many attempts in flight as it can answer in time.
-    AtLimit,
     /// The caller dropped the call. Only metrics and traces see this.
     Cancelled,
+    /// The dependency has a standing queue, and as many attempts in flight as it can answer in time.
+    AtLimit,
 }
 
 impl Stop {
@@ -82,8 +82,8 @@ impl Stop {
         Self::ServerSaidNo,
         Self::BodyNotReplayable,
         Self::BreakerOpen,
-        Self::AtLimit,
         Self::Cancelled,
+        Self::AtLimit,
     ];
 
     /// The name used in metrics and logs.

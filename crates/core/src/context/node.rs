@@ -5,6 +5,7 @@
 use std::{
     collections::HashMap,
     fmt, iter,
+    panic::{RefUnwindSafe, UnwindSafe},
     sync::{Arc, Mutex},
 };
 
@@ -20,6 +21,10 @@ pub(super) struct Node {
     pub(super) log: Option<Arc<dyn CallLog>>,
     state: Mutex<NodeState>,
 }
+
+// All its state is behind locks, the log's included.
+impl UnwindSafe for Node {}
+impl RefUnwindSafe for Node {}
 
 struct NodeState {
     keys: KeySource,
@@ -132,9 +137,12 @@ impl Node {
             (KeySource::FirstAttempt { kept, occurrences }, _) => {
                 self.kept_key(kept, occurrences, step)
             }
-            (KeySource::LaterAttempt(occurrences), Some(first))
-                if let KeySource::FirstAttempt { kept, .. } = &mut lock(&first.state).keys =>
-            {
+            (KeySource::LaterAttempt(occurrences), Some(first)) => {
+                let mut parent = lock(&first.state);
+                let KeySource::FirstAttempt { kept, .. } = &mut parent.keys else {
+                    drop(parent);
+                    return self.parents_key(step);
+                };
                 first.kept_key(kept, occurrences, step)
             }
             _ => {

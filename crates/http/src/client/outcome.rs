@@ -19,7 +19,8 @@ pub fn reported(extensions: &Extensions) -> Option<Report> {
     extensions.get::<Report>().cloned().or_else(|| extensions.get().map(StreamReport::report))
 }
 
-/// Reads what became of a call from its result.
+/// Reads what became of a call from its result. A bare value holds no report: use
+/// `Retrier::run_with` or `with_report`, or ask the error.
 ///
 /// ```
 /// # use tower_steady_core::{Error, Outcome};

@@ -106,8 +106,8 @@ impl Admin {
                 self.act(head, path, body).await
             }
             (method, "/dial") => dial::serve(&self.budgets, method, None, body),
-            (method, _) if let Some(name) = path.strip_prefix("/dial/") => {
-                dial::serve(&self.budgets, method, Some(name), body)
+            (method, _) if path.starts_with("/dial/") => {
+                dial::serve(&self.budgets, method, path.strip_prefix("/dial/"), body)
             }
             _ => Err(Problem::not_found(
                 "the routes are GET /unresolved, POST /resolve, /abandon and /redrive, and /dial",

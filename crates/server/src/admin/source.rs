@@ -36,7 +36,7 @@ pub enum Action {
     NotApplied,
     /// It must not run again while the operator looks into it.
     Abandon,
-    /// It should be sent again under the same key. Only a source that keeps its payload can.
+    /// It should be sent again, under a new key if it was refused. Only a source that keeps its payload can.
     Redrive,
 }
 

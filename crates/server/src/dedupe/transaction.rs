@@ -58,7 +58,10 @@ pub enum TxError {
     #[error("this request needs an idempotency key")]
     MissingKey,
     /// No dedupe layer covers the route, or its store has another type of connection.
-    #[error("no dedupe layer with this type of connection covers this request")]
+    #[error(
+        "no dedupe layer with this type of connection covers this request; `Tx` takes a \
+         connection such as `PgConnection`, not a database such as `Postgres`"
+    )]
     MissingLayer,
     /// The store failed or the key is already recorded. The layer replaces the handler's reply.
     #[error(transparent)]

@@ -158,7 +158,7 @@ impl Dependency {
         if let Some(urls) = &self.urls {
             let position = urls.iter().position(|url| !is_http_url(url)).map(|index| index + 1);
             let problem =
-                format_args!("entry {} must start with http:// or https://", position.unwrap_or(0));
+                format!("entry {} must start with http:// or https://", position.unwrap_or(0));
             ConfigError::check(position.is_none(), "urls", problem)?;
             policy = policy.endpoints(Endpoints::new(urls)?.resolving());
         }

@@ -44,7 +44,7 @@ impl Source {
         match value.into_inner() {
             DeValue::Table(table) => Ok(table),
             other => {
-                let problem = format_args!("invalid type: {}, expected a table", other.type_str());
+                let problem = format!("invalid type: {}, expected a table", other.type_str());
                 Err(self.error_at(Some(span), problem))
             }
         }
