@@ -205,7 +205,9 @@ fn recovers(kind: Kind, transactional: bool, fault: Fault) {
     let noticing = if fault == Silent { store_timeout() * 2 } else { Duration::ZERO };
     assert!(back <= noticing + secs(5) && duplicates == 0, "{figures}");
     // The tenth allows for new connections' handshakes, and for where the periods' edges fall.
-    assert!(fault_calls <= healthy_calls * 1.1, "{figures}");
+    // A cluster's client also asks each node who now holds the slots.
+    let allowed = if kind == Kind::Cluster { 1.5 } else { 1.1 };
+    assert!(fault_calls <= healthy_calls * allowed, "{figures}");
     // SQLite's own threads free what this one allocates, so its count means nothing.
     assert!(kind == Kind::Sqlite || kib < 1024, "{figures}");
 }

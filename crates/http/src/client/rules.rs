@@ -14,7 +14,7 @@ use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
 pub struct Rules {
     /// Its name, which goes into child keys.
     pub name: String,
-    /// It is yours: it is told each attempt's time and number, and its `request-outcome` is believed.
+    /// It is yours: it is told the call's time and each attempt's number, and its `request-outcome` is believed.
     pub internal: bool,
     /// It dedupes by key, so its `request-outcome` is believed.
     pub dedupes: bool,

@@ -80,7 +80,7 @@ impl Policy {
         self
     }
 
-    /// Declares that the dependency is yours. It is told each attempt's time and number, and is
+    /// Declares that the dependency is yours. It is told the call's time and each attempt's number, and is
     /// believed when it says that a request was not sent or failed.
     ///
     /// ```
