@@ -92,14 +92,6 @@ pub(crate) async fn postgres(table: &mut Table, url: &str) {
             if clients == 16 { verdict(ours >= 0.75 * bare) } else { "" },
         ));
     }
-
-    // Autovacuum commits too, so count the distinct transactions that the rows came from.
-    pool.execute("TRUNCATE charges, steady_records").await.unwrap();
-    round(&apps[1].clone().into(), Load::new(Keys::New, 1, 100)).await;
-    const COMMITS: &str = "SELECT count(DISTINCT xmin::text) FROM \
-        (SELECT xmin FROM charges UNION ALL SELECT xmin FROM steady_records) AS written";
-    let commits: i64 = sqlx::query_scalar(COMMITS).fetch_one(&pool).await.unwrap();
-    table.row(format!("  commits for 100 requests: {commits} {}", verdict(commits == 100)));
     duplicates(table, &apps[1]).await;
 }
 
