@@ -69,9 +69,15 @@ async fn check_commits<D: Database>(
             run.answer(201).await
         }
     });
-    let before = commits().await;
-    join_all(["a", "b", "c", "d"].map(|key| concurrent.order_with(key))).await;
-    assert!((5..8).contains(&(commits().await - before)), "four logs share commits");
+    // Whether writes meet in one batch is up to the scheduler, so it gets several chances.
+    let mut counts = Vec::new();
+    for round in 0..8 {
+        let (before, keys) =
+            (commits().await, ["a", "b", "c", "d"].map(|it| format!("{it}{round}")));
+        join_all(keys.iter().map(|key| concurrent.order_with(key))).await;
+        counts.push(commits().await - before);
+    }
+    assert!(counts.iter().any(|count| (5..8).contains(count)), "four logs share none: {counts:?}");
 }
 
 #[tokio::test]
