@@ -3,6 +3,34 @@
 //! Give [`Endpoints`] to a `Policy` or a retry layer. Each attempt then goes to an [`Endpoint`]
 //! chosen by load and latency, and a retry or hedge to one that its call has not tried. An endpoint
 //! that does clearly worse than the others is ejected, probed, and eased back in.
+//!
+//! # Choosing and ejecting
+//!
+//! - Choice is the better of two at random, by attempts in flight times latency. A failure never
+//!   makes an endpoint look quicker. After a refused connection, the retry goes at once.
+//! - Ejection follows a run of failures that the others' failure rate makes very unlikely: five,
+//!   beside others that never fail. Nothing is ejected for what all do alike, nor is the last.
+//! - A write that cannot be repeated avoids an endpoint from its first failure, until that endpoint
+//!   answers another call or 10 s pass.
+//! - Probes are real calls, after 0.5 s and slowing to every 30 s, or 2 s while it refuses
+//!   connections. A probe waits up to 10 s for a call that is safe to repeat, and that call is also
+//!   sent elsewhere if the probe is slow. After a success, the endpoint's share grows back over 10 s.
+//! - The budget judges the dependency by the endpoints in use.
+//!
+//! A name that stops resolving keeps its last addresses. An empty list, a name that never resolved
+//! and a list whose endpoints all refuse each give `Outcome::NotSent`, with the cause, and recover by
+//! themselves.
+//!
+//! # Lost connections
+//!
+//! A NAT or a crashed host can leave connections that reset, or stay silent, while a new one would
+//! work.
+//!
+//! - A [`PerEndpoint`] replaces such a transport, even if there is only one endpoint.
+//! - On a shared hyper client, up to 8 retries that a pooled connection resets do not count against
+//!   the call's attempts. A connection on which a retry timed out is not used again.
+//! - A shared reqwest client or tonic channel may meet the same connections again, so turn on its
+//!   HTTP/2 keep-alive.
 
 mod balancer;
 mod dns;

@@ -29,6 +29,9 @@ const SHORTEST_LIFE: Duration = Duration::from_secs(1);
 ///
 /// Use it where a transport is tied to one address: a tonic channel, or TLS to a name's addresses.
 ///
+/// Connect to [`Endpoint::address_uri`], and have TLS check the host of [`Endpoint::uri`]. With
+/// hyper-rustls, pass `wrap_connector` an `HttpConnector` whose `map_request` returns that address.
+///
 /// A transport is replaced, at most once a second, when it fails or times out with nothing else
 /// answered meanwhile, since its connections may be dead. It is dropped within a few calls of its
 /// endpoint leaving the list. Attempts under way run on.

@@ -68,6 +68,12 @@ impl Policy {
     /// The most that a call may take in all: readiness, attempts, waits and the response's body.
     /// Unless set, a call may be silent for 30 seconds.
     ///
+    /// A retry goes only if its wait and a useful attempt fit. A useful attempt is as long as the
+    /// last answer took, and at least a twentieth of the deadline (up to 100 ms).
+    ///
+    /// A failure late in a deadline that the caller set (its second half, or its last 10 ms) does
+    /// not count against the dependency's health, so one impatient caller cannot stop all retries.
+    ///
     /// ```
     /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, Stop, http::Body}, tower_steady_test::*};
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
@@ -84,6 +90,12 @@ impl Policy {
     /// How long the dependency may be silent: before its response's head, and between pieces of
     /// either body. With no deadline it replaces the 30 seconds. Beside one, each attempt has it afresh.
     ///
+    /// Beside a deadline, a silent attempt is given up, and retried if that is safe. The limit is
+    /// never announced to the dependency.
+    ///
+    /// reqwest does not show the progress of a body in memory. So with no deadline, one of over
+    /// 256 KiB gets 20 s for each 256 KiB before this limit starts.
+    ///
     /// ```
     /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, Policy, http::Body}, tower_steady_test::*};
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
@@ -99,6 +111,10 @@ impl Policy {
 
     /// How long an attempt may take to its response's head before another is asked for. The first
     /// is still waited for, until the deadline.
+    ///
+    /// It is given up early only if its retry needs its streamed body or its place in the transport,
+    /// or if the call has neither a deadline nor an idle limit. The dependency is told this timeout
+    /// only if it is the call's only limit.
     ///
     /// ```
     /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, http::Body}, tower_steady_test::*};
@@ -131,6 +147,18 @@ impl Policy {
     }
 
     /// The waits between attempts.
+    ///
+    /// A server's hint is a minimum: the wait is the longer of hint and backoff, plus up to a tenth
+    /// of the hint. One that does not fit the deadline or the idle limit ends the call at once. With
+    /// neither limit, so does one over 60 s.
+    ///
+    /// - The hint is the first of `grpc-retry-pushback-ms`, `retry-after-ms`, `x-amz-retry-after`
+    ///   and `Retry-After` (seconds or a date).
+    /// - With none of those, it is the reset of a spent rate limit, from the IETF's `RateLimit`,
+    ///   `RateLimit-Reset` or `x-ratelimit-reset`, as seconds or an epoch time. A limit is spent if
+    ///   it has none remaining, or if a 429 does not say.
+    /// - A negative or malformed `grpc-retry-pushback-ms` forbids a retry, as `should-retry: false`
+    ///   does. `stripe-should-retry` and `x-should-retry` count as `should-retry`.
     ///
     /// ```
     /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{Backoff, BoxError, Policy, http::Body}, tower_steady_test::*};

@@ -30,6 +30,20 @@ impl Policy {
     /// Follows what a vendor documents of its API: its failures, its keys and how long it may be
     /// silent. Your own settings and classifiers come first.
     ///
+    /// | Preset | Any request is sent again after | Also transient | Final | Idle limit |
+    /// |---|---|---|---|--:|
+    /// | `stripe` | Any transient failure: writes get keys, for 24 hours | 409, 5xx | A replayed 500 | 80 s |
+    /// | `github` | 429; a 403 that is a rate limit. A secondary limit with no hint waits a minute. | 5xx | Any other 403 | 2 min |
+    /// | `openai` | 429; a 5xx from a completion, response, embedding or moderation | 409, 5xx | A spent quota | 10 min |
+    /// | `anthropic` | 429; a 5xx, such as 529, from `/v1/messages` | 409, 5xx | A spend limit | 10 min |
+    /// | `aws` | A throttling code, such as `ThrottlingException` or `SlowDown` | 500, `RequestTimeout` | A service quota | 1 min |
+    /// | `google` | `rateLimitExceeded`, `userRateLimitExceeded`, `RESOURCE_EXHAUSTED`, after any `retryDelay` | 5xx | A daily limit | 1 min |
+    /// | `cloudflare` | 521, 523; its own rate limit | 520, 522, 524; its own 500 | 525, 526 | 6 min |
+    ///
+    /// The idle limit applies only to calls with no deadline. A rate limit that names no time is
+    /// waited out for half a second. A generation that is repeated after a 5xx is `Unknown` unless
+    /// it then succeeds.
+    ///
     /// ```
     /// # use {http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, Preset, http::Body}, tower_steady_test::*};
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
@@ -256,6 +270,11 @@ impl Policy {
     /// Reads each response of up to `bytes` inside its attempt, so that one that is cut short, or
     /// whose gRPC status comes in trailers, is retried too. A longer one is handed over as it
     /// comes. The attempt timeout then covers the body.
+    ///
+    /// - A response is not collected while its request is still streaming.
+    /// - A stream's first messages wait for its end or the limit, so mark its [`Route`] `streaming`.
+    /// - A gRPC server puts its status in trailers once it has sent any metadata.
+    /// - An HTTP write whose last attempt got a 2xx head is `Succeeded`, even if its body is lost.
     ///
     /// ```
     /// # use {http::Request, tower::Layer, hyper_util::{client::legacy::Client, rt::TokioExecutor}, tower_steady::{BoxError, OutcomeExt, Policy, http::Body}, tower_steady_test::*};

@@ -2,6 +2,22 @@
 //!
 //! [`Settings`] reads `[dependency.NAME]` tables from TOML, and a [`Registry`](crate::Registry)
 //! makes their stacks. A [`Dependency`] can also be read from any other serde format.
+//!
+//! For JSON or YAML, deserialize a `BTreeMap<String, Dependency>` and give it to the registry. Its
+//! checks then name the field but no line. A TOML file may have a byte-order mark or CRLF.
+//!
+//! These contradictions are refused: a deadline longer than the dedupe window, `keyed` with no
+//! window, an attempt timeout longer than the deadline in the same table, a hedge with one attempt,
+//! and a backoff cap below its base. `hedge.percentile` is from 50 to below 100.
+//!
+//! # A gRPC service config
+//!
+//! A relative `service_config` path starts from the TOML file's folder, or for any other format from
+//! the working directory. That file may have 4 MiB, and is read again at each reload.
+//!
+//! For a method that it lists for retry or hedging, its policy replaces the dependency's attempts and
+//! backoff. A route that sets `attempt_timeout`, `max_attempts`, `backoff` or `hedge` replaces that
+//! policy in turn. `budget.ratio` and `budget.reserve` each come before `retryThrottling`.
 
 mod dependency;
 mod error;

@@ -19,6 +19,19 @@ const MOST_ATTEMPTS: u32 = 5;
 
 /// A gRPC service config: its timeouts, retry and hedging policies, and throttling.
 ///
+/// | Field | Becomes |
+/// |---|---|
+/// | `name` | A route for gRPC calls, and for no plain HTTP request. The most specific entry applies; `{}` covers every method. |
+/// | `timeout` | The route's deadline, unless the policy's is sooner. `0s` is none. |
+/// | `retryPolicy` | The method is declared repeatable, with these attempts, codes and backoff. With no codes, nothing is declared. |
+/// | `maxAttempts` | At most 5, and 5 if it is left out |
+/// | `hedgingPolicy` | The method is declared repeatable, and hedged. After a non-fatal code, copies under way run on; with none, the next follows a backoff. |
+/// | `retryThrottling` | A budget whose ratio is `tokenRatio` and whose reserve is just under half of `maxTokens`, unless the policy has its own |
+///
+/// Retries always pass through the budget, and no wait exceeds `maxBackoff` unless the server asks
+/// for it. Other fields, such as load balancing, are ignored. A bad value, an unknown field in a name
+/// or policy, or a method in two entries is an error.
+///
 /// ```
 /// use tower_steady::{Policy, ServiceConfig};
 ///
