@@ -71,8 +71,9 @@ impl Policy {
     /// A retry goes only if its wait and a useful attempt fit. A useful attempt is as long as the
     /// last answer took, and at least a twentieth of the deadline (up to 100 ms).
     ///
-    /// A failure late in a deadline that the caller set (its second half, or its last 10 ms) does
-    /// not count against the dependency's health, so one impatient caller cannot stop all retries.
+    /// Under a deadline that the caller set, a failure that leaves less time than its attempt took
+    /// does not count against the dependency's health. So one impatient caller cannot stop all
+    /// retries.
     ///
     /// ```
     /// # use {std::time::Duration, http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, Stop, http::Body}, tower_steady_test::*};
@@ -149,8 +150,8 @@ impl Policy {
     /// The waits between attempts.
     ///
     /// A server's hint is a minimum: the wait is the longer of hint and backoff, plus up to a tenth
-    /// of the hint. One that does not fit the deadline or the idle limit ends the call at once. With
-    /// neither limit, so does one over 60 s.
+    /// of the hint. One that does not fit the deadline or the idle limit ends the call at once. A
+    /// retry layer with no deadline layer outside it waits at most 60 s for one.
     ///
     /// - The hint is the first of `grpc-retry-pushback-ms`, `retry-after-ms`, `x-amz-retry-after`
     ///   and `Retry-After` (seconds or a date).
