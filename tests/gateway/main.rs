@@ -10,6 +10,7 @@ mod kills;
 mod lifecycle;
 mod payments;
 mod peers;
+mod pool;
 mod prometheus;
 mod protocols;
 mod registry;

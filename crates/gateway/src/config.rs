@@ -245,6 +245,7 @@ impl Upstream {
         };
         let (has_endpoints, keep_alive) =
             (dependency.urls().is_some(), self.keep_alive.map(Into::into));
-        Ok((proxy, TransportSettings { has_endpoints, roots, http2, keep_alive }))
+        let url = self.url.clone().filter(|_| !has_endpoints);
+        Ok((proxy, TransportSettings { url, roots, http2, keep_alive }))
     }
 }

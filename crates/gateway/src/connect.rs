@@ -61,12 +61,12 @@ impl ConnectLog {
     }
 
     #[cold]
-    pub(crate) fn failed(&self, error: &dyn Error) {
+    pub(crate) fn failed(&self, error: &(dyn Error + 'static)) {
         let (mut last, now) = (lock(&self.last), Instant::now());
         if last.is_none_or(|last| now - last >= LOG_EVERY) {
             *last = Some(now);
             drop(last);
-            let cause = iter::successors(error.source(), |&cause| cause.source()).last();
+            let cause = iter::successors(Some(error), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string);
             tracing::warn!(dependency = self.dependency, cause, "cannot connect");
         }

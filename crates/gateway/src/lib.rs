@@ -9,6 +9,7 @@ mod config;
 mod connect;
 mod dedupe;
 mod exchange;
+mod http1;
 mod routes;
 mod secret;
 mod server;
@@ -28,6 +29,7 @@ use std::{
 
 use clap::Parser;
 use tokio::{
+    runtime,
     signal::unix::{SignalKind, signal},
     time::timeout,
 };
@@ -76,12 +78,16 @@ pub fn main() -> ExitCode {
     };
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false);
     log.finish().with(filter_fn(is_logged)).init();
-    let Err(error) = run(Args::parse()) else { return ExitCode::SUCCESS };
+    // A busy worker's tasks overflow into the global queue. By default it is read so seldom that
+    // their callers would wait for seconds while the others were served again and again.
+    let runtime =
+        runtime::Builder::new_multi_thread().global_queue_interval(1).enable_all().build();
+    let ran = runtime.map_err(Into::into).and_then(|it| it.block_on(run(Args::parse())));
+    let Err(error) = ran else { return ExitCode::SUCCESS };
     eprintln!("steady-gateway: {error}");
     ExitCode::FAILURE
 }
 
-#[tokio::main]
 async fn run(args: Args) -> Result<(), BoxError> {
     // Redis connections take the process's provider.
     _ = tls::provider().install_default();

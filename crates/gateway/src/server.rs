@@ -18,7 +18,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore, watch},
-    task::JoinHandle,
+    task::{JoinHandle, coop::unconstrained},
     time::{sleep, timeout},
 };
 use tower_steady::{Caller, Proxied};
@@ -63,7 +63,9 @@ impl Server {
     ) -> Self {
         let (stop, stopped) = watch::channel(false);
         let slots = Arc::new(Semaphore::new(max_connections as usize));
-        let accepting = tokio::spawn(async move {
+        // Under tokio's budget, a crowd of new callers would be let in a few at a time, each few
+        // after a turn of every busy connection.
+        let accepting = tokio::spawn(unconstrained(async move {
             // At the limit, callers wait in the listener's backlog.
             while let Ok(slot) = slots.clone().acquire_owned().await {
                 match listener.accept().await {
@@ -76,7 +78,7 @@ impl Server {
                     }
                 }
             }
-        });
+        }));
         Self { accepting, stop }
     }
 

@@ -4,7 +4,7 @@ use std::{
     mem,
     pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -26,6 +26,7 @@ use tower_steady_core::layer::lock;
 
 use crate::{
     connect::{ConnectLog, Connector},
+    http1::Pool,
     server::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW},
     tls::{self, Roots},
 };
@@ -36,6 +37,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const GRPC_PINGS: Duration = Duration::from_secs(310);
 
 type Client = legacy::Client<HttpsConnector<Connector>, Body>;
+type Sent = Result<Response<Incoming>, BoxError>;
+type Sending = Pin<Box<dyn Future<Output = Sent> + Send>>;
 
 /// One transport for a single address, or one for each endpoint.
 pub(crate) type Transports = Either<Transport, PerEndpoint<Transport>>;
@@ -43,7 +46,8 @@ pub(crate) type Transports = Either<Transport, PerEndpoint<Transport>>;
 /// Connections outlive a reload that leaves these the same.
 #[derive(Clone, PartialEq)]
 pub(crate) struct TransportSettings {
-    pub(crate) has_endpoints: bool,
+    /// The dependency's one address, unless it has endpoints.
+    pub(crate) url: Option<String>,
     pub(crate) roots: Roots,
     /// For requests other than gRPC. If unset, TLS negotiates it and plain text has HTTP/1.1.
     pub(crate) http2: Option<bool>,
@@ -53,7 +57,7 @@ pub(crate) struct TransportSettings {
 impl TransportSettings {
     pub(crate) fn transports(&self, dependency: &str) -> Transports {
         let (settings, log) = (Arc::new(self.clone()), Arc::new(ConnectLog::new(dependency)));
-        if !self.has_endpoints {
+        if self.url.is_some() {
             return Either::Left(Transport::new(settings, log, None));
         }
         Either::Right(PerEndpoint::new(move |endpoint| {
@@ -61,8 +65,16 @@ impl TransportSettings {
         }))
     }
 
-    fn client(&self, endpoint: Option<&Endpoint>, protocols: &[&str], pings: Duration) -> Client {
+    fn connector(
+        &self,
+        endpoint: Option<&Endpoint>,
+        protocols: &[&str],
+    ) -> HttpsConnector<Connector> {
         let tcp = Connector::new(endpoint.map(Endpoint::address_uri));
+        (tcp, tls::client(&self.roots, protocols)).into()
+    }
+
+    fn client(&self, endpoint: Option<&Endpoint>, protocols: &[&str], pings: Duration) -> Client {
         legacy::Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
@@ -72,7 +84,7 @@ impl TransportSettings {
             .http2_initial_connection_window_size(CONNECTION_WINDOW)
             .http2_keep_alive_interval(self.keep_alive.unwrap_or(pings))
             .http2_keep_alive_timeout(self.silence())
-            .build((tcp, tls::client(&self.roots, protocols)).into())
+            .build(self.connector(endpoint, protocols))
     }
 
     fn grpc_client(&self, endpoint: Option<&Endpoint>) -> Client {
@@ -91,7 +103,7 @@ struct Clients {
     settings: Arc<TransportSettings>,
     log: Arc<ConnectLog>,
     endpoint: Option<Endpoint>,
-    http1: Client,
+    http1: Arc<Pool>,
     /// For requests that may go over HTTP/2.
     preferred: Client,
     grpc: Mutex<Grpc>,
@@ -114,7 +126,7 @@ impl Transport {
         let preferred =
             if settings.http2 == Some(true) { &["h2"][..] } else { &["h2", "http/1.1"] };
         Self(Arc::new(Clients {
-            http1: settings.client(to, &["http/1.1"], KEEP_ALIVE),
+            http1: Pool::new(settings.connector(to, &["http/1.1"]), log.clone()),
             preferred: settings.client(to, preferred, KEEP_ALIVE),
             grpc: Mutex::new(Grpc { client: settings.grpc_client(to), unanswered_since: None }),
             settings,
@@ -142,7 +154,25 @@ impl Transport {
             let client = settings.grpc_client(endpoint.as_ref());
             *grpc = Grpc { client, unanswered_since: Some(now) };
         }
-        Sending { response: grpc.client.request(request), transport: self.clone(), grpc: true }
+        let (response, transport) = (self.send(&grpc.client, request), self.clone());
+        Box::pin(async move {
+            let result = response.await;
+            lock(&transport.0.grpc).unanswered_since = None;
+            result
+        })
+    }
+
+    fn send(&self, client: &Client, request: Request<Body>) -> impl Future<Output = Sent> + use<> {
+        let (response, log) = (client.request(request), self.0.log.clone());
+        async move {
+            let result = response.await;
+            if let Err(error) = &result
+                && error.is_connect()
+            {
+                log.failed(error);
+            }
+            Ok(result?)
+        }
     }
 }
 
@@ -165,36 +195,10 @@ impl Service<Request<Body>> for Transport {
             Some(http2) => http2 && !has(UPGRADE),
             None => request.uri().scheme() == Some(&Scheme::HTTPS) && !has(UPGRADE) && !has(EXPECT),
         };
-        let client = if may_be_http2 {
-            self.move_host_to_url(&mut request);
-            &self.0.preferred
-        } else {
-            request = await_continue(request);
-            &self.0.http1
-        };
-        Sending { response: client.request(request), transport: self.clone(), grpc: false }
-    }
-}
-
-pub(crate) struct Sending {
-    response: legacy::ResponseFuture,
-    transport: Transport,
-    grpc: bool,
-}
-
-impl Future for Sending {
-    type Output = Result<Response<Incoming>, BoxError>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let result = ready!(Pin::new(&mut self.response).poll(cx));
-        if self.grpc {
-            lock(&self.transport.0.grpc).unanswered_since = None;
+        if !may_be_http2 {
+            return Box::pin(self.0.http1.clone().send(await_continue(request)));
         }
-        if let Err(error) = &result
-            && error.is_connect()
-        {
-            self.transport.0.log.failed(error);
-        }
-        Poll::Ready(result.map_err(Into::into))
+        self.move_host_to_url(&mut request);
+        Box::pin(self.send(&self.0.preferred, request))
     }
 }

@@ -1,0 +1,196 @@
+//! A pool of HTTP/1.1 connections to one address.
+//!
+//! Unlike hyper-util's client, it has no task for each connection. A request's own task drives its
+//! connection until the response's head, which for a small response is the whole exchange.
+
+use std::{
+    future::poll_fn,
+    mem,
+    pin::{Pin, pin},
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use http::{
+    HeaderValue, Request, Response, Uri,
+    header::HOST,
+    uri::{Parts, Scheme},
+};
+use hyper::{
+    body::Incoming,
+    client::conn::http1::{Builder, SendRequest},
+};
+use hyper_rustls::HttpsConnector;
+use tokio::{
+    task::coop::unconstrained,
+    time::{Instant, sleep},
+};
+use tower::ServiceExt;
+use tower_steady::{
+    BoxError, Error, Outcome, Report,
+    http::{Body, headers},
+};
+use tower_steady_core::layer::lock;
+
+use crate::{
+    connect::{ConnectLog, Connector},
+    server::BUFFER,
+};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How soon an idle connection is closed after the dependency has closed its end.
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Pool {
+    connector: HttpsConnector<Connector>,
+    log: Arc<ConnectLog>,
+    /// Longest idle first.
+    idle: Mutex<Vec<(Instant, Connection)>>,
+}
+
+struct Connection {
+    sender: SendRequest<Body>,
+    /// Does the reading and writing. `None` once the connection is closed or upgraded.
+    driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>>,
+}
+
+impl Pool {
+    pub(crate) fn new(connector: HttpsConnector<Connector>, log: Arc<ConnectLog>) -> Arc<Self> {
+        let pool = Arc::new(Self { connector, log, idle: Mutex::default() });
+        tokio::spawn(sweep(Arc::downgrade(&pool)));
+        pool
+    }
+
+    /// An error says "not sent" only if no connection was made, or hyper handed the request back.
+    pub(crate) async fn send(
+        self: Arc<Self>,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>, BoxError> {
+        let url = use_origin_form(&mut request);
+        loop {
+            let (idle_since, mut connection) = match self.take_idle() {
+                Some((since, connection)) => (Some(since), connection),
+                None => (None, Box::pin(self.connect(&url)).await.map_err(not_sent)?),
+            };
+            // Only the driver completes this, so it needs no waker. It must then never yield.
+            let mut response = pin!(unconstrained(connection.sender.try_send_request(request)));
+            let result = poll_fn(|cx| {
+                connection.drive(cx);
+                response.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            });
+            let mut error = match result.await {
+                Ok(response) => {
+                    self.release(connection);
+                    return Ok(response);
+                }
+                Err(error) => error,
+            };
+            match (error.take_message(), idle_since) {
+                (Some(unsent), Some(_)) => request = unsent,
+                (Some(_), None) => return Err(not_sent(error.into_error().into())),
+                (None, _) => {
+                    // If it died in the pool, so may those that have been there longer, and a
+                    // retry should not be spent on them.
+                    if !error.error().is_user() {
+                        lock(&self.idle).retain(|(since, _)| Some(*since) > idle_since);
+                    }
+                    return Err(error.into_error().into());
+                }
+            }
+        }
+    }
+
+    fn take_idle(&self) -> Option<(Instant, Connection)> {
+        loop {
+            let (since, mut connection) = lock(&self.idle).pop()?;
+            if connection.is_open() {
+                return Some((since, connection));
+            }
+        }
+    }
+
+    async fn connect(&self, url: &Parts) -> Result<Connection, BoxError> {
+        let mut origin = Parts::default();
+        (origin.scheme, origin.authority) = (url.scheme.clone(), url.authority.clone());
+        origin.path_and_query = Uri::default().into_parts().path_and_query;
+        let stream = self.connector.clone().oneshot(Uri::from_parts(origin)?).await;
+        let stream = stream.inspect_err(|error| self.log.failed(&**error))?;
+        let (sender, driver) = Builder::new().max_buf_size(BUFFER).handshake(stream).await?;
+        Ok(Connection { sender, driver: Some(Box::pin(driver.with_upgrades())) })
+    }
+
+    /// Keeps the connection for another request. A task finishes any body that is still flowing.
+    fn release(self: Arc<Self>, mut connection: Connection) {
+        if connection.is_done() {
+            return self.keep(connection);
+        }
+        let pool = Arc::downgrade(&self);
+        tokio::spawn(async move {
+            poll_fn(|cx| {
+                connection.drive(cx);
+                if connection.is_done() { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+            if let Some(pool) = pool.upgrade() {
+                pool.keep(connection);
+            }
+        });
+    }
+
+    fn keep(&self, connection: Connection) {
+        if connection.driver.is_some() {
+            let idle = (Instant::now(), connection);
+            lock(&self.idle).push(idle);
+        }
+    }
+}
+
+impl Connection {
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        self.driver.take_if(|driver| driver.as_mut().poll(cx).is_ready());
+    }
+
+    /// Whether its exchange is over, both ways.
+    fn is_done(&self) -> bool {
+        self.sender.is_ready() || self.driver.is_none()
+    }
+
+    /// Notices whether the dependency closed it while it was idle.
+    fn is_open(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.sender.is_ready()
+    }
+}
+
+async fn sweep(pool: Weak<Pool>) {
+    loop {
+        sleep(SWEEP_EVERY).await;
+        let (Some(pool), now) = (pool.upgrade(), Instant::now()) else { return };
+        let is_kept =
+            |(since, it): &mut (_, Connection)| now - *since < IDLE_TIMEOUT && it.is_open();
+        // Under tokio's budget, only the first hundred or so would be read.
+        unconstrained(async { lock(&pool.idle).retain_mut(is_kept) }).await;
+    }
+}
+
+#[cold]
+fn not_sent(cause: BoxError) -> BoxError {
+    Error::new(cause).with_report(Report::new(Outcome::NotSent, 0, None)).into()
+}
+
+/// Leaves only the path and query in the request's URL, and returns the rest. The host goes into
+/// `Host`, unless there is one.
+fn use_origin_form(request: &mut Request<Body>) -> Parts {
+    let mut url = mem::take(request.uri_mut()).into_parts();
+    if let Some(path) = url.path_and_query.take() {
+        *request.uri_mut() = path.into();
+    }
+    if !headers::has(request.headers(), &HOST) {
+        let usual_port = if url.scheme == Some(Scheme::HTTPS) { ":443" } else { ":80" };
+        let host = url.authority.as_ref().map_or("", |authority| authority.as_str());
+        let host = HeaderValue::from_str(host.strip_suffix(usual_port).unwrap_or(host));
+        headers::set(request.headers_mut(), HOST, host.ok());
+    }
+    url
+}
