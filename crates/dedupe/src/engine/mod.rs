@@ -112,6 +112,20 @@ impl Dedupe {
 impl<C: Send + 'static> Dedupe<C> {
     /// For effects in the store's own database, and keyed calls. The record commits with the
     /// work's writes, so a crash leaves both or neither.
+    ///
+    /// # The call log
+    ///
+    /// Each write that the work sends through a stack is logged first, so that a rerun can be checked.
+    ///
+    /// - Requests are the same if their method, path, query and body are. Headers, and the order of
+    ///   JSON members, do not matter. One with a key of your own is known by that key, its method and path.
+    /// - Only a success or a replayed refusal settles a logged request. One that is sent again after it
+    ///   did not succeed, as with a fresh token, keeps its key.
+    /// - In a rerun, a new write waits up to 1 s for the logged ones that may be running beside it.
+    ///   Calls with different step names never hold each other up, so keep serial ids out of names.
+    /// - A rerun may leave out an unkeyed `Safety::Repeatable` call. A `Safety::Read` is not logged.
+    /// - An entry holds the dependency, the step, the key and a hash, and never a header, query or
+    ///   body. Path segments of 16 characters or more are masked.
     pub fn transactional(store: impl TransactionalStore<Connection = C>) -> Self {
         let store = Arc::new(store);
         Self::new(store.clone(), Some(store))

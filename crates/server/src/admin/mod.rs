@@ -9,6 +9,10 @@
 //! | `POST /abandon`, `POST /redrive` | Take an `id` from the list |
 //! | `GET /dial`, `PUT /dial/NAME`, `DELETE /dial/NAME` | Read, turn and reset dials |
 //!
+//! `limit` is 100 unless given, and at most 10,000, and the list says if there are `more`. `key` and
+//! `operation_id` match an operation or any of its calls. A POST needs
+//! `content-type: application/json`, and gets 409 if the operation is running or settled.
+//!
 //! ```
 //! # use {http::Request, tower::ServiceExt};
 //! # use tower_steady_dedupe::{Dedupe, MemoryStore};

@@ -22,6 +22,40 @@ pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture 
 /// Put authentication and rate limits outside it: nothing inside runs for a replay. A handler
 /// takes its [`Operation`](super::Operation) and, in transactional mode, a [`Tx`](super::Tx).
 ///
+/// # Replies
+///
+/// - A keyed handler is told that its caller accepts no encoding, so that every duplicate can read
+///   the reply. A replay has no `Set-Cookie` or hop-by-hop headers.
+/// - A handler's 409 says `request-outcome: failed`, so that it is not taken for `in-progress`. A
+///   4xx that says `unknown`, or a body that fails, counts as a 5xx. A recorded refusal or failure
+///   carries `should-retry: false`.
+/// - In transactional mode a reply waits for its commit. If a deferred constraint refuses that, the
+///   caller gets `handler-failed` with the cause and `should-retry: false`, and nothing is recorded.
+/// - In leased mode a streamed success reaches its first caller while it is recorded, and must end
+///   within `work_limit`. If it breaks, the body ends in an error and duplicates get a failure.
+/// - Around a `ProxyLayer`, the key stays free if the request was never sent, or had no effect and
+///   may pass later, as after a 429.
+///
+/// # Requests
+///
+/// The order of JSON members, JSON white space and escapes, and a multipart boundary do not make
+/// two requests differ; every digit does. JSON nested over 128 deep is compared byte for byte.
+///
+/// Request bodies take at most `2 × max_running + max_waiting` times `max_request` of memory. A
+/// handler waits for a connection for at most half of the time that its caller has left.
+///
+/// # gRPC
+///
+/// - Only `OK` is a success. `INVALID_ARGUMENT`, `NOT_FOUND`, `ALREADY_EXISTS`,
+///   `FAILED_PRECONDITION`, `OUT_OF_RANGE` and `UNIMPLEMENTED` count as a 4xx. `PERMISSION_DENIED`,
+///   `UNAUTHENTICATED`, `RESOURCE_EXHAUSTED` and `ABORTED` count as a 429, and the rest as a 5xx.
+/// - After the head, `OUT_OF_RANGE` and `RESOURCE_EXHAUSTED` count as a 5xx too, since they may mean
+///   a reply that was too large to send.
+/// - A refusal of a client stream says `unknown`, since earlier messages may have applied.
+/// - A transactional reply is held until its status arrives. Any reply over 16 times `max_reply` fails.
+///
+/// # Example
+///
 /// ```
 /// # use {http::{Request, Response}, tower::{Layer, ServiceExt, service_fn}};
 /// # use tower_steady_dedupe::{Dedupe, MemoryStore};

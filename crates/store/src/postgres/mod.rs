@@ -34,6 +34,27 @@ const STORE_CONNECTIONS: u32 = 4;
 /// [four](Self::store_connections) for everything else. Nothing outlives a transaction on its
 /// connection, so a transaction pooler may sit in front. Clones share their connections.
 ///
+/// # Transactions
+///
+/// - A handler may set any role or `search_path`. Its deferred triggers run under its role, and the
+///   record is written under the role that opened the store. To add to an outbox, its role needs
+///   `INSERT` on `steady_outbox`.
+/// - After a `COMMIT` or `ROLLBACK` in a handler's own SQL, the answer is `outcome-unknown` and the
+///   key is not run again.
+/// - A `COMMIT` that gets no reply is settled by reading the record. If the database stays out of
+///   reach, the caller gets 503, and its retry finds out.
+/// - A handler whose own query meets a silent connection keeps it until `work_limit`.
+///
+/// A key is held until PostgreSQL ends its transaction. That is:
+///
+/// - at once, if its handler is cancelled;
+/// - at once or when its query ends, if its process dies and its host closes the connection;
+/// - when its process notices, if its connection goes silent;
+/// - after `work_limit` plus `store_timeout`, if its host vanishes or freezes, or silence falls
+///   during its `COMMIT`.
+///
+/// # Example
+///
 /// ```no_run
 /// # async fn example(pool: sqlx::PgPool) -> Result<(), Box<dyn std::error::Error>> {
 /// # use {tower_steady_dedupe::Dedupe, tower_steady_store::{Isolation, PgStore}};

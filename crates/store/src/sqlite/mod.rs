@@ -37,6 +37,10 @@ static STATEMENTS: LazyLock<Statements> =
 /// order, from the moment that their work asks for them. Call logs are kept in a second file, whose
 /// name is the database's followed by `-calls`.
 ///
+/// Work waits for the write lock for up to half of `work_limit` or of its caller's remaining time.
+/// Another process waits for SQLite's busy timeout. The work's own `COMMIT` fails, and so does each
+/// write after an error that ended its transaction.
+///
 /// ```
 /// # use {tower_steady_dedupe::Dedupe, tower_steady_store::SqliteStore};
 /// # #[tokio::main(flavor = "current_thread")]
