@@ -1,6 +1,7 @@
 //! Driving axum routers in process, in interleaved rounds. `benches/peers` uses this too.
 
 use std::{
+    env,
     future::poll_fn,
     sync::atomic::{AtomicU64, Ordering},
     task::Poll,
@@ -20,7 +21,13 @@ use tower_steady_server::dedupe::{DedupeLayer, Scope};
 
 pub(crate) const CHARGE: &str = r#"{"amount":1200,"currency":"eur","customer":"cus_17"}"#;
 const CHARGED: &str = r#"{"id":"ch_1","object":"charge","amount":1200,"currency":"eur"}"#;
-pub(crate) const ROUNDS: usize = 15;
+/// The environment variable that sets how many rounds are timed.
+pub(crate) const ROUNDS: &str = "STEADY_ROUNDS";
+
+pub(crate) fn rounds() -> usize {
+    let parse = |text: String| text.parse().ok().filter(|&rounds| rounds > 0);
+    env::var(ROUNDS).map_or(15, |text| parse(text).expect("STEADY_ROUNDS must be above zero"))
+}
 
 pub(crate) fn charged() -> Response {
     let headers = [(header::CONTENT_TYPE, "application/json"), (header::LOCATION, "/charges/ch_1")];
@@ -147,25 +154,25 @@ pub(crate) async fn race<const N: usize>(
     make: impl AsyncFn(usize) -> Contender,
 ) -> [f64; N] {
     let mut times = [(); N].map(|()| Vec::new());
-    for _ in 0..=ROUNDS {
+    for _ in 0..=rounds() {
         for (index, times) in times.iter_mut().enumerate() {
             times.push(round(&make(index).await, load).await);
         }
     }
-    times.map(median)
+    // The first round only warms up.
+    times.map(|mut times| median(times.split_off(1)))
 }
 
-/// The first round only warms up.
-pub(crate) fn median(mut times: Vec<f64>) -> f64 {
-    times[1..].sort_by(f64::total_cmp);
-    times[1 + ROUNDS / 2]
+pub(crate) fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 pub(crate) fn per_second(nanos: f64) -> f64 {
     1e9 / nanos
 }
 
-/// Ends a row that holds a "must reach" cell. The benchmark counts these words.
+/// Ends a cell that has a target. The benchmark counts these words.
 pub(crate) fn verdict(met: bool) -> &'static str {
-    if met { "[met]" } else { "[MISSED]" }
+    if met { ", met" } else { ", **missed**" }
 }

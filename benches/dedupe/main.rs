@@ -1,10 +1,12 @@
-//! What the dedupe layer costs on each store, beside bare work and its peers.
+//! What the dedupe layer costs on each store, beside bare work and its peers, as Markdown.
 //!
-//! `cargo bench --bench dedupe -- [SECTION]...` runs the sections named, or all of them. It starts
-//! its own PostgreSQL and Redis, and builds `benches/peers`.
+//! `cargo bench --bench dedupe -- [SECTION]...` runs the sections named, or all of them: `memory`,
+//! `redis`, `sql`, `duplicates`, `once`, `scale` and `fingerprint`. It starts its own PostgreSQL and
+//! Redis, and needs `cc`. `STEADY_ROUNDS` sets the length.
 
+mod columns;
+mod databases;
 mod harness;
-mod leased;
 mod once;
 mod scale;
 #[path = "../../tests/services.rs"]
@@ -13,18 +15,27 @@ mod services;
 mod sql;
 
 use std::{
+    env,
     hint::black_box,
     io::{BufRead, BufReader},
     process::{Command, Stdio},
-    sync::LazyLock,
 };
 
+use databases::{Database, Postgres, Sqlite};
 use harness::verdict;
 use services::Private;
 use tokio::time::Instant;
 use tower_steady_dedupe::Fingerprint;
 
-/// Prints rows, and counts the targets among them.
+/// The sections that have a column for each SQL store, and their tables' titles.
+const SQL_SECTIONS: [(&str, &str); 4] = [
+    ("sql", "Mode, clients: requests/s"),
+    ("duplicates", "Duplicates, clients: requests/s"),
+    ("once", "One client: operations/s (commits)"),
+    ("scale", "Records: requests/s"),
+];
+
+/// Prints tables, and counts the targets in them.
 #[derive(Default)]
 struct Table {
     met: usize,
@@ -32,6 +43,10 @@ struct Table {
 }
 
 impl Table {
+    fn head(&self, names: &[&str]) {
+        println!("\n| {} |\n|---|{}", names.join(" | "), "--:|".repeat(names.len() - 1));
+    }
+
     fn row(&mut self, row: impl AsRef<str>) {
         self.met += row.as_ref().matches(verdict(true)).count();
         self.missed += row.as_ref().matches(verdict(false)).count();
@@ -41,46 +56,49 @@ impl Table {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() {
-    let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let wanted =
-        |section: &str| named.is_empty() || named.iter().any(|name| section.starts_with(name));
-    let postgres = LazyLock::new(|| Private::start("postgres"));
-    let redis = LazyLock::new(|| Private::start("redis"));
+    let named: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    match env::var(columns::STORE).as_deref() {
+        Ok("postgres") => {
+            return column::<Postgres>(&named[0], &Private::start("postgres").url).await;
+        }
+        Ok(_) => return column::<Sqlite>(&named[0], "").await,
+        Err(_) => {}
+    }
+    let wanted = |section: &str| named.is_empty() || named.iter().any(|name| name == section);
     let table = &mut Table::default();
+    if wanted("memory") || wanted("redis") {
+        table.head(&["Work", "Ours", "`idempotent`", "`axum-idempotent`", "Ratio"]);
+    }
     if wanted("memory") {
         peers(table, &["memory"]);
     }
     if wanted("redis") {
-        peers(table, &["redis", &redis.url]);
+        peers(table, &["redis", &Private::start("redis").url]);
     }
-    if wanted("postgres") {
-        sql::postgres(table, &postgres.url).await;
+    for (section, title) in SQL_SECTIONS.into_iter().filter(|(section, _)| wanted(section)) {
+        columns::print(table, section, title);
     }
-    if wanted("sqlite") {
-        sql::sqlite(table).await;
-    }
-    if wanted("leased") {
-        leased::all(table, &postgres.url).await;
-    }
-    if wanted("once") {
-        once::all(table, &postgres.url).await;
-    }
-    if wanted("scale-memory") {
-        scale::memory(table).await;
-    }
-    if wanted("scale-redis") {
-        scale::redis(table, &redis.url).await;
-    }
-    if wanted("scale-postgres") {
-        scale::postgres(table, &postgres.url).await;
-    }
-    if wanted("scale-sqlite") {
-        scale::sqlite(table).await;
+    if wanted("scale") {
+        let (memory, redis) =
+            (scale::memory().await, scale::redis(&Private::start("redis").url).await);
+        table.head(&["Records: requests/s", "Memory", "Redis"]);
+        for (n, size) in scale::SIZES.iter().enumerate() {
+            table.row(format!("| {size} | {:.0} | {:.0} |", memory[n], redis[n]));
+        }
     }
     if wanted("fingerprint") {
         fingerprints(table);
     }
     println!("\ntargets met: {} of {}", table.met, table.met + table.missed);
+}
+
+async fn column<D: Database>(section: &str, server: &str) {
+    match section {
+        "sql" => sql::modes::<D>(server).await,
+        "duplicates" => sql::duplicates::<D>(server).await,
+        "once" => once::all::<D>(server).await,
+        _ => scale::sql::<D>(server).await,
+    }
 }
 
 /// `idempotent` declares a newer Rust than ours, so the rows that need it run in a package apart.
@@ -95,16 +113,16 @@ fn peers(table: &mut Table, arguments: &[&str]) {
 }
 
 fn fingerprints(table: &mut Table) {
-    table.row("\nFingerprints of JSON");
+    table.head(&["Fingerprint of JSON", "Bytes", "µs"]);
     let item = r#"{"sku":"A-1042","quantity":3,"price":12.50,"note":"leave at the door"}"#;
     let items = |bytes: usize| format!("[{}]", vec![item; bytes / (item.len() + 1)].join(","));
     let members =
         (0..140_000_u64).map(|n| format!(r#""{:08x}":1"#, n.wrapping_mul(0x9e37_79b9) as u32));
     for (name, json) in [
-        ("a charge", harness::CHARGE.to_owned()),
+        ("A charge", harness::CHARGE.to_owned()),
         ("200 KiB of objects", items(200 << 10)),
         ("2 MiB of objects", items(2 << 20)),
-        ("one large unsorted object", format!("{{{}}}", members.collect::<Vec<_>>().join(","))),
+        ("One large unsorted object", format!("{{{}}}", members.collect::<Vec<_>>().join(","))),
         ("2 MiB, 100 deep", r#"{"b":"#.repeat(100) + &items(2 << 20) + &r#","a":1}"#.repeat(100)),
     ] {
         let (start, times) = (Instant::now(), (40 << 20) / json.len());
@@ -112,6 +130,6 @@ fn fingerprints(table: &mut Table) {
             black_box(Fingerprint::builder().json(black_box(&json)).finish());
         }
         let micros = start.elapsed().as_secs_f64() * 1e6 / times as f64;
-        table.row(format!("  {name:<26} {:>8} bytes {micros:>10.2} µs", json.len()));
+        table.row(format!("| {name} | {} | {micros:.2} |", json.len()));
     }
 }

@@ -32,16 +32,15 @@ struct Row {
     dedupe: bool,
 }
 
-const PLAIN: Row =
-    Row { name: "1 KiB, 64 connections", size: KIB, connections: 64, tls: false, dedupe: false };
+const PLAIN: Row = Row { name: "1 KiB, 64", size: KIB, connections: 64, tls: false, dedupe: false };
 const ROWS: [Row; 7] = [
     PLAIN,
-    Row { name: "1 KiB, 5,000 connections", connections: 5_000, ..PLAIN },
-    Row { name: "1 MiB, 64 connections", size: MIB, ..PLAIN },
-    Row { name: "1 MiB, 5,000 connections", size: MIB, connections: 5_000, ..PLAIN },
-    Row { name: "1 KiB, 64 connections, TLS", tls: true, ..PLAIN },
-    Row { name: "1 MiB, 64 connections, TLS", size: MIB, tls: true, ..PLAIN },
-    Row { name: "1 KiB, 64 connections, dedupe", dedupe: true, ..PLAIN },
+    Row { name: "1 KiB, 5,000", connections: 5_000, ..PLAIN },
+    Row { name: "1 MiB, 64", size: MIB, ..PLAIN },
+    Row { name: "1 MiB, 5,000", size: MIB, connections: 5_000, ..PLAIN },
+    Row { name: "1 KiB, 64, TLS", tls: true, ..PLAIN },
+    Row { name: "1 MiB, 64, TLS", size: MIB, tls: true, ..PLAIN },
+    Row { name: "1 KiB, 64, dedupe", dedupe: true, ..PLAIN },
 ];
 
 impl Row {
@@ -64,8 +63,8 @@ fn median(figures: impl Iterator<Item = f64>) -> f64 {
     figures[figures.len() / 2]
 }
 
-/// Prints the row, and returns the gateway's rate for its CPU time as a share of the faster peer's.
-fn measure(row: Row, rounds: usize, seconds: usize) -> Result<f64, BoxError> {
+/// Prints the row, and returns whether the gateway matched the faster peer.
+fn measure(row: Row, rounds: usize, seconds: usize) -> Result<bool, BoxError> {
     let body = Bytes::from(vec![b'x'; row.size]);
     let dependency = tower_steady_test::serve(service_fn(move |request: Request<_>| {
         let body = Full::new(body.clone());
@@ -86,21 +85,22 @@ fn measure(row: Row, rounds: usize, seconds: usize) -> Result<f64, BoxError> {
     let [ours, nginx, haproxy] = &runs;
     let faster = |round: usize| nginx[round].per_cpu_second.max(haproxy[round].per_cpu_second);
     let ratio = median((0..rounds).map(|round| ours[round].per_cpu_second / faster(round)));
-    println!("{}: {ratio:.2} of the faster peer", row.name);
+    print!("| {} |", row.name);
     for (proxy, runs) in proxies.iter().zip(&runs) {
         let column = |figure: fn(&wrk::Run) -> f64| median(runs.iter().map(figure));
-        println!(
-            "  {:<10}{:>12.0}{:>12.0}{:>10.1}{:>10.1}{:>8}",
-            format!("{:?}", proxy.program).to_lowercase(),
-            column(|run| run.per_second),
-            column(|run| run.per_cpu_second),
-            column(|run| run.p99_ms),
-            proxy.peak_memory()? as f64 / MIB as f64,
-            runs.iter().map(|run| run.errors).sum::<u64>(),
-        );
+        let (rate, p99) = (column(|run| run.per_cpu_second), column(|run| run.p99_ms));
+        let decimals = usize::from(p99 < 10.0);
+        print!(" {rate:.0}, {p99:.decimals$}, {}", proxy.peak_memory()? / MIB);
+        match runs.iter().map(|run| run.errors).sum::<u64>() {
+            0 => print!(" |"),
+            errors => print!(", **{errors} errors** |"),
+        }
     }
     // A proxy that refuses requests is not a fast one.
-    Ok(if ours.iter().all(|run| run.errors == 0) { ratio } else { 0.0 })
+    let met = ratio >= 1.0 && ours.iter().all(|run| run.errors == 0);
+    let verdict = if met { ", met" } else { ", **missed**" };
+    println!(" {ratio:.2}{} |", if row.has_target() { verdict } else { "" });
+    Ok(met)
 }
 
 fn main() -> Result<(), BoxError> {
@@ -111,21 +111,14 @@ fn main() -> Result<(), BoxError> {
     let runtime = tokio::runtime::Runtime::new()?;
     let _entered = runtime.enter();
 
-    println!(
-        "{:<12}{:>12}{:>12}{:>10}{:>10}{:>8}",
-        format!("{rounds} rounds"),
-        "requests/s",
-        "per CPU s",
-        "p99 ms",
-        "peak MiB",
-        "errors"
-    );
+    println!("Each cell: requests per CPU second, p99 in ms, peak MiB.\n");
+    println!("| Body, connections | Gateway | nginx | HAProxy | Ratio |\n|---|--:|--:|--:|--:|");
     let (mut met, mut targets) = (0, 0);
     for row in ROWS.into_iter().filter(|row| words.iter().all(|word| row.name.contains(word))) {
-        let ratio = measure(row, rounds, seconds)?;
+        let matched = measure(row, rounds, seconds)?;
         targets += usize::from(row.has_target());
-        met += usize::from(row.has_target() && ratio >= 1.0);
+        met += usize::from(row.has_target() && matched);
     }
-    println!("targets met: {met} of {targets}");
+    println!("\ntargets met: {met} of {targets}");
     Ok(())
 }

@@ -14,7 +14,7 @@ use tower::BoxError;
 
 use crate::Row;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) enum Program {
     Gateway,
     Nginx,
@@ -22,7 +22,6 @@ pub(crate) enum Program {
 }
 
 pub(crate) struct Proxy {
-    pub(crate) program: Program,
     pub(crate) url: String,
     pub(crate) folder: TempDir,
     process: Child,
@@ -125,7 +124,7 @@ impl Proxy {
         let process =
             taskset.args(["-c", "0"]).args(command).arg(file).stdout(Stdio::null()).spawn()?;
         let url = format!("{}://{listen}/", if row.tls { "https" } else { "http" });
-        let mut proxy = Self { program, url, folder, process };
+        let mut proxy = Self { url, folder, process };
         while TcpStream::connect(listen).is_err() {
             if proxy.process.try_wait()?.is_some() {
                 return Err(format!("{} did not start", command[0]).into());

@@ -12,7 +12,7 @@ function done(summary, latency)
     local errors = e.connect + e.read + e.write + e.status + e.timeout
     -- Large responses that are still on their way count by their bytes.
     local requests = math.max(summary.requests, size > 65536 and summary.bytes / size or 0)
-    print("figures", requests - e.status, summary.duration, latency:percentile(99), errors)
+    print("figures", requests - e.status, latency:percentile(99), errors)
 end
 "#;
 
@@ -26,7 +26,6 @@ end
 "#;
 
 pub(crate) struct Run {
-    pub(crate) per_second: f64,
     pub(crate) per_cpu_second: f64,
     pub(crate) p99_ms: f64,
     pub(crate) errors: u64,
@@ -47,11 +46,6 @@ pub(crate) fn run(proxy: &Proxy, row: Row, seconds: usize) -> Result<Run, BoxErr
     let report = String::from_utf8([output.stdout, output.stderr].concat())?;
     let figures = report.lines().find_map(|line| line.strip_prefix("figures")).ok_or(&*report)?;
     let figures: Vec<f64> = figures.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
-    let [requests, micros, p99_micros, errors] = figures[..] else { return Err(report.into()) };
-    Ok(Run {
-        per_second: requests / micros * 1e6,
-        per_cpu_second: requests / cpu_time,
-        p99_ms: p99_micros / 1e3,
-        errors: errors as u64,
-    })
+    let [requests, p99_micros, errors] = figures[..] else { return Err(report.into()) };
+    Ok(Run { per_cpu_second: requests / cpu_time, p99_ms: p99_micros / 1e3, errors: errors as u64 })
 }

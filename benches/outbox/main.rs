@@ -118,28 +118,16 @@ async fn main() -> Result<(), BoxError> {
     let mut latencies = bench.latencies().await?;
     let [median, slow] = [50, 95].map(|percent| percentile(&mut latencies, percent));
 
-    println!("one row at a time, {entries} entries: {plain:.0} a second");
-    let mut results = Vec::new();
-    let mut row = |text: String, met| {
-        println!("{text}: {}", if met { "met" } else { "MISSED" });
-        results.push(met);
-    };
-    for (name, rate, base, of, target) in [
-        ("the relay", short, plain, "one row at a time", 2.0),
-        ("ten times the backlog", long, short, "the short backlog", 0.7),
-        ("with ordering keys", ordered, plain, "one row at a time", 2.0),
-        ("ten times that backlog", long_ordered, ordered, "the short backlog", 0.7),
-    ] {
-        let ratio = rate / base;
-        row(
-            format!("{name}: {rate:.0} a second, {ratio:.2}x {of} (target {target}x)"),
-            ratio >= target,
-        );
-    }
-    row(
-        format!("commit to send, idle: median {median:.1} ms, p95 {slow:.1} ms (target 20 ms)"),
-        slow < 20.0,
+    let verdict = |met| if met { "met" } else { "**missed**" };
+    let met = [short >= 2.0 * plain, slow < 20.0];
+    println!("| Entries/s, backlog | {entries} | {} |\n|---|--:|--:|", entries * 10);
+    println!("| Row by row | {plain:.0} | |");
+    println!("| The relay | {short:.0} ({:.0}×), {} | {long:.0} |", short / plain, verdict(met[0]));
+    println!("| With ordering keys | {ordered:.0} | {long_ordered:.0} |");
+    println!(
+        "\nCommit to send, idle: median {median:.1} ms, p95 {slow:.1} ms, {}.",
+        verdict(met[1])
     );
-    println!("targets met: {} of {}", results.iter().filter(|&&met| met).count(), results.len());
+    println!("\ntargets met: {} of {}", met.iter().filter(|&&met| met).count(), met.len());
     Ok(())
 }

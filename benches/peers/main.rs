@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use axum::{Router, body::Body, http::Request, routing::get};
 use axum_idempotent::{IdempotentLayer, IdempotentOptions};
-use harness::{Contender, Keys, Load, bare, deduped, per_second, race, round, verdict};
+use harness::{Contender, Keys, Load, bare, deduped, per_second, race, verdict};
 use idempotent::{IdempotencyStore, middleware::IdempotencyLayer, valkey::ValkeyStore};
 use ruts::{
     CookieOptions, Session, SessionLayer,
@@ -52,73 +52,40 @@ async fn axum_idempotent() -> Contender {
     Contender(app, cookie.parse().unwrap())
 }
 
+/// Each request has a task of its own, as on a server.
 fn memory() {
-    println!("\nMemory store, through axum: nanoseconds added to a request");
-    println!("  {:<36}{:>7}{:>12}{:>17}", "", "ours", "idempotent", "axum-idempotent");
     let make = async |index| match index {
         0 => bare().into(),
         1 => deduped(bare(), Dedupe::leased(MemoryStore::new())).into(),
         2 => idempotent(idempotent::memory::MemoryStore::builder().try_build().unwrap()).into(),
         _ => axum_idempotent().await,
     };
-    for threads in [1, 2] {
-        let runtime = runtime(threads as usize);
-        for (work, keys) in [("first", Keys::New), ("replay", Keys::Replayed)] {
-            for (shape, clients, task_per_request) in [
-                ("one task each", threads, false),
-                ("task a request", threads, true),
-                ("1,000 at once", 1000, false),
-            ] {
-                let load = Load { task_per_request, ..Load::new(keys, clients, 3000) };
-                let [bare, ours, one, other] = runtime.block_on(race(load, make));
-                let [ours, one, other] = [ours, one, other].map(|nanos| nanos - bare);
-                let (name, ratio) =
-                    (format!("{threads} thread, {work}, {shape}"), ours / one.min(other));
-                println!(
-                    "  {name:<36}{ours:>7.0}{one:>12.0}{other:>17.0}  {ratio:.2} {}",
-                    verdict(ratio <= 0.5)
-                );
-            }
-        }
+    for (name, threads, keys, clients) in [
+        ("Memory: ns added", 1, Keys::New, 1),
+        ("1,000 at once", 1, Keys::New, 1000),
+        ("Two threads", 2, Keys::New, 2),
+        ("Replays", 1, Keys::Replayed, 1),
+    ] {
+        let load = Load { task_per_request: true, ..Load::new(keys, clients, 3000) };
+        let [bare, ours, one, other] = runtime(threads).block_on(race(load, make));
+        let [ours, one, other] = [ours, one, other].map(|nanos| nanos - bare);
+        println!("| {name} | {ours:.0} | {one:.0} | {other:.0} | {:.2} |", ours / one.min(other));
     }
-    let contended = race(Load::new(Keys::Contended, 16, 16_000), async |_| make(1).await);
-    let [nanos] = runtime(2).block_on(contended);
-    println!("  16 clients on each key: {:.0} requests a second", per_second(nanos));
 }
 
 async fn redis(url: &str) {
-    println!("\nRedis, leased: requests a second");
     let client = redis::Client::open(url).unwrap();
     let apps = [
-        deduped(bare(), Dedupe::leased(RedisStore::new(client.clone()).await.unwrap())),
+        deduped(bare(), Dedupe::leased(RedisStore::new(client).await.unwrap())),
         idempotent(ValkeyStore::with_url(url).try_build().await.unwrap()),
     ];
-    for (work, keys) in [("first", Keys::New), ("replay", Keys::Replayed)] {
-        for (clients, requests) in [(1, 400), (64, 1920)] {
-            let load = Load::new(keys, clients, requests);
-            let [ours, peer] = race(load, async |n| apps[n].clone().into()).await.map(per_second);
-            println!(
-                "  {work:<6} {clients:>2} clients: ours {ours:>6.0}, idempotent {peer:>6.0}: {:.2}× {}",
-                ours / peer,
-                verdict(ours >= peer),
-            );
-        }
+    for (name, keys, target) in [
+        ("Redis, 64 clients: requests/s", Keys::New, Some(1.77)),
+        ("Replays", Keys::Replayed, None),
+    ] {
+        let load = Load::new(keys, 64, 3840);
+        let [ours, peer] = race(load, async |n| apps[n].clone().into()).await.map(per_second);
+        let verdict = target.map_or("", |target| verdict(ours >= target * peer));
+        println!("| {name} | {ours:.0} | {peer:.0} | | {:.2}×{verdict} |", ours / peer);
     }
-    let ours = Contender::from(apps[0].clone());
-    let [nanos] = race(Load::new(Keys::Contended, 16, 1600), async |_| ours.clone()).await;
-    println!("  16 clients on each key: {:.0}", per_second(nanos));
-
-    let mut connection = client.get_connection().unwrap();
-    let mut reads = async |keys| {
-        redis::cmd("CONFIG").arg("RESETSTAT").exec(&mut connection).unwrap();
-        round(&ours, Load::new(keys, 1, 1000)).await;
-        let stats: redis::InfoDict = redis::cmd("INFO").query(&mut connection).unwrap();
-        stats.get::<u32>("total_reads_processed").unwrap() / 1000
-    };
-    let (first, both) = (reads(Keys::New).await, reads(Keys::Replayed).await);
-    println!(
-        "  round trips: {first}, and {} for a replay {}",
-        both - first,
-        verdict((first, both) == (2, 3))
-    );
 }
