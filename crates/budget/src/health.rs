@@ -43,7 +43,7 @@ struct FadingShare {
 
 impl FadingShare {
     fn add(&mut self, limit: &Threshold, elapsed: Duration, count: u64, bad: bool) {
-        let kept = (1.0 - limit.attempts.recip()).powf(count as f64);
+        let kept = (1.0 - limit.attempts.recip()).powi(count.try_into().unwrap_or(i32::MAX));
         let added = limit.attempts * (1.0 - kept);
         let kept = kept * (-elapsed.as_secs_f64() / limit.half_life).exp2();
         self.seen = self.seen * kept + added;
@@ -73,7 +73,7 @@ pub(crate) struct HealthMonitor {
 
 impl HealthMonitor {
     pub(crate) fn forget_if_idle(&mut self, now: Timestamp) {
-        if self.last_attempt.is_some_and(|at| now - at >= FORGET_AFTER) {
+        if self.last_attempt.is_some_and(|at| now >= at + FORGET_AFTER) {
             *self = Self::default();
         }
     }

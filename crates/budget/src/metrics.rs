@@ -4,8 +4,9 @@
 //! are registered again whenever they are a little old.
 
 use std::{
-    cell::Cell,
+    cell::LazyCell,
     collections::HashMap,
+    mem::discriminant,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -73,14 +74,12 @@ pub(crate) enum Timed {
     Attempt,
 }
 
-/// The seconds since a moment. A histogram with no recorder never asks, so no clock is read.
-struct SecondsSince<'a>(Timestamp, &'a Cell<bool>);
+/// A value that is worked out only if it is asked for, which a series with no recorder never does.
+struct Lazy<F>(F);
 
-impl IntoF64 for SecondsSince<'_> {
+impl<F: FnOnce() -> f64> IntoF64 for Lazy<F> {
     fn into_f64(self) -> f64 {
-        let Self(start, was_asked) = self;
-        was_asked.set(true);
-        (Timestamp::now() - start).as_secs_f64()
+        self.0()
     }
 }
 
@@ -208,7 +207,7 @@ impl Metrics {
     /// Shows `update` the series, freshly registered, once there has been a call.
     fn with_series<R>(&self, now: Timestamp, update: impl FnOnce(&Series) -> R) -> Option<R> {
         let mut series = lock(self.series.get()?);
-        if now - series.registered_at >= REGISTER_EVERY {
+        if now >= series.registered_at + REGISTER_EVERY {
             series.register(now);
             self.plain.iter().for_each(|plain| series.share_with(&mut lock(plain)));
             self.untimed.store(false, Relaxed);
@@ -231,7 +230,8 @@ impl Metrics {
     #[cold]
     fn count_under_lock(&self, report: &Report, replayed: bool) {
         let attempts = u64::from(report.attempts);
-        let is = |outcome: Outcome| u64::from(report.outcome.as_str() == outcome.as_str());
+        let is =
+            |outcome: Outcome| u64::from(discriminant(&report.outcome) == discriminant(&outcome));
         let stop = Stop::ALL.iter().position(|&stop| Some(stop) == report.stop);
         let totals = &mut *lock(&self.others);
         totals.calls += 1;
@@ -256,7 +256,10 @@ impl Metrics {
                 counter.increment(amount);
             }
             stop.inspect(|stop| series.counters[COUNTERS.len() + stop].1.increment(1));
-            series.share_with(&mut lock(self.plain.get_or_init(Box::default)));
+            let plain = &mut lock(self.plain.get_or_init(Box::default));
+            if plain.counters.is_none() {
+                series.share_with(plain);
+            }
         });
     }
 
@@ -274,20 +277,23 @@ impl Metrics {
             self.start();
             self.with_series(Timestamp::now(), |series| series.share_with(&mut lock(plain)));
         }
-        let (plain, was_asked) = (lock(plain), Cell::new(false));
-        if let Some(histograms) = &plain.histograms {
-            histograms[timed as usize].record(SecondsSince(start, &was_asked));
+        let mut was_asked = false;
+        if let Some(histograms) = &lock(plain).histograms {
+            histograms[timed as usize].record(Lazy(|| {
+                was_asked = true;
+                (Timestamp::now() - start).as_secs_f64()
+            }));
         }
-        if !was_asked.get() {
+        if !was_asked {
             self.untimed.store(true, Relaxed);
         }
     }
 
     pub(crate) fn set_gauges(&self, now: Timestamp, snapshot: impl FnOnce() -> Snapshot) {
         self.with_series(now, |series| {
-            let snapshot = snapshot();
+            let snapshot = LazyCell::new(snapshot);
             for ((_, gauge), (_, read)) in series.gauges.iter().zip(GAUGES) {
-                gauge.set(read(&snapshot));
+                gauge.set(Lazy(|| read(&snapshot)));
             }
         });
     }

@@ -131,10 +131,10 @@ impl Allowance {
 
     fn window_at(&self, now: Timestamp) -> MutexGuard<'_, Window> {
         let mut window = lock(&self.window);
-        while window.slots.front().is_some_and(|slot| now - slot.opened >= WINDOW + TICK) {
+        while window.slots.front().is_some_and(|slot| now >= slot.opened + WINDOW + TICK) {
             window.retries -= window.slots.pop_front().map_or(0, |old| old.retries);
         }
-        if window.slots.back().is_none_or(|slot| now - slot.opened >= TICK) {
+        if window.slots.back().is_none_or(|slot| now >= slot.opened + TICK) {
             window.slots.push_back(Slot { opened: now, calls_before: self.deposits(), retries: 0 });
         }
         window
@@ -143,7 +143,7 @@ impl Allowance {
 
 impl Window {
     fn balance(&self, now: Timestamp, deposits: u64) -> Balance {
-        let oldest = self.slots.iter().find(|slot| now - slot.opened < WINDOW);
+        let oldest = self.slots.iter().find(|slot| now < slot.opened + WINDOW);
         let calls = oldest.map_or(0, |slot| deposits.saturating_sub(slot.calls_before));
         // The nudge undoes binary rounding: 100 calls at 0.29 earn 29 retries, not 28.999….
         let earned = (calls as f64 * self.ratio * (1.0 + 4.0 * f64::EPSILON)) as u64;
