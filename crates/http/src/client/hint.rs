@@ -57,7 +57,7 @@ fn until_date(text: &str, headers: &HeaderMap) -> Option<Duration> {
 }
 
 /// Measured from the response's own `Date`, so that skew between the two clocks cancels out.
-pub(super) fn until(then: SystemTime, headers: &HeaderMap) -> Duration {
+fn until(then: SystemTime, headers: &HeaderMap) -> Duration {
     let sent = headers::text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
     then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default()
 }
@@ -70,7 +70,9 @@ pub(super) fn add_server_advice(mut verdict: Verdict, reply: Reply<'_>) -> Verdi
             verdict = verdict.in_doubt();
         }
         verdict.vetoed |= forbids_retry(headers);
-        verdict.hint = verdict.hint.max(retry_after(headers).or_else(|| rate_limit::reset(reply)));
+        verdict.hint = verdict.hint.max(
+            retry_after(headers).or_else(|| rate_limit::reset(reply, |then| until(then, headers))),
+        );
     }
     verdict
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
 
-use super::{hint, rules::Reply};
+use super::rules::Reply;
 use crate::headers::parse_decimal;
 
 /// The headers that give a limit's remainder and its reset.
@@ -18,8 +18,8 @@ const PAIRS: [(&str, &str); 3] = [
 const EPOCH_FROM: Duration = Duration::from_secs(1_000_000_000);
 
 /// The wait until every spent limit has reset. Many servers describe their limits on each
-/// response, so one that has room left is no hint.
-pub(super) fn reset(reply: Reply<'_>) -> Option<Duration> {
+/// response, so one that has room left is no hint. `until` gives the wait for an epoch time.
+pub(super) fn reset(reply: Reply<'_>, until: impl Fn(SystemTime) -> Duration) -> Option<Duration> {
     let lines = |name| reply.headers.get_all(name).into_iter().filter_map(|it| it.to_str().ok());
     let first = |name| lines(name).next()?.split(',').next();
     let pairs = PAIRS.into_iter().map(|(remaining, reset)| (first(remaining), first(reset)));
@@ -33,7 +33,7 @@ pub(super) fn reset(reply: Reply<'_>) -> Option<Duration> {
             Some(count) => count.trim().parse::<f64>().ok()? < 1.0,
             None => reply.status == StatusCode::TOO_MANY_REQUESTS,
         };
-        wait(reset.filter(|_| is_spent)?, reply)
+        wait(reset.filter(|_| is_spent)?, &until)
     });
     waits.max()
 }
@@ -43,12 +43,12 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 }
 
 /// Reads a count of seconds, or an epoch time in seconds or milliseconds.
-fn wait(text: &str, reply: Reply<'_>) -> Option<Duration> {
+fn wait(text: &str, until: impl Fn(SystemTime) -> Duration) -> Option<Duration> {
     let since_epoch = match parse_decimal(text.trim(), Duration::from_secs(1))? {
         seconds if seconds < EPOCH_FROM => return Some(seconds),
         seconds if seconds < EPOCH_FROM * 1000 => seconds,
         millis => millis / 1000,
     };
     let then = SystemTime::UNIX_EPOCH.checked_add(since_epoch);
-    Some(then.map_or(Duration::MAX, |then| hint::until(then, reply.headers)))
+    Some(then.map_or(Duration::MAX, until))
 }
