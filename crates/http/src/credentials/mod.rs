@@ -21,6 +21,10 @@ const UNAUTHENTICATED: u8 = 16;
 /// A fetch runs in a task of its own, for at most 30 seconds. It belongs to no call, so it has no
 /// caller's deadline, and is not one of a handler's writes.
 ///
+/// The second send has no backoff, and spends neither an attempt nor the budget. With the dial off,
+/// the token is replaced but the call is not resent. If a fetch fails, its calls are `NotSent`. While
+/// every token is rejected, there is about one fetch a second.
+///
 /// ```
 /// use tower::{BoxError, Layer};
 /// use tower_steady::{Credentials, Policy};

@@ -25,6 +25,15 @@ impl Stack {
     /// Wraps a tonic `Channel`, for any generated client. Each failure is a `Status`, from which
     /// [`OutcomeExt`](crate::OutcomeExt) reads the call's report.
     ///
+    /// - The report is in local metadata, which a server cannot set and a handler does not pass on. A
+    ///   status that tonic makes by itself, as for a reply that it cannot decode, is `Unknown` with no
+    ///   key.
+    /// - Running out of time is `DEADLINE_EXCEEDED`, even where tonic's own timers say `CANCELLED`.
+    /// - A call is sent without waiting for its first message. A single message is kept for retries at
+    ///   any size, and a request stream up to the replay limit.
+    /// - A call that was still queued when its connection closed is `NotSent`.
+    /// - An endless response has no `grpc-timeout`, since most servers apply that to the whole stream.
+    ///
     /// ```
     /// # use std::time::Duration;
     /// # use tonic::{client::Grpc as LedgerClient, transport::Channel};
