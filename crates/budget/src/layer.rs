@@ -8,7 +8,7 @@ use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Stop,
+    BoxError, Error, Report, Stop,
     layer::{CallScope, CallSettings, Offer, RetryBudget, ShardedArc, Timing},
 };
 
@@ -80,11 +80,16 @@ impl<S> BudgetService<S> {
 
     #[cold]
     fn refuse(&self, refusal: Error) -> Error {
-        let stop = refusal.report().stop.unwrap_or(Stop::Budget);
-        let report = Timing::unsent_report(CallSettings::offered_timing().as_ref(), stop);
+        let report = self.count_unsent(refusal.report().stop.unwrap_or(Stop::Budget));
         CallScope::current().record_refused_call(&report);
-        self.budget.get().call_ended(&report, false);
         refusal.with_report(report)
+    }
+
+    #[cold]
+    fn count_unsent(&self, stop: Stop) -> Report {
+        let report = Timing::unsent_report(CallSettings::offered_timing().as_ref(), stop);
+        self.budget.get().call_ended(&report, None, false);
+        report
     }
 }
 
@@ -99,26 +104,27 @@ where
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         // This is how a deadline layer outside reports a call that it will not pass on.
-        if let Some(timing) = CallSettings::offered_timing().filter(Timing::is_expired) {
-            let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
-            self.budget.get().call_ended(&report, false);
+        if CallSettings::with_offered(|it| it.timing.as_ref().is_some_and(Timing::is_expired)) {
+            self.count_unsent(Stop::Deadline);
         }
         self.inner.poll_ready(cx).map_err(Error::new)
     }
 
     #[inline]
     fn call(&mut self, request: Request) -> Self::Future {
-        let mut future = ResponseFuture { inner: None, refusal: None, unretried: None };
-        match self.budget.get().admit_call() {
-            Ok(permit) => {
-                let budget = || Some((self.budget.handle(), Some(permit)));
-                let offer = Offer::new(|settings| &mut settings.budget, budget);
-                future.inner = Some(self.inner.call(request));
-                future.unretried = offer.end().map(|(it, permit)| UnretriedCall::new(it, permit));
+        let permit = match self.budget.get().admit_call() {
+            Ok(permit) => permit,
+            Err(refusal) => {
+                let refusal = Some(self.refuse(refusal));
+                return ResponseFuture { inner: None, refusal, unretried: None };
             }
-            Err(refusal) => future.refusal = Some(self.refuse(refusal)),
-        }
-        future
+        };
+        let budget = || Some((self.budget.handle(), Some(permit)));
+        let offer = Offer::new(|settings| &mut settings.budget, budget);
+        let inner = Some(self.inner.call(request));
+        CallSettings::set_enforcer::<Self::Future>(CallSettings::is_enforcer::<S::Future>());
+        let unretried = offer.end().map(|(budget, permit)| UnretriedCall::new(budget, permit));
+        ResponseFuture { inner, refusal: None, unretried }
     }
 }
 

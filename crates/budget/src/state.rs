@@ -144,11 +144,10 @@ impl RetryBudget for BudgetState {
         self.tell_gate(&permit, end);
     }
 
-    fn call_timed(&self, started: Timestamp) {
-        self.metrics.time(Timed::Call, started);
-    }
-
-    fn call_ended(&self, report: &Report, replayed: bool) {
+    fn call_ended(&self, report: &Report, started: Option<Timestamp>, replayed: bool) {
+        if let Some(started) = started {
+            self.metrics.time(Timed::Call, started);
+        }
         self.metrics.count(report, replayed);
     }
 

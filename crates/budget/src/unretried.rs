@@ -44,15 +44,16 @@ impl UnretriedCall {
         if let Some(permit) = self.permit.take() {
             self.budget
                 .attempt_ended(permit, &AttemptEnd::new(signal, self.started, self.deadline));
-            self.budget.call_timed(self.started);
-            self.budget.call_ended(report, false);
+            self.budget.call_ended(report, Some(self.started), false);
         }
     }
 
     #[cold]
     fn dropped(&mut self) {
         let (signal, stop) = match self.deadline.filter(|it| Timestamp::now() >= it.at) {
-            Some(Deadline { kind: DeadlineKind::Caller, .. }) => (Signal::Neutral, Stop::Deadline),
+            Some(passed) if passed.kind() == DeadlineKind::Caller => {
+                (Signal::Neutral, Stop::Deadline)
+            }
             Some(_) => (Signal::TimedOut, Stop::Deadline),
             None => (Signal::Neutral, Stop::Cancelled),
         };

@@ -1,6 +1,6 @@
 //! How a deadline layer is adapted to a request and response type.
 
-use crate::{expiry::Expiry, terms::Terms};
+use crate::limits::{Expiry, Terms};
 
 /// Tells a deadline layer what a request type has to say about time.
 pub trait Cover<Req> {

@@ -1,6 +1,5 @@
 use std::{
     marker::PhantomData,
-    mem,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -12,27 +11,36 @@ use tower_steady_core::{
     layer::{CallScope, Timestamp},
 };
 
-use crate::{cover::CoverResponse, expiry::Expiry};
+use crate::{cover::CoverResponse, limits::Expiry};
 
-/// A retry layer that took the deadline ends the call itself, with a fuller report. This layer's
-/// timer is then only for the layers in between, and fires this much later.
+/// How much later than a retry layer, whose report is fuller, a [`Role::Backstop`] ends the call.
 const GRACE: Duration = Duration::from_millis(2);
 
 pin_project! {
     /// The future of a [`DeadlineService`](crate::DeadlineService).
     #[derive(Debug)]
     pub struct ResponseFuture<F, C> {
-        // `None` if the deadline passed before the call could start.
+        // `None` once the deadline has passed.
         #[pin]
         pub(crate) inner: Option<F>,
-        pub(crate) refusal: Option<Error>,
+        pub(crate) role: Role,
         pub(crate) expiry: Option<Expiry>,
         pub(crate) scope: CallScope,
-        pub(crate) body_expiry: Option<Expiry>,
-        pub(crate) retry_layer_took_it: bool,
-        pub(crate) polled: bool,
         pub(crate) cover: PhantomData<fn(C)>,
     }
+}
+
+/// What is left for this layer to do about its deadline.
+#[derive(Debug)]
+pub(crate) enum Role {
+    /// Nothing: the inner future is a retry layer's own, which took the deadline.
+    Delegates,
+    /// A retry layer took it, but some other layer lies in between.
+    Backstop,
+    /// Everything: no retry layer took it.
+    Enforces { polled: bool },
+    /// It passed before the call could start.
+    Refused(Option<Error>),
 }
 
 impl<F, C, Res, E> Future for ResponseFuture<F, C>
@@ -46,29 +54,49 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let (Some(inner), Some(expiry)) = (this.inner.as_mut().as_pin_mut(), &mut *this.expiry)
-        else {
-            return Poll::Ready(Err(this.refusal.take().expect("polled after completion")));
-        };
-        // Most transports send on the first poll, which a caller can put off past the deadline.
-        let is_late = !*this.retry_layer_took_it
-            && !mem::replace(this.polled, true)
-            && Timestamp::now() >= expiry.deadline.at;
-        let timed_out = if is_late {
-            expiry.deadline.timed_out()
-        } else {
-            let entered = this.scope.enter();
+        let expiry = this.expiry.as_mut().expect("polled after completion");
+        if let Some(inner) = this.inner.as_mut().as_pin_mut()
+            && this.role.may_poll(expiry)
+        {
+            let delegates = matches!(this.role, Role::Delegates);
+            let entered = (!delegates).then(|| this.scope.enter());
             if let Poll::Ready(result) = inner.poll(cx) {
-                *this.expiry = None;
-                let expiry = this.body_expiry.take();
+                let expiry = this.expiry.take().and_then(Expiry::for_body);
                 return Poll::Ready(result.map(|res| C::cover(res, expiry)).map_err(Error::new));
+            } else if delegates {
+                return Poll::Pending;
             }
             drop(entered);
-            let grace = if *this.retry_layer_took_it { GRACE } else { Duration::ZERO };
-            ready!(expiry.poll_passed(grace, cx))
-        };
+        }
+        let error = ready!(this.role.poll_error(expiry, cx));
         this.inner.set(None);
+        Poll::Ready(Err(error))
+    }
+}
+
+impl Role {
+    /// Most transports send on the first poll, which a caller can put off past the deadline.
+    #[inline]
+    fn may_poll(&mut self, expiry: &Expiry) -> bool {
+        if let Self::Enforces { polled: polled @ false } = self {
+            *polled = Timestamp::now() < expiry.deadline.at;
+            return *polled;
+        }
+        true
+    }
+
+    /// Ready when this layer must end the call.
+    fn poll_error(&mut self, expiry: &mut Expiry, cx: &mut Context<'_>) -> Poll<Error> {
+        let timed_out = match self {
+            Self::Refused(error) => {
+                return Poll::Ready(error.take().expect("polled after completion"));
+            }
+            Self::Enforces { polled: false } => expiry.deadline.timed_out(),
+            Self::Enforces { polled: true } => ready!(expiry.poll_passed(true, Duration::ZERO, cx)),
+            // A retry layer times each attempt's silence itself.
+            Self::Backstop | Self::Delegates => ready!(expiry.poll_passed(false, GRACE, cx)),
+        };
         let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
-        Poll::Ready(Err(Error::new(timed_out).with_report(report)))
+        Poll::Ready(Error::new(timed_out).with_report(report))
     }
 }

@@ -16,15 +16,13 @@
 //! ```
 
 mod cover;
-mod expiry;
 mod future;
+mod limits;
 mod readiness;
 mod service;
-mod terms;
 
 pub use cover::{Cover, CoverResponse, Plain};
-pub use expiry::Expiry;
 pub use future::ResponseFuture;
+pub use limits::{Expiry, IdleLimit, Terms};
 pub use readiness::ReadinessWait;
 pub use service::{DeadlineLayer, DeadlineService};
-pub use terms::{IdleLimit, Terms};

@@ -7,7 +7,7 @@ use std::{
 
 use tower_steady_core::layer::{Deadline, Timer, Timestamp};
 
-use crate::terms::Terms;
+use crate::limits::Terms;
 
 /// A waiting caller is woken at each [`check_interval`] and at its deadline. One who comes an
 /// interval late, or this long after the deadline, is a new caller, who does not pay for a wait
@@ -47,6 +47,11 @@ impl ReadinessWait {
     /// The deadline of a call made `now`, which is charged for the wait.
     #[inline]
     pub fn charge(&mut self, terms: &Terms, now: Timestamp) -> Deadline {
+        if self.0.is_none() { terms.deadline(now) } else { self.charge_wait(terms, now) }
+    }
+
+    #[cold]
+    fn charge_wait(&mut self, terms: &Terms, now: Timestamp) -> Deadline {
         match self.0.take().as_deref() {
             Some(&Wait::Over(waited)) => terms.deadline(now - waited),
             Some(&Wait::Expired(mut deadline)) => {

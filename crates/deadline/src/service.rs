@@ -8,15 +8,14 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Stop,
-    layer::{CallScope, Offer, Timestamp, Timing},
+    layer::{CallScope, CallSettings, Offer, Timestamp, Timing},
 };
 
 use crate::{
     cover::{Cover, CoverResponse, Plain},
-    expiry::Expiry,
-    future::ResponseFuture,
+    future::{ResponseFuture, Role},
+    limits::{IdleLimit, Terms},
     readiness::ReadinessWait,
-    terms::{IdleLimit, Terms},
 };
 
 /// Gives each call a deadline: its own limit, or a sooner one from the
@@ -126,30 +125,22 @@ where
         let (now, mut terms) = (Timestamp::now(), self.layer.terms());
         let request = self.layer.cover.prepare(request, &mut terms);
         let timing = terms.timing(now, self.wait.charge(&terms, now));
-        let mut future = ResponseFuture {
-            inner: None,
-            refusal: None,
-            expiry: Some(Expiry::new(&timing)),
-            body_expiry: terms.body_expiry(&timing),
-            scope: terms.scope.with_deadline(Some(timing.deadline)),
-            retry_layer_took_it: false,
-            polled: false,
-            cover: PhantomData,
-        };
+        let expiry = Some(terms.expiry(&timing));
+        let mut scope = terms.scope.with_deadline(Some(timing.deadline));
         if timing.is_expired() {
-            future.refusal = Some(self.refuse(timing, &future.scope));
-            return future;
+            let role = Role::Refused(Some(self.refuse(timing, &scope)));
+            return ResponseFuture { inner: None, role, expiry, scope, cover: PhantomData };
         }
-        let entered = future.scope.enter();
+        let entered = scope.enter();
         let offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
-        future.inner = Some(self.inner.call(request));
-        future.retry_layer_took_it = offer.end().is_none();
+        let inner = Some(self.inner.call(request));
+        let role = match (offer.end(), CallSettings::is_enforcer::<S::Future>()) {
+            (Some(_), _) => Role::Enforces { polled: false },
+            (None, false) => Role::Backstop,
+            (None, true) => Role::Delegates,
+        };
         drop(entered);
-        // A retry layer times each attempt's silence itself.
-        if let Some(expiry) = future.expiry.as_mut().filter(|_| future.retry_layer_took_it) {
-            expiry.silence = None;
-        }
-        future
+        ResponseFuture { inner, role, expiry, scope, cover: PhantomData }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
 use tower_steady_core::{IdempotencyKey, InvalidKey};
 
@@ -158,6 +157,7 @@ pub fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
 }
 
 /// A header's text, without the white space around it.
+#[inline]
 pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     let (_, value) = headers.iter().find(|(each, _)| **each == name)?;
     Some(value.to_str().unwrap_or_default().trim_ascii())
@@ -213,14 +213,15 @@ const GRPC_UNITS: [(char, u64); 6] = [
 
 /// A `grpc-timeout`: the finest unit that fits eight digits, rounded down but never to zero.
 pub(crate) fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
-    let fits = |&&(_, nanos): &&(char, u64)| timeout.as_nanos() < 100_000_000 * u128::from(nanos);
-    let (unit, amount) =
-        GRPC_UNITS.iter().find(fits).map_or(('H', 99_999_999), |&(unit, nanos)| {
-            (unit, (timeout.as_nanos() / u128::from(nanos)) as u32)
-        });
-    let mut buffer = itoa::Buffer::new();
-    let text = [buffer.format(amount.max(1)).as_bytes(), &[unit as u8]].concat();
-    HeaderValue::from_maybe_shared(Bytes::from(text)).expect("digits and a letter")
+    let in_unit = |&(unit, nanos): &(char, u64)| {
+        let fits = timeout < Duration::from_nanos(nanos).saturating_mul(100_000_000);
+        fits.then(|| (unit, (timeout.as_nanos() / u128::from(nanos)) as u32))
+    };
+    let (unit, amount) = GRPC_UNITS.iter().find_map(in_unit).unwrap_or(('H', 99_999_999));
+    let (mut digits, mut text) = (itoa::Buffer::new(), [unit as u8; 9]);
+    let digits = digits.format(amount.max(1)).as_bytes();
+    text[..digits.len()].copy_from_slice(digits);
+    HeaderValue::from_bytes(&text[..=digits.len()]).expect("digits and a letter")
 }
 
 /// Reads a `grpc-timeout`: one to eight digits and a unit.

@@ -106,7 +106,9 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
         let key = stamp.stamp(&mut request);
         let key = || key.map(|key| stamp.attached(key, *window));
         // An unkeyed request hides any outer layer's key.
-        let _offer = Offer::new(|settings| &mut settings.key, key);
-        self.inner.call(request)
+        let offer = Offer::new(|settings| &mut settings.key, key);
+        let future = self.inner.call(request);
+        offer.end();
+        future
     }
 }

@@ -1,9 +1,9 @@
 //! One attempt, from its sending until enough of its response is in hand to judge it.
 
 use std::{
-    iter, mem,
+    iter,
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use pin_project_lite::pin_project;
@@ -21,6 +21,13 @@ pin_project! {
     }
 }
 
+/// An attempt that is over.
+pub(crate) struct Ended<H> {
+    pub(crate) attempt: InFlight,
+    pub(crate) result: Result<H, Error>,
+    pub(crate) verdict: Verdict,
+}
+
 /// The time, as far as it matters to an attempt.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
@@ -36,39 +43,60 @@ impl<F, H> Exchange<F, H> {
         Self { future, reading: None }
     }
 
-    /// Drives the attempt to its verdict, and leaves its `result`, which is a timeout if it outlasts
-    /// a limit. A response is large, and would be copied by each function that returned it.
+    /// Whether its response has come, and more of that is being read.
     #[inline]
-    pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
+    pub(crate) fn is_reading(&self) -> bool {
+        self.reading.is_some()
+    }
+
+    /// Polls the attempt's future, which must not be over. A response that cannot be judged until
+    /// more of it is read is kept for [`poll`](Self::poll).
+    #[inline]
+    pub(crate) fn poll_future<P, Req, Res, E: Into<BoxError>>(
         self: Pin<&mut Self>,
         attempt: &mut InFlight,
         (adapter, saved): (&P, &P::Saved),
-        clock: Clock,
-        result: &mut Option<Result<H, Error>>,
         cx: &mut Context<'_>,
-    ) -> Poll<Verdict>
+    ) -> Poll<Result<H, Error>>
     where
         F: Future<Output = Result<Res, E>>,
         P: Judge<Req, Res, Held = H>,
     {
         let this = self.project();
-        let judged = |result: &_| Poll::Ready(classify(adapter, saved, result));
+        attempt.polled = true;
+        let _entered = attempt.span.enter();
+        let response = ready!(this.future.poll(cx)).map_err(Error::new)?;
+        let (held, read_time) = adapter.hold(saved, response);
+        let Some(read_time) = read_time else { return Poll::Ready(Ok(held)) };
+        attempt.give_up_at =
+            Timestamp::sooner(attempt.give_up_at, Some(Timestamp::now() + read_time));
+        *this.reading = Some(Box::new(held));
+        Poll::Pending
+    }
+
+    /// Drives the attempt to its result and verdict. One that outlasts a limit is a timeout.
+    pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
+        mut self: Pin<&mut Self>,
+        attempt: &mut InFlight,
+        (adapter, saved): (&P, &P::Saved),
+        clock: Clock,
+        cx: &mut Context<'_>,
+    ) -> Poll<(Result<H, Error>, Verdict)>
+    where
+        F: Future<Output = Result<Res, E>>,
+        P: Judge<Req, Res, Held = H>,
+    {
+        let judged = |result| {
+            let verdict = classify(adapter, saved, &result);
+            Poll::Ready((result, verdict))
+        };
         // Most transports send on the first poll, which a caller can put off past the deadline.
-        let may_poll = mem::replace(&mut attempt.polled, true) || clock.passed_deadline.is_none();
-        if may_poll && this.reading.is_none() {
-            let _entered = attempt.span.enter();
-            match this.future.poll(cx) {
-                Poll::Ready(Ok(response)) => {
-                    let (held, read_time) = adapter.hold(saved, response);
-                    let Some(read_time) = read_time else { return judged(result.insert(Ok(held))) };
-                    let read_until = Timestamp::now() + read_time;
-                    attempt.give_up_at =
-                        Some(attempt.give_up_at.map_or(read_until, |limit| limit.min(read_until)));
-                    *this.reading = Some(Box::new(held));
-                }
-                Poll::Ready(Err(error)) => return judged(result.insert(Err(Error::new(error)))),
-                Poll::Pending => {}
-            }
+        let may_poll = attempt.polled || clock.passed_deadline.is_none();
+        if may_poll
+            && !self.is_reading()
+            && let Poll::Ready(result) = self.as_mut().poll_future(attempt, (adapter, saved), cx)
+        {
+            return judged(result);
         }
 
         let passed_limit = attempt.give_up_at.filter(|&limit| clock.now >= limit);
@@ -76,13 +104,12 @@ impl<F, H> Exchange<F, H> {
         let timed_out = clock.passed_deadline.or(clock.passed_silence).or(timed_out);
         let is_read =
             |held: &mut Box<H>| adapter.poll_read(held, cx).is_ready() || timed_out.is_some();
-        match (this.reading.take_if(is_read), timed_out) {
-            (Some(held), _) => judged(result.insert(Ok(*held))),
+        match (self.project().reading.take_if(is_read), timed_out) {
+            (Some(held), _) => judged(Ok(*held)),
             (None, Some(cause)) => {
                 let mut verdict = Verdict::unknown().throttled();
                 verdict.blameless = adapter.awaits_caller(saved);
-                *result = Some(Err(Error::new(cause)));
-                Poll::Ready(verdict)
+                Poll::Ready((Err(Error::new(cause)), verdict))
             }
             (None, None) => Poll::Pending,
         }
@@ -90,15 +117,23 @@ impl<F, H> Exchange<F, H> {
 }
 
 #[inline]
-fn classify<P: Judge<Req, Res>, Req, Res>(
+pub(crate) fn classify<P: Judge<Req, Res>, Req, Res>(
     adapter: &P,
     saved: &P::Saved,
     result: &Result<P::Held, Error>,
 ) -> Verdict {
-    let error = match result {
-        Ok(held) => return adapter.classify(saved, Ok(held)),
-        Err(error) => error,
-    };
+    match result {
+        Ok(held) => adapter.classify(saved, Ok(held)),
+        Err(error) => classify_error(adapter, saved, error),
+    }
+}
+
+#[cold]
+fn classify_error<P: Judge<Req, Res>, Req, Res>(
+    adapter: &P,
+    saved: &P::Saved,
+    error: &Error,
+) -> Verdict {
     // A layer further in knows of attempts that no classifier can see in its last error.
     let wrapped = error.causes().filter_map(|cause| cause.downcast_ref::<Error>());
     match iter::once(error).chain(wrapped).find(|error| error.has_report()) {

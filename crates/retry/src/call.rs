@@ -1,6 +1,10 @@
 //! One call's state, and those who hear of it: the budget, the enclosing work and the trace.
 
-use std::thread::LocalKey;
+use std::{
+    mem,
+    task::{Context, Poll},
+    thread::LocalKey,
+};
 
 use tower_steady_core::{
     Outcome, Report, Safety, Stop, TimedOut, Verdict,
@@ -36,7 +40,7 @@ pub(crate) struct Call {
     /// Its entry in its operation's call log.
     pub(crate) log_entry: Option<Box<dyn LogEntry>>,
     pub(crate) timer: Timer,
-    pub(crate) polled: bool,
+    polled: bool,
     /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
     pub(crate) silence: Option<Deadline>,
     upload: Option<Activity>,
@@ -74,8 +78,12 @@ impl Reusable for Call {
     #[inline]
     fn clear(&mut self) {
         self.tried.clear();
-        (self.scope, self.child, self.silence, self.upload, self.timer) = Default::default();
-        (self.state.key, self.state.history, self.polled) = (None, History::default(), false);
+        self.timer.stop();
+        self.scope = CallScope::default();
+        self.child = ChildCall::default();
+        self.upload = None;
+        self.state.key = None;
+        self.state.history = History::default();
     }
 }
 
@@ -93,10 +101,13 @@ impl Call {
                 (state.started, state.deadline) = (timing.started, Some(timing.deadline));
                 (*silence, *upload) = (timing.silence, timing.upload);
             }
-            None => (state.started, state.deadline) = (Timestamp::now(), None),
+            None => (state.started, state.deadline, *silence) = (Timestamp::now(), None, None),
         }
-        state.window = settings.key.as_ref().and_then(|attached| attached.window);
-        state.key = settings.key.take().map(|attached| attached.key);
+        state.window = None;
+        if let Some(attached) = &settings.key {
+            (state.key, state.window) = (Some(attached.key.clone()), attached.window);
+        }
+        settings.key = None;
         let (handle, permit) = settings.budget.take().unwrap_or_else(|| (fallback.handle(), None));
         (*budget, *first_permit) = (Some(handle), permit);
         pooled.polled = settings.is_awaited;
@@ -113,7 +124,7 @@ impl Call {
             state.deadline = Some(own.map_or(inherited, |own| own.soonest(Some(inherited))));
         }
         self.scope = scope.with_deadline(state.deadline);
-        self.child = self.scope.begin_call(safety, state.is_repeatable());
+        self.child = self.scope.begin_call(safety, || state.is_repeatable());
         self.span = OptionalSpan::call(|| self.budget().name(), self.state.key.as_ref());
     }
 
@@ -125,6 +136,39 @@ impl Call {
     #[inline]
     pub(crate) fn budget(&self) -> &dyn RetryBudget {
         &***self.budget.as_ref().expect("polled after completion")
+    }
+
+    /// The time at its first poll. After that the clock is only read when the timer fires, so this
+    /// is the distant past.
+    #[inline]
+    pub(crate) fn time_of_poll(&mut self) -> Timestamp {
+        let is_needed = !mem::replace(&mut self.polled, true) && self.state.deadline.is_some();
+        if is_needed { Timestamp::now() } else { Timestamp::default() }
+    }
+
+    /// The deadline, unless it is only an idle limit.
+    #[inline]
+    pub(crate) fn fixed_deadline(&self) -> Option<Timestamp> {
+        self.state.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
+    }
+
+    /// The soonest of the call's limits and its first attempt's.
+    #[inline]
+    pub(crate) fn first_limit(&self) -> Option<Timestamp> {
+        let own =
+            Timestamp::sooner(self.state.deadline.map(|it| it.at), self.silence.map(|it| it.at));
+        Timestamp::sooner(own, self.first.as_ref().and_then(InFlight::wake_at))
+    }
+
+    /// Waits until `at`, if there is such a time, and then reads the clock.
+    #[inline]
+    pub(crate) fn poll_timer(
+        &mut self,
+        at: Option<Timestamp>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Timestamp> {
+        let Some(at) = at else { return Poll::Pending };
+        self.timer.poll_until(at, cx).map(|()| Timestamp::now().max(at))
     }
 
     /// The error for the deadline, if that had passed by `now`.
@@ -165,6 +209,13 @@ impl Call {
         self.first.take().into_iter().for_each(|first| self.cancel_attempt(first));
     }
 
+    /// Ends a call that was dropped.
+    #[cold]
+    pub(crate) fn cancel(&mut self) {
+        self.cancel_first();
+        self.close(Some(Stop::Cancelled), false);
+    }
+
     /// Takes in an attempt that did not succeed, and says what it means for health.
     pub(crate) fn record_failure(
         &mut self,
@@ -189,30 +240,37 @@ impl Call {
     /// Ends the call. `stop` is `None` for a success.
     #[inline]
     pub(crate) fn close(&mut self, stop: Option<Stop>, replayed: bool) -> Report {
+        self.timer.stop();
         let report = match stop {
-            None => Report::new(Outcome::Succeeded, self.state.history.attempts, None),
-            Some(stop) => self.state.report(stop, self.scope.child_effects()),
+            None => {
+                self.child.set_retrying(false);
+                Report::new(Outcome::Succeeded, self.state.history.attempts, None)
+            }
+            Some(stop) => self.record_stop(stop),
         };
         if let Some(entry) = self.log_entry.take() {
             entry.end(&report.outcome);
-        }
-        if stop.is_some() {
-            if let Some(unused) = self.first_permit.take() {
-                self.return_permit(unused, Signal::Neutral, self.state.started);
-            }
-            self.child.failed(&report.outcome);
-        }
-        // Work that gave up on a call in the middle of its retries has still had them.
-        if stop != Some(Stop::Cancelled) {
-            self.child.set_retrying(stop.is_some() && report.retries_spent());
         }
         if self.span.is_on() {
             self.span.close_call(&report);
         }
         if let Some(budget) = self.budget.take() {
             report.announce(self.state.safety);
-            budget.call_timed(self.state.started);
-            budget.call_ended(&report, replayed);
+            budget.call_ended(&report, Some(self.state.started), replayed);
+        }
+        report
+    }
+
+    #[cold]
+    fn record_stop(&mut self, stop: Stop) -> Report {
+        let report = self.state.report(stop, self.scope.child_effects());
+        if let Some(unused) = self.first_permit.take() {
+            self.return_permit(unused, Signal::Neutral, self.state.started);
+        }
+        self.child.failed(&report.outcome);
+        // Work that gave up on a call in the middle of its retries has still had them.
+        if stop != Stop::Cancelled {
+            self.child.set_retrying(report.retries_spent());
         }
         report
     }

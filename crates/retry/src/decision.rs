@@ -65,12 +65,6 @@ impl CallState {
         self.safety != Safety::Write || self.window.is_some()
     }
 
-    /// The deadline, unless it is only an idle limit.
-    #[inline]
-    pub(crate) fn fixed_deadline(&self) -> Option<Timestamp> {
-        self.deadline.filter(|deadline| !deadline.is_idle()).map(|deadline| deadline.at)
-    }
-
     #[inline]
     pub(crate) fn has_attempts_left(&self, policy: &RetryPolicy) -> bool {
         self.history.attempts - self.history.polls < policy.max_attempts
@@ -122,7 +116,7 @@ impl CallState {
         // A server that is told our deadline gives up ahead of it, by a margin and a rounding
         // for each hop below. A failure that leaves no time for another may be only that echo.
         let out_of_callers_time = self.deadline.is_some_and(|deadline| {
-            deadline.kind == DeadlineKind::Caller
+            deadline.kind() == DeadlineKind::Caller
                 && deadline.at - now <= now - failed.sent_at + ROUNDING
         });
         let Verdict { advice, effect, blameless, .. } = failed.verdict;

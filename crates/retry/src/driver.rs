@@ -9,16 +9,16 @@ use std::{
 use pin_project_lite::pin_project;
 use tower::Service;
 use tower_steady_core::{
-    BoxError, Effect, Error, Stop, Verdict,
-    layer::{Signal, Timer, Timestamp},
+    BoxError, Effect, Error, Safety, Stop, Verdict,
+    layer::{CallScope, CallSettings, Signal, Timestamp},
 };
 
 use crate::{
     adapter::{Judge, Replay},
-    attempt::{Clock, Exchange},
+    attempt::{self, Clock, Ended, Exchange},
     call::InFlight,
     retries::Retries,
-    sender::Sender,
+    sender::{RetryClient, Sender},
     stream::StreamCompletion,
 };
 
@@ -48,23 +48,52 @@ where
 /// Nearly every call succeeds at its first attempt, and has none.
 type BoxedRetries<S, F, H> = Option<Box<Retries<S, F, H>>>;
 
+/// The first attempt's future, while that is in flight.
+type First<S, P, Req> = Option<
+    Exchange<
+        <S as Service<<P as Replay<Req>>::Request>>::Future,
+        <P as Judge<Req, <S as Service<<P as Replay<Req>>::Request>>::Response>>::Held,
+    >,
+>;
+
+impl<S, P> RetryClient<S, P> {
+    /// Starts a call for a `request` as [`Replay::save`] gives it, made in `scope`. Its first
+    /// attempt goes to `ready`, unless the call has no time left or the budget refuses it.
+    #[inline]
+    pub fn start<Req>(
+        self,
+        ready: &mut S,
+        request: (P::Saved, Safety),
+        settings: &mut CallSettings,
+        scope: CallScope,
+    ) -> ResponseFuture<S, P, Req>
+    where
+        P: Replay<Req> + Judge<Req, S::Response>,
+        S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
+    {
+        let call = self.new_call(settings);
+        ResponseFuture::start(self.open(request, call, scope), ready)
+    }
+}
+
 impl<S, P, Req> ResponseFuture<S, P, Req>
 where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
-    /// Sends the first attempt of a call that is open.
+    /// Sends the first attempt of a call that is open, unless it is a write to be logged first.
     #[inline]
     pub(crate) fn start(sender: Sender<S, P, Req>, ready: &mut S) -> Self {
         let mut driver = Driver { sender, retries: None };
         let Driver { sender, retries } = &mut driver;
-        if sender.needs_logging() {
+        if sender.call.scope.call_log().is_some()
+            && !matches!(sender.call.state.safety, Safety::Read)
+        {
             retries.get_or_insert_default().logging = sender.start_logging(ready);
             return Self { first: None, driver };
         }
         let started = sender.call.state.started;
-        let sent = sender.send_first(ready, started);
-        Self { first: driver.first_sent(sent), driver }
+        Self { first: driver.send_first(ready, started), driver }
     }
 }
 
@@ -75,57 +104,38 @@ where
 {
     type Output = Result<P::Response, Error>;
 
+    /// Nearly every call is one attempt that succeeds within its limits, and that is all here.
+    /// Whatever else happens goes on to `poll_retrying`.
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (mut first, driver) = (this.first, this.driver);
-        let call = &mut *driver.sender.call;
-        assert!(call.is_open(), "polled after completion");
-        // The clock is read at the first poll and when the timer fires.
-        let needs_time = !mem::replace(&mut call.polled, true) && call.state.deadline.is_some();
-        let mut now = if needs_time { Timestamp::now() } else { Timestamp::default() };
-        loop {
-            let mut slot = None;
-            let call = &mut *driver.sender.call;
-            let (passed_deadline, passed_silence) =
-                (call.passed_deadline(now), call.passed_silence(now));
-            let clock = Clock { now, passed_deadline, passed_silence };
-            if let Some((mut attempt, verdict)) =
-                driver.poll_attempts(first.as_mut(), clock, &mut slot, cx)
-                && let Some(result) = slot
+        let Sender { target, saved, call } = &mut driver.sender;
+        let (adapter, call) = (&target.config.adapter, &mut **call);
+        let (mut now, limit) = (call.time_of_poll(), call.first_limit());
+        if driver.retries.is_none()
+            && limit.is_none_or(|limit| now < limit)
+            && let Some(attempt) = &mut call.first
+            && let Some(mut exchange) = first.as_mut().as_pin_mut().filter(|it| !it.is_reading())
+        {
+            let entered = call.scope.enter();
+            if let Poll::Ready(result) =
+                exchange.as_mut().poll_future(attempt, (adapter, saved), cx)
             {
-                driver.close_span(&mut attempt, &result, verdict);
-                if verdict.effect == Effect::Succeeded {
-                    first.set(None);
-                    return Poll::Ready(driver.succeed(attempt, result));
+                let verdict = attempt::classify(adapter, saved, &result);
+                drop(entered);
+                first.set(None);
+                let attempt = call.first.take().expect("it was just polled");
+                if matches!(verdict.effect, Effect::Succeeded) {
+                    return Poll::Ready(driver.succeed(attempt, result, verdict));
                 }
-                let Driver { sender, retries } = driver;
-                retries.get_or_insert_default().fail(sender, attempt, result, verdict);
-                continue;
+                driver.fail(Ended { attempt, result, verdict });
+            } else if !exchange.is_reading() {
+                drop(entered);
+                now = ready!(call.poll_timer(limit, cx));
             }
-            let Driver { sender, retries } = &mut *driver;
-            let first_limit = sender.call.first.as_ref().and_then(InFlight::wake_at);
-            if retries.is_some() || first_limit.is_some_and(|limit| now >= limit) {
-                let retries = retries.get_or_insert_default();
-                if let Some(logging) = &mut retries.logging
-                    && let Poll::Ready(sent) = sender.poll_logging(logging, clock, cx)
-                {
-                    retries.logging = None;
-                    first.set(driver.first_sent(sent));
-                    continue;
-                }
-                if retries.poll_next(sender, clock, cx) {
-                    continue;
-                }
-                if let Some((last, stop)) = retries.take_last(&sender.call) {
-                    first.set(None);
-                    return Poll::Ready(driver.finish(last, Some(stop)));
-                }
-            }
-            let Some(wake_at) = driver.wake_at() else { return Poll::Pending };
-            ready!(driver.sender.call.timer.poll_until(wake_at, cx));
-            now = Timestamp::now().max(wake_at);
         }
+        driver.poll_retrying(first, now, cx)
     }
 }
 
@@ -134,79 +144,134 @@ where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
-    /// Takes in the first attempt, or why it could not go.
+    /// Sends the first attempt to `ready`, or keeps why it could not go.
     #[inline]
-    fn first_sent(
-        &mut self,
-        sent: Result<S::Future, Error>,
-    ) -> Option<Exchange<S::Future, P::Held>> {
+    fn send_first(&mut self, ready: &mut S, now: Timestamp) -> First<S, P, Req> {
+        let attempt = self.sender.admit_first(now).map_err(|refusal| self.refuse(refusal)).ok()?;
+        let Some(future) = self.sender.send(ready, &attempt, None) else {
+            self.sender.call.end_attempt(attempt, Signal::Neutral, false);
+            self.refuse(Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable));
+            return None;
+        };
         let Self { sender, retries } = self;
-        let future = sent.map_err(|it| *retries = Some(Retries::refused(it).into())).ok()?;
-        let hedge = sender.policy().hedge.as_ref();
-        if hedge.is_some_and(|hedge| hedge.covers(sender.call.state.safety)) {
+        sender.call.first = Some(attempt);
+        if sender.policy().hedge.as_ref().is_some_and(|it| it.covers(sender.call.state.safety)) {
             retries.get_or_insert_default().plan_hedge(sender, sender.call.state.started);
         }
         Some(Exchange::new(future))
     }
 
+    #[cold]
+    fn refuse(&mut self, refusal: Error) {
+        self.retries = Some(Retries::refused(refusal).into());
+    }
+
+    /// Drives a call that has failed, passed a limit, or has more to do than wait for one attempt.
+    #[cold]
+    fn poll_retrying(
+        &mut self,
+        mut first: Pin<&mut First<S, P, Req>>,
+        mut now: Timestamp,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<P::Response, Error>> {
+        assert!(self.sender.call.is_open(), "polled after completion");
+        loop {
+            let call = &mut *self.sender.call;
+            let (passed_deadline, passed_silence) =
+                (call.passed_deadline(now), call.passed_silence(now));
+            let clock = Clock { now, passed_deadline, passed_silence };
+            match self.poll_attempts(first.as_mut(), clock, cx) {
+                Some(Ended { attempt, result, verdict }) if verdict.effect == Effect::Succeeded => {
+                    first.set(None);
+                    return Poll::Ready(self.succeed(attempt, result, verdict));
+                }
+                Some(failed) => {
+                    self.fail(failed);
+                    continue;
+                }
+                None => {}
+            }
+            let Self { sender, retries } = self;
+            let first_limit = sender.call.first.as_ref().and_then(InFlight::wake_at);
+            if retries.is_some() || first_limit.is_some_and(|limit| now >= limit) {
+                let retries = retries.get_or_insert_default();
+                if let Some(logging) = &mut retries.logging
+                    && let Poll::Ready(logged) = sender.poll_logging(logging, clock, cx)
+                    && let Some(mut logging) = retries.logging.take()
+                {
+                    match logged {
+                        Ok(()) => first.set(self.send_first(&mut logging.ready, Timestamp::now())),
+                        Err(refusal) => self.refuse(refusal),
+                    }
+                    continue;
+                }
+                if retries.poll_next(sender, clock, cx) {
+                    continue;
+                }
+                if let Some((last, stop)) = retries.take_last(&sender.call) {
+                    first.set(None);
+                    return Poll::Ready(self.finish(last, Some(stop)));
+                }
+            }
+            let wake_at = self.wake_at();
+            now = ready!(self.sender.call.poll_timer(wake_at, cx));
+        }
+    }
+
     /// Polls the attempts in flight, and returns the first that is over.
-    #[inline]
     fn poll_attempts(
         &mut self,
-        mut first: Pin<&mut Option<Exchange<S::Future, P::Held>>>,
+        mut first: Pin<&mut First<S, P, Req>>,
         clock: Clock,
-        result: &mut Option<Result<P::Held, Error>>,
         cx: &mut Context<'_>,
-    ) -> Option<(InFlight, Verdict)> {
+    ) -> Option<Ended<P::Held>> {
         let Sender { target, saved, call } = &mut self.sender;
         let call = &mut **call;
         if let (Some(attempt), Some(exchange)) = (&mut call.first, first.as_mut().as_pin_mut()) {
             let entered = call.scope.enter();
-            let polled = exchange.poll(attempt, (&target.config.adapter, saved), clock, result, cx);
+            let polled = exchange.poll(attempt, (&target.config.adapter, saved), clock, cx);
             drop(entered);
-            if let Poll::Ready(verdict) = polled {
-                return Some((call.first.take()?, verdict));
+            if let Poll::Ready((result, verdict)) = polled {
+                return Some(Ended { attempt: call.first.take()?, result, verdict });
             }
         } else {
             first.set(None);
         }
-        self.retries.as_mut()?.poll_attempts(&mut self.sender, clock, result, cx)
+        self.retries.as_mut()?.poll_attempts(&mut self.sender, clock, cx)
+    }
+
+    /// Takes in an attempt's failure, and decides what follows.
+    #[cold]
+    fn fail(&mut self, mut failed: Ended<P::Held>) {
+        self.close_span(&mut failed.attempt, &failed.result, failed.verdict);
+        self.retries.get_or_insert_default().fail(&mut self.sender, failed);
     }
 
     /// The soonest of the deadline, each attempt's limits and the next attempt's wake-up.
-    #[inline]
     fn wake_at(&self) -> Option<Timestamp> {
         let call = &*self.sender.call;
-        let first = call.first.as_ref().and_then(InFlight::wake_at);
-        let later = self.retries.as_ref().and_then(|retries| retries.wake_at());
-        let is_waiting =
-            || self.retries.as_ref().is_none_or(|it| it.attempts(call).next().is_some());
-        let silence = call.silence.filter(|_| is_waiting()).map(|it| it.at);
-        let limit = Timestamp::sooner(call.state.deadline.map(|it| it.at), silence);
-        Timestamp::sooner(Timestamp::sooner(limit, first), later)
+        match &self.retries {
+            Some(retries) if retries.attempts(call).next().is_none() => {
+                Timestamp::sooner(call.state.deadline.map(|it| it.at), retries.wake_at())
+            }
+            Some(retries) => Timestamp::sooner(call.first_limit(), retries.wake_at()),
+            None => call.first_limit(),
+        }
     }
 
     /// Ends the call with an attempt's success.
     #[inline]
     fn succeed(
         &mut self,
-        attempt: InFlight,
+        mut attempt: InFlight,
         result: Result<P::Held, Error>,
+        verdict: Verdict,
     ) -> Result<P::Response, Error> {
-        let sender = &mut self.sender;
+        self.close_span(&mut attempt, &result, verdict);
         if let Some(retries) = &mut self.retries {
-            retries.cancel(&mut sender.call);
-            // A late answer is no sign that the queue has gone.
-            if attempt.is_overdue {
-                sender.call.budget().attempt_overdue(attempt.sent_at);
-            }
-            // A hedge learns how long reads take, which a backoff is no part of.
-            let state = &sender.call.state;
-            if let Some(hedge) = sender.policy().hedge.as_ref().filter(|_| !state.has_backed_off())
-            {
-                hedge.observe(Timestamp::now() - state.started);
-            }
+            retries.succeed(&mut self.sender, &attempt);
         }
+        let sender = &mut self.sender;
         match result {
             Ok(held) if sender.adapter().is_open(&sender.saved, &held) => {
                 let replayed = self.is_replay(&held);
@@ -230,7 +295,6 @@ where
     ) -> Result<P::Response, Error> {
         let replayed = result.as_ref().is_ok_and(|held| self.is_replay(held));
         let call = &mut *self.sender.call;
-        call.timer = Timer::default();
         match result {
             Ok(held) => {
                 let report = call.close(stop, replayed);
@@ -272,9 +336,8 @@ where
     fn drop(&mut self) {
         let call = &mut *self.sender.call;
         if call.is_open() {
-            call.cancel_first();
             self.retries.iter_mut().for_each(|retries| retries.cancel(call));
-            call.close(Some(Stop::Cancelled), false);
+            call.cancel();
         }
     }
 }

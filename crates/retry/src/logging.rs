@@ -8,8 +8,8 @@ use std::{
 
 use tower::Service;
 use tower_steady_core::{
-    Error, Safety, Stop,
-    layer::{LoggedWrite, OutboundWrite, PendingEntry, Timestamp, lock},
+    Error, Stop,
+    layer::{LoggedWrite, OutboundWrite, PendingEntry, lock},
 };
 
 use crate::{adapter::Replay, attempt::Clock, sender::Sender};
@@ -19,16 +19,10 @@ pub(crate) struct Logging<S> {
     /// The lock only keeps the call's future `Sync`.
     entry: Mutex<PendingEntry>,
     /// The service that was made ready. A clone might wait for capacity that this one holds.
-    ready: S,
+    pub(crate) ready: S,
 }
 
 impl<S: Service<P::Request> + Clone, P: Replay<Req>, Req> Sender<S, P, Req> {
-    /// Whether the call is a write that must be logged first.
-    #[inline]
-    pub(crate) fn needs_logging(&self) -> bool {
-        self.call.state.safety != Safety::Read && self.call.scope.call_log().is_some()
-    }
-
     #[cold]
     pub(crate) fn start_logging(&mut self, ready: &mut S) -> Option<Logging<S>> {
         let (mut request, state) = (self.adapter().summarize(&self.saved), &self.call.state);
@@ -45,13 +39,13 @@ impl<S: Service<P::Request> + Clone, P: Replay<Req>, Req> Sender<S, P, Req> {
         Some(Logging { entry: Mutex::new(entry), ready: mem::replace(ready, clone) })
     }
 
-    /// Sends the first attempt once it is logged.
+    /// Ready once the first attempt is logged, or has been refused.
     pub(crate) fn poll_logging(
         &mut self,
         logging: &mut Logging<S>,
         clock: Clock,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<S::Future, Error>> {
+    ) -> Poll<Result<(), Error>> {
         if let Some(timed_out) = clock.passed_deadline {
             return Poll::Ready(Err(Error::not_sent(timed_out, Stop::Deadline)));
         }
@@ -67,6 +61,6 @@ impl<S: Service<P::Request> + Clone, P: Replay<Req>, Req> Sender<S, P, Req> {
             self.target.config.adapter.replace_key(&mut self.saved, &key);
             call.state.key = Some(key);
         }
-        Poll::Ready(self.send_first(&mut logging.ready, Timestamp::now()))
+        Poll::Ready(Ok(()))
     }
 }

@@ -16,7 +16,7 @@ use tower_steady_core::{
 
 use crate::{
     adapter::{Judge, Replay},
-    attempt::{Clock, Exchange},
+    attempt::{Clock, Ended, Exchange},
     call::{Call, InFlight},
     decision::FailedAttempt,
     logging::Logging,
@@ -37,7 +37,8 @@ pub(crate) struct Retries<S, F, H> {
 struct LaterAttempt<F, H> {
     attempt: InFlight,
     exchange: Pin<Box<Exchange<F, H>>>,
-    scope: CallScope,
+    /// `None` if it took over the call's own, which the attempts before it left unused.
+    scope: Option<CallScope>,
     /// Whether its connection came from a pool, which its first poll shows.
     is_pooled: Option<bool>,
 }
@@ -89,14 +90,13 @@ where
     F: Future<Output = Result<Res, E>>,
     E: Into<BoxError>,
 {
-    /// Polls the later attempts, and returns the first that is over, leaving its `result`.
+    /// Polls the later attempts, and returns the first that is over.
     pub(crate) fn poll_attempts<P: Judge<Req, Res, Held = H>, Req>(
         &mut self,
         Sender { target, saved, call }: &mut Sender<S, P, Req>,
         clock: Clock,
-        result: &mut Option<Result<H, Error>>,
         cx: &mut Context<'_>,
-    ) -> Option<(InFlight, Verdict)> {
+    ) -> Option<Ended<H>> {
         // An attempt has made a write, through another stack, that the others must not repeat.
         let must_run_alone = |call: &Call| !call.scope.child_effects().is_repeatable();
         if call.first.is_some() && !self.in_flight.is_empty() && must_run_alone(call) {
@@ -104,9 +104,9 @@ where
         }
         for index in 0..self.in_flight.len() {
             let LaterAttempt { attempt, exchange, scope, is_pooled } = &mut self.in_flight[index];
-            let entered = scope.enter();
+            let entered = scope.as_mut().unwrap_or(&mut call.scope).enter();
             let polled =
-                exchange.as_mut().poll(attempt, (&target.config.adapter, saved), clock, result, cx);
+                exchange.as_mut().poll(attempt, (&target.config.adapter, saved), clock, cx);
             drop(entered);
             is_pooled.get_or_insert_with(|| target.config.adapter.has_connection(saved));
             let runs_alone = must_run_alone(call);
@@ -117,14 +117,14 @@ where
             if runs_alone {
                 self.cancel(call);
             }
-            let Poll::Ready(mut verdict) = polled else {
+            let Poll::Ready((result, mut verdict)) = polled else {
                 self.in_flight.push(this);
                 break;
             };
-            if this.is_pooled == Some(true) && matches!(result, Some(Err(it)) if was_reset(it)) {
+            if this.is_pooled == Some(true) && result.as_ref().is_err_and(was_reset) {
                 verdict.blameless |= call.state.excuse_dead_connection();
             }
-            return Some((this.attempt, verdict));
+            return Some(Ended { attempt: this.attempt, result, verdict });
         }
         None
     }
@@ -133,9 +133,7 @@ where
     pub(crate) fn fail<P: Judge<Req, Res, Held = H>, Req>(
         &mut self,
         sender: &mut Sender<S, P, Req>,
-        attempt: InFlight,
-        result: Result<H, Error>,
-        mut verdict: Verdict,
+        Ended { attempt, result, mut verdict }: Ended<H>,
     ) where
         S: Service<<P as Replay<Req>>::Request>,
     {
@@ -160,6 +158,27 @@ where
             return self.next.replace(Next::Undecided, call);
         }
         self.plan_retry(sender, &failed);
+    }
+
+    /// Gives up all but the attempt that has succeeded.
+    #[cold]
+    pub(crate) fn succeed<P: Replay<Req>, Req>(
+        &mut self,
+        sender: &mut Sender<S, P, Req>,
+        attempt: &InFlight,
+    ) where
+        S: Service<P::Request>,
+    {
+        self.cancel(&mut sender.call);
+        // A late answer is no sign that the queue has gone.
+        if attempt.is_overdue {
+            sender.call.budget().attempt_overdue(attempt.sent_at);
+        }
+        // A hedge learns how long reads take, which a backoff is no part of.
+        let state = &sender.call.state;
+        if let Some(hedge) = sender.policy().hedge.as_ref().filter(|_| !state.has_backed_off()) {
+            hedge.observe(Timestamp::now() - state.started);
+        }
     }
 
     fn plan_retry<P: Replay<Req>, Req>(
@@ -280,17 +299,27 @@ where
             return true;
         }
 
-        let (now, mut scope) = (Timestamp::now(), call.scope.for_later_attempt());
-        match sender.send(&mut service, permit, now, Some(&mut scope)) {
-            Ok((attempt, future)) => {
-                let exchange = Box::pin(Exchange::new(future));
-                self.in_flight.push(LaterAttempt { attempt, exchange, scope, is_pooled: None });
-                self.last = None;
-                if retry.is_hedge {
-                    self.plan_hedge(sender, now);
-                }
+        let is_alone = call.scope.is_unused() && self.attempts(call).next().is_none();
+        let (now, mut scope) =
+            (Timestamp::now(), (!is_alone).then(|| call.scope.for_later_attempt()));
+        let attempt = match sender.new_attempt(permit, now) {
+            Ok(attempt) => attempt,
+            Err(refusal) => {
+                self.next = Self::refused(refusal).next;
+                return true;
             }
-            Err(refusal) => self.next = Self::refused(refusal).next,
+        };
+        let Some(future) = sender.send(&mut service, &attempt, scope.as_mut()) else {
+            sender.call.end_attempt(attempt, Signal::Neutral, false);
+            self.next = Next::Stopped(Stop::BodyNotReplayable);
+            return true;
+        };
+        let exchange = Box::pin(Exchange::new(future));
+        self.in_flight.reserve_exact(1);
+        self.in_flight.push(LaterAttempt { attempt, exchange, scope, is_pooled: None });
+        self.last = None;
+        if retry.is_hedge {
+            self.plan_hedge(sender, now);
         }
         true
     }

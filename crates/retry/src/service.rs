@@ -13,12 +13,12 @@ use tower_steady_endpoints::Endpoints;
 
 use crate::{
     adapter::{Judge, Replay},
-    client::RetryClient,
     cloned::Cloned,
     config::Config,
     driver::ResponseFuture,
     fallback::Fallback,
     policy::RetryPolicy,
+    sender::RetryClient,
 };
 
 /// Retries a request that failed transiently and is safe to repeat.
@@ -153,10 +153,16 @@ where
         let scope = CallScope::capture(layer.adapter().context(&saved));
         let client = clients.get_or_init(|| layer.client(self.inner.clone()));
         let call = CallSettings::with_offered(|settings| {
-            settings.key.take_if(|key| !layer.adapter().carries(&mut saved, key));
+            if settings.key.as_ref().is_some_and(|key| !layer.adapter().carries(&mut saved, key)) {
+                settings.key = None;
+            }
             client.new_call(settings)
         });
-        client.send(&mut self.inner, (saved, safety), call, scope)
+        let took_timing = call.state.deadline.is_some();
+        let sender = client.clone().open((saved, safety), call, scope);
+        let future = ResponseFuture::start(sender, &mut self.inner);
+        CallSettings::set_enforcer::<Self::Future>(took_timing);
+        future
     }
 }
 

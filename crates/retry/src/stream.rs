@@ -1,6 +1,6 @@
 use tower_steady_core::{
     Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Pooled, Signal, Timer, Timestamp},
+    layer::{Pooled, Signal, Timestamp},
 };
 
 use crate::call::{Call, InFlight};
@@ -20,7 +20,7 @@ pub struct StreamCompletion {
 impl StreamCompletion {
     pub(crate) fn new(mut call: Pooled<Call>, attempt: InFlight, replayed: bool) -> Self {
         call.set_retrying(false);
-        call.timer = Timer::default();
+        call.timer.stop();
         let (is_retry, sent_at) = (attempt.permit.is_retry, attempt.sent_at);
         let mut this = Self { call, attempt: Some(attempt), sent_at, replayed, report: None };
         // A stream must not keep a retry's place for as long as it lives.
@@ -67,8 +67,7 @@ impl StreamCompletion {
     }
 
     fn is_out_of_time(&self) -> bool {
-        let state = &self.call.state;
-        state.fixed_deadline().is_some() && state.is_out_of_time(Timestamp::now())
+        self.call.fixed_deadline().is_some() && self.call.state.is_out_of_time(Timestamp::now())
     }
 
     fn end_attempt(&mut self, signal: Signal) {

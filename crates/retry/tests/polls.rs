@@ -1,19 +1,23 @@
 //! The driver, one poll at a time: what it sends, when it wakes, and what it tells the budget.
 
 use std::{
+    future::pending,
     mem,
     sync::{Arc, Mutex},
     task::Waker,
     time::Duration,
 };
 
-use tokio::time::advance;
+use tokio::time::{advance, sleep, timeout};
 use tokio_test::{assert_pending, assert_ready, task};
-use tower::{Layer, Service};
+use tower::{
+    Layer, Service, service_fn,
+    util::{AndThenLayer, MapFutureLayer},
+};
 use tower_steady_budget::BudgetLayer;
 use tower_steady_core::{
     Effect, Error, Outcome, Report, Reported, Safety, Stop, Verdict,
-    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp, lock},
+    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp, lock, next_key},
 };
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_retry::{Backoff, Cloned, Hedge, RetryLayer, RetryPolicy};
@@ -53,7 +57,7 @@ impl RetryBudget for RecordingBudget {
         lock(&self.0).push(format!("{kind} {:?} in {:?}", end.signal, end.latency()));
     }
 
-    fn call_ended(&self, report: &Report, _: bool) {
+    fn call_ended(&self, report: &Report, _: Option<Timestamp>, _: bool) {
         lock(&self.0).push(report.stop.map_or("succeeded", |stop| stop.as_str()).into());
     }
 }
@@ -256,4 +260,57 @@ async fn a_replayed_refusal_settles_an_attempt_that_is_still_in_flight() {
     call.wakes_in(HELD).await;
     call.poll_sent().unwrap().send_response(Verdict::new(Effect::RefusalReplayed));
     assert_eq!(call.poll_ended(), (Outcome::Failed, 2, Some(Stop::NotRetryable)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_layer_keeps_a_timer_only_for_a_foreign_layer_inside_it() {
+    fn timers(mut client: impl Service<u8>) -> usize {
+        let mut call = task::spawn(client.call(7));
+        assert!(call.poll().is_pending());
+        // Each timer holds the waker, as does the test.
+        call.waker_ref_count() - 1
+    }
+    let silent = service_fn(|_: u8| pending::<Result<(), Error>>());
+    let (deadline, retry) = (DeadlineLayer::new(DEADLINE), RetryLayer::default());
+    let foreign = MapFutureLayer::new(Box::pin);
+
+    assert_eq!(timers((&deadline, &retry).layer(silent)), 1);
+    assert_eq!(timers((&deadline, BudgetLayer::default(), &retry).layer(silent)), 1);
+    assert_eq!(timers((&deadline, &foreign, &retry).layer(silent)), 2);
+    assert_eq!(timers((&deadline, BudgetLayer::default(), &foreign, &retry).layer(silent)), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_covers_a_layer_that_works_on_after_the_retry_layer() {
+    let answers = service_fn(async |_: u8| Ok::<_, Error>(()));
+    let hangs = AndThenLayer::new(|()| pending::<Result<(), Error>>());
+    let layers =
+        (DeadlineLayer::new(DEADLINE), hangs, BudgetLayer::default(), RetryLayer::default());
+
+    let call = timeout(2 * DEADLINE, layers.layer(answers).call(7));
+    assert!(call.await.expect("it outlasted its deadline").unwrap_err().is_timeout());
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_share_child_keys_that_the_first_attempt_never_asked_for() {
+    // The second attempt fails, or is still in flight when the third goes.
+    for second_takes in [ms(0), ms(4_000)] {
+        let (attempts, keys) = (Mutex::new(0), Mutex::new(Vec::new()));
+        let service = service_fn(async |_: u8| {
+            let attempt = *lock(&attempts);
+            *lock(&attempts) += 1;
+            if attempt > 0 {
+                lock(&keys).push([next_key(&[b"step"]), next_key(&[b"step"])]);
+            }
+            sleep(if attempt == 1 { second_takes } else { ms(0) }).await;
+            if attempt < 2 { Err("reset") } else { Ok(()) }
+        });
+        let policy = RetryPolicy { attempt_timeout: Some(ms(1_000)), ..policy() };
+        let retry = RetryLayer::with_policy(Cloned::new().safety(|_| Safety::Read), policy);
+        (DeadlineLayer::new(DEADLINE), retry.unwrap()).layer(service).call(7).await.unwrap();
+
+        let keys = keys.into_inner().unwrap();
+        assert_eq!((keys.len(), &keys[0]), (2, &keys[1]));
+        assert_ne!(keys[0][0], keys[0][1]);
+    }
 }

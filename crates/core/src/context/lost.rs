@@ -11,7 +11,7 @@ use std::{
 use tokio::runtime::Handle;
 
 /// While this is zero, a call reads it and does no more.
-static WATCHERS: AtomicUsize = AtomicUsize::new(0);
+pub(super) static WATCHERS: AtomicUsize = AtomicUsize::new(0);
 /// The lost writes of each runtime. Runtimes that share a counter are only more careful.
 static COUNTERS: [AtomicUsize; 1024] = [const { AtomicUsize::new(0) }; _];
 
@@ -42,12 +42,9 @@ impl Drop for LostWrites {
     }
 }
 
-/// Counts a write that has no context, if anyone is watching and it has no key of its own.
-#[inline]
-pub(super) fn count_write(has_own_key: impl FnOnce() -> bool) {
-    if WATCHERS.load(Relaxed) > 0 && !has_own_key() {
-        counter().fetch_add(1, Relaxed);
-    }
+/// Counts a write that has no context, and no key of its own.
+pub(super) fn count_write() {
+    counter().fetch_add(1, Relaxed);
 }
 
 fn counter() -> &'static AtomicUsize {

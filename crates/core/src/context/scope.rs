@@ -1,12 +1,14 @@
 //! The context that is ambient on this thread, for calls whose requests carry none.
 
-use std::{cell::RefCell, marker::PhantomData, mem, ptr, sync::Arc};
+use std::{
+    cell::RefCell,
+    marker::PhantomData,
+    mem, ptr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use super::{call_log::CallLog, effects::ChildEffects, lost, node::Node};
-use crate::{
-    IdempotencyKey, Outcome, Report, Safety,
-    layer::{Deadline, DeadlineKind},
-};
+use crate::{IdempotencyKey, Outcome, Report, Safety, layer::Deadline};
 
 thread_local! {
     static AMBIENT: RefCell<CallScope> = const { RefCell::new(CallScope::EMPTY) };
@@ -36,12 +38,15 @@ impl CallScope {
     /// An ambient scope inside `explicit` wins, since it may be a retry's or have less time.
     #[inline]
     pub fn capture(explicit: Option<impl Into<Self>>) -> Self {
-        let ambient = Self::current();
-        match explicit.map(Into::into) {
-            Some(explicit) if !ambient.is_inside(&explicit) => explicit,
-            Some(explicit) => ambient.with_deadline(explicit.deadline),
-            None => ambient,
+        match explicit {
+            Some(explicit) => explicit.into().unless_ambient_is_inside(),
+            None => Self::current(),
         }
+    }
+
+    fn unless_ambient_is_inside(self) -> Self {
+        let ambient = Self::current();
+        if ambient.is_inside(&self) { ambient.with_deadline(self.deadline) } else { self }
     }
 
     /// For a call that captured this scope and is now first polled: the ambient scope, which the
@@ -61,9 +66,8 @@ impl CallScope {
     /// Also binds calls by `deadline`, unless that is only an idle limit.
     #[inline]
     pub fn with_deadline(mut self, deadline: Option<Deadline>) -> Self {
-        if let Some(mut deadline) = deadline.filter(|deadline| !deadline.is_idle()) {
-            deadline.kind = DeadlineKind::Caller;
-            self.deadline = Some(deadline.soonest(self.deadline));
+        if let Some(deadline) = deadline.filter(|deadline| !deadline.is_idle()) {
+            self.deadline = Some(deadline.for_children().soonest(self.deadline));
         }
         self
     }
@@ -79,7 +83,10 @@ impl CallScope {
     /// it, and whether an earlier run or attempt may have had the same one.
     #[inline]
     pub fn next_key(&self, step: &[&[u8]]) -> (IdempotencyKey, bool) {
-        self.node.as_ref().map_or_else(|| (IdempotencyKey::random(), false), |it| it.next_key(step))
+        match &self.node {
+            Some(node) => node.next_key(step),
+            None => (IdempotencyKey::random(), false),
+        }
     }
 
     /// What the calls made in this scope have done.
@@ -98,21 +105,21 @@ impl CallScope {
     /// the scope is empty and the write has no key of its own.
     #[inline]
     pub fn count_if_lost(&self, has_own_key: impl FnOnce() -> bool) {
-        if self.node.is_none() {
-            lost::count_write(has_own_key);
+        if self.node.is_none() && lost::WATCHERS.load(Relaxed) > 0 && !has_own_key() {
+            lost::count_write();
         }
     }
 
     /// Tells the enclosing work that a call begins, and becomes the scope of its first attempt.
     #[inline]
-    pub fn begin_call(&mut self, safety: Safety, repeatable: bool) -> ChildCall {
-        let writes = safety != Safety::Read;
-        let call = ChildCall { parent: self.node.clone(), writes, repeatable, retrying: false };
-        if let Some(parent) = call.parent.as_ref().filter(|_| writes) {
+    pub fn begin_call(&mut self, safety: Safety, repeatable: impl FnOnce() -> bool) -> ChildCall {
+        self.node_is_parents = true;
+        let Some(parent) = &self.node else { return ChildCall::default() };
+        let (writes, repeatable) = (safety != Safety::Read, repeatable());
+        if writes {
             parent.record(|effects| effects.add_write(repeatable));
         }
-        self.node_is_parents = true;
-        call
+        ChildCall { parent: Some(parent.clone()), writes, repeatable, retrying: false }
     }
 
     /// Tells the enclosing work of a call that was refused before it began.
@@ -120,6 +127,11 @@ impl CallScope {
         if let Some(parent) = &self.node {
             parent.record(|effects| *effects = effects.including(report));
         }
+    }
+
+    /// Whether this is a first attempt's scope in which no call has been made.
+    pub fn is_unused(&self) -> bool {
+        self.node_is_parents
     }
 
     /// Given a first attempt's scope, that of a later attempt. Its calls get the same keys, and
@@ -132,10 +144,11 @@ impl CallScope {
     /// A clone, having first made the node that both must share.
     #[inline]
     fn share(&mut self) -> Self {
-        if mem::take(&mut self.node_is_parents) {
+        if self.node_is_parents {
             self.node = Some(Node::for_first_attempt(self.node.take()));
+            self.node_is_parents = false;
         }
-        self.clone()
+        Self { deadline: self.deadline, node: self.node.clone(), node_is_parents: false }
     }
 
     fn is_inside(&self, outer: &Self) -> bool {

@@ -59,11 +59,9 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     /// Takes back the permit of an attempt that is over.
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
 
-    /// Hears when a call that is over had begun, just before [`call_ended`](Self::call_ended).
-    fn call_timed(&self, _started: Timestamp) {}
-
-    /// Hears of a call that is over. `replayed` says that the dependency answered from its record.
-    fn call_ended(&self, _report: &Report, _replayed: bool) {}
+    /// Hears of a call that is over, and when it `started` unless it was refused on sight.
+    /// `replayed` says that the dependency answered from its record.
+    fn call_ended(&self, _report: &Report, _started: Option<Timestamp>, _replayed: bool) {}
 
     /// The dependency's name, for traces.
     fn name(&self) -> Option<&str> {

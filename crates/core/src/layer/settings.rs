@@ -4,6 +4,7 @@ use std::{
     any::{Any, type_name},
     cell::RefCell,
     marker::PhantomData,
+    mem, ptr,
     sync::Arc,
     time::Duration,
 };
@@ -27,10 +28,24 @@ pub struct CallSettings {
     pub is_awaited: bool,
 }
 
+/// What the layers stacked by hand tell each other, for the length of one `call`.
+struct Offered {
+    settings: CallSettings,
+    /// The name of the type of future that is known to end the call at its deadline.
+    enforcer: Option<&'static str>,
+}
+
 thread_local! {
-    /// Generic requests have no extensions, so the settings travel beside them, for one `call`.
-    static OFFERED: RefCell<CallSettings> =
-        const { RefCell::new(CallSettings { timing: None, key: None, budget: None, is_awaited: false }) };
+    /// Generic requests have no extensions, so the settings travel beside them.
+    static OFFERED: RefCell<Offered> = const {
+        let settings = CallSettings { timing: None, key: None, budget: None, is_awaited: false };
+        RefCell::new(Offered { settings, enforcer: None })
+    };
+}
+
+#[inline]
+fn offered<R>(with: impl FnOnce(&mut Offered) -> R) -> R {
+    OFFERED.try_with(|offered| with(&mut offered.borrow_mut())).expect("the thread is not ending")
 }
 
 impl CallSettings {
@@ -38,7 +53,7 @@ impl CallSettings {
     /// not call a service.
     #[inline]
     pub fn with_offered<R>(take: impl FnOnce(&mut Self) -> R) -> R {
-        OFFERED.with_borrow_mut(take)
+        offered(|offered| take(&mut offered.settings))
     }
 
     /// The timing on offer, left in place.
@@ -46,6 +61,25 @@ impl CallSettings {
     pub fn offered_timing() -> Option<Timing> {
         Self::with_offered(|offered| offered.timing.clone())
     }
+
+    /// Says whether the future of type `F`, which this `call` returns, enforces the timing that
+    /// was on offer. A deadline layer that gets that very type needs no timer of its own.
+    #[inline]
+    pub fn set_enforcer<F>(enforces: bool) {
+        offered(|offered| offered.enforcer = enforces.then_some(type_name::<F>()));
+    }
+
+    /// Whether the `call` that has just returned an `F` said that it enforces the timing.
+    #[inline]
+    pub fn is_enforcer<F>() -> bool {
+        offered(|offered| offered.enforcer.take()).is_some_and(is_name_of::<F>)
+    }
+}
+
+/// Futures and requests need not be `'static`, so they have no `TypeId`.
+#[inline]
+fn is_name_of<T>(name: &'static str) -> bool {
+    ptr::eq(name, type_name::<T>()) || name == type_name::<T>()
 }
 
 /// Fills one field of the [`CallSettings`] for the length of a layer's `call`.
@@ -58,6 +92,7 @@ pub struct Offer<T, F: Fn(&mut CallSettings) -> &mut Option<T>> {
     field: F,
     /// What a layer of the same kind, further out, had put there.
     outer: Option<Box<T>>,
+    has_ended: bool,
     not_send: PhantomData<*const ()>,
 }
 
@@ -66,28 +101,40 @@ impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Offer<T, F> {
     #[inline]
     pub fn new(field: F, value: impl FnOnce() -> Option<T>) -> Self {
         let outer = CallSettings::with_offered(|offered| {
-            let outer = field(offered).take_if(|_| true).map(Box::new);
+            let outer = field(offered).is_some().then(|| box_value(field(offered))).flatten();
             *field(offered) = value();
             outer
         });
-        Self { field, outer, not_send: PhantomData }
+        Self { field, outer, has_ended: false, not_send: PhantomData }
     }
 
     /// Ends the offer, and returns the value if no retry layer took it.
     #[inline]
-    pub fn end(self) -> Option<T> {
-        let is_there = CallSettings::with_offered(|offered| (self.field)(offered).is_some());
-        is_there.then(|| CallSettings::with_offered(|offered| (self.field)(offered).take()))?
+    pub fn end(mut self) -> Option<T> {
+        self.has_ended = true;
+        let was_taken = CallSettings::with_offered(|offered| (self.field)(offered).is_none());
+        if was_taken && self.outer.is_none() { None } else { self.restore_outer() }
+    }
+
+    #[cold]
+    fn restore_outer(&mut self) -> Option<T> {
+        let outer = self.outer.take().map(|outer| *outer);
+        CallSettings::with_offered(|offered| mem::replace((self.field)(offered), outer))
     }
 }
 
+#[cold]
+fn box_value<T>(field: &mut Option<T>) -> Option<Box<T>> {
+    field.take().map(Box::new)
+}
+
+/// For a `call` that panics.
 impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Drop for Offer<T, F> {
     #[inline]
     fn drop(&mut self) {
-        CallSettings::with_offered(|offered| match self.outer.take() {
-            Some(outer) => *(self.field)(offered) = Some(*outer),
-            None => *(self.field)(offered) = None,
-        });
+        if !self.has_ended {
+            self.restore_outer();
+        }
     }
 }
 
@@ -149,7 +196,7 @@ impl AttachedKey {
     /// Whether it was put on a request of this type, and not on one for some other dependency.
     #[inline]
     pub fn is_for<Req>(&self) -> bool {
-        self.request_type == type_name::<Req>()
+        is_name_of::<Req>(self.request_type)
     }
 
     /// As [`is_for`](Self::is_for), and whether `request` still holds it, where that can be seen.

@@ -28,6 +28,11 @@ thread_local! {
     static SHARD: usize = THREADS_SEEN.fetch_add(1, Relaxed) % *SHARDS;
 }
 
+#[inline]
+fn shard() -> usize {
+    SHARD.try_with(|shard| *shard).unwrap_or_default()
+}
+
 /// A value for each thread, made at first use. Threads may share one, so it must be `Sync`.
 pub struct PerThread<T>(Box<[OnceLock<T>]>);
 
@@ -35,7 +40,7 @@ impl<T> PerThread<T> {
     /// This thread's value, which `make` makes if there is none yet.
     #[inline]
     pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
-        self.0[SHARD.with(|shard| *shard)].get_or_init(make)
+        self.0[shard()].get_or_init(make)
     }
 
     /// Every value made so far.
@@ -107,7 +112,7 @@ impl ShardedCounter {
     /// Adds one.
     #[inline]
     pub fn add(&self) {
-        self.0[SHARD.with(|shard| *shard)].0.fetch_add(1, Relaxed);
+        self.0[shard()].0.fetch_add(1, Relaxed);
     }
 
     /// Everything ever added.
@@ -130,7 +135,7 @@ impl ShardedLatest {
     /// Reports `time`. Where threads share a shard, a report can be lost to an earlier one.
     #[inline]
     pub fn raise(&self, time: Timestamp) {
-        let PaddedCount(latest) = &self.0.0[SHARD.with(|shard| *shard)];
+        let PaddedCount(latest) = &self.0.0[shard()];
         latest.store(latest.load(Relaxed).max(time.ticks()), Relaxed);
     }
 

@@ -1,6 +1,7 @@
 //! Instants and deadlines.
 
 use std::{
+    fmt,
     num::NonZero,
     ops::{Add, Sub},
     sync::{
@@ -128,43 +129,58 @@ impl Sub for Timestamp {
 }
 
 /// When a call must be over.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Deadline {
     /// The moment itself.
     pub at: Timestamp,
-    /// Whose limit it is.
-    pub kind: DeadlineKind,
-    limit_nanos: u64,
+    /// The limit's nanoseconds, above two bits for its kind. Two words travel in registers.
+    limit_and_kind: u64,
 }
 
 /// Whose limit a [`Deadline`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeadlineKind {
     /// The dependency's. Running out of it counts against the dependency's health.
-    Dependency,
+    Dependency = 0,
     /// A caller's, which may be too short for a healthy dependency.
-    Caller,
+    Caller = 1,
     /// The dependency's limit on silence. It moves on while a body flows, and binds no other call.
-    Idle,
+    Idle = 2,
 }
 
 impl Deadline {
     /// The deadline `limit` after `start`.
     #[inline]
     pub fn new(kind: DeadlineKind, start: Timestamp, limit: Duration) -> Self {
-        Self { at: start + limit, kind, limit_nanos: nanos(limit) }
+        Self { at: start + limit, limit_and_kind: nanos(limit) << 2 | kind as u64 }
+    }
+
+    /// Whose limit it is.
+    #[inline]
+    pub fn kind(self) -> DeadlineKind {
+        match self.limit_and_kind & 3 {
+            0 => DeadlineKind::Dependency,
+            1 => DeadlineKind::Caller,
+            _ => DeadlineKind::Idle,
+        }
+    }
+
+    /// The same deadline, as the calls inside its call see it.
+    #[inline]
+    pub(crate) fn for_children(self) -> Self {
+        Self { limit_and_kind: self.limit_and_kind & !3 | DeadlineKind::Caller as u64, ..self }
     }
 
     /// How long it was when it was set.
     #[inline]
     pub fn limit(self) -> Duration {
-        Duration::from_nanos(self.limit_nanos)
+        Duration::from_nanos(self.limit_and_kind >> 2)
     }
 
     /// Whether it is a limit on silence.
     #[inline]
     pub fn is_idle(self) -> bool {
-        self.kind == DeadlineKind::Idle
+        self.kind() == DeadlineKind::Idle
     }
 
     /// Whichever of the two ends first.
@@ -197,6 +213,12 @@ impl Deadline {
     /// The error for having passed it.
     pub fn timed_out(self) -> TimedOut {
         if self.is_idle() { TimedOut::Idle(self.limit()) } else { TimedOut::Deadline(self.limit()) }
+    }
+}
+
+impl fmt::Debug for Deadline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Deadline").field(&self.kind()).field(&self.limit()).field(&self.at).finish()
     }
 }
 

@@ -60,6 +60,14 @@ impl Timer {
             && timer.sleep.as_ref().as_pin_ref().is_some_and(|sleep| !sleep.is_elapsed());
         if will_wake_in_time { Poll::Pending } else { timer.register(at, cx) }
     }
+
+    /// Says that it is not needed until it is polled again, as dropping it would.
+    #[inline]
+    pub fn stop(&mut self) {
+        if let Some(registration) = &mut self.0 {
+            registration.clear();
+        }
+    }
 }
 
 impl Registration {

@@ -6,7 +6,6 @@ mod collect;
 mod connection;
 mod endpoint;
 mod grpc;
-mod head;
 mod hint;
 mod options;
 mod outcome;

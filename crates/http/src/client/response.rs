@@ -33,12 +33,11 @@ pub(super) fn hold<R>(
     if let Some(rpc) = &saved.rpc {
         rpc.name_timeout(response.headers_mut());
     }
-    if let Some(limit) = collection_limit(rules, saved)
-        && !status::is_failure(response.status())
-    {
+    let is_failure = !response.status().is_success() && status::is_failure(response.status());
+    if let Some(limit) = collection_limit(rules, saved).filter(|_| !is_failure) {
         return (response.map(|body| Buffered::collecting(body, limit)), Some(Duration::MAX));
     }
-    let needs_body = if status::is_failure(response.status()) {
+    let needs_body = if is_failure {
         #[cfg(feature = "reqwest")]
         response.extensions_mut().insert(super::Origin {
             dependency: Some(rules.name.clone()).filter(|name| !name.is_empty()),
@@ -117,7 +116,7 @@ pub(super) fn classify<R>(
     };
     let has_own_rules = saved.info.grpc || saved.info.grpc_web || !rules.classifiers.is_empty();
     if !has_own_rules && result.is_ok_and(is_plain) {
-        return Verdict::succeeded();
+        return const { Verdict::succeeded() };
     }
     let verdict = classify_fully(rules, saved, result);
     result.map_or(verdict, |held| credentials::allow_resend(verdict, held.extensions()))

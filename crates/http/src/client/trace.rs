@@ -4,7 +4,7 @@
 use http::{HeaderMap, StatusCode};
 use tracing::{Span, field::Empty};
 
-use super::{head::SavedHead, status};
+use super::{saved::SavedHead, status};
 use crate::grpc;
 
 pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {

@@ -33,27 +33,34 @@ impl<F> Attempt<F> {
     /// Sends `next` in `shell`, which is the caller's own request if that has not gone yet.
     #[inline]
     pub(super) fn start(
-        next: http::Request<Body>,
-        mut shell: Option<Request>,
+        mut next: http::Request<Body>,
+        shell: &mut Option<Request>,
         send: impl FnOnce(Request, Option<Endpoint>) -> F,
     ) -> Self {
-        let (head, body) = next.into_parts();
-        let (mut hops, upload) = (Hops::of(&head.method), Upload::of(&body));
-        let rebuilt = || Some(Request::new(head.method, Url::parse(&head.uri.to_string()).ok()?));
-        let endpoint = head.extensions.get::<Endpoint>().cloned();
-        if let (Some(shell), Some(_)) = (&mut shell, &endpoint)
-            && let Ok(url) = Url::parse(&head.uri.to_string())
-        {
-            *shell.url_mut() = url;
+        let (mut hops, upload) = (Hops::of(next.method()), Upload::of(next.body()));
+        let endpoint = next.extensions().get::<Endpoint>().cloned();
+        if shell.is_none() || endpoint.is_some() {
+            address(shell, &next);
         }
-        let exchange = shell.or_else(rebuilt).map(|mut request| {
-            (*request.version_mut(), *request.headers_mut()) = (head.version, head.headers);
+        let uri = mem::take(next.uri_mut());
+        if let Some(request) = shell {
+            *request.version_mut() = next.version();
+            mem::swap(request.headers_mut(), next.headers_mut());
             // Only a body in memory can follow a redirect, or be read by a signer.
-            let body = body.into_bytes().map_or_else(reqwest::Body::wrap, Into::into);
+            let body = next.into_body().into_bytes().map_or_else(reqwest::Body::wrap, Into::into);
             *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
-            hops.watch(|| send(request, endpoint))
-        });
-        Self { exchange, uri: head.uri, hops, upload }
+        }
+        let exchange = shell.take().map(|request| hops.watch(|| send(request, endpoint)));
+        Self { exchange, uri, hops, upload }
+    }
+}
+
+/// Gives `shell` the URL of `next`, making a new one if the caller's has gone.
+fn address(shell: &mut Option<Request>, next: &http::Request<Body>) {
+    match (Url::parse(&next.uri().to_string()), shell) {
+        (Ok(url), Some(request)) => *request.url_mut() = url,
+        (Ok(url), gone) => *gone = Some(Request::new(next.method().clone(), url)),
+        (Err(_), _) => {}
     }
 }
 

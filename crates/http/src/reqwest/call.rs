@@ -39,7 +39,7 @@ where
     let request = shell.get_mut().ok().and_then(Option::as_mut).expect("it has not gone");
     let call = take_contents(request, options)?;
     let shell = &*shell;
-    let start = move |next| Attempt::start(next, lock(shell).take(), send);
+    let start = move |next| Attempt::start(next, &mut lock(shell), send);
     Ok(stack.call_ready(service_fn(start), call, scope).map_ok(into_reqwest))
 }
 

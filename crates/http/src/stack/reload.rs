@@ -10,7 +10,10 @@ use std::sync::{
 
 use tower_steady_core::layer::{PerThread, lock};
 
-use super::{Client, Stack, StackSettings};
+use tower_steady_retry::RetryClient;
+
+use super::{Stack, StackSettings};
+use crate::Http;
 
 /// A [`Stack`] that can be replaced. Clients that are built from it follow, from their next call
 /// on, and keep their connections. The `tower-steady` crate's `Registry` keeps one for each dependency.
@@ -86,15 +89,20 @@ impl Source {
 #[derive(Debug)]
 pub(super) struct ReloadedClients<S>(OnceLock<PerThread<Mutex<Versioned<S>>>>);
 
-type Versioned<S> = (u64, Client<S>);
+type Versioned<S> = (u64, Arc<Client<S>>);
+type Client<S> = (Stack, RetryClient<S, Http>);
 
 impl<S: Clone> ReloadedClients<S> {
     pub(super) fn new() -> Self {
         Self(OnceLock::new())
     }
 
-    pub(super) fn get(&self, stack: &Stack, version: u64, transport: &S) -> Client<S> {
-        let make = || (version, stack.current().client(transport));
+    pub(super) fn get(&self, stack: &Stack, version: u64, transport: &S) -> Arc<Client<S>> {
+        let make = || {
+            let stack = stack.current();
+            let client = stack.0.retry.client(transport.clone());
+            (version, Arc::new((stack, client)))
+        };
         let mut own =
             lock(self.0.get_or_init(PerThread::default).get_or_init(|| Mutex::new(make())));
         if own.0 < version {

@@ -145,8 +145,9 @@ impl Retrier {
             budget: Some((self.budget_handles.handle(), None)),
             is_awaited: true,
         };
-        let client = self.retry.client(attempt);
-        let report = client
+        let report = self
+            .retry
+            .client(attempt)
             .start(&mut attempt, (key, self.safety), &mut settings, terms.scope)
             .await?
             .report;

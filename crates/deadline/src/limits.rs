@@ -1,13 +1,15 @@
-//! The limits on one call, and how a request type states its own.
+//! The limits on one call: what they are, and when they have passed.
 
-use std::time::Duration;
-
-use tower_steady_core::{
-    Context,
-    layer::{Activity, CallScope, Deadline, DeadlineKind, Timestamp, Timing},
+use std::{
+    mem,
+    task::{self, Poll, ready},
+    time::Duration,
 };
 
-use crate::expiry::Expiry;
+use tower_steady_core::{
+    Context, TimedOut,
+    layer::{Activity, CallScope, Deadline, DeadlineKind, Timer, Timestamp, Timing},
+};
 
 /// How long a call may be silent. Silence ends whenever a body moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,20 +90,95 @@ impl Terms {
         Timing { started: now, deadline, silence, upload, is_resend }
     }
 
-    /// The limits on the response's body. One that outlives the deadline still has an idle limit
-    /// that was set for all calls.
+    /// The limits of a call with this timing, running.
     #[inline]
-    pub fn body_expiry(&self, timing: &Timing) -> Option<Expiry> {
-        if !self.head_only {
-            return Some(Expiry::new(timing));
-        }
-        let deadline = self.silence(timing.started)?;
-        Some(Expiry::new(&Timing { deadline, silence: None, ..timing.clone() }))
+    pub fn expiry(&self, timing: &Timing) -> Expiry {
+        let body_limit = match (self.head_only, self.idle) {
+            (false, _) => BodyLimit::Same,
+            (true, IdleLimit::Always(_)) => BodyLimit::Idle,
+            (true, IdleLimit::WithoutDeadline(_)) => BodyLimit::None,
+        };
+        let (deadline, silence, upload) = (timing.deadline, timing.silence, timing.upload.clone());
+        Expiry { deadline, silence, upload, timer: Timer::default(), waiting: false, body_limit }
     }
 
     #[inline]
     fn silence(&self, start: Timestamp) -> Option<Deadline> {
         let IdleLimit::Always(limit) = self.idle else { return None };
         Some(Deadline::new(DeadlineKind::Idle, start, limit))
+    }
+}
+
+/// A running deadline, and any idle limit beside it.
+#[derive(Debug)]
+pub struct Expiry {
+    pub(crate) deadline: Deadline,
+    silence: Option<Deadline>,
+    upload: Option<Activity>,
+    timer: Timer,
+    /// Whether the idle limit is counting. A reader's own slowness is not the dependency's silence.
+    waiting: bool,
+    body_limit: BodyLimit,
+}
+
+/// What binds a response's body.
+#[derive(Debug)]
+enum BodyLimit {
+    Same,
+    /// It may outlive the deadline, but not an idle limit that was set for all calls.
+    Idle,
+    None,
+}
+
+impl Expiry {
+    /// The limits that still hold once the response's head has come.
+    #[inline]
+    pub fn for_body(mut self) -> Option<Self> {
+        match self.body_limit {
+            BodyLimit::Same => {}
+            BodyLimit::Idle => self.deadline = self.silence.take().unwrap_or(self.deadline),
+            BodyLimit::None => return None,
+        }
+        Some(self)
+    }
+
+    /// Polls for the next piece of a response, within the deadline and the idle limit.
+    #[inline]
+    pub fn poll_next<T>(
+        &mut self,
+        cx: &mut task::Context<'_>,
+        poll: impl FnOnce(&mut task::Context<'_>) -> Poll<T>,
+    ) -> Poll<Result<T, TimedOut>> {
+        // A body that is always ready would never look at the timer.
+        if !self.deadline.is_idle() && Timestamp::now() >= self.deadline.at {
+            return Poll::Ready(Err(self.deadline.timed_out()));
+        }
+        if let Poll::Ready(piece) = poll(cx) {
+            self.waiting = false;
+            return Poll::Ready(Ok(piece));
+        }
+        let idle = self.silence.as_mut().unwrap_or(&mut self.deadline);
+        if idle.is_idle() && !mem::replace(&mut self.waiting, true) {
+            idle.restart(Timestamp::now());
+        }
+        self.poll_passed(true, Duration::ZERO, cx).map(Err)
+    }
+
+    /// Ready once the deadline, or with `silence` either limit, has passed by `grace`.
+    #[inline]
+    pub(crate) fn poll_passed(
+        &mut self,
+        silence: bool,
+        grace: Duration,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<TimedOut> {
+        loop {
+            let sooner = self.silence.as_mut().filter(|it| silence && it.at < self.deadline.at);
+            let soonest = sooner.unwrap_or(&mut self.deadline);
+            ready!(self.timer.poll_until(soonest.at + grace, cx));
+            if let Some(timed_out) = soonest.passed(soonest.at, self.upload.as_ref()) {
+                return Poll::Ready(timed_out);
+            }
+        }
     }
 }
