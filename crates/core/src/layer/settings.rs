@@ -128,7 +128,7 @@ fn box_value<T>(field: &mut Option<T>) -> Option<Box<T>> {
     field.take().map(Box::new)
 }
 
-/// For a `call` that panics.
+/// Ends an offer that was not ended, as when its `call` panics.
 impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Drop for Offer<T, F> {
     #[inline]
     fn drop(&mut self) {
