@@ -18,7 +18,7 @@ use tempfile::TempDir;
 use tower::{Layer, service_fn};
 use tower_steady::{Policy, http::Body};
 use tower_steady_dedupe::{Dedupe, TransactionalStore};
-use tower_steady_server::dedupe::Tx;
+use tower_steady_server::dedupe::Operation;
 use tower_steady_store::{PgStore, SqliteStore};
 
 use crate::harness::{CHARGE, charged, deduped};
@@ -55,17 +55,18 @@ pub(crate) trait Database: Sized + 'static {
     /// Adds finished records, of which a tenth have expired.
     async fn fill(&self, records: u32);
 
-    /// A transactional handler that makes so many calls to a dependency, and then its write.
+    /// A transactional handler that makes so many calls to a dependency, and then its write. On
+    /// SQLite, handlers that took their transactions first would run one at a time.
     fn app(&self, calls: u32) -> Router {
         let bank = Policy::new("bank").dedupe_window(DAY).build().unwrap();
         let bank =
             bank.layer(service_fn(async |_| Ok::<_, Infallible>(Response::new(Body::empty()))));
-        let charge = async move |mut tx: Tx<Conn<Self>>, _: Bytes| {
+        let charge = async move |operation: Operation<Conn<Self>>, _: Bytes| {
             for call in 0..calls {
                 let request = Request::post(format!("http://bank.test/charges/{call}"));
                 bank.send(request.body(Body::from(CHARGE)).unwrap()).await.unwrap();
             }
-            Self::write(&mut tx).await;
+            Self::write(&mut operation.transaction().await.unwrap()).await;
             charged()
         };
         deduped(Router::new().route("/charges", post(charge)), Dedupe::transactional(self.store()))
