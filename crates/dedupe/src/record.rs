@@ -62,7 +62,8 @@ impl RecordId {
 
     /// The use of the store that the record belongs to.
     pub fn namespace(&self) -> &str {
-        self.split().0
+        let name = self.parts.split(|&byte| byte == END).next().unwrap_or_default();
+        str::from_utf8(name).expect("made from text")
     }
 
     /// The operation's key, as its caller chose it. Other tenants may choose the same, so make keys

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Answer, Intent, Record, RecordId, State, StoreError, TransactionalStore,
-    store::{Begun, Change, Fence, Hold, Reservation, Write, Written},
+    store::{Begun, Hold, Reservation, Write, Written},
 };
 
 /// When no batch has been written for this long, claims look for their records by themselves.
@@ -36,29 +36,32 @@ impl<C: Send + 'static> Engine<C> {
         let mut polling = Polling::new(self.settings.wait, deadline);
         let leader = self.lead(intent, &mut polling).await?;
         loop {
-            let record = if let Some(store) = &self.transactions {
-                match Box::pin(self.hold(&**store, intent, deadline, &mut polling)).await? {
-                    Ok(claim) => return Ok((leader, claim)),
-                    Err(record) => record,
-                }
-            } else {
-                match self.take_lease(intent, None).await? {
-                    (Written::Found(record), _) => record,
-                    (_, lease) => return Ok((leader, Claim::Lease(lease))),
+            let abandoned = {
+                let record = if let Some(store) = &self.transactions {
+                    match Box::pin(self.hold(&**store, intent, deadline, &mut polling)).await? {
+                        Ok(claim) => return Ok((leader, claim)),
+                        Err(record) => record,
+                    }
+                } else {
+                    match self.take_lease(intent, None).await? {
+                        (Written::Found(record), _) => record,
+                        (_, lease) => return Ok((leader, Claim::Lease(lease))),
+                    }
+                };
+                match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
+                    NextStep::Answer(answer) => {
+                        leader.finish(record);
+                        return Err(answer);
+                    }
+                    NextStep::Wait => None,
+                    NextStep::TakeOver => Some(Arc::new(record)),
                 }
             };
-            match rules::on_found(&record, intent.fingerprint, self.settings.rerun_abandoned) {
-                NextStep::Answer(answer) => {
-                    leader.finish(record);
-                    return Err(answer);
-                }
-                NextStep::Wait => {}
-                NextStep::TakeOver => {
-                    let taken = Box::pin(self.take_lease(intent, Some(record))).await?;
-                    if let (Written::Applied, lease) = taken {
-                        return Ok((leader, Claim::Lease(lease)));
-                    }
-                }
+            if abandoned.is_some()
+                && let (Written::Applied, lease) =
+                    Box::pin(self.take_lease(intent, abandoned)).await?
+            {
+                return Ok((leader, Claim::Lease(lease)));
             }
             if !polling.pause().await {
                 return Err(Answer::InProgress);
@@ -111,18 +114,10 @@ impl<C: Send + 'static> Engine<C> {
     async fn take_lease(
         &self,
         intent: &Intent,
-        abandoned: Option<Record>,
+        abandoned: Option<Arc<Record>>,
     ) -> Result<(Written, Lease), StoreError> {
-        let note = abandoned.as_ref().map_or_else(|| intent.note(), |record| record.data.clone());
-        let record = Record::new(State::Running, intent.fingerprint, note, self.settings.lease);
-        let change = match &abandoned {
-            Some(old) => {
-                Change::Swap(Fence { token: old.token, lapsed: true }, Some(record.clone()))
-            }
-            None => Change::Claim(record.clone()),
-        };
-        let write = Write { id: intent.id.clone(), change };
-        let lease = Lease { record, since: Instant::now(), abandoned: abandoned.map(Arc::new) };
+        let lease = Lease::new(intent, self.settings.lease, abandoned);
+        let write = lease.claim(intent);
         let written = if self.shared.writes.batches && lease.abandoned.is_none() {
             Box::pin(self.claim_or_look_up(&write)).await
         } else {

@@ -14,10 +14,10 @@ use super::{
     rules::{self, Doubt, KeyAction},
     singleflight::Leader,
     time::poll_until,
-    work,
+    work::{self, Completed},
 };
 use crate::{
-    Answer, Finished, Intent, Operation, Record,
+    Answer, Finished, Intent, Operation, Record, State,
     store::{Change, Fence, Write, Written},
 };
 
@@ -30,6 +30,22 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    pub(super) fn new(intent: &Intent, length: Duration, abandoned: Option<Arc<Record>>) -> Self {
+        let note = abandoned.as_ref().map_or_else(|| intent.note(), |record| record.data.clone());
+        let record = Record::new(State::Running, intent.fingerprint, note, length);
+        Self { record, since: Instant::now(), abandoned }
+    }
+
+    /// The write that takes this lease.
+    pub(super) fn claim(&self, intent: &Intent) -> Write {
+        let record = self.record.clone();
+        let change = match &self.abandoned {
+            Some(old) => Change::Swap(Fence { token: old.token, lapsed: true }, Some(record)),
+            None => Change::Claim(record),
+        };
+        Write { id: intent.id.clone(), change }
+    }
+
     /// The write that replaces this lease with `next`, if it still stands.
     fn swap(&self, intent: &Intent, next: Option<Record>) -> Write {
         let fence = Fence { token: self.record.token, lapsed: false };
@@ -57,41 +73,53 @@ impl<C: Send + 'static> Engine<C> {
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        let operation =
-            Operation::leased(intent.id.clone(), context.clone(), lease.abandoned.clone());
+        let mut completed = self.work_under(intent, lease, context, work).await;
         let rerun = lease.abandoned.is_some();
-        let mut completed = {
-            let mut work = pin!(work::start(context, || work(operation)));
-            // Most work ends before its first renewal, and needs only this one timer.
-            let first_due =
-                || later(lease.since, self.settings.lease / 3).min(work::limit(context));
-            match poll_until(first_due, work.as_mut()).await {
-                Some(completed) => completed,
-                None => Box::pin(self.renewing(intent, lease, work::finish(context, work))).await,
-            }
-        };
         let doubt = completed.check(rerun, || Doubt::of(context.child_effects()));
         let action = rules::in_doubt(rules::leased(completed.exit, rerun), doubt);
-        let next = match action {
-            KeyAction::Record(state) => Some(completed.record(state, intent)),
-            KeyAction::Abandon => Some(lease.abandon()),
-            KeyAction::Free => None,
-        };
-        self.end_lease(intent, leader, lease.swap(intent, next)).await;
+        let mut write = lease.swap(
+            intent,
+            match action {
+                KeyAction::Record(state) => Some(completed.record(state, intent)),
+                KeyAction::Abandon => Some(lease.abandon()),
+                KeyAction::Free => None,
+            },
+        );
+        self.end_lease(intent, leader, &mut write).await;
         completed.answer(action, doubt, context)
     }
 
-    pub(super) async fn end_lease(&self, intent: &Intent, mut leader: Leader, write: Write) {
-        match self.write(&write).await {
+    async fn work_under<T, F: Future<Output = Finished<T>>>(
+        &self,
+        intent: &Intent,
+        lease: &Lease,
+        context: &Context,
+        work: impl FnOnce(Operation<C>) -> F,
+    ) -> Completed<T> {
+        let operation =
+            || Operation::leased(intent.id.clone(), context.clone(), lease.abandoned.clone());
+        let mut work = pin!(work::start(context, move || work(operation())));
+        // Most work ends before its first renewal, and needs only this one timer.
+        let first_due = || later(lease.since, self.settings.lease / 3).min(work::limit(context));
+        match poll_until(first_due, work.as_mut()).await {
+            Some(completed) => completed,
+            None => Box::pin(self.renewing(intent, lease, work::finish(context, work))).await,
+        }
+    }
+
+    pub(super) async fn end_lease(&self, intent: &Intent, mut leader: Leader, write: &mut Write) {
+        match self.write(write).await {
             Ok(Written::Applied) => {
-                if let Change::Swap(_, Some(record)) = write.change {
+                if let Change::Swap(_, next) = &mut write.change
+                    && let Some(record) = next.take()
+                {
                     leader.finish(record);
                 }
             }
             Ok(_) => tracing::warn!(id = ?intent.id, "work finished after it was taken over"),
             Err(_) => {
                 leader.release_key();
-                self.write_later(intent, write, Purpose::Completion { _running: leader });
+                self.write_later(intent, write.clone(), Purpose::Completion { _running: leader });
             }
         }
     }

@@ -269,7 +269,9 @@ impl<C: Send + 'static> Engine<C> {
     /// Frees the key of work that will not start.
     async fn release(&self, intent: &Intent, leader: Leader, claim: Claim<C>) {
         match claim {
-            Claim::Lease(lease) => self.end_lease(intent, leader, lease.withdrawal(intent)).await,
+            Claim::Lease(lease) => {
+                self.end_lease(intent, leader, &mut lease.withdrawal(intent)).await
+            }
             Claim::Hold(hold, _reservation) => _ = self.rollback(hold).await,
         }
     }

@@ -113,21 +113,15 @@ where
             }
             KindProjection::Keyed { future, early } => {
                 let answer = future.as_mut().expect("polled after completion").as_mut().poll(cx);
-                let Some(receiver) = early else { return answer };
-                match (Pin::new(receiver).poll(cx), answer) {
-                    (Poll::Ready(Ok(reply)), Poll::Ready(answer)) => {
-                        Poll::Ready(Ok(stream::respond(*reply, Box::pin(async { answer }))))
-                    }
-                    (Poll::Ready(Ok(reply)), Poll::Pending) => {
-                        let handling = future.take().expect("polled above");
-                        Poll::Ready(Ok(stream::respond(*reply, handling)))
-                    }
-                    (Poll::Ready(Err(_)), answer) => {
-                        *early = None;
-                        answer
-                    }
-                    (Poll::Pending, answer) => answer,
-                }
+                // Only that future sends one, so there is no need to be woken for it.
+                let Some(Ok(reply)) = early.as_mut().map(oneshot::Receiver::try_recv) else {
+                    return answer;
+                };
+                let handling = match answer {
+                    Poll::Ready(answer) => Box::pin(async { answer }),
+                    Poll::Pending => future.take().expect("polled above"),
+                };
+                Poll::Ready(Ok(stream::respond(*reply, handling)))
             }
         }
     }
