@@ -23,7 +23,8 @@ use hyper::{
 };
 use hyper_rustls::HttpsConnector;
 use tokio::{
-    task::coop::unconstrained,
+    sync::Semaphore,
+    task::{coop::unconstrained, yield_now},
     time::{Instant, sleep},
 };
 use tower::ServiceExt;
@@ -41,12 +42,15 @@ use crate::{
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How soon an idle connection is closed after the dependency has closed its end.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// How many waiting requests go on between two looks at the dependency's responses.
+const TURNS: usize = 64;
 
 pub(crate) struct Pool {
     connector: HttpsConnector<Connector>,
     log: Arc<ConnectLog>,
     /// Longest idle first.
     idle: Mutex<Vec<(Instant, Connection)>>,
+    turns: Semaphore,
 }
 
 struct Connection {
@@ -57,7 +61,8 @@ struct Connection {
 
 impl Pool {
     pub(crate) fn new(connector: HttpsConnector<Connector>, log: Arc<ConnectLog>) -> Arc<Self> {
-        let pool = Arc::new(Self { connector, log, idle: Mutex::default() });
+        let pool =
+            Arc::new(Self { connector, log, idle: Mutex::default(), turns: Semaphore::new(TURNS) });
         tokio::spawn(sweep(Arc::downgrade(&pool)));
         pool
     }
@@ -69,7 +74,7 @@ impl Pool {
     ) -> Result<Response<Incoming>, BoxError> {
         let url = use_origin_form(&mut request);
         loop {
-            let (idle_since, mut connection) = match self.take_idle() {
+            let (idle_since, mut connection) = match self.take_idle_in_turn().await {
                 Some((since, connection)) => (Some(since), connection),
                 None => (None, Box::pin(self.connect(&url)).await.map_err(not_sent)?),
             };
@@ -99,6 +104,20 @@ impl Pool {
                 }
             }
         }
+    }
+
+    /// A busy gateway has responses waiting, each of which frees a connection. So a request that
+    /// finds none lets those be read first, and the pool grows only if the dependency is the slow
+    /// one. Nothing here waits for the network.
+    async fn take_idle_in_turn(&self) -> Option<(Instant, Connection)> {
+        if self.turns.available_permits() > 0
+            && let Some(idle) = self.take_idle()
+        {
+            return Some(idle);
+        }
+        let _turn = self.turns.acquire().await;
+        yield_now().await;
+        self.take_idle()
     }
 
     fn take_idle(&self) -> Option<(Instant, Connection)> {
