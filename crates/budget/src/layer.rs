@@ -122,7 +122,8 @@ where
         let budget = || Some((self.budget.handle(), Some(permit)));
         let offer = Offer::new(|settings| &mut settings.budget, budget);
         let inner = Some(self.inner.call(request));
-        CallSettings::set_enforcer::<Self::Future>(CallSettings::is_enforcer::<S::Future>());
+        // This layer's future waits for nothing of its own, so it ends when the inner one does.
+        CallSettings::set_enforcer::<Self::Future>(CallSettings::take_enforcer::<S::Future>());
         let unretried = offer.end().map(|(budget, permit)| UnretriedCall::new(budget, permit));
         ResponseFuture { inner, refusal: None, unretried }
     }

@@ -134,7 +134,7 @@ where
         let entered = scope.enter();
         let offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
         let inner = Some(self.inner.call(request));
-        let role = match (offer.end(), CallSettings::is_enforcer::<S::Future>()) {
+        let role = match (offer.end(), CallSettings::take_enforcer::<S::Future>()) {
             (Some(_), _) => Role::Enforces { polled: false },
             (None, false) => Role::Backstop,
             (None, true) => Role::Delegates,

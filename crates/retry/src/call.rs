@@ -28,7 +28,7 @@ thread_local! {
 #[derive(Debug, Default)]
 pub(crate) struct Call {
     pub(crate) state: CallState,
-    /// The first attempt's, in which the effects of every attempt's own calls add up.
+    /// Its own, in which the effects of every attempt's own calls add up.
     pub(crate) scope: CallScope,
     pub(crate) span: OptionalSpan,
     /// The first attempt, while it is in flight.
@@ -75,6 +75,7 @@ impl InFlight {
 impl Reusable for Call {
     const POOL: &'static LocalKey<Pool<Self>> = &POOL;
 
+    /// What holds nothing of the last call's is left for [`Call::new`] to set.
     #[inline]
     fn clear(&mut self) {
         self.tried.clear();
@@ -144,6 +145,12 @@ impl Call {
     pub(crate) fn time_of_poll(&mut self) -> Timestamp {
         let is_needed = !mem::replace(&mut self.polled, true) && self.state.deadline.is_some();
         if is_needed { Timestamp::now() } else { Timestamp::default() }
+    }
+
+    /// The scope for work that is done for the call but is no part of an attempt, such as making a
+    /// service ready.
+    pub(crate) fn scope_between_attempts(&self) -> CallScope {
+        self.child.parent_scope().with_deadline(self.scope.deadline())
     }
 
     /// The deadline, unless it is only an idle limit.

@@ -59,8 +59,11 @@ impl<S> Next<S> {
             }
         }
         let Self::Readiness { retry, service, .. } = self else { return None };
+        let mut scope = call.scope_between_attempts();
+        let entered = scope.enter();
         // A starved task can wake long after the moment that it asked for.
         let (ready, now) = (poll_ready(service, cx), Timestamp::now());
+        drop(entered);
         let checked = match ready {
             Poll::Ready(true) => call.state.check_in_time(now),
             // The earlier attempt's result says more than the end of the service does.

@@ -299,9 +299,9 @@ where
             return true;
         }
 
-        let is_alone = call.scope.is_unused() && self.attempts(call).next().is_none();
+        let reuses_scope = call.scope.is_unused() && self.attempts(call).next().is_none();
         let (now, mut scope) =
-            (Timestamp::now(), (!is_alone).then(|| call.scope.for_later_attempt()));
+            (Timestamp::now(), (!reuses_scope).then(|| call.scope.for_later_attempt()));
         let attempt = match sender.new_attempt(permit, now) {
             Ok(attempt) => attempt,
             Err(refusal) => {

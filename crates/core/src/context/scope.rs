@@ -19,8 +19,8 @@ thread_local! {
 pub struct CallScope {
     pub(super) deadline: Option<Deadline>,
     pub(super) node: Option<Arc<Node>>,
-    /// This is a first attempt's scope, which has no node of its own yet. Most attempts make no
-    /// calls, and never need one.
+    /// This is a call's own scope, which has no node of its own yet. Most attempts make no calls,
+    /// and never need one.
     pub(super) node_is_parents: bool,
 }
 
@@ -110,7 +110,8 @@ impl CallScope {
         }
     }
 
-    /// Tells the enclosing work that a call begins, and becomes the scope of its first attempt.
+    /// Tells the enclosing work that a call begins, and becomes that call's own scope. Its first
+    /// attempt runs in it, as does a later one if it is still [unused](Self::is_unused).
     #[inline]
     pub fn begin_call(&mut self, safety: Safety, repeatable: impl FnOnce() -> bool) -> ChildCall {
         self.node_is_parents = true;
@@ -129,12 +130,12 @@ impl CallScope {
         }
     }
 
-    /// Whether this is a first attempt's scope in which no call has been made.
+    /// Whether this is a call's own scope in which no call has been made.
     pub fn is_unused(&self) -> bool {
         self.node_is_parents
     }
 
-    /// Given a first attempt's scope, that of a later attempt. Its calls get the same keys, and
+    /// Given a call's own scope, that of a later attempt. Its calls get the same keys, and
     /// their effects count in this scope too.
     pub fn for_later_attempt(&mut self) -> Self {
         let first = self.share();
@@ -195,6 +196,11 @@ pub struct ChildCall {
 }
 
 impl ChildCall {
+    /// The scope that the call was made in, less its deadline.
+    pub fn parent_scope(&self) -> CallScope {
+        CallScope { node: self.parent.clone(), ..CallScope::EMPTY }
+    }
+
     /// Says whether the call is retrying, so that its parent's callers add no retries.
     #[inline]
     pub fn set_retrying(&mut self, retrying: bool) {

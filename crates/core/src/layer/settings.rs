@@ -69,9 +69,10 @@ impl CallSettings {
         offered(|offered| offered.enforcer = enforces.then_some(type_name::<F>()));
     }
 
-    /// Whether the `call` that has just returned an `F` said that it enforces the timing.
+    /// Whether the `call` that has just returned an `F` said that it enforces the timing. That
+    /// word is then forgotten.
     #[inline]
-    pub fn is_enforcer<F>() -> bool {
+    pub fn take_enforcer<F>() -> bool {
         offered(|offered| offered.enforcer.take()).is_some_and(is_name_of::<F>)
     }
 }
@@ -101,7 +102,7 @@ impl<T, F: Fn(&mut CallSettings) -> &mut Option<T>> Offer<T, F> {
     #[inline]
     pub fn new(field: F, value: impl FnOnce() -> Option<T>) -> Self {
         let outer = CallSettings::with_offered(|offered| {
-            let outer = field(offered).is_some().then(|| box_value(field(offered))).flatten();
+            let outer = if field(offered).is_some() { box_value(field(offered)) } else { None };
             *field(offered) = value();
             outer
         });

@@ -40,7 +40,7 @@ pub struct SavedRequest {
     pub(super) body: SavedBody,
     pub(super) info: RequestInfo,
     /// The key that the dependency may honour, until the call takes it.
-    pub(crate) key: Option<IdempotencyKey>,
+    pub(crate) honoured_key: Option<IdempotencyKey>,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
     pub(super) connection: RetryConnection,
@@ -70,10 +70,10 @@ impl SavedRequest {
         terms: &mut Terms,
         source: KeySource,
     ) {
-        let Self { next: Some(request), head, info, key, .. } = self else { return };
+        let Self { next: Some(request), head, info, honoured_key, .. } = self else { return };
         info.set_terms(request, rules, terms);
         let save = |value: &_| head.push(rules.key_header.as_str(), value);
-        *key = info.add_key(request, rules, source, &terms.scope, save);
+        *honoured_key = info.add_key(request, rules, source, &terms.scope, save);
     }
 
     /// Whether the header called `name` holds `key`, bare or quoted.
@@ -161,7 +161,7 @@ impl Reusable for SavedRequest {
     #[inline]
     fn clear(&mut self) {
         self.next = None;
-        (self.key, self.body, self.connection) = Default::default();
+        (self.honoured_key, self.body, self.connection) = Default::default();
         self.head.clear();
     }
 }

@@ -103,7 +103,7 @@ where
     ) -> CallFuture<S> {
         let (safety, expiry) = (saved.keep_body(self.rules()), terms.expiry(&timing).for_body());
         let key = saved
-            .key
+            .honoured_key
             .take()
             .map(|key| AttachedKey::new::<()>(key, self.limits.dedupe_window, None));
         let budget = Some((self.budget, None));

@@ -1,8 +1,11 @@
 //! The driver beside the layers and the work around it.
 
-use std::future::pending;
+use std::{
+    future::{Ready, pending, ready},
+    task::Poll,
+};
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tower::{
     service_fn,
     util::{AndThenLayer, MapFutureLayer},
@@ -100,4 +103,28 @@ async fn a_write_that_the_call_log_refuses_is_not_sent_and_a_read_is_not_logged(
     assert!(read.poll_sent().is_some());
     assert_eq!(write.poll_ended(), (Outcome::NotSent, 0, Some(Stop::NotRetryable)));
     assert!(write.sent().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_is_made_ready_for_a_retry_under_the_calls_deadline() {
+    #[derive(Clone, Default)]
+    struct Failing(Arc<Mutex<Vec<Option<Instant>>>>);
+    impl Service<u8> for Failing {
+        type Response = ();
+        type Error = &'static str;
+        type Future = Ready<Result<(), Self::Error>>;
+
+        fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> Poll<Result<(), Self::Error>> {
+            lock(&self.0).push(Context::current().deadline());
+            Poll::Ready(Ok(()))
+        }
+
+        fn call(&mut self, _: u8) -> Self::Future {
+            ready(Err("reset"))
+        }
+    }
+    let (service, deadline) = (Failing::default(), Instant::now() + DEADLINE);
+    let retry = RetryLayer::new(Cloned::new().safety(|_| Safety::Read));
+    (DeadlineLayer::new(DEADLINE), retry).layer(service.clone()).call(7).await.unwrap_err();
+    assert_eq!(*lock(&service.0), [Some(deadline); 2]);
 }
