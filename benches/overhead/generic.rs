@@ -78,7 +78,7 @@ pub(crate) fn whole_stack() -> Vec<Entrant> {
 }
 
 pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
-    table.row("With a Prometheus recorder", load, Target::None, || {
+    table.row("`u64`, Prometheus", load, Target::None, || {
         // A recorder that is in place only during polls lets both sides run in one process.
         let under = |name, recorder: &'static (dyn Recorder + Sync)| {
             let service =
@@ -94,13 +94,13 @@ pub(crate) fn with_a_recorder(table: &mut Table, load: Load) {
         vec![
             entrant("bare", echo(), || 7),
             under("steady", prometheus),
-            under("no recorder", &NoopRecorder),
+            under("unrecorded", &NoopRecorder),
         ]
     });
 }
 
 pub(crate) fn hedging(table: &mut Table, load: Load) {
-    table.row("Hedging at the 95th percentile", load, Target::None, || {
+    table.row("`u64`, hedged", load, Target::None, || {
         let hedged = steady(echo(), Budget::default(), Some(Hedge::at_percentile(95.0)));
         vec![entrant("bare", echo(), || 7), entrant("steady", hedged, || 7)]
     });
@@ -119,7 +119,7 @@ fn flaky() -> impl Inner<Arc<AtomicBool>, Response = u64> + Copy {
 /// One call in four fails once: few enough that every budget lets its retry go.
 pub(crate) fn failures(table: &mut Table, tasks: Tasks) {
     let load = Load { skip_waits: true, ..Load::new(1, tasks) };
-    table.row("One call in four retried", load, Target::None, || {
+    table.row("A quarter retried", load, Target::None, || {
         let flaky = flaky();
         let count = Arc::new(AtomicU32::new(0));
         let request =
@@ -148,7 +148,7 @@ pub(crate) fn restart(table: &mut Table, calls: usize) {
         entrant(name, run, || ())
     }
     let load = Load { skip_waits: true, rounds: 11, ..Load::new(1, Tasks::Burst(calls)) };
-    table.row("Waiting out a restart", load, Target::OfFastest(1.5), || {
+    table.row("A restart", load, Target::OfFastest(1.5), || {
         vec![
             burst("bare", calls, flaky),
             burst("steady", calls, || {

@@ -43,12 +43,14 @@ impl Load {
         Self { threads, tasks, skip_waits: false, rounds: 31 }
     }
 
+    /// How it differs from one thread that makes one call at a time.
     pub(crate) fn describe(self) -> String {
+        let threads =
+            if self.threads > 1 { format!(", {} threads", self.threads) } else { String::new() };
         match self.tasks {
-            Tasks::OnePerThread => format!("{}, a task each", self.threads),
-            Tasks::OnePerCall => format!("{}, a task per call", self.threads),
-            Tasks::InFlight(calls) => format!("{}, {calls} in flight", self.threads),
-            Tasks::Burst(calls) => format!("{}, {calls} at once", self.threads),
+            Tasks::OnePerThread => threads,
+            Tasks::OnePerCall => format!("{threads}, spawned"),
+            Tasks::InFlight(calls) | Tasks::Burst(calls) => format!("{threads}, {calls} at once"),
         }
     }
 

@@ -12,19 +12,18 @@ pub(crate) enum Target {
     Throughput(f64),
 }
 
-#[derive(Default)]
 pub(crate) struct Table {
     /// Only rows whose names hold this are run.
-    pub(crate) filter: Option<String>,
+    filter: Option<String>,
     pub(crate) met: usize,
     pub(crate) targets: usize,
 }
 
 impl Table {
-    pub(crate) fn section(&self, title: &str) {
-        println!("\n### {title}\n");
-        println!("| Work | Threads | Bare | tower-steady | Peers | Of the fastest | Must reach |");
-        println!("|---|---|--:|--:|---|--:|---|");
+    pub(crate) fn start(filter: Option<String>) -> Self {
+        println!("| Work | Bare | Added | Fastest peer | Ratio (must reach) |");
+        println!("|---|--:|--:|--:|--:|");
+        Self { filter, met: 0, targets: 0 }
     }
 
     /// The first entrant is the bare service, the second tower-steady, and the rest are peers.
@@ -35,37 +34,35 @@ impl Table {
         target: Target,
         entrants: impl FnOnce() -> Vec<Entrant>,
     ) {
-        let name = format!("{work} | {}", load.describe());
+        let name = format!("{work}{}", load.describe());
         if self.filter.as_ref().is_some_and(|filter| !name.contains(filter)) {
             return;
         }
         let entrants = entrants();
         let times = race(load, &entrants);
         let (bare, ours) = (times[0], times[1]);
-        let peers: Vec<_> =
-            entrants.iter().zip(&times).skip(2).map(|(peer, time)| (peer.name, *time)).collect();
-        let fastest = peers.iter().map(|peer| peer.1).reduce(f64::min);
-        let verdict = match target {
-            Target::None => None,
+        let fastest = entrants.iter().zip(&times).skip(2).min_by(|a, b| a.1.total_cmp(b.1));
+        let (peer, ratio) = fastest
+            .map(|(peer, added)| (format!("{} {added:.0}", peer.name), ours / added))
+            .unzip();
+        let kept = bare / (bare + ours);
+        let shown = ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default();
+        let result = match target {
+            Target::None => shown,
             Target::OfFastest(share) => {
-                Some((share.to_string(), fastest.is_some_and(|peer| ours <= peer * share)))
+                self.count(format!("{shown} ({share})"), ratio.is_some_and(|it| it <= share))
             }
             Target::Throughput(share) => {
-                let kept = bare / (bare + ours);
-                Some((
-                    format!("{:.0}% of bare (has {:.1}%)", share * 100.0, kept * 100.0),
-                    kept >= share,
-                ))
+                self.count(format!("{:.0}% ({:.0}%)", kept * 100.0, share * 100.0), kept >= share)
             }
         };
-        let verdict = verdict.map_or_else(String::new, |(target, met)| {
-            self.targets += 1;
-            self.met += usize::from(met);
-            format!("{target}: {}", if met { "met" } else { "**missed**" })
-        });
-        let peers: Vec<_> =
-            peers.iter().map(|(name, added)| format!("{name} {added:.0}")).collect();
-        let ratio = fastest.map_or_else(String::new, |fastest| format!("{:.2}", ours / fastest));
-        println!("| {name} | {bare:.0} | {ours:.0} | {} | {ratio} | {verdict} |", peers.join(", "));
+        println!("| {name} | {bare:.0} | {ours:.0} | {} | {result} |", peer.unwrap_or_default());
+    }
+
+    /// Counts a target, and marks its `result` if it was missed.
+    fn count(&mut self, result: String, is_met: bool) -> String {
+        self.targets += 1;
+        self.met += usize::from(is_met);
+        if is_met { result } else { format!("{result} missed") }
     }
 }
