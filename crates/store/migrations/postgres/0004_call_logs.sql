@@ -7,22 +7,8 @@ CREATE INDEX steady_records_in_doubt ON steady_records (id) WHERE state IN (0, 3
 CREATE FUNCTION steady_begin(
     wanted bytea, lock_key bigint, holder bigint, asked bytea, idle_millis text, call_log bytea
 ) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
-DECLARE
-    now_millis bigint := date_part('epoch', statement_timestamp()) * 1000;
-    unused boolean;
 BEGIN
-    -- A key that has no row, as nearly every one, is held without a look-up.
-    IF pg_try_advisory_xact_lock(lock_key # 'steady_records'::regclass::oid::bigint) THEN
-        INSERT INTO steady_records
-        VALUES (wanted, 1, 0, holder, now_millis, now_millis, asked, '', '', '', '')
-        ON CONFLICT (id) DO NOTHING;
-    END IF;
-    IF FOUND THEN
-        unused := pg_try_advisory_xact_lock(holder);
-        idle_millis := set_config('idle_in_transaction_session_timeout', idle_millis, true);
-    ELSE
-        PERFORM steady_begin(wanted, lock_key, holder, asked, idle_millis);
-    END IF;
+    PERFORM steady_begin(wanted, lock_key, holder, asked, idle_millis);
     IF call_log IS NOT NULL THEN
         PERFORM FROM steady_records WHERE id = call_log;
         IF FOUND THEN
