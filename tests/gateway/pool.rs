@@ -1,16 +1,19 @@
 //! The HTTP/1.1 connections that the gateway keeps to a dependency.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::SeqCst},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use futures_util::future::join_all;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     sync::{Barrier, mpsc},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use crate::{support::*, wire::*};
@@ -90,4 +93,32 @@ async fn a_reload_that_changes_the_address_leaves_the_old_connections() {
     assert_eq!(gateway.call("GET", "/").await.body(), "old");
     gateway.reload(&format!("{ADDRESSES}{}", to(&serve("new").await))).await;
     assert_eq!(gateway.call("GET", "/").await.body(), "new");
+}
+
+#[tokio::test]
+async fn requests_that_cannot_connect_take_turns_on_the_connection_that_is_open() {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let listener = socket.listen(1).unwrap();
+    let address = listener.local_addr().unwrap();
+    let gateway = Gateway::start(&(to(&address.to_string()) + "deadline = '4s'")).await;
+    let serve_one = async {
+        let mut stream = listener.accept().await.unwrap().0;
+        while answer(&mut stream, "ok").await {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let call = async {
+        gateway.call("GET", "/").await;
+        // Once its backlog is full, the listener ignores new connections.
+        let mut backlog = Vec::new();
+        while let Ok(stream) =
+            timeout(Duration::from_millis(500), TcpStream::connect(address)).await
+        {
+            backlog.push(stream.unwrap());
+        }
+        join_all((0..4).map(|_| gateway.call("POST", "/"))).await
+    };
+    let responses = tokio::select! { responses = call => responses, () = serve_one => Vec::new() };
+    assert_eq!(Vec::from_iter(responses.iter().map(verdict)), [(200, "", ""); 4]);
 }

@@ -23,9 +23,9 @@ use hyper::{
 };
 use hyper_rustls::HttpsConnector;
 use tokio::{
-    sync::Semaphore,
+    sync::{Notify, Semaphore},
     task::{coop::unconstrained, yield_now},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tower::ServiceExt;
 use tower_steady::{
@@ -51,6 +51,8 @@ pub(crate) struct Pool {
     /// Longest idle first.
     idle: Mutex<Vec<(Instant, Connection)>>,
     turns: Semaphore,
+    /// Tells one request that is connecting of each connection that becomes idle.
+    freed: Notify,
 }
 
 struct Connection {
@@ -61,8 +63,13 @@ struct Connection {
 
 impl Pool {
     pub(crate) fn new(connector: HttpsConnector<Connector>, log: Arc<ConnectLog>) -> Arc<Self> {
-        let pool =
-            Arc::new(Self { connector, log, idle: Mutex::default(), turns: Semaphore::new(TURNS) });
+        let pool = Arc::new(Self {
+            connector,
+            log,
+            idle: Mutex::default(),
+            turns: Semaphore::new(TURNS),
+            freed: Notify::new(),
+        });
         tokio::spawn(sweep(Arc::downgrade(&pool)));
         pool
     }
@@ -76,7 +83,7 @@ impl Pool {
         loop {
             let (idle_since, mut connection) = match self.take_idle_in_turn().await {
                 Some((since, connection)) => (Some(since), connection),
-                None => (None, Box::pin(self.connect(&url)).await.map_err(not_sent)?),
+                None => Box::pin(self.connect_or_take_freed(&url)).await.map_err(not_sent)?,
             };
             // Only the driver completes this, so it needs no waker. It must then never yield.
             let mut response = pin!(unconstrained(connection.sender.try_send_request(request)));
@@ -95,8 +102,9 @@ impl Pool {
                 (Some(unsent), Some(_)) => request = unsent,
                 (Some(_), None) => return Err(not_sent(error.into_error().into())),
                 (None, _) => {
-                    // If it died in the pool, so may those that have been there longer, and a
-                    // retry should not be spent on them.
+                    // If it died in the pool, so may those that have been there longer. The stack
+                    // excuses a retry that meets such a connection only on hyper-util's client, so
+                    // they are closed. If the cause was another, that costs only new connections.
                     if !error.error().is_user() {
                         lock(&self.idle).retain(|(since, _)| Some(*since) > idle_since);
                     }
@@ -129,11 +137,43 @@ impl Pool {
         }
     }
 
-    async fn connect(&self, url: &Parts) -> Result<Connection, BoxError> {
+    /// Returns whichever comes first, since a dependency may be slow to accept and quick to answer.
+    async fn connect_or_take_freed(
+        self: &Arc<Self>,
+        url: &Parts,
+    ) -> Result<(Option<Instant>, Connection), BoxError> {
         let mut origin = Parts::default();
         (origin.scheme, origin.authority) = (url.scheme.clone(), url.authority.clone());
         origin.path_and_query = Uri::default().into_parts().path_and_query;
-        let stream = self.connector.clone().oneshot(Uri::from_parts(origin)?).await;
+        let mut connecting = Box::pin(self.clone().connect(Uri::from_parts(origin)?));
+        let (since, connection) = tokio::select! {
+            biased;
+            made = &mut connecting => return Ok((None, made?)),
+            freed = self.take_freed() => freed,
+        };
+        // Otherwise a pool whose connections are slow to open would never grow.
+        let pool = self.clone();
+        tokio::spawn(async move {
+            if let Ok(Ok(spare)) = timeout(IDLE_TIMEOUT, connecting).await {
+                pool.keep(spare);
+            }
+        });
+        Ok((Some(since), connection))
+    }
+
+    async fn take_freed(&self) -> (Instant, Connection) {
+        loop {
+            let mut freed = pin!(self.freed.notified());
+            freed.as_mut().enable();
+            if let Some(idle) = self.take_idle() {
+                return idle;
+            }
+            freed.await;
+        }
+    }
+
+    async fn connect(self: Arc<Self>, origin: Uri) -> Result<Connection, BoxError> {
+        let stream = self.connector.clone().oneshot(origin).await;
         let stream = stream.inspect_err(|error| self.log.failed(&**error))?;
         let (sender, driver) = Builder::new().max_buf_size(BUFFER).handshake(stream).await?;
         Ok(Connection { sender, driver: Some(Box::pin(driver.with_upgrades())) })
@@ -161,6 +201,7 @@ impl Pool {
         if connection.driver.is_some() {
             let idle = (Instant::now(), connection);
             lock(&self.idle).push(idle);
+            self.freed.notify_one();
         }
     }
 }
@@ -170,7 +211,9 @@ impl Connection {
         self.driver.take_if(|driver| driver.as_mut().poll(cx).is_ready());
     }
 
-    /// Whether its exchange is over, both ways.
+    /// Whether its exchange is over, both ways. This needs hyper 1.13.1: earlier releases can say
+    /// "ready" in the middle of one. After an early response, TLS may still hold the request's last
+    /// bytes, which go with the next sweep or request.
     fn is_done(&self) -> bool {
         self.sender.is_ready() || self.driver.is_none()
     }

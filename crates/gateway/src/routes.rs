@@ -59,7 +59,7 @@ impl Routes {
         bare: bool,
     ) -> Result<Self, SettingsError> {
         let settings = &config.settings;
-        if bare && config.forwarding.values().any(|(_, transport)| transport.url.is_none()) {
+        if bare && config.forwarding.values().any(|(_, transport)| transport.has_endpoints()) {
             return Err(settings.error(&[], "`--bare` needs each `url` to be one IP address"));
         }
         let dedupe_layers = dedupe_layers(&config, stores).await?;

@@ -46,7 +46,8 @@ pub(crate) type Transports = Either<Transport, PerEndpoint<Transport>>;
 /// Connections outlive a reload that leaves these the same.
 #[derive(Clone, PartialEq)]
 pub(crate) struct TransportSettings {
-    /// The dependency's one address, unless it has endpoints.
+    /// The dependency's one address, unless it has endpoints. A [`Pool`] takes any idle connection
+    /// whatever a request's URL, so a new address must get a new one.
     pub(crate) url: Option<String>,
     pub(crate) roots: Roots,
     /// For requests other than gRPC. If unset, TLS negotiates it and plain text has HTTP/1.1.
@@ -55,9 +56,13 @@ pub(crate) struct TransportSettings {
 }
 
 impl TransportSettings {
+    pub(crate) fn has_endpoints(&self) -> bool {
+        self.url.is_none()
+    }
+
     pub(crate) fn transports(&self, dependency: &str) -> Transports {
         let (settings, log) = (Arc::new(self.clone()), Arc::new(ConnectLog::new(dependency)));
-        if self.url.is_some() {
+        if !self.has_endpoints() {
             return Either::Left(Transport::new(settings, log, None));
         }
         Either::Right(PerEndpoint::new(move |endpoint| {
