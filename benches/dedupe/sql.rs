@@ -73,15 +73,17 @@ async fn calls<D: Database>(database: &D) {
     }
     cell("1/10/100 calls, 1", each.join("/"));
 
-    let (apps, together) = ([database.app(1)], Load::new(Keys::New, 16, 160));
-    let [rate] = rates(together, &apps).await;
+    let apps = [database.app(1)];
+    let [rate] = rates(Load::new(Keys::New, 16, 160), &apps).await;
     let commits = async |load: Load| {
         let commits = database.commits(round(&apps[0].clone().into(), load)).await;
         commits as f64 / load.requests as f64
     };
-    let (alone, shared) = (commits(Load::new(Keys::New, 1, 100)).await, commits(together).await);
+    let alone = commits(Load::new(Keys::New, 1, 100)).await;
+    // One request from each client, since SQLite's one writer soon spaces them out.
+    let shared = commits(Load::new(Keys::New, 16, 16)).await;
     // A sweep may add a commit of its own.
-    let verdict = verdict(alone < 2.05 && shared < 1.95);
+    let verdict = verdict(alone < 2.05 && shared < 1.75);
     cell("One call, 16", format_args!("{rate:.0} ({shared:.1} commits){verdict}"));
 }
 

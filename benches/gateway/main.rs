@@ -73,7 +73,7 @@ fn measure(row: Row, rounds: usize, seconds: usize) -> Result<bool, BoxError> {
     let start = |program| Proxy::start(program, row, dependency.address());
     let proxies = [start(Program::Gateway)?, start(Program::Nginx)?, start(Program::Haproxy)?];
     // Thousands of connections take seconds to open.
-    let seconds = if row.connections > 1_000 { 4 * seconds } else { seconds };
+    let seconds = if row.connections > 1_000 { 3 * seconds } else { seconds };
 
     let mut runs = [const { Vec::new() }; 3];
     for round in 0..rounds {
