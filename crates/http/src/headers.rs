@@ -181,10 +181,11 @@ fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
 
 /// Tells which names describe only the connection that `headers` came over.
 pub fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool + use<> {
-    let lines = headers.get_all(http::header::CONNECTION).into_iter();
-    let words = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    // Most messages name only `keep-alive`, and an empty set costs nothing.
+    let words = words(headers, http::header::CONNECTION);
+    let others = words.filter(|word| !word.eq_ignore_ascii_case(b"keep-alive"));
     let named: std::collections::HashSet<_> =
-        words.filter_map(|word| HeaderName::from_bytes(word.trim_ascii()).ok()).collect();
+        others.filter_map(|word| HeaderName::from_bytes(word).ok()).collect();
     move |name| {
         matches!(
             name.as_str(),
