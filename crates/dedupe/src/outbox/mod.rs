@@ -79,7 +79,8 @@ pub enum OutboxError {
 
 impl<C: Send + 'static> Outbox<C> {
     /// The outbox for the dependency called `name`, which remembers each key for `window`. Give a
-    /// window of zero if it ignores keys: then nothing that may have applied is sent again.
+    /// window of zero if it ignores keys: then the relay sends nothing again that may have applied.
+    /// The stack that it sends through must then have no `dedupe_window` either.
     ///
     /// # Errors
     ///

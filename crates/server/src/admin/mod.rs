@@ -86,7 +86,7 @@ impl Admin {
         Self::default()
     }
 
-    /// Adds a dedupe layer, a `RunOnce` or any other [`Source`].
+    /// Adds a dedupe layer, a `RunOnce`, an `Outbox` or any other [`Source`].
     #[must_use]
     pub fn source(mut self, source: impl Source) -> Self {
         self.sources.push(Arc::new(source));
