@@ -63,6 +63,6 @@ impl Table {
     fn count(&mut self, result: String, is_met: bool) -> String {
         self.targets += 1;
         self.met += usize::from(is_met);
-        if is_met { result } else { format!("{result} missed") }
+        if is_met { result } else { format!("{result} **missed**") }
     }
 }
