@@ -13,9 +13,8 @@ use std::{
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
 use tower_steady_core::{BoxError, layer::lock};
-
-use super::Body;
 
 /// How much of one dependency's streamed bodies may be kept.
 #[derive(Debug)]
@@ -38,7 +37,7 @@ const FRAME_OVERHEAD: usize = 64;
 struct Unavailable;
 
 struct Shared {
-    source: Body,
+    source: UnsyncBoxBody<Bytes, BoxError>,
     state: Source,
     hint: SizeHint,
     frames: Vec<Bytes>,
@@ -102,7 +101,10 @@ impl Drop for Shared {
 pub(super) struct Recording(Arc<Mutex<Shared>>);
 
 impl Recording {
-    pub(super) fn start(source: Body, quota: Arc<Quota>) -> (Self, Reader) {
+    pub(super) fn start(
+        source: UnsyncBoxBody<Bytes, BoxError>,
+        quota: Arc<Quota>,
+    ) -> (Self, Reader) {
         let shared = Arc::new(Mutex::new(Shared {
             hint: source.size_hint(),
             source,

@@ -178,7 +178,12 @@ impl Body {
         let kept = match &self.kind {
             Kind::Memory(bytes) => Kept::Memory(bytes.clone()),
             Kind::Stream(_) | Kind::Recorded(_) => {
-                let source = Self::of(mem::take(&mut self.kind));
+                let source = match mem::take(&mut self.kind) {
+                    Kind::Stream(stream) => {
+                        stream.into_inner().unwrap_or_else(PoisonError::into_inner)
+                    }
+                    recorded => Self::of(recorded).boxed_unsync(),
+                };
                 let (recording, reader) = Recording::start(source, quota.clone());
                 self.kind = Kind::Recorded(reader);
                 Kept::Recorded(recording)

@@ -12,7 +12,7 @@ use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use tower_steady_core::{BoxError, Error, Report};
 use tower_steady_endpoints::Endpoint;
 
-use super::{call::unsendable, hops::Hops, upload::Upload};
+use super::{error::unsendable, hops::Hops, upload::Upload};
 use crate::Body;
 
 /// What an attempt is worth when its result may come from a later hop than the one that applied.

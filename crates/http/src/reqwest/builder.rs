@@ -5,7 +5,10 @@ use reqwest::{Body, Response, multipart::Form};
 use serde::Serialize;
 use tower_steady_core::{Error, IdempotencyKey, layer::CallScope};
 
-use super::{Client, call};
+use super::{
+    Client,
+    error::{unsendable, without_url},
+};
 use crate::CallOptions;
 
 /// reqwest's request builder, with a key and other settings for the call.
@@ -80,8 +83,7 @@ impl RequestBuilder {
         }
         let scope = CallScope::current();
         async move {
-            let request =
-                inner.build().map_err(|error| call::unsendable(call::without_url(error)))?;
+            let request = inner.build().map_err(|error| unsendable(without_url(error)))?;
             client.execute_in(scope.or_ambient(), request, options).await
         }
     }

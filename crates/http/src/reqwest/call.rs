@@ -1,7 +1,6 @@
 //! One reqwest call: into the stack and back.
 
 use std::{
-    error::Error as _,
     io, mem,
     pin::pin,
     sync::Mutex,
@@ -14,12 +13,12 @@ use http_body_util::BodyExt;
 use reqwest::{Request, Response};
 use tower::service_fn;
 use tower_steady_core::{
-    BoxError, Error, Stop, TimedOut,
+    BoxError, Error, TimedOut,
     layer::{CallScope, lock},
 };
 use tower_steady_endpoints::Endpoint;
 
-use super::attempt::Attempt;
+use super::{attempt::Attempt, error::unsendable};
 use crate::{Body, CallOptions, ResponseBody, Stack};
 
 /// Makes the call, with `send` making each attempt. The first goes in the caller's own `shell`,
@@ -85,16 +84,4 @@ fn into_reqwest(response: http::Response<ResponseBody<reqwest::Body>>) -> Respon
         false => error,
     };
     response.map(|body| reqwest::Body::wrap(body.map_err(name_timeout))).into()
-}
-
-pub(super) fn unsendable(cause: impl Into<BoxError>) -> Error {
-    Error::not_sent(cause, Stop::NotRetryable)
-}
-
-/// A URL may hold a credential, in its query or before its host.
-pub(super) fn without_url(error: reqwest::Error) -> BoxError {
-    match error.source().and_then(|cause| cause.downcast_ref::<reqwest::Error>()) {
-        Some(cause) if cause.url().is_some() => "redirected to a URL that is not allowed".into(),
-        _ => error.without_url().into(),
-    }
 }

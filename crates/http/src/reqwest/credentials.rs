@@ -4,7 +4,7 @@ use http::Uri;
 use reqwest::{Request, Response};
 use tower_steady_core::BoxError;
 
-use super::call::unsendable;
+use super::error::unsendable;
 use crate::Credentials;
 
 impl Credentials {

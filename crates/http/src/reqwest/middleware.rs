@@ -8,7 +8,7 @@ use tower_steady_core::{
     layer::{CallScope, lock},
 };
 
-use super::call;
+use super::{call, error::without_url};
 use crate::Stack;
 
 impl Stack {
@@ -68,7 +68,7 @@ impl reqwest_middleware::Middleware for Middleware {
 /// The error that reqwest or a later middleware gave.
 pub(super) fn cause(error: Error) -> BoxError {
     match error {
-        Error::Reqwest(error) => call::without_url(error),
+        Error::Reqwest(error) => without_url(error),
         Error::Middleware(error) => match error.downcast::<tower_steady_core::Error>() {
             Ok(ours) => ours.into(),
             Err(other) => other.into(),

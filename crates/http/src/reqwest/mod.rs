@@ -25,6 +25,7 @@ mod attempt;
 mod builder;
 mod call;
 mod credentials;
+mod error;
 mod hops;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
@@ -117,7 +118,7 @@ impl Client {
             })
             .await;
         }
-        let send = |request, _| transport.execute(request).map_err(call::without_url);
+        let send = |request, _| transport.execute(request).map_err(error::without_url);
         call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
     }
 }

@@ -6,7 +6,7 @@ use reqwest::{ClientBuilder, Request, Response};
 use tower_steady_core::BoxError;
 use tower_steady_endpoints::{Endpoint, PerEndpoint};
 
-use super::{Client, call::without_url, transport};
+use super::{Client, error::without_url, transport};
 use crate::Stack;
 
 impl Stack {
