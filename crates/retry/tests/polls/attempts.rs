@@ -29,15 +29,20 @@ async fn each_retry_goes_when_the_budget_says_until_the_attempts_are_spent() {
     assert_eq!(call.heard(), format!("{failures}, attempts"));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_retry_waits_for_the_service_to_be_ready() {
+/// A call whose retry has been admitted, and whose service is not ready.
+async fn call_awaiting_readiness() -> Call<impl CallFuture> {
     let mut call = call(Safety::Read, policy());
     call.poll_sent().unwrap().send_response(BROKEN);
     call.service.allow(0);
     assert!(call.poll_sent().is_none());
     call.wakes_in(HELD).await;
     assert!(call.poll_sent().is_none());
+    call
+}
 
+#[tokio::test(start_paused = true)]
+async fn a_retry_waits_for_the_service_to_be_ready() {
+    let mut call = call_awaiting_readiness().await;
     call.service.allow(1);
     assert!(call.future.is_woken());
     call.poll_sent().unwrap().send_response(OK);
@@ -46,12 +51,7 @@ async fn a_retry_waits_for_the_service_to_be_ready() {
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_is_never_ready_again_costs_no_attempt() {
-    let mut call = call(Safety::Read, policy());
-    call.poll_sent().unwrap().send_response(BROKEN);
-    call.service.allow(0);
-    assert!(call.poll_sent().is_none());
-    call.wakes_in(HELD).await;
-    assert!(call.poll_sent().is_none());
+    let mut call = call_awaiting_readiness().await;
     call.heard();
 
     // A retry needs 100 ms of the call's time to be of use.
