@@ -1,6 +1,7 @@
 //! The layers on a request that is a plain number.
 
 use std::{
+    cell::RefCell,
     fmt::Debug,
     future::poll_fn,
     hint::black_box,
@@ -27,13 +28,22 @@ use crate::{
     table::{Table, Target},
 };
 
-/// A number has no room for a key, so each side makes one and drops it.
+/// A number has no room for a key, so each side makes one and sets it aside.
 #[derive(Clone)]
-struct Unsent;
+struct Aside;
 
-impl<R> Stamp<R> for Unsent {
-    fn stamp(&self, _: &mut R) -> Option<IdempotencyKey> {
-        Some(tower_steady::idempotency::next_key(&[]))
+thread_local! {
+    static LATEST_KEY: RefCell<Option<IdempotencyKey>> = const { RefCell::new(None) };
+}
+
+impl<R> Stamp<R> for Aside {
+    fn stamp(&self, request: &mut R) -> Option<IdempotencyKey> {
+        LATEST_KEY.set(Some(tower_steady::idempotency::next_key(&[])));
+        self.key(request)
+    }
+
+    fn key(&self, _: &mut R) -> Option<IdempotencyKey> {
+        LATEST_KEY.with_borrow(Clone::clone)
     }
 }
 
@@ -66,7 +76,7 @@ fn steady<R: Keyable>(
         RetryPolicy { attempt_timeout: Some(ATTEMPT_TIMEOUT), hedge, ..RetryPolicy::default() };
     ServiceBuilder::new()
         .layer(DeadlineLayer::new(DEADLINE))
-        .layer(IdempotencyKeyLayer::new(Unsent).dedupe_window(Duration::from_secs(3600)))
+        .layer(IdempotencyKeyLayer::new(Aside).dedupe_window(Duration::from_secs(3600)))
         .layer(BudgetLayer::new(budget))
         .layer(RetryLayer::with_policy(Cloned::new().safety(safety), policy).unwrap())
         .service(inner)

@@ -16,7 +16,7 @@ use tokio::{
     task::JoinHandle,
     time::{Instant, sleep, sleep_until, timeout},
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::clients::UNKEYED;
 

@@ -9,13 +9,11 @@ use std::{
 
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_steady::Endpoints;
+use tower_steady::{Endpoint, Endpoints};
 use tower_steady_budget::{Budget, BudgetLayer};
-use tower_steady_core::{
-    Error, Safety, Verdict,
-    layer::{RetryBudget, lock},
-};
+use tower_steady_core::{Error, Safety, Verdict, budget::RetryBudget};
 use tower_steady_deadline::DeadlineLayer;
+use tower_steady_internal::lock;
 use tower_steady_retry::{Cloned, Hedge, RetryLayer, RetryPolicy};
 
 use super::{
@@ -72,7 +70,7 @@ impl Client {
             ..RetryPolicy::default()
         };
         let adapter = Cloned::new().safety(|_| Safety::Read).classifier(classify).address(
-            |request: &mut Request, endpoint| {
+            |request: &mut Request, endpoint: &Endpoint| {
                 request.endpoint = endpoint.uri().port_u16().expect("each has a port") - 1;
             },
         );

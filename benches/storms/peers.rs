@@ -24,7 +24,7 @@ use tower::{
 };
 use tower_resilience_adaptive::{AdaptiveService, Aimd, ConcurrencyAlgorithm, Gradient2, Vegas};
 use tower_resilience_outlier::{OutlierDetectionLayer, OutlierDetector};
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::{Scenario, client::Request, server::Answer};
 

@@ -8,8 +8,9 @@ use std::{
 use tower::retry::budget::{Budget, TpsBudget};
 use tower_steady_core::{
     Stop,
-    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp, lock},
+    budget::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp},
 };
+use tower_steady_internal::lock;
 
 /// What decides whether a retry goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

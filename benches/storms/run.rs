@@ -11,7 +11,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::{
     Rule, Scenario,

@@ -13,6 +13,7 @@ use std::{
 
 use futures_util::{FutureExt, future::join_all};
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::{sync::Semaphore, task::unconstrained, time::sleep};
 use tower::{Layer, ServiceExt, service_fn};
@@ -56,7 +57,7 @@ where
     // For each key, whether each of its attempts was applied.
     let attempts = Arc::new(Mutex::new(HashMap::<_, Vec<bool>>::new()));
     let log = attempts.clone();
-    let server = serve(service_fn(move |request: Request<_>| {
+    let server = serve(service_fn(move |request: Request<hyper::body::Incoming>| {
         let headers = request.headers();
         let is_valid = headers["authorization"] != "Bearer 1";
         log.lock().unwrap().entry(headers["idempotency-key"].clone()).or_default().push(is_valid);
@@ -68,7 +69,9 @@ where
         } else {
             Response::builder().status(if is_valid { 200 } else { 401 })
         };
-        async { Ok::<_, Infallible>(response.body(String::new()).unwrap()) }
+        // A server that answers before it has read the body resets the stream, and hyper refuses
+        // new streams once too many have been reset.
+        async { request.collect().await.map(|_| response.body(String::new()).unwrap()) }
     }));
     let (credentials, fetches, all_waiting) = numbered_when(0);
     let stack = Policy::new("bank").dedupe_window(DAY).keyed("/bank.Bank/Post").build().unwrap();

@@ -1,10 +1,12 @@
 //! Presets, rate-limit hints, credentials and reloads, against the signals of real APIs.
 
 mod credentials;
+mod evidence;
 mod idle;
 #[expect(dead_code, reason = "shared with the client's tests")]
 #[path = "../client/mock.rs"]
 mod mock;
+mod origins;
 mod outcomes;
 mod presets;
 mod rate_limits;
@@ -13,6 +15,7 @@ mod serialized;
 #[expect(dead_code, reason = "shared with the client's tests")]
 #[path = "../client/support.rs"]
 mod support;
+mod tokens;
 mod trace_context;
 
 use tower_steady::{Policy, settings::Settings};

@@ -114,7 +114,7 @@ async fn aws() {
         (400, &[], dynamo, Writes, 0),
         (400, &[("x-amzn-errortype", "ThrottlingException:http://internal/")], "", Writes, 0),
         (400, &[], "<ErrorResponse><Error><Code>Throttling</Code></Error>", Writes, 0),
-        (503, &[("x-amz-retry-after", "3000")], "<Error><Code>SlowDown</Code></Error>", Writes, 3),
+        (503, &[("x-amz-retry-after", "3000")], "<Error><Code>SlowDown</Code></Error>", Reads, 3),
         (400, &[], "<Error><Code>RequestTimeout</Code></Error>", Reads, 0),
         (500, &[], "<Error><Code>InternalError</Code></Error>", Reads, 0),
         (503, &[], "<Error><Code>ServiceUnavailable</Code></Error>", Reads, 0),
@@ -131,9 +131,9 @@ async fn google() {
     let exhausted =
         r#"{"error":{"status":"RESOURCE_EXHAUSTED","details":[{},{"retryDelay":"7s"}]}}"#;
     let rows: &[Row] = &[
-        (403, &[], &reason("rateLimitExceeded"), Writes, 0),
-        (403, &[], &reason("userRateLimitExceeded"), Writes, 0),
-        (429, &[], exhausted, Writes, 7),
+        (403, &[], &reason("rateLimitExceeded"), Reads, 0),
+        (403, &[], &reason("userRateLimitExceeded"), Reads, 0),
+        (429, &[], exhausted, Reads, 7),
         (500, &[], &reason("backendError"), Reads, 0),
         (403, &[], &reason("dailyLimitExceeded"), Nothing, 0),
         (403, &[], &reason("quotaExceeded"), Nothing, 0),

@@ -11,6 +11,7 @@ mod health;
 mod limits;
 mod log;
 mod neighbours;
+mod nesting;
 mod orders;
 mod replicas;
 mod runtimes;

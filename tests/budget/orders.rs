@@ -12,9 +12,10 @@ use itertools::Itertools;
 use tokio::time::sleep;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
 use tower_steady_budget::BudgetLayer;
-use tower_steady_core::{Error, IdempotencyKey, Safety, layer::lock};
+use tower_steady_core::{Error, IdempotencyKey, Safety};
 use tower_steady_deadline::DeadlineLayer;
 use tower_steady_idempotency::IdempotencyKeyLayer;
+use tower_steady_internal::lock;
 use tower_steady_retry::{Cloned, RetryLayer};
 
 use self::Part::{Budget, Deadline, Key, Retry};

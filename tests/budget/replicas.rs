@@ -15,7 +15,7 @@ use tower_steady::{
     Classifier, Endpoints, Error, Hedge, Outcome, OutcomeExt, Policy, Registry, Report, Verdict,
     budget::Health, endpoints::NoEndpoints, http::Body, settings::Settings,
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::support::ms;
 

@@ -13,8 +13,9 @@ use tokio::{
 };
 use tower::{Layer, Service, ServiceExt, util::BoxCloneSyncService};
 use tower_steady_budget::{Budget, BudgetBuilder, BudgetLayer};
-use tower_steady_core::{Error, Report, Reported, Safety, Stop, Verdict, layer::lock};
+use tower_steady_core::{Error, Report, Reported, Safety, Stop, Verdict};
 use tower_steady_deadline::DeadlineLayer;
+use tower_steady_internal::lock;
 use tower_steady_retry::{Cloned, RetryLayer};
 pub(crate) use tower_steady_tests::ms;
 

@@ -15,7 +15,7 @@ use tower_steady::{
     Budget, BudgetLayer, DeadlineLayer, Error, Outcome, Policy, Report, Reported, RetryLayer,
     RetryPolicy, Safety, Verdict, retry::Cloned,
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::support::{OK, UNAVAILABLE, ms, report};
 

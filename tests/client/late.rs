@@ -29,7 +29,7 @@ async fn late_error(mut service: impl Service<Charge, Response = (), Error = Err
         sleep(delay).await;
         call.await.unwrap();
     }
-    let call = service.ready().await.unwrap().call(Some("late".parse().unwrap()));
+    let call = service.ready().await.unwrap().call(None);
     sleep(LIMIT).await;
     call.await.unwrap_err()
 }
@@ -50,7 +50,7 @@ async fn a_transport_that_sends_when_polled_sends_nothing_past_the_deadline() {
 
     assert_eq!(sent.load(Relaxed), 4);
     assert!(alone.is_timeout() && stacked.is_timeout());
-    assert_eq!(stacked.outcome(), Outcome::Unknown { key: "late".parse().ok() });
+    assert_eq!(stacked.outcome(), Outcome::NotSent);
 }
 
 #[tokio::test(start_paused = true)]

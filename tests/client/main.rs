@@ -14,6 +14,7 @@ mod hints;
 mod late;
 mod layering;
 mod outcomes;
+mod overlaps;
 mod repeats;
 mod reqwest;
 mod resends;

@@ -30,3 +30,19 @@ async fn a_call_is_timed_with_its_waits_and_each_attempt_without() {
     assert!((7.0..7.3).contains(&read("call_duration_seconds_sum")), "{page}");
     assert!((5.0..5.1).contains(&read("attempt_duration_seconds_sum")), "{page}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_success_is_a_sample() {
+    let recorder = recorder();
+    let _local = metrics::set_default_local_recorder(&recorder);
+    let client = keyed_policy("bank").build().unwrap().layer(scripted(vec![]));
+    for _ in 0..1_000 {
+        client.clone().oneshot(Request::post("/").body(Body::empty()).unwrap()).await.unwrap();
+    }
+
+    let page = recorder.handle().render();
+    for series in ["call", "attempt"] {
+        let line = format!("steady_{series}_duration_seconds_count{{dependency=\"bank\"}} 1000\n");
+        assert!(page.contains(&line), "{page}");
+    }
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::{RngExt, seq::IndexedRandom};
 use tokio::time::{Instant, advance};
-use tower_steady_core::layer::Allowance;
+use tower_steady_internal::Allowance;
 
 use crate::cases;
 

@@ -163,7 +163,12 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, counts: Arc<Counts>)
 pub(crate) async fn resolved(scheme: &str, addresses: Vec<SocketAddr>) -> Endpoints {
     let endpoints = Endpoints::new([format!("{scheme}://{NAME}")]).unwrap();
     let endpoints = endpoints.resolving_with(move |_, _| ready(Ok(addresses.clone())));
-    drop(endpoints.choose(&[], true, tower_steady_core::layer::Timestamp::now()));
+    drop(tower_steady::retry::Balancer::choose(
+        &endpoints,
+        &[],
+        true,
+        tower_steady::retry::Timestamp::now(),
+    ));
     while !endpoints.status()[0].endpoint.is_resolved() {
         sleep(ms(1)).await;
     }

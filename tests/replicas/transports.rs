@@ -81,7 +81,8 @@ async fn a_plain_service_has_a_transport_for_each_endpoint_too() {
             stream.read_exact(&mut reply).await.map(|_| reply)
         }))
     });
-    let adapter = Cloned::new().address(|to: &mut Option<Endpoint>, it| *to = Some(it.clone()));
+    let adapter = Cloned::new()
+        .address(|to: &mut Option<Endpoint>, it: &tower_steady::Endpoint| *to = Some(it.clone()));
     let adapter = adapter.classifier(|result| {
         let refused = result.err()?.find::<io::Error>()?.kind() == io::ErrorKind::ConnectionRefused;
         refused.then_some(Verdict::not_sent().transient())

@@ -185,7 +185,7 @@ async fn a_key_is_one_key_quoted_or_bare_and_a_bad_one_is_named() {
 #[test]
 #[ignore = "needs ../shared/data"]
 fn quoted_keys_agree_with_the_structured_field_tests() {
-    use tower_steady_http::headers::{IDEMPOTENCY_KEY, read_key};
+    use tower_steady_wire::headers::{IDEMPOTENCY_KEY, read_key};
     let path = "/../../shared/data/structured-field-tests/string.json";
     let cases = std::fs::read(env!("CARGO_MANIFEST_DIR").to_owned() + path).unwrap();
     let mut compared = 0;

@@ -13,7 +13,7 @@ use http::StatusCode;
 use tokio::time::{sleep, timeout};
 use tower_steady_core::{
     Safety,
-    layer::{CallScope, next_key},
+    internal::{CallScope, next_key},
 };
 use tower_steady_dedupe::{Dedupe, Status};
 use tower_steady_server::dedupe::{NotApplied, Tx};

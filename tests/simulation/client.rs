@@ -14,9 +14,10 @@ use tower_steady::{
     Stop,
     http::{
         Body,
-        headers::{IDEMPOTENT_REPLAYED, REQUEST_TIMEOUT_MS, parse_grpc_timeout},
+        headers::{IDEMPOTENT_REPLAYED, REQUEST_TIMEOUT_MS},
     },
 };
+use tower_steady_wire::headers::parse_grpc_timeout;
 
 use crate::{
     ledger::{Call, Operation, RATIO},

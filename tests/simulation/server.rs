@@ -13,9 +13,10 @@ use tower::{Layer, service_fn};
 use tower_steady::{
     InboundLayer, Outcome,
     dedupe::Dedupe,
-    http::{Body, headers::GRPC_STATUS},
+    http::Body,
     server::{DedupeLayer, KeyRule, NotApplied, Operation, Scope, Tx, TxError},
 };
+use tower_steady_wire::headers::GRPC_STATUS;
 
 use crate::{
     bank, network,

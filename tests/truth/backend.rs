@@ -23,9 +23,9 @@ use tower::{ServiceExt, service_fn};
 use tower_steady::{
     InboundLayer, Scope,
     dedupe::{Dedupe, MemoryStore},
-    http::headers::is_grpc,
     server::{DedupeLayer, KeyRule},
 };
+use tower_steady_wire::headers::is_grpc;
 
 use crate::effects::Effects;
 

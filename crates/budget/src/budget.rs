@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc};
 
 use tower_steady_core::{
     ConfigError,
-    layer::{RetryBudget, Signal},
+    budget::{RetryBudget, Signal},
 };
 
 use crate::{

@@ -3,7 +3,8 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use tower_steady_core::{ConfigError, layer::lock};
+use tower_steady_core::ConfigError;
+use tower_steady_internal::lock;
 
 use crate::{
     settings::{DialSetting, check_ratio},

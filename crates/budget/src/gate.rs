@@ -7,8 +7,9 @@ use std::{
 
 use tower_steady_core::{
     Stop,
-    layer::{Allowance, AttemptEnd, Permit, Signal, Timestamp},
+    budget::{AttemptEnd, Permit, Signal},
 };
+use tower_steady_internal::{Allowance, Timestamp};
 
 use crate::{
     health::HealthMonitor,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_steady_core::layer::Timestamp;
+use tower_steady_internal::Timestamp;
 
 use crate::snapshot::Health;
 

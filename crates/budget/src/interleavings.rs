@@ -16,8 +16,9 @@ use loom::{
 use tokio::runtime;
 use tower_steady_core::{
     Stop,
-    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp},
+    budget::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal},
 };
+use tower_steady_internal::Timestamp;
 
 use crate::{Budget, BudgetBuilder};
 

@@ -8,8 +8,9 @@ use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
-    BoxError, Error, Report, Stop,
-    layer::{CallScope, CallSettings, Offer, RetryBudget, ShardedArc, Timing},
+    BoxError, Error, Stop,
+    budget::RetryBudget,
+    internal::{CallScope, CallSettings, Timing},
 };
 
 use crate::{budget::Budget, unretried::UnretriedCall};
@@ -35,14 +36,14 @@ use crate::{budget::Budget, unretried::UnretriedCall};
 #[derive(Clone, Debug)]
 pub struct BudgetLayer<B = Budget> {
     budget: B,
-    shared: ShardedArc<dyn RetryBudget>,
+    shared: Arc<dyn RetryBudget>,
 }
 
 impl<B: Clone + Into<Arc<dyn RetryBudget>>> BudgetLayer<B> {
     /// Every service that this layer makes shares `budget`, which is a [`Budget`] or an
     /// `Arc<dyn RetryBudget>` of your own.
     pub fn new(budget: B) -> Self {
-        Self { shared: ShardedArc::new(budget.clone().into()), budget }
+        Self { shared: budget.clone().into(), budget }
     }
 
     /// The budget.
@@ -69,7 +70,7 @@ impl<S, B> Layer<S> for BudgetLayer<B> {
 #[derive(Clone, Debug)]
 pub struct BudgetService<S> {
     inner: S,
-    budget: ShardedArc<dyn RetryBudget>,
+    budget: Arc<dyn RetryBudget>,
 }
 
 impl<S> BudgetService<S> {
@@ -80,16 +81,11 @@ impl<S> BudgetService<S> {
 
     #[cold]
     fn refuse(&self, refusal: Error) -> Error {
-        let report = self.count_unsent(refusal.report().stop.unwrap_or(Stop::Budget));
+        let stop = refusal.report().stop.unwrap_or(Stop::Budget);
+        let report = Timing::unsent_report(CallSettings::provided_timing().as_ref(), stop);
+        self.budget.call_ended(&report, None, false);
         CallScope::current().record_refused_call(&report);
         refusal.with_report(report)
-    }
-
-    #[cold]
-    fn count_unsent(&self, stop: Stop) -> Report {
-        let report = Timing::unsent_report(CallSettings::offered_timing().as_ref(), stop);
-        self.budget.get().call_ended(&report, None, false);
-        report
     }
 }
 
@@ -103,29 +99,23 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        // This is how a deadline layer outside reports a call that it will not pass on.
-        if CallSettings::with_offered(|it| it.timing.as_ref().is_some_and(Timing::is_expired)) {
-            self.count_unsent(Stop::Deadline);
-        }
         self.inner.poll_ready(cx).map_err(Error::new)
     }
 
     #[inline]
     fn call(&mut self, request: Request) -> Self::Future {
-        let permit = match self.budget.get().admit_call() {
+        let permit = match self.budget.admit_call() {
             Ok(permit) => permit,
             Err(refusal) => {
                 let refusal = Some(self.refuse(refusal));
                 return ResponseFuture { inner: None, refusal, unretried: None };
             }
         };
-        let budget = || Some((self.budget.handle(), Some(permit)));
-        let offer = Offer::new(|settings| &mut settings.budget, budget);
-        let inner = Some(self.inner.call(request));
-        // This layer's future waits for nothing of its own, so it ends when the inner one does.
-        CallSettings::set_enforcer::<Self::Future>(CallSettings::take_enforcer::<S::Future>());
-        let unretried = offer.end().map(|(budget, permit)| UnretriedCall::new(budget, permit));
-        ResponseFuture { inner, refusal: None, unretried }
+        let budget = Some((self.budget.clone(), Some(permit)));
+        let (inner, untaken) =
+            CallSettings::provide(|it| &mut it.budget, budget, || self.inner.call(request));
+        let unretried = untaken.map(|(budget, permit)| UnretriedCall::new(budget, permit));
+        ResponseFuture { inner: Some(inner), refusal: None, unretried }
     }
 }
 

@@ -56,6 +56,6 @@ pub use layer::{BudgetLayer, BudgetService, ResponseFuture};
 pub use metrics::Totals;
 pub use snapshot::{Health, Snapshot};
 pub use state::{AtLimit, BreakerOpen};
-pub use tower_steady_core::layer::{
+pub use tower_steady_core::budget::{
     Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal, Timestamp,
 };

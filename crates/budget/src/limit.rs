@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use tower_steady_core::layer::Timestamp;
+use tower_steady_internal::Timestamp;
 
 /// Timeouts in a row, none of them overtaken, that show a standing queue.
 const TIMEOUTS_TO_ENGAGE: u32 = 8;

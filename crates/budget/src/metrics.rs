@@ -18,10 +18,9 @@ use metrics::{
     Counter, Gauge, Histogram, IntoF64, Key, Label, Level, Metadata, Unit, describe_counter,
     describe_gauge, describe_histogram, with_recorder,
 };
-use tower_steady_core::{
-    Outcome, Report, Stop,
-    layer::{PerThread, Timestamp, lock},
-};
+use thread_local::ThreadLocal;
+use tower_steady_core::{Outcome, Report, Stop};
+use tower_steady_internal::{Timestamp, lock};
 
 use crate::snapshot::Snapshot;
 
@@ -61,7 +60,7 @@ pub(crate) struct Metrics {
     /// Made at the first call, so that the budget may be named after it is built.
     series: OnceLock<Mutex<Series>>,
     /// Successes at the first attempt, which take no lock that threads share.
-    plain: PerThread<Box<Mutex<PlainSuccesses>>>,
+    plain: ThreadLocal<Box<Mutex<PlainSuccesses>>>,
     others: Mutex<Totals>,
     /// Whether the histograms were found to have no recorder, since they were last registered.
     untimed: AtomicBool,
@@ -218,7 +217,7 @@ impl Metrics {
     #[inline]
     pub(crate) fn count(&self, report: &Report, replayed: bool) {
         if report.attempts == 1 && report.stop.is_none() && !replayed {
-            let mut plain = lock(self.plain.get_or_init(Box::default));
+            let mut plain = lock(self.plain.get_or_default());
             if let PlainSuccesses { count, counters: Some(counters), .. } = &mut *plain {
                 *count += 1;
                 return counters.iter().for_each(|counter| counter.increment(1));
@@ -256,7 +255,7 @@ impl Metrics {
                 counter.increment(amount);
             }
             stop.inspect(|stop| series.counters[COUNTERS.len() + stop].1.increment(1));
-            let plain = &mut lock(self.plain.get_or_init(Box::default));
+            let plain = &mut lock(self.plain.get_or_default());
             if plain.counters.is_none() {
                 series.share_with(plain);
             }
@@ -272,7 +271,7 @@ impl Metrics {
     }
 
     fn record(&self, timed: Timed, start: Timestamp) {
-        let plain = self.plain.get_or_init(Box::default);
+        let plain = self.plain.get_or_default();
         if lock(plain).histograms.is_none() {
             self.start();
             self.with_series(Timestamp::now(), |series| series.share_with(&mut lock(plain)));

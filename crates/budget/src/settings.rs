@@ -2,10 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use tower_steady_core::{
-    ConfigError,
-    layer::{Allowance, lock},
-};
+use tower_steady_core::ConfigError;
+use tower_steady_internal::{Allowance, lock};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {

@@ -12,11 +12,9 @@ use std::{
 use loom::sync::{Mutex, atomic::AtomicBool};
 use tower_steady_core::{
     Error, Report, Stop,
-    layer::{
-        Admission, Allowance, AttemptEnd, PendingRetry, Permit, RetryBudget, ShardedLatest, Signal,
-        Timestamp,
-    },
+    budget::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Signal},
 };
+use tower_steady_internal::{Allowance, ShardedLatest, Timestamp};
 
 use crate::{
     gate::Gate,
@@ -91,7 +89,6 @@ impl BudgetState {
 
     #[cold]
     fn tell_gate(&self, permit: &Permit, end: &AttemptEnd) {
-        self.metrics.time(Timed::Attempt, end.sent_at);
         self.metrics.start();
         let overtaken = self.answered_from.is_after(end.sent_at);
         self.with_gate(|gate, now| gate.attempt_ended(now, permit, end, overtaken));
@@ -130,6 +127,7 @@ impl RetryBudget for BudgetState {
     }
 
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
+        self.metrics.time(Timed::Attempt, end.sent_at);
         if end.signal == Signal::Healthy {
             self.answered_from.raise(end.sent_at);
             // A first attempt's success is only a deposit, which the gate finds at its next step.

@@ -1,17 +1,18 @@
 //! Counting a call that has no retry layer to do so.
 
+use std::sync::Arc;
+
 use tower_steady_core::{
     Error, Outcome, Report, Stop,
-    layer::{
-        AttemptEnd, BudgetHandle, CallScope, CallSettings, Deadline, DeadlineKind, Permit, Signal,
-        Timestamp,
-    },
+    budget::{AttemptEnd, Permit, RetryBudget, Signal},
+    internal::{CallScope, CallSettings},
 };
+use tower_steady_internal::{Deadline, DeadlineKind, Timestamp};
 
 /// A call of one attempt. Dropping it unfinished counts it as timed out or cancelled.
 #[derive(Debug)]
 pub(crate) struct UnretriedCall {
-    budget: BudgetHandle,
+    budget: Arc<dyn RetryBudget>,
     permit: Option<Permit>,
     started: Timestamp,
     deadline: Option<Deadline>,
@@ -19,8 +20,8 @@ pub(crate) struct UnretriedCall {
 
 impl UnretriedCall {
     #[inline]
-    pub(crate) fn new(budget: BudgetHandle, permit: Option<Permit>) -> Self {
-        let (started, deadline) = match CallSettings::offered_timing() {
+    pub(crate) fn new(budget: Arc<dyn RetryBudget>, permit: Option<Permit>) -> Self {
+        let (started, deadline) = match CallSettings::provided_timing() {
             Some(timing) => (timing.started, Some(timing.deadline)),
             None => (Timestamp::now(), CallScope::current().deadline()),
         };

@@ -5,7 +5,8 @@ use std::{
     task::Waker,
 };
 
-use tower_steady_core::layer::{Permit, Timestamp};
+use tower_steady_core::budget::Permit;
+use tower_steady_internal::Timestamp;
 
 /// A waiter's position in the queue. Those who asked first have the lowest.
 pub(crate) type Ticket = u64;

@@ -1,6 +1,6 @@
-use std::{error::Error as StdError, fmt, io, iter, time::Duration};
+use std::{error::Error as StdError, fmt, io, iter};
 
-use crate::{IdempotencyKey, OperationId, Outcome, Report, Stop};
+use crate::{IdempotencyKey, OperationId, Outcome, Report, Stop, TimedOut};
 
 /// Any error, as tower passes them.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -146,21 +146,6 @@ impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         Some(&*self.0)
     }
-}
-
-/// The cause of an [`Error`] when time ran out, with the limit that was passed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum TimedOut {
-    /// The call's deadline.
-    #[error("the deadline of {0:?} passed")]
-    Deadline(Duration),
-    /// The limit on silence.
-    #[error("nothing was sent or received for {0:?}")]
-    Idle(Duration),
-    /// One attempt's timeout.
-    #[error("the attempt timed out after {0:?}")]
-    Attempt(Duration),
 }
 
 /// A setting that makes no sense, refused when a layer or stack is built.

@@ -5,15 +5,18 @@
 //! [`Outcome`], inside a [`Report`]. A [`Context`] carries a deadline and child keys from a
 //! handler to the calls that it makes.
 
+pub mod budget;
 mod context;
 mod error;
+pub mod internal;
 mod key;
-pub mod layer;
 mod outcome;
+mod settings;
 mod verdict;
 
 pub use context::{ChildEffects, Context, Scoped, spawn, spawn_blocking};
-pub use error::{BoxError, ConfigError, Error, TimedOut};
+pub use error::{BoxError, ConfigError, Error};
 pub use key::{IdempotencyKey, InvalidKey, OperationId};
 pub use outcome::{Outcome, Report, Reported, Stop, with_report};
+pub use tower_steady_internal::TimedOut;
 pub use verdict::{Advice, Effect, Safety, Verdict};

@@ -115,6 +115,12 @@ pub struct Report {
     pub attempts: u32,
     /// Why no further attempt was made; `None` after a success.
     pub stop: Option<Stop>,
+    /// Whether the call succeeded, and an earlier attempt of it may still reach the dependency.
+    ///
+    /// This happens when an unkeyed write, such as a PUT, is sent again after its connection broke.
+    /// The earlier copy could then overwrite what a later call writes.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "std::ops::Not::not"))]
+    pub may_apply_again: bool,
 }
 
 impl Report {
@@ -127,7 +133,7 @@ impl Report {
 
     /// A report with these parts.
     pub const fn new(outcome: Outcome, attempts: u32, stop: Option<Stop>) -> Self {
-        Self { outcome, attempts, stop }
+        Self { outcome, attempts, stop, may_apply_again: false }
     }
 
     /// Tells any [`with_report`] around it that a call has ended. A retry layer does this.
@@ -158,6 +164,9 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "outcome: {}, attempts: {}", self.outcome.as_str(), self.attempts)?;
+        if self.may_apply_again {
+            f.write_str(", an earlier attempt may still apply")?;
+        }
         self.stop.map_or(Ok(()), |stop| write!(f, ", stopped by: {}", stop.as_str()))
     }
 }

@@ -6,12 +6,10 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tower_steady_core::{
-    BoxError, Error, Outcome, Report, Stop,
-    layer::{CallScope, Timestamp},
-};
+use tower_steady_core::{BoxError, Error, Outcome, Report, Stop, internal::CallScope};
+use tower_steady_internal::Timestamp;
 
-use crate::{cover::CoverResponse, limits::Expiry};
+use crate::{cover::LimitResponse, limits::Expiry};
 
 /// How much later than a retry layer, whose report is fuller, a [`Role::Backstop`] ends the call.
 const GRACE: Duration = Duration::from_millis(2);
@@ -33,13 +31,11 @@ pin_project! {
 /// What is left for this layer to do about its deadline.
 #[derive(Debug)]
 pub(crate) enum Role {
-    /// Nothing: the inner future is a retry layer's own, which took the deadline.
-    Delegates,
-    /// A retry layer took it, but some other layer lies in between.
+    /// A retry layer took the deadline. This one ends only what a layer in between keeps running.
     Backstop,
-    /// Everything: no retry layer took it.
+    /// No retry layer took the deadline, so this one enforces it.
     Enforces { polled: bool },
-    /// It passed before the call could start.
+    /// The deadline passed before the call could start.
     Refused(Option<Error>),
 }
 
@@ -47,7 +43,7 @@ impl<F, C, Res, E> Future for ResponseFuture<F, C>
 where
     F: Future<Output = Result<Res, E>>,
     E: Into<BoxError>,
-    C: CoverResponse<Res>,
+    C: LimitResponse<Res>,
 {
     type Output = Result<C::Response, Error>;
 
@@ -58,15 +54,11 @@ where
         if let Some(inner) = this.inner.as_mut().as_pin_mut()
             && this.role.may_poll(expiry)
         {
-            let delegates = matches!(this.role, Role::Delegates);
-            let entered = (!delegates).then(|| this.scope.enter());
+            let _entered = this.scope.enter();
             if let Poll::Ready(result) = inner.poll(cx) {
                 let expiry = this.expiry.take().and_then(Expiry::for_body);
                 return Poll::Ready(result.map(|res| C::cover(res, expiry)).map_err(Error::new));
-            } else if delegates {
-                return Poll::Pending;
             }
-            drop(entered);
         }
         let error = ready!(this.role.poll_error(expiry, cx));
         this.inner.set(None);
@@ -94,7 +86,7 @@ impl Role {
             Self::Enforces { polled: false } => expiry.deadline.timed_out(),
             Self::Enforces { polled: true } => ready!(expiry.poll_passed(true, Duration::ZERO, cx)),
             // A retry layer times each attempt's silence itself.
-            Self::Backstop | Self::Delegates => ready!(expiry.poll_passed(false, GRACE, cx)),
+            Self::Backstop => ready!(expiry.poll_passed(false, GRACE, cx)),
         };
         let report = Report::new(Outcome::Unknown { key: None }, 1, Some(Stop::Deadline));
         Poll::Ready(Error::new(timed_out).with_report(report))

@@ -1,5 +1,5 @@
 //! One deadline for a whole call: the wait for readiness, every attempt and backoff, and (through
-//! a [`Cover`]) the response's body.
+//! a [`ReadLimits`]) the response's body.
 //!
 //! ```
 //! use std::{convert::Infallible, future::pending, time::Duration};
@@ -21,8 +21,12 @@ mod limits;
 mod readiness;
 mod service;
 
-pub use cover::{Cover, CoverResponse, Plain};
+pub use cover::{LimitResponse, Plain, ReadLimits};
 pub use future::ResponseFuture;
-pub use limits::{Expiry, IdleLimit, Terms};
-pub use readiness::ReadinessWait;
+pub use limits::{CallLimits, Expiry, IdleLimit};
 pub use service::{DeadlineLayer, DeadlineService};
+
+/// What the other tower-steady crates use. **This module has no stable API.**
+pub mod internal {
+    pub use crate::readiness::ReadinessWait;
+}

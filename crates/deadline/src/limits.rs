@@ -8,8 +8,9 @@ use std::{
 
 use tower_steady_core::{
     Context, TimedOut,
-    layer::{Activity, CallScope, Deadline, DeadlineKind, Timer, Timestamp, Timing},
+    internal::{CallScope, Timing},
 };
+use tower_steady_internal::{Activity, Deadline, DeadlineKind, Timer, Timestamp};
 
 /// How long a call may be silent. Silence ends whenever a body moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ impl Default for IdleLimit {
 /// The limits on one call. The soonest wins.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Terms {
+pub struct CallLimits {
     /// The dependency's limit, which a route may replace.
     pub dependency: Option<Duration>,
     /// The caller's limit. Running out of it says nothing of the dependency's health.
@@ -46,8 +47,8 @@ pub struct Terms {
     upload: Option<Activity>,
 }
 
-impl Terms {
-    /// The terms of a call made in `scope`, to a dependency with these limits.
+impl CallLimits {
+    /// The limits of a call made in `scope`, to a dependency with these limits.
     #[inline]
     pub fn new(dependency: Option<Duration>, idle: IdleLimit, scope: CallScope) -> Self {
         let (head_only, is_resend) = (false, false);

@@ -5,9 +5,9 @@ use std::{
     time::Duration,
 };
 
-use tower_steady_core::layer::{Deadline, Timer, Timestamp};
+use tower_steady_internal::{Deadline, Timer, Timestamp};
 
-use crate::limits::Terms;
+use crate::limits::CallLimits;
 
 /// A waiting caller is woken at each [`check_interval`] and at its deadline. One who comes an
 /// interval late, or this long after the deadline, is a new caller, who does not pay for a wait
@@ -33,32 +33,32 @@ enum Wait {
 }
 
 impl ReadinessWait {
-    /// Ready when the `inner` service is, or when a call on these `terms` would have expired.
+    /// Ready when the `inner` service is, or when a call on these `limits` would have expired.
     #[inline]
     pub fn poll(
         &mut self,
         inner: Poll<()>,
-        terms: impl FnOnce() -> Terms,
+        limits: impl FnOnce() -> CallLimits,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        if inner.is_ready() && self.0.is_none() { inner } else { self.poll_wait(inner, terms, cx) }
+        if inner.is_ready() && self.0.is_none() { inner } else { self.poll_wait(inner, limits, cx) }
     }
 
     /// The deadline of a call made `now`, which is charged for the wait.
     #[inline]
-    pub fn charge(&mut self, terms: &Terms, now: Timestamp) -> Deadline {
-        if self.0.is_none() { terms.deadline(now) } else { self.charge_wait(terms, now) }
+    pub fn charge(&mut self, limits: &CallLimits, now: Timestamp) -> Deadline {
+        if self.0.is_none() { limits.deadline(now) } else { self.charge_wait(limits, now) }
     }
 
     #[cold]
-    fn charge_wait(&mut self, terms: &Terms, now: Timestamp) -> Deadline {
+    fn charge_wait(&mut self, limits: &CallLimits, now: Timestamp) -> Deadline {
         match self.0.take().as_deref() {
-            Some(&Wait::Over(waited)) => terms.deadline(now - waited),
+            Some(&Wait::Over(waited)) => limits.deadline(now - waited),
             Some(&Wait::Expired(mut deadline)) => {
                 deadline.at = now;
                 deadline
             }
-            Some(Wait::Running { .. }) | None => terms.deadline(now),
+            Some(Wait::Running { .. }) | None => limits.deadline(now),
         }
     }
 
@@ -66,7 +66,7 @@ impl ReadinessWait {
     fn poll_wait(
         &mut self,
         inner: Poll<()>,
-        terms: impl FnOnce() -> Terms,
+        limits: impl FnOnce() -> CallLimits,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let now = Timestamp::now();
@@ -86,7 +86,7 @@ impl ReadinessWait {
             return inner;
         }
         let wait = self.0.get_or_insert_with(|| {
-            let deadline = terms().deadline(now);
+            let deadline = limits().deadline(now);
             let timer = Timer::default();
             Box::new(Wait::Running { since: now, deadline, timer, next_check: now })
         });

@@ -1,6 +1,6 @@
 use std::{
     marker::PhantomData,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -8,13 +8,14 @@ use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{
     BoxError, Error, Stop,
-    layer::{CallScope, CallSettings, Offer, Timestamp, Timing},
+    internal::{CallScope, CallSettings, Timing},
 };
+use tower_steady_internal::Timestamp;
 
 use crate::{
-    cover::{Cover, CoverResponse, Plain},
+    cover::{LimitResponse, Plain, ReadLimits},
     future::{ResponseFuture, Role},
-    limits::{IdleLimit, Terms},
+    limits::{CallLimits, IdleLimit},
     readiness::ReadinessWait,
 };
 
@@ -50,8 +51,8 @@ impl DeadlineLayer {
 
 impl<C> DeadlineLayer<C> {
     #[inline]
-    fn terms(&self) -> Terms {
-        Terms::new(self.limit, self.idle, CallScope::current())
+    fn limits(&self) -> CallLimits {
+        CallLimits::new(self.limit, self.idle, CallScope::current())
     }
 }
 
@@ -85,29 +86,12 @@ impl<S, C> DeadlineService<S, C> {
     pub fn get_ref(&self) -> &S {
         &self.inner
     }
-
-    /// Ends a call that has no time left. The inner service may not be ready, so it is only
-    /// polled: a budget layer there sees the expired timing, and counts the call.
-    #[cold]
-    fn refuse<Req>(&mut self, timing: Timing, scope: &CallScope) -> Error
-    where
-        S: Service<Req, Error: Into<BoxError>>,
-    {
-        let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
-        scope.record_refused_call(&report);
-        let timed_out = timing.deadline.timed_out();
-        let _offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
-        match self.inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Err(error)) => Error::new(error).with_report(report),
-            _ => Error::new(timed_out).with_report(report),
-        }
-    }
 }
 
 impl<S, C, Req> Service<Req> for DeadlineService<S, C>
 where
-    C: Cover<Req> + CoverResponse<S::Response>,
-    S: Service<<C as Cover<Req>>::Request, Error: Into<BoxError>>,
+    C: ReadLimits<Req> + LimitResponse<S::Response>,
+    S: Service<<C as ReadLimits<Req>>::Request, Error: Into<BoxError>>,
 {
     type Response = C::Response;
     type Error = Error;
@@ -117,30 +101,30 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let inner = self.inner.poll_ready(cx);
         let inner = inner.map_err(|error| Error::not_sent(error, Stop::NotRetryable))?;
-        self.wait.poll(inner, || self.layer.terms(), cx).map(Ok)
+        self.wait.poll(inner, || self.layer.limits(), cx).map(Ok)
     }
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (now, mut terms) = (Timestamp::now(), self.layer.terms());
-        let request = self.layer.cover.prepare(request, &mut terms);
-        let timing = terms.timing(now, self.wait.charge(&terms, now));
-        let expiry = Some(terms.expiry(&timing));
-        let mut scope = terms.scope.with_deadline(Some(timing.deadline));
-        if timing.is_expired() {
-            let role = Role::Refused(Some(self.refuse(timing, &scope)));
+        let (now, mut limits) = (Timestamp::now(), self.layer.limits());
+        let request = self.layer.cover.prepare(request, &mut limits);
+        let timing = limits.timing(now, self.wait.charge(&limits, now));
+        let expiry = Some(limits.expiry(&timing));
+        let mut scope = limits.scope.with_deadline(Some(timing.deadline));
+        if now >= timing.deadline.at {
+            let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
+            scope.record_refused_call(&report);
+            let error = Error::new(timing.deadline.timed_out()).with_report(report);
+            let role = Role::Refused(Some(error));
             return ResponseFuture { inner: None, role, expiry, scope, cover: PhantomData };
         }
         let entered = scope.enter();
-        let offer = Offer::new(|settings| &mut settings.timing, || Some(timing));
-        let inner = Some(self.inner.call(request));
-        let role = match (offer.end(), CallSettings::take_enforcer::<S::Future>()) {
-            (Some(_), _) => Role::Enforces { polled: false },
-            (None, false) => Role::Backstop,
-            (None, true) => Role::Delegates,
-        };
+        let (inner, untaken) =
+            CallSettings::provide(|it| &mut it.timing, Some(timing), || self.inner.call(request));
         drop(entered);
-        ResponseFuture { inner, role, expiry, scope, cover: PhantomData }
+        let role =
+            if untaken.is_some() { Role::Enforces { polled: false } } else { Role::Backstop };
+        ResponseFuture { inner: Some(inner), role, expiry, scope, cover: PhantomData }
     }
 }
 

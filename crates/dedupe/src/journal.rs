@@ -287,7 +287,7 @@ impl Journal {
 /// How long a send may take if the first that may have applied is `age` old. The dependency must
 /// still remember the key when the request arrives.
 pub(crate) fn time_to_resend(window: Duration, age: Duration) -> Option<Duration> {
-    (window - window / 20).checked_sub(age).filter(|left| !left.is_zero())
+    tower_steady_internal::usable_window(window).checked_sub(age).filter(|left| !left.is_zero())
 }
 
 /// What one send's `effect` says of its operation, which other writes may have left `in_doubt`.

@@ -8,7 +8,8 @@ use std::{
 };
 
 use rand::{RngExt, rngs::SmallRng, seq::IndexedRandom};
-use tower_steady_core::layer::{Signal, Timestamp};
+use tower_steady_core::budget::Signal;
+use tower_steady_internal::Timestamp;
 
 use crate::{
     endpoint::{Endpoint, Target},

@@ -10,7 +10,7 @@ use std::{
 };
 
 use tokio::{task::spawn_blocking, time::timeout};
-use tower_steady_core::layer::Timestamp;
+use tower_steady_internal::Timestamp;
 
 use crate::endpoint::Target;
 

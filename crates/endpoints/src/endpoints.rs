@@ -7,10 +7,8 @@ use std::{
 
 use rand::{SeedableRng, rngs::SmallRng};
 use tokio::runtime::Handle;
-use tower_steady_core::{
-    ConfigError,
-    layer::{Signal, Timestamp, lock},
-};
+use tower_steady_core::{ConfigError, budget::Signal};
+use tower_steady_internal::{Timestamp, lock};
 
 use crate::{
     balancer::{Balancer, Change, EndpointStatus},
@@ -112,13 +110,13 @@ impl Endpoints {
         lock(&self.0).balancer.status()
     }
 
-    /// For a retry layer: chooses the endpoint of an attempt that is sent `now`, whose call has
+    /// Chooses the endpoint of an attempt that is sent `now`, whose call has
     /// `tried` some already. Only a `repeatable` call is likely to be used as a probe.
     ///
     /// # Errors
     ///
     /// If the list is empty.
-    pub fn choose(
+    pub(crate) fn lease(
         &self,
         tried: &[Endpoint],
         repeatable: bool,
@@ -144,7 +142,7 @@ impl Endpoints {
     }
 
     /// Whether a call that has `tried` these could go to another endpoint that is in use.
-    pub fn has_untried(&self, tried: &[Endpoint]) -> bool {
+    pub(crate) fn has_untried_endpoint(&self, tried: &[Endpoint]) -> bool {
         lock(&self.0).balancer.has_untried(tried)
     }
 }
@@ -179,40 +177,18 @@ impl Drop for PendingLookup {
 
 /// One attempt's use of an endpoint, which counts as its load until this is ended or dropped.
 #[derive(Debug)]
-pub struct Lease {
+pub(crate) struct Lease {
     /// `None` once it has ended.
     list: Option<Endpoints>,
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
     sent_at: Timestamp,
-    probe_timeout: Option<Duration>,
+    pub(crate) probe_timeout: Option<Duration>,
     /// Whether the attempt has already been counted as a failure.
     judged: bool,
 }
 
 impl Lease {
-    /// Where the attempt goes.
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
-    }
-
-    /// If the attempt probes an ejected endpoint, how long its call should wait before it also
-    /// tries another.
-    pub fn probe_timeout(&self) -> Option<Duration> {
-        self.probe_timeout
-    }
-
-    /// Counts the attempt as timed out, though it goes on. Answers as [`end`](Self::end) does.
-    pub fn overdue(&mut self) -> bool {
-        self.record(Signal::TimedOut, false, false)
-    }
-
-    /// Ends the attempt, which was `refused` if it never reached the endpoint. Says whether a
-    /// failure there counts against the whole dependency, and not just this endpoint.
-    pub fn end(mut self, signal: Signal, refused: bool) -> bool {
-        self.record(signal, refused, true)
-    }
-
-    fn record(&mut self, mut signal: Signal, refused: bool, is_end: bool) -> bool {
+    pub(crate) fn record(&mut self, mut signal: Signal, refused: bool, is_end: bool) -> bool {
         let Some(Endpoints(list)) = &self.list else { return false };
         if mem::replace(&mut self.judged, true) && signal != Signal::Healthy {
             signal = Signal::Neutral;

@@ -38,8 +38,9 @@ mod endpoint;
 mod endpoints;
 mod per_endpoint;
 mod replica;
+mod retry;
 
 pub use balancer::EndpointStatus;
 pub use endpoint::Endpoint;
-pub use endpoints::{Endpoints, Lease, NoEndpoints};
+pub use endpoints::{Endpoints, NoEndpoints};
 pub use per_endpoint::{PerEndpoint, ResponseFuture};

@@ -14,10 +14,8 @@ use std::{
 
 use pin_project_lite::pin_project;
 use tower::{Service, ServiceExt, util::Oneshot};
-use tower_steady_core::{
-    BoxError, Error, Stop,
-    layer::{Timestamp, lock},
-};
+use tower_steady_core::{BoxError, Error, Stop};
+use tower_steady_internal::{Timestamp, lock};
 
 use crate::endpoint::Endpoint;
 

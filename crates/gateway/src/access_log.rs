@@ -18,15 +18,13 @@ use tokio::{
     sync::oneshot,
     time::{Instant, timeout},
 };
-use tower_steady::{
-    BoxError, Caller, OperationId, Outcome, Proxied,
-    http::{
-        Problem, grpc,
-        headers::{self, IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
-        status::Meaning,
-    },
+use tower_steady::{BoxError, Caller, OperationId, Outcome, Proxied};
+use tower_steady_internal::lock;
+use tower_steady_wire::{
+    Problem, grpc,
+    headers::{self, IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
+    status::Meaning,
 };
-use tower_steady_core::layer::lock;
 
 use crate::{config::Top, routes::Route};
 

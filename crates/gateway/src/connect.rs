@@ -12,7 +12,7 @@ use http::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
 use tokio::time::Instant;
 use tower::Service;
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LOG_EVERY: Duration = Duration::from_secs(10);

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use tower_steady::BoxError;
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::{access_log::Entry, routes::Reply};
 

@@ -28,11 +28,9 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tower::ServiceExt;
-use tower_steady::{
-    BoxError, Error, Outcome, Report,
-    http::{Body, headers},
-};
-use tower_steady_core::layer::lock;
+use tower_steady::{BoxError, Error, Outcome, Report, http::Body};
+use tower_steady_internal::lock;
+use tower_steady_wire::headers;
 
 use crate::{
     connect::{ConnectLog, Connector},

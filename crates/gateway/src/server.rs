@@ -22,7 +22,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tower_steady::{Caller, Proxied};
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::{
     Gateway,

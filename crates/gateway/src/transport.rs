@@ -22,7 +22,7 @@ use hyper_util::{
 use tokio::time::Instant;
 use tower::{Service, util::Either};
 use tower_steady::{BoxError, Endpoint, PerEndpoint, await_continue, http::Body};
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::{
     connect::{ConnectLog, Connector},

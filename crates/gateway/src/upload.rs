@@ -11,8 +11,9 @@ use bytes::Bytes;
 use http::Request;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use tower_steady::{BoxError, http::headers};
-use tower_steady_core::layer::{Timer, Timestamp};
+use tower_steady::BoxError;
+use tower_steady_internal::{Timer, Timestamp};
+use tower_steady_wire::headers;
 
 /// A request's body, which fails if its caller is silent for too long.
 pub(crate) struct Upload {

@@ -5,12 +5,12 @@ mod service;
 
 use std::{sync::Arc, time::Duration};
 
+use arc_swap::ArcSwap;
 use tower_steady_budget::Budget;
-use tower_steady_core::layer::{RetryBudget, ShardedArc};
+use tower_steady_core::budget::RetryBudget;
 use tower_steady_endpoints::Endpoints;
 use tower_steady_retry::RetryLayer;
 
-use self::reload::Source;
 pub use self::{
     reload::Reloadable,
     service::{ResponseBody, Steady, SteadyFuture},
@@ -24,24 +24,24 @@ use crate::client::{Http, KeySource};
 /// authentication between it and the transport, so that they run for each attempt, and anything
 /// that follows redirects outside it.
 #[derive(Clone, Debug)]
-pub struct Stack(Arc<StackSettings>);
+pub struct Stack {
+    /// The settings that it was made with.
+    settings: Arc<StackSettings>,
+    /// The latest settings, if it follows reloads.
+    reloads: Option<Arc<ArcSwap<StackSettings>>>,
+}
 
 #[derive(Clone, Debug)]
 struct StackSettings {
-    retry: RetryLayer<Http>,
+    retry: Arc<RetryLayer<Http>>,
+    endpoints: Option<Endpoints>,
     budget: Budget,
-    budget_handles: ShardedArc<dyn RetryBudget>,
-    limits: Limits,
-    /// Set if it follows reloads.
-    source: Option<Source>,
-}
-
-/// The settings of the deadline and key layers.
-#[derive(Clone, Copy, Debug)]
-struct Limits {
+    /// `budget`, as the retry layer asks it.
+    retry_budget: Arc<dyn RetryBudget>,
     deadline: Option<Duration>,
     dedupe_window: Option<Duration>,
-    keys: KeySource,
+    /// Whether it stands for one of a dependency's many hosts.
+    is_for_host: bool,
 }
 
 impl Stack {
@@ -49,42 +49,70 @@ impl Stack {
     /// `dedupe_window`.
     pub fn new(
         retry: RetryLayer<Http>,
+        endpoints: Option<Endpoints>,
         budget: Budget,
         deadline: Option<Duration>,
         dedupe_window: Option<Duration>,
     ) -> Self {
-        let keys = if dedupe_window.is_some() { KeySource::Path } else { KeySource::Caller };
-        let budget_handles = ShardedArc::new(budget.clone().into());
-        Self(Arc::new(StackSettings {
-            retry,
+        let settings = StackSettings {
+            retry: Arc::new(endpoints.clone().into_iter().fold(retry, RetryLayer::endpoints)),
+            endpoints,
+            retry_budget: budget.clone().into(),
             budget,
-            budget_handles,
-            limits: Limits { deadline, dedupe_window, keys },
-            source: None,
-        }))
+            deadline,
+            dedupe_window,
+            is_for_host: false,
+        };
+        Self { settings: Arc::new(settings), reloads: None }
     }
 
     /// The dependency's budget, with its health and its dial.
     pub fn budget(&self) -> &Budget {
-        &self.0.budget
+        &self.settings.budget
     }
 
     /// The dependency's replicas, if it was given any.
     pub fn endpoints(&self) -> Option<&Endpoints> {
-        self.0.retry.get_endpoints()
+        self.settings.endpoints.as_ref()
     }
 
     /// The same stack for one of the many hosts that a dependency stands for, with its own
     /// `budget`. The host goes into its child keys.
     #[must_use]
     pub fn for_host(&self, budget: Budget) -> Self {
-        let mut limits = self.0.limits;
-        if limits.dedupe_window.is_some() {
-            limits.keys = KeySource::HostAndPath;
+        Self { settings: self.settings.for_host(budget), reloads: self.reloads.clone() }
+    }
+
+    /// This stack as it is now, which no later reload changes.
+    #[must_use]
+    pub fn current(&self) -> Self {
+        Self { settings: self.latest_settings(), reloads: None }
+    }
+
+    #[inline]
+    fn latest_settings(&self) -> Arc<StackSettings> {
+        match &self.reloads {
+            None => self.settings.clone(),
+            Some(latest) if self.settings.is_for_host => {
+                latest.load().for_host(self.budget().clone())
+            }
+            Some(latest) => latest.load_full(),
         }
-        let budget_handles = ShardedArc::new(budget.clone().into());
-        let mut settings = StackSettings { budget, budget_handles, limits, ..(*self.0).clone() };
-        settings.source.iter_mut().for_each(|source| source.is_for_host = true);
-        Self(Arc::new(settings))
+    }
+}
+
+impl StackSettings {
+    fn for_host(&self, budget: Budget) -> Arc<Self> {
+        let retry_budget = budget.clone().into();
+        Arc::new(Self { budget, retry_budget, is_for_host: true, ..self.clone() })
+    }
+
+    #[inline]
+    fn key_source(&self) -> KeySource {
+        match (self.dedupe_window, self.is_for_host) {
+            (None, _) => KeySource::Caller,
+            (Some(_), false) => KeySource::Path,
+            (Some(_), true) => KeySource::HostAndPath,
+        }
     }
 }

@@ -24,16 +24,20 @@
 mod stamp;
 
 use std::{
+    marker::PhantomData,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-pub use stamp::{Field, Stamp};
+pub use stamp::{Field, KeyField, Stamp};
 use tower_layer::Layer;
 use tower_service::Service;
 #[doc(inline)]
-pub use tower_steady_core::layer::next_key;
-use tower_steady_core::layer::{KeyField, Offer};
+pub use tower_steady_core::internal::next_key;
+use tower_steady_core::internal::{CallKey, CallSettings};
+
+use crate::stamp::KeyReader;
 
 /// Puts a key on each request that lacks one. A caller's own key is never replaced.
 ///
@@ -64,7 +68,7 @@ impl<K> IdempotencyKeyLayer<K> {
 impl<Req: 'static> IdempotencyKeyLayer<Field<Req>> {
     /// Keys requests to the dependency called `name`, in the field that `field` points to.
     pub fn field(name: &'static str, field: KeyField<Req>) -> Self {
-        Self::new(Field::new(name, field))
+        Self::new(Field { name, field })
     }
 }
 
@@ -90,7 +94,9 @@ impl<S, K> IdempotencyKeyService<S, K> {
     }
 }
 
-impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService<S, K> {
+impl<S: Service<Req>, K: Stamp<Req> + Clone, Req: 'static> Service<Req>
+    for IdempotencyKeyService<S, K>
+{
     type Response = S::Response;
     type Error = S::Error;
     type Future = S::Future;
@@ -103,12 +109,11 @@ impl<S: Service<Req>, K: Stamp<Req>, Req> Service<Req> for IdempotencyKeyService
     #[inline]
     fn call(&mut self, mut request: Req) -> S::Future {
         let IdempotencyKeyLayer { stamp, window } = &self.layer;
-        let key = stamp.stamp(&mut request);
-        let key = || key.map(|key| stamp.attached(key, *window));
+        let key = stamp.stamp(&mut request).map(|key| {
+            let reader = Arc::new(KeyReader(stamp.clone(), PhantomData));
+            CallKey { key, window: *window, reader: Some(reader) }
+        });
         // An unkeyed request hides any outer layer's key.
-        let offer = Offer::new(|settings| &mut settings.key, key);
-        let future = self.inner.call(request);
-        offer.end();
-        future
+        CallSettings::provide(|it| &mut it.key, key, || self.inner.call(request)).0
     }
 }

@@ -1,124 +1,107 @@
 //! How the retry layer is adapted to a request and response type.
 
 use std::{
+    any::Any,
     task::{Context, Poll},
     time::Duration,
 };
 
 use tower_steady_core::{
-    Error, IdempotencyKey, Report, Safety, Verdict,
-    layer::{AttachedKey, RequestSummary, Timestamp},
+    Error, IdempotencyKey, Report, Safety, Verdict, budget::Timestamp, internal::RequestSummary,
 };
-use tower_steady_endpoints::Endpoint;
 use tracing::{Span, field::Empty};
 
 use crate::{policy::RetryPolicy, stream::StreamCompletion};
 
-/// What a request may tell the dependency about the attempt that it is.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Attempt {
-    /// How many came before it.
-    pub earlier: u32,
-    /// Whether the one before it timed out.
-    pub follows_timeout: bool,
-    /// When it is sent.
-    pub sent_at: Timestamp,
-    /// When it will be given up, if that is fixed.
-    pub(crate) until: Option<Timestamp>,
-}
-
-impl Attempt {
-    /// How long it will be waited for, if that is fixed.
-    pub fn time(self) -> Option<Duration> {
-        Some(self.until? - self.sent_at)
-    }
-}
-
 /// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.
+///
+/// An adapter implements this trait and [`Judge`]. Five methods are required, and the others have
+/// defaults that suit a request and a response in memory. This adapter sends a command that is not
+/// `Clone`, and tells the server each attempt's number:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower::{BoxError, Layer, ServiceExt, service_fn};
+/// use tower_steady_core::{Error, Report, Safety, Verdict};
+/// use tower_steady_retry::{Attempt, Judge, Judgement, Replay, RequestInfo, RetryLayer};
+///
+/// struct Command {
+///     text: String,
+///     earlier_attempts: u32,
+/// }
+///
+/// struct Commands;
+///
+/// impl Replay<Command> for Commands {
+///     type Request = Command;
+///     type Saved = String;
+///
+///     fn save(&self, command: Command) -> (String, RequestInfo) {
+///         let safety = if command.text.starts_with("GET") { Safety::Read } else { Safety::Write };
+///         (command.text, RequestInfo::new(safety))
+///     }
+///
+///     fn build(&self, text: &mut String, attempt: Attempt<'_>) -> Option<Command> {
+///         Some(Command { text: text.clone(), earlier_attempts: attempt.earlier })
+///     }
+/// }
+///
+/// impl Judge<Command, String> for Commands {
+///     type Held = String;
+///     type Response = (String, Report);
+///
+///     fn hold(&self, _: &String, reply: String) -> (String, Option<Duration>) {
+///         (reply, None)
+///     }
+///
+///     fn classify(&self, _: &String, result: Result<&String, &Error>) -> Judgement {
+///         Judgement::from(match result {
+///             Ok(reply) if reply == "BUSY" => Verdict::not_applied().transient(),
+///             Ok(_) => Verdict::succeeded(),
+///             Err(_) => Verdict::unknown().transient(),
+///         })
+///     }
+///
+///     fn finish(&self, _: &String, reply: String, report: Report) -> (String, Report) {
+///         (reply, report)
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), BoxError> {
+/// let server = service_fn(async |command: Command| {
+///     Ok::<_, BoxError>(if command.earlier_attempts == 0 { "BUSY" } else { "OK" }.to_owned())
+/// });
+/// let command = Command { text: "SET a 1".into(), earlier_attempts: 0 };
+/// let (reply, report) = RetryLayer::new(Commands).layer(server).oneshot(command).await?;
+/// assert_eq!((reply.as_str(), report.attempts), ("OK", 2));
+/// # Ok(()) }
+/// ```
 pub trait Replay<Req> {
     /// The request as the inner service takes it.
     type Request;
     /// What is kept to make each attempt from.
     type Saved;
 
-    /// Takes in the caller's request, and says what a repeat would do.
-    fn save(&self, request: Req) -> (Self::Saved, Safety);
+    /// Takes in the caller's request, once for each call, and describes it.
+    fn save(&self, request: Req) -> (Self::Saved, RequestInfo);
 
-    /// Makes the request for `attempt`, just before it is sent. `None` if it was not kept whole,
-    /// which must never be so for the first.
-    fn build(&self, saved: &mut Self::Saved, attempt: Attempt) -> Option<Self::Request>;
+    /// Makes the request for `attempt`, just before it is sent. `None` ends the call with
+    /// `Stop::BodyNotReplayable`.
+    fn build(&self, saved: &mut Self::Saved, attempt: Attempt<'_>) -> Option<Self::Request>;
 
-    /// Whether a request for another attempt could be built now.
-    fn can_rebuild(&self, _saved: &Self::Saved) -> bool {
-        true
+    /// Hears that the latest attempt's future has had its first poll.
+    fn sent(&self, _saved: &mut Self::Saved) {}
+
+    /// How far the latest attempt's request has got. Only a request that is streamed, or that can
+    /// wait in a queue, has anything to say.
+    fn progress(&self, _saved: &Self::Saved) -> RequestProgress {
+        RequestProgress::default()
     }
 
-    /// Whether the latest attempt is held up by the caller, whose stream has yet to give it more.
-    /// Its timeout then says nothing of the dependency.
-    fn awaits_caller(&self, _saved: &Self::Saved) -> bool {
-        false
-    }
-
-    /// Whether the transport has yet to take the latest attempt's request from a queue, such as a
-    /// `Buffer`'s, or is still connecting for it.
-    fn is_unread(&self, _saved: &Self::Saved) -> bool {
-        false
-    }
-
-    /// Whether the latest retry is known to have a connection. One that it has at its first poll
-    /// came from a pool, and may have died there.
-    fn has_connection(&self, _saved: &Self::Saved) -> bool {
-        false
-    }
-
-    /// Points `request` at the endpoint that was chosen for it.
-    fn address(&self, _request: &mut Self::Request, _endpoint: &Endpoint) {}
-
-    /// Whether an attempt that has timed out may go on beside its retry, in case it answers first.
-    fn can_overlap(&self, saved: &Self::Saved) -> bool {
-        self.can_hedge(saved)
-    }
-
-    /// Whether a rebuilt request could be sent while an earlier one is still going.
-    fn can_hedge(&self, saved: &Self::Saved) -> bool {
-        self.can_rebuild(saved)
-    }
-
-    /// Whether the request carries the key that a key layer outside offered. That layer may be
-    /// another dependency's, whose service is calling this one.
-    fn carries(&self, _saved: &mut Self::Saved, key: &AttachedKey) -> bool {
-        key.is_for::<Req>()
-    }
-
-    /// The context that the request carries, if it has room for one.
-    fn context(&self, _saved: &Self::Saved) -> Option<tower_steady_core::Context> {
-        None
-    }
-
-    /// Whether an earlier call may already have applied the request.
-    fn is_resend(&self, _saved: &Self::Saved) -> bool {
-        false
-    }
-
-    /// Whether `key` is the caller's own, and was not made at random for this call. By default, any
-    /// key in the form of a version 4 UUID is taken to be random.
-    fn is_own_key(&self, _saved: &Self::Saved, key: &IdempotencyKey) -> bool {
-        !matches!(key.as_bytes(), text if text.len() == 36 && text[14] == b'4')
-    }
-
-    /// Describes a write for its operation's call log. With no body, it is known by its key alone.
+    /// Describes a write for the call log of the handler that makes it. With no body, the log
+    /// knows the write by its key alone.
     fn summarize(&self, _saved: &Self::Saved) -> RequestSummary {
         RequestSummary { label: "a call".into(), ..RequestSummary::default() }
-    }
-
-    /// Gives the request the key that the call log has for it, before its first attempt. An adapter
-    /// whose [summary](Self::summarize) has a body must implement this.
-    fn replace_key(&self, _saved: &mut Self::Saved, _key: &IdempotencyKey) {}
-
-    /// A policy for this request in place of the layer's.
-    fn policy(&self, _saved: &Self::Saved) -> Option<&RetryPolicy> {
-        None
     }
 
     /// The span of the attempt that has `earlier` before it. The layer fills in the fields
@@ -134,15 +117,15 @@ pub trait Replay<Req> {
     }
 }
 
-/// How to judge the responses to a request type.
+/// How to judge the responses to a request type. [`Replay`] has an example.
 pub trait Judge<Req, Res>: Replay<Req> {
-    /// A response while it is judged, or kept in case no better one comes.
+    /// A response while it is judged, or kept in case no better one comes. It is usually `Res`.
     type Held;
     /// The response as the caller gets it.
     type Response;
 
-    /// Takes in a response, and says how long [`poll_read`](Self::poll_read) may take if more of
-    /// it is needed for the verdict.
+    /// Takes in a response. If its verdict needs more of it, this also says how long
+    /// [`poll_read`](Self::poll_read) may take.
     fn hold(&self, saved: &Self::Saved, response: Res) -> (Self::Held, Option<Duration>);
 
     /// Reads a bounded part of the response into memory. It is also polled during a backoff, to
@@ -151,13 +134,8 @@ pub trait Judge<Req, Res>: Replay<Req> {
         Poll::Ready(())
     }
 
-    /// Judges one attempt.
-    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict;
-
-    /// Whether the response is the dependency's record of an earlier request with this key.
-    fn is_replay(&self, _held: &Self::Held) -> bool {
-        false
-    }
+    /// Judges one attempt's response or error. The layer judges its own timeouts.
+    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Judgement;
 
     /// Records what is safe to show of a response in its attempt's span, and says whether that
     /// included `error.type`. An exporter would send a field that is recorded twice as two.
@@ -165,23 +143,103 @@ pub trait Judge<Req, Res>: Replay<Req> {
         false
     }
 
-    /// Whether a response that passed has its verdict still to come. It then goes to
-    /// [`follow`](Self::follow) in place of [`finish`](Self::finish).
-    fn is_open(&self, _saved: &Self::Saved, _held: &Self::Held) -> bool {
-        false
-    }
+    /// Hands over the call's last response, which may be a failure.
+    fn finish(&self, saved: &Self::Saved, held: Self::Held, report: Report) -> Self::Response;
 
-    /// Hands over an open response, which gives its verdict to `completion` when it ends.
-    fn follow(
+    /// Hands over a response that was judged to be [a stream](Judgement::is_stream). The response
+    /// keeps `completion`, and gives it the verdict when it ends.
+    fn finish_stream(
         &self,
-        _saved: &Self::Saved,
+        saved: &Self::Saved,
         held: Self::Held,
-        mut completion: StreamCompletion,
+        completion: StreamCompletion,
     ) -> Self::Response {
-        completion.end(Verdict::succeeded());
-        self.finish(held, completion.report())
+        self.finish(saved, held, completion.report())
     }
+}
 
-    /// Hands over the call's last response.
-    fn finish(&self, held: Self::Held, report: Report) -> Self::Response;
+/// What [`Replay::save`] finds in a request. Start from [`new`](Self::new), and set what applies.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct RequestInfo {
+    /// What sending it twice would do.
+    pub safety: Safety,
+    /// The key that it carries. If this is `None`, the key layer's `Stamp` reads the request. A key
+    /// makes a write safe to repeat only if a key layer outside has a `dedupe_window` for it.
+    pub key: Option<IdempotencyKey>,
+    /// Whether the dependency may have seen its key in an earlier call. If this is `None`, any key
+    /// that looks like a random UUID is taken to be new.
+    pub key_may_be_used: Option<bool>,
+    /// Whether an earlier call may already have applied it.
+    pub is_resend: bool,
+    /// The context that it carries, in place of the one that it is sent in.
+    pub context: Option<tower_steady_core::Context>,
+    /// A policy for it, in place of the layer's.
+    pub policy: Option<Box<RetryPolicy>>,
+}
+
+impl RequestInfo {
+    /// A request of which only its `safety` is known.
+    #[inline]
+    pub fn new(safety: Safety) -> Self {
+        Self { safety, ..Self::default() }
+    }
+}
+
+/// The attempt that [`Replay::build`] makes a request for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Attempt<'a> {
+    /// How many came before it.
+    pub earlier: u32,
+    /// Whether the one before it timed out.
+    pub follows_timeout: bool,
+    /// When it is sent.
+    pub sent_at: Timestamp,
+    /// How long it will be waited for, if that is fixed.
+    pub time: Option<Duration>,
+    /// Where the layer's [`Balancer`](crate::Balancer) sends it. For `Endpoints`, this is an
+    /// `Endpoint`.
+    pub endpoint: Option<&'a dyn Any>,
+    /// The key to send in place of the request's own, since an earlier run of the handler used it.
+    /// It is set only if the request's [summary](Replay::summarize) has a body.
+    pub logged_key: Option<&'a IdempotencyKey>,
+}
+
+/// How far a request has got. The default describes one that is whole in memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RequestProgress {
+    /// Part of it was not kept, so there can be no further attempt.
+    pub is_lost: bool,
+    /// Only one attempt can send it at a time. It is not hedged, and an attempt that has timed out
+    /// is cancelled before its retry goes.
+    pub is_exclusive: bool,
+    /// The transport is waiting for the caller to give it more, so a timeout says nothing of the
+    /// dependency.
+    pub awaits_caller: bool,
+    /// The transport has yet to take it from a queue, or is still connecting for it.
+    pub is_unread: bool,
+}
+
+/// What [`Judge::classify`] finds in an attempt's result. Make one from a [`Verdict`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Judgement {
+    /// What the attempt did, and whether another could go better.
+    pub verdict: Verdict,
+    /// The response is the dependency's record of an earlier request with this key.
+    pub is_replay: bool,
+    /// The response has succeeded so far, and its real verdict comes at its end. It goes to
+    /// [`Judge::finish_stream`].
+    pub is_stream: bool,
+    /// The failure came from this process's own stale state. Up to eight such failures count
+    /// against neither the call's attempts nor the dependency's health.
+    pub is_excused: bool,
+}
+
+impl From<Verdict> for Judgement {
+    #[inline]
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, is_replay: false, is_stream: false, is_excused: false }
+    }
 }

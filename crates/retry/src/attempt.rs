@@ -1,146 +1,162 @@
 //! One attempt, from its sending until enough of its response is in hand to judge it.
 
 use std::{
-    iter,
+    iter, mem,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
-use pin_project_lite::pin_project;
 use tower::load_shed::error::Overloaded;
-use tower_steady_core::{BoxError, ChildEffects, Error, TimedOut, Verdict, layer::Timestamp};
+use tower_steady_core::{BoxError, ChildEffects, Error, TimedOut, Verdict, internal::CallScope};
+use tower_steady_internal::Timestamp;
 
-use crate::{adapter::Judge, call::InFlight};
+use crate::{
+    adapter::{Judge, Judgement},
+    call::SentAttempt,
+};
 
-pin_project! {
-    /// An attempt's future, and then its response while more of that is read for the verdict.
-    pub(crate) struct Exchange<F, H> {
-        #[pin]
-        future: F,
-        reading: Option<Box<H>>,
-    }
+/// An attempt in flight. `F` is the service's future, and `H` a response that the adapter holds.
+pub(crate) struct OpenAttempt<F, H> {
+    pub(crate) sent: SentAttempt,
+    /// The scope of the calls that it makes in turn. The first attempt has the call's own.
+    pub(crate) scope: Option<CallScope>,
+    pub(crate) timeout: AttemptTimeout,
+    /// The limit that it has passed. Its next poll ends it, with whatever has arrived by then.
+    pub(crate) expired: Option<TimedOut>,
+    future: Pin<Box<F>>,
+    was_polled: bool,
+    /// Its response, while more of that is read for the verdict, and when the reading must stop.
+    reading: Option<Box<(H, Timestamp)>>,
 }
 
 /// An attempt that is over.
-pub(crate) struct Ended<H> {
-    pub(crate) attempt: InFlight,
+pub(crate) struct EndedAttempt<H> {
+    pub(crate) sent: SentAttempt,
+    pub(crate) was_overdue: bool,
     pub(crate) result: Result<H, Error>,
-    pub(crate) verdict: Verdict,
+    pub(crate) judgement: Judgement,
 }
 
-/// The time, as far as it matters to an attempt.
-#[derive(Clone, Copy)]
-pub(crate) struct Clock {
-    /// The last reading. Between timers the clock is not read, so this may be the distant past.
-    pub(crate) now: Timestamp,
-    pub(crate) passed_deadline: Option<TimedOut>,
-    pub(crate) passed_silence: Option<TimedOut>,
+/// What happens to an attempt that is slow, before its call's own limits end it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum AttemptTimeout {
+    None,
+    /// It becomes [`Overdue`](Self::Overdue) at this moment.
+    OverdueAt(Timestamp),
+    /// It has asked for a retry, and is still waited for.
+    Overdue,
+    /// It ends at this moment, since its call has no other limit.
+    GiveUpAt(Timestamp),
 }
 
-impl<F, H> Exchange<F, H> {
+impl<F, H> OpenAttempt<F, H> {
     #[inline]
-    pub(crate) fn new(future: F) -> Self {
-        Self { future, reading: None }
+    pub(crate) fn new(
+        sent: SentAttempt,
+        scope: Option<CallScope>,
+        timeout: AttemptTimeout,
+        future: F,
+    ) -> Self {
+        let future = Box::pin(future);
+        Self { sent, scope, timeout, expired: None, future, was_polled: false, reading: None }
     }
 
-    /// Whether its response has come, and more of that is being read.
-    #[inline]
-    pub(crate) fn is_reading(&self) -> bool {
-        self.reading.is_some()
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.timeout == AttemptTimeout::Overdue
     }
 
-    /// Polls the attempt's future, which must not be over. A response that cannot be judged until
-    /// more of it is read is kept for [`poll`](Self::poll).
+    /// When it next needs the timer.
     #[inline]
-    pub(crate) fn poll_future<P, Req, Res, E: Into<BoxError>>(
-        self: Pin<&mut Self>,
-        attempt: &mut InFlight,
-        (adapter, saved): (&P, &P::Saved),
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<H, Error>>
-    where
-        F: Future<Output = Result<Res, E>>,
-        P: Judge<Req, Res, Held = H>,
-    {
-        let this = self.project();
-        attempt.polled = true;
-        let _entered = attempt.span.enter();
-        let response = ready!(this.future.poll(cx)).map_err(Error::new)?;
-        let (held, read_time) = adapter.hold(saved, response);
-        let Some(read_time) = read_time else { return Poll::Ready(Ok(held)) };
-        attempt.give_up_at =
-            Timestamp::sooner(attempt.give_up_at, Some(Timestamp::now() + read_time));
-        *this.reading = Some(Box::new(held));
-        Poll::Pending
-    }
-
-    /// Drives the attempt to its result and verdict. One that outlasts a limit is a timeout.
-    pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
-        mut self: Pin<&mut Self>,
-        attempt: &mut InFlight,
-        (adapter, saved): (&P, &P::Saved),
-        clock: Clock,
-        cx: &mut Context<'_>,
-    ) -> Poll<(Result<H, Error>, Verdict)>
-    where
-        F: Future<Output = Result<Res, E>>,
-        P: Judge<Req, Res, Held = H>,
-    {
-        let judged = |result| {
-            let verdict = classify(adapter, saved, &result);
-            Poll::Ready((result, verdict))
+    pub(crate) fn wake_at(&self) -> Option<Timestamp> {
+        let overdue_at = match self.timeout {
+            AttemptTimeout::OverdueAt(at) => Some(at),
+            _ => None,
         };
-        // Most transports send on the first poll, which a caller can put off past the deadline.
-        let may_poll = attempt.polled || clock.passed_deadline.is_none();
-        if may_poll
-            && !self.is_reading()
-            && let Poll::Ready(result) = self.as_mut().poll_future(attempt, (adapter, saved), cx)
-        {
-            return judged(result);
-        }
+        Timestamp::sooner(overdue_at, self.give_up_at())
+    }
 
-        let passed_limit = attempt.give_up_at.filter(|&limit| clock.now >= limit);
-        let timed_out = passed_limit.map(|limit| TimedOut::Attempt(limit - attempt.sent_at));
-        let timed_out = clock.passed_deadline.or(clock.passed_silence).or(timed_out);
-        let is_read =
-            |held: &mut Box<H>| adapter.poll_read(held, cx).is_ready() || timed_out.is_some();
-        match (self.project().reading.take_if(is_read), timed_out) {
-            (Some(held), _) => judged(Ok(*held)),
-            (None, Some(cause)) => {
-                let mut verdict = Verdict::unknown().throttled();
-                verdict.blameless = adapter.awaits_caller(saved);
-                Poll::Ready((Err(Error::new(cause)), verdict))
-            }
-            (None, None) => Poll::Pending,
+    /// When to stop waiting for it, if that is before its call's own limits.
+    #[inline]
+    pub(crate) fn give_up_at(&self) -> Option<Timestamp> {
+        let read_until = self.reading.as_ref().map(|reading| reading.1);
+        match self.timeout {
+            AttemptTimeout::GiveUpAt(at) => Timestamp::sooner(Some(at), read_until),
+            _ => read_until,
         }
+    }
+
+    /// Drives the attempt to its result, and judges that. `call_scope` is its call's own.
+    #[inline]
+    pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
+        &mut self,
+        adapter: &P,
+        saved: &mut P::Saved,
+        call_scope: &mut CallScope,
+        cx: &mut Context<'_>,
+    ) -> Poll<(Result<H, Error>, Judgement)>
+    where
+        F: Future<Output = Result<Res, E>>,
+        P: Judge<Req, Res, Held = H>,
+    {
+        let _scope = self.scope.as_mut().unwrap_or(call_scope).enter();
+        let _span = self.sent.span.enter();
+        if self.reading.is_none() {
+            let polled = self.future.as_mut().poll(cx);
+            if !mem::replace(&mut self.was_polled, true) {
+                adapter.sent(saved);
+            }
+            match polled.map_ok(|response| adapter.hold(saved, response)) {
+                Poll::Ready(Ok((held, None))) => return Poll::Ready(judge(adapter, saved, held)),
+                Poll::Ready(Ok((held, Some(read_time)))) => {
+                    self.reading = Some(Box::new((held, Timestamp::now() + read_time)));
+                }
+                Poll::Ready(Err(error)) => {
+                    let error = Error::new(error);
+                    let judgement = judge_error(adapter, saved, &error);
+                    return Poll::Ready((Err(error), judgement));
+                }
+                Poll::Pending => {}
+            }
+        }
+        let is_read = |reading: &mut Box<(H, _)>| {
+            adapter.poll_read(&mut reading.0, cx).is_ready() || self.expired.is_some()
+        };
+        if let Some(reading) = self.reading.take_if(is_read) {
+            return Poll::Ready(judge(adapter, saved, reading.0));
+        }
+        let Some(limit) = self.expired else { return Poll::Pending };
+        let mut verdict = Verdict::unknown().throttled();
+        verdict.blameless = adapter.progress(saved).awaits_caller;
+        Poll::Ready((Err(Error::new(limit)), verdict.into()))
     }
 }
 
 #[inline]
-pub(crate) fn classify<P: Judge<Req, Res>, Req, Res>(
+fn judge<P: Judge<Req, Res>, Req, Res>(
     adapter: &P,
     saved: &P::Saved,
-    result: &Result<P::Held, Error>,
-) -> Verdict {
-    match result {
-        Ok(held) => adapter.classify(saved, Ok(held)),
-        Err(error) => classify_error(adapter, saved, error),
-    }
+    held: P::Held,
+) -> (Result<P::Held, Error>, Judgement) {
+    let judgement = adapter.classify(saved, Ok(&held));
+    (Ok(held), judgement)
 }
 
 #[cold]
-fn classify_error<P: Judge<Req, Res>, Req, Res>(
+fn judge_error<P: Judge<Req, Res>, Req, Res>(
     adapter: &P,
     saved: &P::Saved,
     error: &Error,
-) -> Verdict {
+) -> Judgement {
     // A layer further in knows of attempts that no classifier can see in its last error.
     let wrapped = error.causes().filter_map(|cause| cause.downcast_ref::<Error>());
-    match iter::once(error).chain(wrapped).find(|error| error.has_report()) {
-        Some(inner) => ChildEffects::default()
-            .including(&inner.report())
-            .merge(adapter.classify(saved, Err(error))),
-        None if error.find::<Overloaded>().is_some() => Verdict::not_sent().blameless(),
-        None => adapter.classify(saved, Err(error)),
+    let inner = iter::once(error).chain(wrapped).find(|error| error.has_report());
+    if inner.is_none() && error.find::<Overloaded>().is_some() {
+        return Verdict::not_sent().blameless().into();
     }
+    let mut judgement = adapter.classify(saved, Err(error));
+    if let Some(inner) = inner {
+        let effects = ChildEffects::default().including(&inner.report());
+        judgement.verdict = effects.merge(judgement.verdict);
+    }
+    judgement
 }

@@ -1,11 +1,12 @@
-use std::{fmt, marker::PhantomData, time::Duration};
+use std::{any::Any, fmt, marker::PhantomData, time::Duration};
 
-use tower_steady_core::{Error, Report, Reported, Safety, Verdict, layer::AttachedKey};
-use tower_steady_endpoints::Endpoint;
+use tower_steady_core::{Error, Report, Reported, Safety, Verdict};
 
-use crate::adapter::{Attempt, Judge, Replay};
+use crate::adapter::{Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress};
 
 type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Send + Sync>;
+/// Points a request at an endpoint, or returns `None` if the endpoint is of another type.
+type Address<Req> = Box<dyn Fn(&mut Req, &dyn Any) -> Option<()> + Send + Sync>;
 
 /// The adapter for any request that is `Clone`.
 ///
@@ -14,13 +15,14 @@ type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Sen
 pub struct Cloned<Req, Res, Out = Res> {
     safety: fn(&Req) -> Safety,
     classifiers: Vec<Classifier<Res>>,
-    address: fn(&mut Req, &Endpoint),
+    address: Option<Address<Req>>,
     overlaps: bool,
     out: PhantomData<fn() -> Out>,
 }
 
 /// What a caller gets for a response: itself, or a [`Reported`].
 pub trait Finish<Res> {
+    /// Makes it from the call's last response and its report.
     fn finish(response: Res, report: Report) -> Self;
 }
 
@@ -44,7 +46,7 @@ impl<Req, Res> Cloned<Req, Res> {
         Self {
             safety: |_| Safety::Write,
             classifiers: Vec::new(),
-            address: |_, _| (),
+            address: None,
             overlaps: true,
             out: PhantomData,
         }
@@ -63,13 +65,20 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
         Self { safety, ..self }
     }
 
-    /// Says how to point a request at the endpoint that was chosen for it.
-    pub fn address(self, address: fn(&mut Req, &Endpoint)) -> Self {
-        Self { address, ..self }
+    /// Says how to point a request at the endpoint that was chosen for it. With `Endpoints`, `E` is
+    /// `Endpoint`.
+    pub fn address<E: 'static>(self, address: fn(&mut Req, &E)) -> Self
+    where
+        Req: 'static,
+    {
+        let address: Address<Req> =
+            Box::new(move |request, any| any.downcast_ref().map(|to| address(request, to)));
+        Self { address: Some(address), ..self }
     }
 
     /// Cancels an attempt that has timed out before its retry is sent, for work that holds
-    /// something which the retry needs. Otherwise both run, and the first success wins.
+    /// something which the retry needs. Otherwise both run, and the first success wins. Such
+    /// work is never hedged.
     pub fn one_at_a_time(self) -> Self {
         Self { overlaps: false, ..self }
     }
@@ -84,36 +93,31 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     }
 }
 
-impl<Req: Clone + 'static, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
+impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
     type Request = Req;
     type Saved = Req;
 
     #[inline]
-    fn save(&self, request: Req) -> (Req, Safety) {
-        let safety = (self.safety)(&request);
-        (request, safety)
+    fn save(&self, request: Req) -> (Req, RequestInfo) {
+        let info = RequestInfo::new((self.safety)(&request));
+        (request, info)
     }
 
     #[inline]
-    fn build(&self, saved: &mut Req, _: Attempt) -> Option<Req> {
-        Some(saved.clone())
+    fn build(&self, saved: &mut Req, attempt: Attempt<'_>) -> Option<Req> {
+        let mut request = saved.clone();
+        if let (Some(address), Some(endpoint)) = (&self.address, attempt.endpoint) {
+            address(&mut request, endpoint)?;
+        }
+        Some(request)
     }
 
-    fn address(&self, request: &mut Req, endpoint: &Endpoint) {
-        (self.address)(request, endpoint);
-    }
-
-    fn can_overlap(&self, _: &Req) -> bool {
-        self.overlaps
-    }
-
-    #[inline]
-    fn carries(&self, saved: &mut Req, key: &AttachedKey) -> bool {
-        key.is_on(saved)
+    fn progress(&self, _: &Req) -> RequestProgress {
+        RequestProgress { is_exclusive: !self.overlaps, ..RequestProgress::default() }
     }
 }
 
-impl<Req: Clone + 'static, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req, Res, Out> {
+impl<Req: Clone, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req, Res, Out> {
     type Held = Res;
     type Response = Out;
 
@@ -123,14 +127,14 @@ impl<Req: Clone + 'static, Res, Out: Finish<Res>> Judge<Req, Res> for Cloned<Req
     }
 
     #[inline]
-    fn classify(&self, _: &Req, result: Result<&Res, &Error>) -> Verdict {
+    fn classify(&self, _: &Req, result: Result<&Res, &Error>) -> Judgement {
         let default =
             if result.is_ok() { Verdict::succeeded() } else { Verdict::unknown().transient() };
-        self.classifiers.iter().find_map(|classify| classify(result)).unwrap_or(default)
+        self.classifiers.iter().find_map(|classify| classify(result)).unwrap_or(default).into()
     }
 
     #[inline]
-    fn finish(&self, response: Res, report: Report) -> Out {
+    fn finish(&self, _: &Req, response: Res, report: Report) -> Out {
         Out::finish(response, report)
     }
 }

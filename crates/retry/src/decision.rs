@@ -4,22 +4,23 @@ use std::time::Duration;
 
 use tower_steady_core::{
     Advice, ChildEffects, Effect, IdempotencyKey, Outcome, Report, Safety, Stop, Verdict,
-    layer::{Deadline, DeadlineKind, PendingRetry, Signal, Timestamp},
+    budget::{PendingRetry, Signal},
 };
+use tower_steady_internal::{Deadline, DeadlineKind, Timestamp, usable_window};
 
-use crate::policy::RetryPolicy;
+use crate::{hedge::Hedge, policy::RetryPolicy};
 
 /// With no deadline, the longest that a server's hint, an "in progress" or the budget may hold a call.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// What a chain of services may lose of a timeout by writing it in whole milliseconds.
 const ROUNDING: Duration = Duration::from_millis(10);
-/// Retries of one call that may find a pooled connection dead, and not count against its attempts.
-const MAX_DEAD_CONNECTIONS: u8 = 8;
+/// The most failures of one call that the adapter can excuse from counting against its attempts.
+const MAX_EXCUSED: u8 = 8;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is known of one call so far.
 #[derive(Debug, Default)]
-pub(crate) struct CallState {
+pub(crate) struct CallFacts {
     pub(crate) safety: Safety,
     pub(crate) key: Option<IdempotencyKey>,
     /// How long the dependency remembers `key`, if it is declared to.
@@ -32,10 +33,10 @@ pub(crate) struct CallState {
 #[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
-    /// Polls of running work, a resend, and retries on dead connections, which do not count against the limit.
+    /// Polls of running work, a resend, and excused failures, which do not count against the limit.
     polls: u32,
     resent: bool,
-    dead_connections: u8,
+    excused: u8,
     /// Whether the latest attempt to fail did so by timing out.
     pub(crate) timed_out: bool,
     last_delay: Duration,
@@ -58,15 +59,43 @@ pub(crate) struct FailedAttempt {
     pub(crate) children: ChildEffects,
 }
 
-impl CallState {
+impl FailedAttempt {
+    /// Whether this process stopped waiting for it, by our timer or by one further in.
+    fn is_timeout(&self) -> bool {
+        !self.answered && self.verdict.advice == Advice::Throttled
+    }
+}
+
+impl CallFacts {
     /// Whether the request may be sent again although an earlier attempt may have applied.
     #[inline]
     pub(crate) fn is_repeatable(&self) -> bool {
         self.safety != Safety::Write || self.window.is_some()
     }
 
+    /// Whether the request may be sent again while an earlier attempt may still be on its way.
+    ///
+    /// Cancelling an attempt does not stop it. So the first copy of an unkeyed PUT could arrive
+    /// after its call has ended, and overwrite what a later call wrote.
     #[inline]
-    pub(crate) fn has_attempts_left(&self, policy: &RetryPolicy) -> bool {
+    pub(crate) fn may_overlap(&self) -> bool {
+        self.safety == Safety::Read || self.window.is_some()
+    }
+
+    /// The `policy`'s hedge, if it covers this request.
+    #[inline]
+    pub(crate) fn hedge<'a>(&self, policy: &'a RetryPolicy) -> Option<&'a Hedge> {
+        policy.hedge.as_ref().filter(|hedge| hedge.covers(self.safety) && self.may_overlap())
+    }
+
+    /// How long after the latest attempt to send a hedge, if one may follow it.
+    #[inline]
+    pub(crate) fn hedge_delay(&self, policy: &RetryPolicy) -> Option<Duration> {
+        self.hedge(policy).filter(|_| self.has_attempts_left(policy))?.delay()
+    }
+
+    #[inline]
+    fn has_attempts_left(&self, policy: &RetryPolicy) -> bool {
         self.history.attempts - self.history.polls < policy.max_attempts
     }
 
@@ -75,15 +104,11 @@ impl CallState {
         !self.history.last_delay.is_zero()
     }
 
-    /// Refuses to send once the deadline or the dependency's memory of the key is over.
-    pub(crate) fn check_in_time(&self, now: Timestamp) -> Result<(), Stop> {
-        if self.deadline.is_some_and(|deadline| now >= deadline.at) {
-            Err(Stop::Deadline)
-        } else if self.window.is_some_and(|window| now >= self.started + window) {
-            Err(Stop::UnsafeToRepeat)
-        } else {
-            Ok(())
-        }
+    /// Refuses a retry that has become unsafe since it was planned: the dependency may have
+    /// forgotten the key, or an attempt has made a write of its own that the retry would repeat.
+    pub(crate) fn check_retry(&self, children: ChildEffects, now: Timestamp) -> Result<(), Stop> {
+        let is_forgotten = self.window.is_some_and(|window| now >= self.started + window);
+        if is_forgotten || !children.is_repeatable() { Err(Stop::UnsafeToRepeat) } else { Ok(()) }
     }
 
     /// Whether too little time is left for any attempt. A server that is told the deadline gives
@@ -98,7 +123,7 @@ impl CallState {
         history.reached_application |= effect != Effect::NotSent;
         history.left_process |=
             effect != Effect::NotSent || failed.answered || failed.verdict.turned_away;
-        history.timed_out = !failed.answered && failed.verdict.advice == Advice::Throttled;
+        history.timed_out = failed.is_timeout();
         history.vetoed |= failed.verdict.vetoed;
         history.come_back_at =
             history.come_back_at.max(now + failed.verdict.hint.unwrap_or_default());
@@ -151,13 +176,14 @@ impl CallState {
         let harmless =
             verdict.repeatable || matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
         let resending = verdict.advice == Advice::Resend;
+        let is_safe = if failed.is_timeout() { self.may_overlap() } else { self.is_repeatable() };
         if verdict.advice == Advice::Final || resending && self.history.resent {
             return Err(Stop::NotRetryable);
         } else if self.is_out_of_time(now) {
             return Err(Stop::Deadline);
         } else if verdict.vetoed || self.history.vetoed || children.retries_spent() {
             return Err(Stop::ServerSaidNo);
-        } else if !children.is_repeatable() || !harmless && !self.is_repeatable() {
+        } else if !children.is_repeatable() || !harmless && !is_safe {
             return Err(Stop::UnsafeToRepeat);
         } else if !polling && !resending && !self.has_attempts_left(policy) {
             return Err(Stop::Attempts);
@@ -210,10 +236,7 @@ impl CallState {
             None if failed.verdict.advice == Advice::InProgress => self.started + LONGEST_WAIT,
             None => earliest + LONGEST_WAIT,
         };
-        let in_window = self.window.map_or(in_time, |window| {
-            // The dependency must still remember the key when the attempt arrives.
-            self.started + (window - window / 20)
-        });
+        let in_window = self.window.map_or(in_time, |window| self.started + usable_window(window));
         if earliest > in_time {
             Err(Stop::Deadline)
         } else if earliest > in_window {
@@ -228,10 +251,10 @@ impl CallState {
         (self.history.left_process, self.history.timed_out) = (true, true);
     }
 
-    /// Gives back the attempt that a dead pooled connection took, and says whether it could.
-    pub(crate) fn excuse_dead_connection(&mut self) -> bool {
-        let is_excused = self.history.dead_connections < MAX_DEAD_CONNECTIONS;
-        self.history.dead_connections += u8::from(is_excused);
+    /// Keeps a failure from counting against the call's attempts, and says whether it could.
+    pub(crate) fn excuse_attempt(&mut self) -> bool {
+        let is_excused = self.history.excused < MAX_EXCUSED;
+        self.history.excused += u8::from(is_excused);
         self.history.polls += u32::from(is_excused);
         is_excused
     }
@@ -239,6 +262,14 @@ impl CallState {
     /// Takes in an attempt that was given up while under way, or an earlier call's doubt.
     pub(crate) fn record_doubt(&mut self) {
         (self.history.may_have_applied, self.history.reached_application) = (true, true);
+    }
+
+    /// The report of a call whose latest attempt succeeded.
+    #[inline]
+    pub(crate) fn success_report(&self) -> Report {
+        let mut report = Report::new(Outcome::Succeeded, self.history.attempts, None);
+        report.may_apply_again = self.history.may_have_applied && !self.may_overlap();
+        report
     }
 
     /// The report of a call that stopped without a success.

@@ -1,141 +1,86 @@
-//! Drives one call: polls its attempts, sends the next, and sets one timer for all of them.
+//! Drives one call: polls its attempts, moves the next one towards sending, and sets one timer.
+//!
+//! The rules are in `decision.rs`. This file only acts on them.
 
 use std::{
-    fmt, mem,
-    pin::Pin,
+    any::Any,
+    mem,
+    sync::{Arc, Mutex},
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use pin_project_lite::pin_project;
+use rand::RngExt;
+use smallvec::SmallVec;
 use tower::Service;
 use tower_steady_core::{
-    BoxError, Effect, Error, Safety, Stop, Verdict,
-    layer::{CallScope, CallSettings, Signal, Timestamp},
+    BoxError, Effect, Error, Stop, TimedOut, Verdict,
+    budget::{Admission, PendingRetry, Permit, Signal},
+    internal::{CallScope, CallSettings, PendingEntry},
 };
+use tower_steady_internal::{Timer, Timestamp, lock};
 
 use crate::{
-    adapter::{Judge, Replay},
-    attempt::{self, Clock, Ended, Exchange},
-    call::InFlight,
-    retries::Retries,
-    sender::{RetryClient, Sender},
+    adapter::{Attempt, Judge, Replay, RequestInfo, RequestProgress},
+    attempt::{AttemptTimeout, EndedAttempt, OpenAttempt},
+    balancer::Lease,
+    call::{Call, SentAttempt},
+    decision::FailedAttempt,
+    layer::RetryLayer,
+    policy::RetryPolicy,
     stream::StreamCompletion,
+    trace::OptionalSpan,
 };
 
-pin_project! {
-    /// The future of a [`RetryService`](crate::RetryService). Dropping it cancels the call.
-    pub struct ResponseFuture<S, P, Req>
-    where
-        P: Replay<Req>,
-        P: Judge<Req, S::Response>,
-        S: Service<<P as Replay<Req>>::Request>,
-    {
-        #[pin]
-        first: Option<Exchange<S::Future, P::Held>>,
-        driver: Driver<S, P, Req>,
-    }
-}
-
-struct Driver<S, P, Req>
+/// One call to the service `S`, through the adapter `P`. Dropping it cancels the call.
+pub(crate) struct Driver<S, P, Req>
 where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request>,
 {
-    sender: Sender<S, P, Req>,
-    retries: BoxedRetries<S, S::Future, P::Held>,
+    layer: Arc<RetryLayer<P>>,
+    service: S,
+    request: P::Saved,
+    /// The request's own policy, if it has one.
+    policy: Option<Box<RetryPolicy>>,
+    pub(crate) call: Call,
+    state: State,
+    /// The attempts in flight, oldest first.
+    attempts: SmallVec<[OpenAttempt<S::Future, P::Held>; 1]>,
+    /// What the caller gets if no further attempt ends.
+    last: Option<Box<Result<P::Held, Error>>>,
+    timer: Timer,
 }
 
-/// Nearly every call succeeds at its first attempt, and has none.
-type BoxedRetries<S, F, H> = Option<Box<Retries<S, F, H>>>;
-
-/// The first attempt's future, while that is in flight.
-type First<S, P, Req> = Option<
-    Exchange<
-        <S as Service<<P as Replay<Req>>::Request>>::Future,
-        <P as Judge<Req, <S as Service<<P as Replay<Req>>::Request>>::Response>>::Held,
-    >,
->;
-
-impl<S, P> RetryClient<S, P> {
-    /// Starts a call for a `request` as [`Replay::save`] gives it, made in `scope`. Its first
-    /// attempt goes to `ready`, unless the call has no time left or the budget refuses it.
-    #[inline]
-    pub fn start<Req>(
-        self,
-        ready: &mut S,
-        request: (P::Saved, Safety),
-        settings: &mut CallSettings,
-        scope: CallScope,
-    ) -> ResponseFuture<S, P, Req>
-    where
-        P: Replay<Req> + Judge<Req, S::Response>,
-        S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
-    {
-        let call = self.new_call(settings);
-        ResponseFuture::start(self.open(request, call, scope), ready)
-    }
+/// What the call's next attempt is waiting for.
+///
+/// A call starts in `Logging` or `Readiness`. A failure leads from `Attempts` through `Admission`
+/// and `Readiness` back to `Attempts`, and any state can lead to `Stopped`.
+enum State {
+    /// The write's entry in the call log. The lock only keeps the call's future `Sync`.
+    Logging(Mutex<PendingEntry>),
+    /// The service. A retry or hedge has its permit by now, and the first attempt has none.
+    Readiness(Option<(PendingRetry, Permit)>),
+    /// The attempts in flight: one must fail or time out, unless a hedge comes due first.
+    Attempts { hedge_at: Option<Timestamp> },
+    /// The budget, which admits a retry once its backoff is over.
+    Admission { retry: PendingRetry, ask_again_at: Option<Timestamp> },
+    /// Nothing. The call ends once no attempt is in flight.
+    Stopped(Stop),
 }
 
-impl<S, P, Req> ResponseFuture<S, P, Req>
-where
-    P: Replay<Req> + Judge<Req, S::Response>,
-    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
-{
-    /// Sends the first attempt of a call that is open, unless it is a write to be logged first.
-    #[inline]
-    pub(crate) fn start(sender: Sender<S, P, Req>, ready: &mut S) -> Self {
-        let mut driver = Driver { sender, retries: None };
-        let Driver { sender, retries } = &mut driver;
-        if sender.call.scope.call_log().is_some()
-            && !matches!(sender.call.state.safety, Safety::Read)
-        {
-            retries.get_or_insert_default().logging = sender.start_logging(ready);
-            return Self { first: None, driver };
-        }
-        let started = sender.call.state.started;
-        Self { first: driver.send_first(ready, started), driver }
-    }
-}
-
-impl<S, P, Req> Future for ResponseFuture<S, P, Req>
-where
-    P: Replay<Req> + Judge<Req, S::Response>,
-    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
-{
-    type Output = Result<P::Response, Error>;
-
-    /// Nearly every call is one attempt that succeeds within its limits, and that is all here.
-    /// Whatever else happens goes on to `poll_retrying`.
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        let (mut first, driver) = (this.first, this.driver);
-        let Sender { target, saved, call } = &mut driver.sender;
-        let (adapter, call) = (&target.config.adapter, &mut **call);
-        let (mut now, limit) = (call.time_of_poll(), call.first_limit());
-        if driver.retries.is_none()
-            && limit.is_none_or(|limit| now < limit)
-            && let Some(attempt) = &mut call.first
-            && let Some(mut exchange) = first.as_mut().as_pin_mut().filter(|it| !it.is_reading())
-        {
-            let entered = call.scope.enter();
-            if let Poll::Ready(result) =
-                exchange.as_mut().poll_future(attempt, (adapter, saved), cx)
-            {
-                let verdict = attempt::classify(adapter, saved, &result);
-                drop(entered);
-                first.set(None);
-                let attempt = call.first.take().expect("it was just polled");
-                if matches!(verdict.effect, Effect::Succeeded) {
-                    return Poll::Ready(driver.succeed(attempt, result, verdict));
-                }
-                driver.fail(Ended { attempt, result, verdict });
-            } else if !exchange.is_reading() {
-                drop(entered);
-                now = ready!(call.poll_timer(limit, cx));
+impl State {
+    /// Gives back what the state held of the `call`'s budget.
+    fn release(self, call: &Call) {
+        match self {
+            Self::Admission { mut retry, ask_again_at: Some(_) } => {
+                call.budget().abandon_retry(&mut retry);
             }
+            Self::Readiness(Some((_, permit))) => {
+                call.return_permit(permit, Signal::Neutral, Timestamp::now());
+            }
+            _ => {}
         }
-        driver.poll_retrying(first, now, cx)
     }
 }
 
@@ -144,143 +89,373 @@ where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
-    /// Sends the first attempt to `ready`, or keeps why it could not go.
+    /// Opens a call that is made in `scope`. Nothing is sent until it is polled.
     #[inline]
-    fn send_first(&mut self, ready: &mut S, now: Timestamp) -> First<S, P, Req> {
-        let attempt = self.sender.admit_first(now).map_err(|refusal| self.refuse(refusal)).ok()?;
-        let Some(future) = self.sender.send(ready, &attempt, None) else {
-            self.sender.call.end_attempt(attempt, Signal::Neutral, false);
-            self.refuse(Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable));
-            return None;
-        };
-        let Self { sender, retries } = self;
-        sender.call.first = Some(attempt);
-        if sender.policy().hedge.as_ref().is_some_and(|it| it.covers(sender.call.state.safety)) {
-            retries.get_or_insert_default().plan_hedge(sender, sender.call.state.started);
+    pub(crate) fn new(
+        layer: Arc<RetryLayer<P>>,
+        service: S,
+        (request, info): (P::Saved, RequestInfo),
+        settings: CallSettings,
+        scope: CallScope,
+    ) -> Box<Self> {
+        let mut this = Box::new(Self {
+            layer,
+            service,
+            request,
+            policy: None,
+            call: Call::default(),
+            state: State::Readiness(None),
+            attempts: SmallVec::new(),
+            last: None,
+            timer: Timer::default(),
+        });
+        this.call.open(&info, settings, &this.layer.fallback, scope);
+        this.policy = info.policy;
+        if let Some(entry) = this.call.start_logging(|| this.layer.adapter.summarize(&this.request))
+        {
+            this.state = State::Logging(Mutex::new(entry));
         }
-        Some(Exchange::new(future))
+        this
     }
 
-    #[cold]
-    fn refuse(&mut self, refusal: Error) {
-        self.retries = Some(Retries::refused(refusal).into());
-    }
-
-    /// Drives a call that has failed, passed a limit, or has more to do than wait for one attempt.
-    #[cold]
-    fn poll_retrying(
-        &mut self,
-        mut first: Pin<&mut First<S, P, Req>>,
-        mut now: Timestamp,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<P::Response, Error>> {
-        assert!(self.sender.call.is_open(), "polled after completion");
+    #[inline]
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<P::Response, Error>> {
+        assert!(self.call.is_open(), "polled after completion");
         loop {
-            let call = &mut *self.sender.call;
-            let (passed_deadline, passed_silence) =
-                (call.passed_deadline(now), call.passed_silence(now));
-            let clock = Clock { now, passed_deadline, passed_silence };
-            match self.poll_attempts(first.as_mut(), clock, cx) {
-                Some(Ended { attempt, result, verdict }) if verdict.effect == Effect::Succeeded => {
-                    first.set(None);
-                    return Poll::Ready(self.succeed(attempt, result, verdict));
+            if let Some(ended) = self.poll_attempts(cx) {
+                if ended.judgement.verdict.effect == Effect::Succeeded {
+                    return Poll::Ready(self.succeed(ended));
                 }
-                Some(failed) => {
-                    self.fail(failed);
-                    continue;
-                }
-                None => {}
+                self.fail(ended);
+            } else if let (&State::Stopped(stop), []) = (&self.state, &*self.attempts) {
+                let last = *self.last.take().expect("a call stops only after a failure");
+                return Poll::Ready(self.finish(last, Some(stop)));
+            } else if self.poll_state(cx).is_pending() {
+                let Some(at) = self.wake_at() else { return Poll::Pending };
+                ready!(self.timer.poll_until(at, cx));
+                self.check_limits(Timestamp::now().max(at));
             }
-            let Self { sender, retries } = self;
-            let first_limit = sender.call.first.as_ref().and_then(InFlight::wake_at);
-            if retries.is_some() || first_limit.is_some_and(|limit| now >= limit) {
-                let retries = retries.get_or_insert_default();
-                if let Some(logging) = &mut retries.logging
-                    && let Poll::Ready(logged) = sender.poll_logging(logging, clock, cx)
-                    && let Some(mut logging) = retries.logging.take()
-                {
-                    match logged {
-                        Ok(()) => first.set(self.send_first(&mut logging.ready, Timestamp::now())),
-                        Err(refusal) => self.refuse(refusal),
-                    }
-                    continue;
-                }
-                if retries.poll_next(sender, clock, cx) {
-                    continue;
-                }
-                if let Some((last, stop)) = retries.take_last(&sender.call) {
-                    first.set(None);
-                    return Poll::Ready(self.finish(last, Some(stop)));
-                }
-            }
-            let wake_at = self.wake_at();
-            now = ready!(self.sender.call.poll_timer(wake_at, cx));
         }
     }
 
-    /// Polls the attempts in flight, and returns the first that is over.
-    fn poll_attempts(
-        &mut self,
-        mut first: Pin<&mut First<S, P, Req>>,
-        clock: Clock,
-        cx: &mut Context<'_>,
-    ) -> Option<Ended<P::Held>> {
-        let Sender { target, saved, call } = &mut self.sender;
-        let call = &mut **call;
-        if let (Some(attempt), Some(exchange)) = (&mut call.first, first.as_mut().as_pin_mut()) {
-            let entered = call.scope.enter();
-            let polled = exchange.poll(attempt, (&target.config.adapter, saved), clock, cx);
-            drop(entered);
-            if let Poll::Ready((result, verdict)) = polled {
-                return Some(Ended { attempt: call.first.take()?, result, verdict });
+    /// Polls the attempts in flight, and removes the first that is over.
+    #[inline]
+    fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Option<EndedAttempt<P::Held>> {
+        let mut index = 0;
+        while let Some(attempt) = self.attempts.get_mut(index) {
+            let polled =
+                attempt.poll(&*self.layer.adapter, &mut self.request, &mut self.call.scope, cx);
+            // This attempt has made a write, through another stack, that the others would repeat.
+            if self.attempts.len() > 1 && !self.call.scope.child_effects().is_repeatable() {
+                let only = self.attempts.remove(mem::take(&mut index));
+                self.cancel_attempts();
+                self.attempts.push(only);
             }
-        } else {
-            first.set(None);
+            if let Poll::Ready((result, judgement)) = polled {
+                let attempt = self.attempts.remove(index);
+                let (was_overdue, mut sent) = (attempt.is_overdue(), attempt.sent);
+                let describe = |span: &_| {
+                    result.as_ref().is_ok_and(|it| self.layer.adapter.describe(it, span))
+                };
+                sent.span.close_attempt(judgement.verdict, describe);
+                return Some(EndedAttempt { sent, was_overdue, result, judgement });
+            }
+            index += 1;
         }
-        self.retries.as_mut()?.poll_attempts(&mut self.sender, clock, cx)
+        None
+    }
+
+    /// Moves the next attempt towards sending. Ready if the state has changed.
+    #[inline]
+    fn poll_state(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.state {
+            State::Logging(entry) => {
+                let logged = ready!(lock(entry).as_mut().poll(cx));
+                self.state = State::Readiness(None);
+                match logged {
+                    Ok(logged) => self.call.logged(logged),
+                    Err(cause) => self.stop(Error::not_sent(cause, Stop::NotRetryable)),
+                }
+            }
+            State::Readiness(_) => {
+                let mut scope = self.call.scope_between_attempts();
+                let entered = scope.enter();
+                let readiness = self.service.poll_ready(cx);
+                drop(entered);
+                if readiness.is_pending() {
+                    // An overdue attempt may hold the capacity that its retry is waiting for.
+                    return self.cancel_overdue_attempts();
+                }
+                let unready = |cause: S::Error| Error::not_sent(cause, Stop::NotRetryable);
+                if let Err(refusal) = ready!(readiness).map_err(unready).and_then(|()| self.send())
+                {
+                    self.stop(refusal);
+                }
+            }
+            State::Admission { retry, ask_again_at } => {
+                self.state = match self.call.budget().admit_retry(retry, cx.waker()) {
+                    Admission::Granted(permit) => State::Readiness(Some((*retry, permit))),
+                    Admission::Refused(stop) => State::Stopped(stop),
+                    Admission::Wait(until) => {
+                        *ask_again_at = Some(until);
+                        if let Some(Ok(held)) = self.last.as_deref_mut() {
+                            // Reading the last response frees its connection for the retry.
+                            _ = self.layer.adapter.poll_read(held, cx);
+                        }
+                        return Poll::Pending;
+                    }
+                };
+            }
+            State::Attempts { .. } | State::Stopped(_) => return Poll::Pending,
+        }
+        Poll::Ready(())
+    }
+
+    /// Sends the next attempt to the service, which is ready, or says why it cannot go.
+    #[inline]
+    fn send(&mut self) -> Result<(), Error> {
+        // A task can be polled long after the moment that it asked for, so the clock is read here.
+        let now = Timestamp::now();
+        if let Some(limit) = self.call.passed_deadline(now) {
+            return Err(Error::not_sent(limit, Stop::Deadline));
+        }
+        let is_first = self.call.facts.history.attempts == 0;
+        if !is_first {
+            let may_retry = self.call.facts.check_retry(self.call.scope.child_effects(), now);
+            may_retry.map_err(|stop| Error::not_sent("the retry is no longer safe", stop))?;
+            if self.progress().is_exclusive {
+                _ = self.cancel_overdue_attempts();
+            }
+        }
+        let (permit, may_hedge) =
+            match mem::replace(&mut self.state, State::Attempts { hedge_at: None }) {
+                State::Readiness(Some((retry, permit))) => (permit, retry.is_hedge),
+                _ => match self.call.first_permit.take() {
+                    Some(permit) => (permit, true),
+                    None => (self.call.budget().admit_call()?, true),
+                },
+            };
+        let mut sent = SentAttempt { permit, at: now, lease: None, span: self.attempt_span() };
+        let started = self.choose_endpoint(now).and_then(|lease| {
+            sent.lease = lease;
+            self.call_service(&sent, is_first)
+        });
+        match started {
+            Ok((future, scope, timeout)) => {
+                self.attempts.push(OpenAttempt::new(sent, scope, timeout, future));
+            }
+            Err(refusal) => {
+                self.call.end_attempt(sent, Signal::Neutral, false);
+                return Err(refusal);
+            }
+        }
+        if may_hedge && let Some(delay) = self.call.facts.hedge_delay(self.policy()) {
+            self.state = State::Attempts { hedge_at: Some(now + delay) };
+        }
+        Ok(())
+    }
+
+    /// Builds the request for an attempt, and hands it to the service.
+    #[inline]
+    fn call_service(
+        &mut self,
+        sent: &SentAttempt,
+        is_first: bool,
+    ) -> Result<(S::Future, Option<CallScope>, AttemptTimeout), Error> {
+        let own_timeout = self.policy().attempt_timeout;
+        let probe_timeout = sent.lease.as_ref().and_then(|lease| lease.probe_timeout());
+        let (call, from_now) = (&mut self.call, |timeout: Duration| sent.at + timeout);
+        // With no deadline, the attempt timeout is all that keeps a call from hanging.
+        let give_up_at = own_timeout.filter(|_| call.facts.deadline.is_none()).map(from_now);
+        let overdue_at = Timestamp::sooner(own_timeout.map(from_now), probe_timeout.map(from_now));
+        let timeout = match (give_up_at, overdue_at) {
+            (Some(at), _) => AttemptTimeout::GiveUpAt(at),
+            (None, Some(at)) => AttemptTimeout::OverdueAt(at),
+            (None, None) => AttemptTimeout::None,
+        };
+        let attempt = Attempt {
+            earlier: call.facts.history.attempts,
+            follows_timeout: call.facts.history.timed_out,
+            sent_at: sent.at,
+            time: call.fixed_deadline().or(give_up_at).map(|until| until - sent.at),
+            endpoint: sent.lease.as_deref().map(Lease::endpoint),
+            logged_key: call.facts.key.as_ref().filter(|_| call.has_logged_key),
+        };
+        // The adapter may name the current span in the request.
+        let _span = sent.span.enter();
+        let Some(request) = self.layer.adapter.build(&mut self.request, attempt) else {
+            return Err(Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable));
+        };
+        if let Some(silence) = &mut call.silence {
+            silence.restart(sent.at);
+        }
+        call.facts.history.attempts += 1;
+        let mut scope = (!is_first).then(|| call.scope.for_later_attempt());
+        let entered = scope.as_mut().unwrap_or(&mut call.scope).enter();
+        let future = self.service.call(request);
+        drop(entered);
+        if self.attempts.is_empty() {
+            self.last = None;
+        }
+        Ok((future, scope, timeout))
     }
 
     /// Takes in an attempt's failure, and decides what follows.
     #[cold]
-    fn fail(&mut self, mut failed: Ended<P::Held>) {
-        self.close_span(&mut failed.attempt, &failed.result, failed.verdict);
-        self.retries.get_or_insert_default().fail(&mut self.sender, failed);
+    fn fail(&mut self, EndedAttempt { sent, result, judgement, .. }: EndedAttempt<P::Held>) {
+        let (mut verdict, timed_out) =
+            (judgement.verdict, result.as_ref().is_err_and(Error::is_timeout));
+        verdict.blameless |= timed_out && self.was_queued_here(sent.at);
+        verdict.blameless |= judgement.is_excused && self.call.facts.excuse_attempt();
+        let (failed, signal) = self.call.record_failure(verdict, sent.at, result.is_ok());
+        self.call.end_attempt(sent, signal, verdict.effect == Effect::NotSent && result.is_err());
+        // Another attempt's response tells the caller more than this one's timeout.
+        if !(timed_out && matches!(self.last.as_deref(), Some(Ok(_)))) {
+            (self.last, self.call.is_replay) = (Some(Box::new(result)), judgement.is_replay);
+        }
+        if verdict.effect == Effect::RefusalReplayed {
+            self.cancel_attempts();
+            self.call.facts.settle_doubt(verdict.effect);
+        }
+        if self.attempts.iter().all(OpenAttempt::is_overdue) {
+            self.plan_retry(&failed);
+        } else {
+            // Another attempt may still answer, but a struggling dependency gets no more hedges.
+            self.set_state(State::Attempts { hedge_at: None });
+        }
     }
 
-    /// The soonest of the deadline, each attempt's limits and the next attempt's wake-up.
-    fn wake_at(&self) -> Option<Timestamp> {
-        let call = &*self.sender.call;
-        match &self.retries {
-            Some(retries) if retries.attempts(call).next().is_none() => {
-                Timestamp::sooner(call.state.deadline.map(|it| it.at), retries.wake_at())
+    /// Asks the rules whether and when to try again, and enters `Admission` or `Stopped`.
+    fn plan_retry(&mut self, failed: &FailedAttempt) {
+        let (now, draws) = (Timestamp::now(), lock(&self.layer.jitter).random());
+        let policy = self.policy.as_deref().unwrap_or(&self.layer.policy);
+        let next = match self.call.facts.plan_retry(policy, failed, now, draws) {
+            Ok(_) if self.progress().is_lost => State::Stopped(Stop::BodyNotReplayable),
+            Ok(mut retry) => {
+                retry.follows_overdue = !self.attempts.is_empty();
+                // Another server has no need of a backoff.
+                let was_refused = failed.verdict.effect == Effect::NotSent && !failed.answered;
+                let balancer = self.layer.balancer.as_ref().filter(|_| was_refused);
+                if balancer.is_some_and(|it| it.has_untried(&self.tried_endpoints())) {
+                    retry.not_before = now;
+                }
+                self.call.set_retrying(true);
+                State::Admission { retry, ask_again_at: None }
             }
-            Some(retries) => Timestamp::sooner(call.first_limit(), retries.wake_at()),
-            None => call.first_limit(),
+            Err(stop) => State::Stopped(stop),
+        };
+        self.set_state(next);
+    }
+
+    /// The soonest of the call's limits, each attempt's, and the end of the state's wait.
+    #[inline]
+    fn wake_at(&self) -> Option<Timestamp> {
+        let state = match self.state {
+            State::Readiness(Some((retry, _))) => Some(retry.not_after),
+            State::Attempts { hedge_at } => hedge_at,
+            State::Admission { ask_again_at, .. } => ask_again_at,
+            State::Logging(_) | State::Readiness(None) | State::Stopped(_) => None,
+        };
+        let silence = self.call.silence.filter(|_| !self.attempts.is_empty());
+        let limits = [self.call.facts.deadline, silence].map(|limit| Some(limit?.at));
+        let attempts = self.attempts.iter().map(OpenAttempt::wake_at);
+        limits.into_iter().chain(attempts).fold(state, Timestamp::sooner)
+    }
+
+    /// Acts on every limit that had passed by `now`. The timer has just fired.
+    #[cold]
+    fn check_limits(&mut self, now: Timestamp) {
+        let deadline = self.call.passed_deadline(now);
+        let limit = deadline.or(self.call.passed_silence(now));
+        for attempt in &mut self.attempts {
+            let own = attempt.give_up_at().filter(|&at| now >= at);
+            attempt.expired = limit.or(own.map(|at| TimedOut::Attempt(at - attempt.sent.at)));
+        }
+        match (deadline, &self.state) {
+            (Some(_), State::Attempts { .. } | State::Stopped(_)) => return,
+            (Some(limit), _) => return self.stop(Error::not_sent(limit, Stop::Deadline)),
+            (None, State::Readiness(Some((retry, _)))) if now >= retry.not_after => {
+                self.set_state(State::Stopped(Stop::Deadline));
+            }
+            (None, &State::Attempts { hedge_at: Some(at) }) if now >= at => self.start_hedge(now),
+            (None, _) => {}
+        }
+        self.check_overdue(now);
+    }
+
+    fn start_hedge(&mut self, now: Timestamp) {
+        let progress = self.progress();
+        self.state = if progress.is_lost {
+            State::Attempts { hedge_at: None }
+        } else if progress.is_exclusive {
+            // The first attempt may yet send the rest of the body: look again, ever less often.
+            let wait = (now - self.call.facts.started).max(Duration::from_millis(1));
+            State::Attempts { hedge_at: Some(now + wait) }
+        } else {
+            State::Admission { retry: PendingRetry::hedge(now), ask_again_at: None }
+        };
+    }
+
+    /// Marks the attempts that have outlasted their timeouts, and asks for a retry if all have.
+    fn check_overdue(&mut self, now: Timestamp) {
+        let mut newly_overdue = None;
+        for index in 0..self.attempts.len() {
+            let OpenAttempt { timeout, expired, .. } = self.attempts[index];
+            if expired.is_some() || !matches!(timeout, AttemptTimeout::OverdueAt(at) if now >= at) {
+                continue;
+            }
+            let sent_at = self.attempts[index].sent.at;
+            // A retry would only join the same queue, so the timeout starts again.
+            if let Some(again) = self.policy().attempt_timeout
+                && self.was_queued_here(sent_at)
+            {
+                self.attempts[index].timeout = AttemptTimeout::OverdueAt(now + again);
+                continue;
+            }
+            let (is_our_delay, attempt) =
+                (self.progress().awaits_caller, &mut self.attempts[index]);
+            attempt.timeout = AttemptTimeout::Overdue;
+            let counts = !is_our_delay && attempt.sent.lease.as_mut().is_none_or(|it| it.overdue());
+            newly_overdue = Some((sent_at, counts));
+        }
+        let Some((sent_at, counts)) = newly_overdue.filter(|_| self.call.facts.may_overlap())
+        else {
+            return;
+        };
+        if counts {
+            self.call.budget().attempt_overdue(sent_at);
+        }
+        self.call.facts.record_overdue();
+        if self.attempts.iter().all(OpenAttempt::is_overdue) {
+            let (verdict, children) =
+                (Verdict::unknown().throttled(), self.call.scope.child_effects());
+            self.plan_retry(&FailedAttempt { verdict, sent_at, answered: false, children });
         }
     }
 
-    /// Ends the call with an attempt's success.
+    /// Ends the call with an attempt's success, and gives up any others.
     #[inline]
-    fn succeed(
-        &mut self,
-        mut attempt: InFlight,
-        result: Result<P::Held, Error>,
-        verdict: Verdict,
-    ) -> Result<P::Response, Error> {
-        self.close_span(&mut attempt, &result, verdict);
-        if let Some(retries) = &mut self.retries {
-            retries.succeed(&mut self.sender, &attempt);
+    fn succeed(&mut self, ended: EndedAttempt<P::Held>) -> Result<P::Response, Error> {
+        let EndedAttempt { sent, was_overdue, result, judgement } = ended;
+        self.set_state(State::Attempts { hedge_at: None });
+        self.cancel_attempts();
+        // A late answer is no sign that the queue has gone.
+        if was_overdue {
+            self.call.budget().attempt_overdue(sent.at);
         }
-        let sender = &mut self.sender;
+        // A hedge learns how long reads take, which a backoff is no part of.
+        let facts = &self.call.facts;
+        if let Some(hedge) = facts.hedge(self.policy()).filter(|_| !facts.has_backed_off()) {
+            hedge.observe(Timestamp::now() - facts.started);
+        }
+        self.call.is_replay = judgement.is_replay;
         match result {
-            Ok(held) if sender.adapter().is_open(&sender.saved, &held) => {
-                let replayed = self.is_replay(&held);
-                let rest =
-                    StreamCompletion::new(mem::take(&mut self.sender.call), attempt, replayed);
-                Ok(self.sender.adapter().follow(&self.sender.saved, held, rest))
+            Ok(held) if judgement.is_stream => {
+                let completion = StreamCompletion::new(mem::take(&mut self.call), sent);
+                Ok(self.layer.adapter.finish_stream(&self.request, held, completion))
             }
             result => {
-                sender.call.end_attempt(attempt, Signal::Healthy, false);
+                self.call.end_attempt(sent, Signal::Healthy, false);
                 self.finish(result, None)
             }
         }
@@ -293,37 +468,83 @@ where
         result: Result<P::Held, Error>,
         stop: Option<Stop>,
     ) -> Result<P::Response, Error> {
-        let replayed = result.as_ref().is_ok_and(|held| self.is_replay(held));
-        let call = &mut *self.sender.call;
+        let call = &mut self.call;
         match result {
-            Ok(held) => {
-                let report = call.close(stop, replayed);
-                Ok(self.sender.adapter().finish(held, report))
-            }
+            Ok(held) => Ok(self.layer.adapter.finish(&self.request, held, call.close(stop))),
             Err(error) => {
-                let error = error.with_origin(call.budget().name(), call.state.key.as_ref());
-                Err(error.with_report(call.close(stop, replayed)))
+                let error = error.with_origin(call.budget().name(), call.facts.key.as_ref());
+                Err(error.with_report(call.close(stop)))
             }
         }
     }
 
+    /// Sends no further attempt. The caller gets `refusal` only if no attempt has a result to show.
+    #[cold]
+    fn stop(&mut self, refusal: Error) {
+        self.set_state(State::Stopped(refusal.report().stop.unwrap_or(Stop::Budget)));
+        self.last.get_or_insert_with(|| Box::new(Err(refusal)));
+    }
+
+    /// Leaves a state before its wait is over.
     #[inline]
-    fn close_span(
-        &self,
-        attempt: &mut InFlight,
-        result: &Result<P::Held, Error>,
-        verdict: Verdict,
-    ) {
-        if attempt.span.is_on() {
-            let adapter = self.sender.adapter();
-            let describe = |span: &_| result.as_ref().is_ok_and(|it| adapter.describe(it, span));
-            attempt.span.close_attempt(verdict, describe);
+    fn set_state(&mut self, next: State) {
+        if matches!(self.state, State::Readiness(_)) {
+            // A clone holds none of the capacity that `poll_ready` reserved.
+            self.service = self.service.clone();
         }
+        mem::replace(&mut self.state, next).release(&self.call);
+    }
+
+    /// Gives up the attempts in flight if all are overdue. Ready if it gave any up.
+    fn cancel_overdue_attempts(&mut self) -> Poll<()> {
+        let all_overdue = self.attempts.iter().all(OpenAttempt::is_overdue);
+        let Some(oldest) = self.attempts.first().filter(|_| all_overdue) else {
+            return Poll::Pending;
+        };
+        let timeout = TimedOut::Attempt(Timestamp::now() - oldest.sent.at);
+        self.last = Some(Box::new(Err(Error::new(timeout))));
+        self.cancel_attempts();
+        Poll::Ready(())
     }
 
     #[inline]
-    fn is_replay(&self, held: &P::Held) -> bool {
-        self.sender.call.state.key.is_some() && self.sender.adapter().is_replay(held)
+    fn cancel_attempts(&mut self) {
+        self.attempts.drain(..).for_each(|attempt| self.call.cancel_attempt(attempt.sent));
+    }
+
+    #[inline]
+    fn choose_endpoint(&self, now: Timestamp) -> Result<Option<Box<dyn Lease>>, Error> {
+        let Some(balancer) = &self.layer.balancer else { return Ok(None) };
+        let can_retry = self.call.facts.may_overlap() && self.policy().max_attempts > 1;
+        let lease = balancer.choose(&self.tried_endpoints(), can_retry, now);
+        lease.map(Some).map_err(|cause| Error::not_sent(cause, Stop::NotRetryable))
+    }
+
+    fn tried_endpoints(&self) -> Vec<&dyn Any> {
+        let open = self.attempts.iter().filter_map(|attempt| attempt.sent.lease.as_ref());
+        self.call.ended_leases.iter().chain(open).map(|lease| lease.endpoint()).collect()
+    }
+
+    #[inline]
+    fn attempt_span(&self) -> OptionalSpan {
+        let facts = &self.call.facts;
+        let span = || self.layer.adapter.span(&self.request, facts.history.attempts);
+        self.call.span.attempt(facts.key.as_ref(), span)
+    }
+
+    /// Whether the attempt that was sent at `sent_at` has spent its time in a queue of this
+    /// process, which the dependency is keeping up with.
+    fn was_queued_here(&self, sent_at: Timestamp) -> bool {
+        self.call.budget().was_queued_here(sent_at, self.progress().is_unread)
+    }
+
+    fn progress(&self) -> RequestProgress {
+        self.layer.adapter.progress(&self.request)
+    }
+
+    #[inline]
+    fn policy(&self) -> &RetryPolicy {
+        self.policy.as_deref().unwrap_or(&self.layer.policy)
     }
 }
 
@@ -334,21 +555,10 @@ where
 {
     #[inline]
     fn drop(&mut self) {
-        let call = &mut *self.sender.call;
-        if call.is_open() {
-            self.retries.iter_mut().for_each(|retries| retries.cancel(call));
-            call.cancel();
+        if self.call.is_open() {
+            mem::replace(&mut self.state, State::Stopped(Stop::Cancelled)).release(&self.call);
+            self.attempts.drain(..).for_each(|attempt| self.call.cancel_attempt(attempt.sent));
+            self.call.close(Some(Stop::Cancelled));
         }
-    }
-}
-
-impl<S, P, Req> fmt::Debug for ResponseFuture<S, P, Req>
-where
-    P: Replay<Req> + Judge<Req, S::Response>,
-    S: Service<<P as Replay<Req>>::Request>,
-{
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = &self.driver.sender.call.state;
-        f.debug_struct("ResponseFuture").field("state", state).finish_non_exhaustive()
     }
 }

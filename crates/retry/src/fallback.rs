@@ -2,8 +2,9 @@ use std::task::Waker;
 
 use tower_steady_core::{
     Stop,
-    layer::{Admission, Allowance, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp},
+    budget::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget},
 };
+use tower_steady_internal::{Allowance, Timestamp};
 
 /// The budget of a retry layer with no budget layer outside it: the default allowance, no gate.
 #[derive(Debug, Default)]

@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use tower_steady_core::{ConfigError, Safety, layer::lock};
+use tower_steady_core::{ConfigError, Safety};
+use tower_steady_internal::lock;
 
 /// When to send another copy of a read that has not answered. The first answer wins and the
 /// others are cancelled. Each copy is an attempt, charged to the budget like a retry.
@@ -45,8 +46,9 @@ impl Hedge {
         Self { trigger: Trigger::Percentile(percentile, Arc::default()), repeatable_writes: false }
     }
 
-    /// Also hedges writes that are safe to repeat, for a dependency whose owner allows their
-    /// copies to overlap.
+    /// Also hedges writes that are safe to repeat and have a key that the dependency honours.
+    ///
+    /// An unkeyed write is never hedged, since its slower copy could arrive after a later call.
     pub fn including_repeatable_writes(self) -> Self {
         Self { repeatable_writes: true, ..self }
     }

@@ -22,28 +22,35 @@
 mod adapter;
 mod attempt;
 mod backoff;
+mod balancer;
 mod call;
 mod cloned;
-mod config;
 mod decision;
 mod driver;
 mod fallback;
 mod hedge;
+mod layer;
 mod logging;
-mod next;
 mod policy;
-mod retries;
-mod sender;
 mod service;
 mod stream;
 mod trace;
 
-pub use adapter::{Attempt, Judge, Replay};
+pub use adapter::{Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress};
 pub use backoff::{Backoff, Jitter};
-pub use cloned::Cloned;
-pub use driver::ResponseFuture;
+pub use balancer::{Balancer, Lease};
+pub use cloned::{Cloned, Finish};
 pub use hedge::Hedge;
+pub use layer::RetryLayer;
 pub use policy::RetryPolicy;
-pub use sender::RetryClient;
-pub use service::{CloneService, RetryLayer, RetryService};
+pub use service::{CloneService, ResponseFuture, RetryService};
 pub use stream::StreamCompletion;
+pub use tower_steady_core::{
+    budget::{Signal, Timestamp},
+    internal::RequestSummary,
+};
+
+/// What the other tower-steady crates use. **This module has no stable API.**
+pub mod internal {
+    pub use crate::service::start_call;
+}

@@ -19,6 +19,8 @@ pub struct RetryPolicy {
     pub backoff: Backoff,
     /// How long an attempt may take to its response's head before a retry is asked for. It is
     /// still waited for until the deadline; with none, it is given up. None by default.
+    ///
+    /// An unkeyed write is not sent again after a timeout, since its first copy may still arrive.
     pub attempt_timeout: Option<Duration>,
     /// When to send a second copy of a slow read. Never by default.
     pub hedge: Option<Hedge>,

@@ -1,28 +1,24 @@
-use tower_steady_core::{
-    Advice, Effect, Outcome, Report, Stop, Verdict,
-    layer::{Pooled, Signal, Timestamp},
-};
+use tower_steady_core::{Advice, Effect, Outcome, Report, Stop, Verdict, budget::Signal};
+use tower_steady_internal::Timestamp;
 
-use crate::call::{Call, InFlight};
+use crate::call::{Call, SentAttempt};
 
 /// The rest of a call whose response is handed over before its verdict, as a gRPC stream is. There
 /// are no more attempts, but the verdict still makes the report and tells the budget.
 #[derive(Debug)]
 pub struct StreamCompletion {
-    call: Pooled<Call>,
+    call: Call,
     /// Until the budget has heard of the attempt.
-    attempt: Option<InFlight>,
+    attempt: Option<SentAttempt>,
     sent_at: Timestamp,
-    replayed: bool,
     report: Option<Report>,
 }
 
 impl StreamCompletion {
-    pub(crate) fn new(mut call: Pooled<Call>, attempt: InFlight, replayed: bool) -> Self {
+    pub(crate) fn new(mut call: Call, attempt: SentAttempt) -> Self {
         call.set_retrying(false);
-        call.timer.stop();
-        let (is_retry, sent_at) = (attempt.permit.is_retry, attempt.sent_at);
-        let mut this = Self { call, attempt: Some(attempt), sent_at, replayed, report: None };
+        let (is_retry, sent_at) = (attempt.permit.is_retry, attempt.at);
+        let mut this = Self { call, attempt: Some(attempt), sent_at, report: None };
         // A stream must not keep a retry's place for as long as it lives.
         if is_retry {
             this.data_arrived();
@@ -33,8 +29,8 @@ impl StreamCompletion {
     /// The call's report. Until there is a verdict, its outcome is unknown.
     pub fn report(&self) -> Report {
         self.report.clone().unwrap_or_else(|| {
-            let outcome = Outcome::Unknown { key: self.call.state.key.clone() };
-            Report::new(outcome, self.call.state.history.attempts, None)
+            let outcome = Outcome::Unknown { key: self.call.facts.key.clone() };
+            Report::new(outcome, self.call.facts.history.attempts, None)
         })
     }
 
@@ -67,7 +63,7 @@ impl StreamCompletion {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.call.fixed_deadline().is_some() && self.call.state.is_out_of_time(Timestamp::now())
+        self.call.fixed_deadline().is_some() && self.call.facts.is_out_of_time(Timestamp::now())
     }
 
     fn end_attempt(&mut self, signal: Signal) {
@@ -85,7 +81,7 @@ impl StreamCompletion {
             None => Signal::Healthy,
         };
         self.end_attempt(signal);
-        self.report = Some(self.call.close(stop, self.replayed));
+        self.report = Some(self.call.close(stop));
     }
 }
 

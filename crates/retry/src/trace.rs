@@ -34,6 +34,7 @@ impl OptionalSpan {
     }
 
     /// A child of this span, if there is one.
+    #[inline]
     pub(crate) fn attempt(
         &self,
         key: Option<&IdempotencyKey>,
@@ -48,16 +49,12 @@ impl OptionalSpan {
     }
 
     #[inline]
-    pub(crate) fn is_on(&self) -> bool {
-        self.0.is_some()
-    }
-
-    #[inline]
     pub(crate) fn enter(&self) -> Option<Entered<'_>> {
         self.0.as_deref().map(Span::enter)
     }
 
     /// Closes an attempt's span.
+    #[inline]
     pub(crate) fn close_attempt(&mut self, verdict: Verdict, describe: impl FnOnce(&Span) -> bool) {
         let Some(span) = self.0.take() else { return };
         let named = describe(&span);
@@ -74,6 +71,7 @@ impl OptionalSpan {
     }
 
     /// Closes a call's span.
+    #[inline]
     pub(crate) fn close_call(&mut self, report: &Report) {
         let Some(span) = self.0.take() else { return };
         span.record("outcome", report.outcome.as_str())

@@ -2,8 +2,9 @@
 
 use http::{Method, Request, Response, Uri, header};
 use tower_steady_core::{Effect, Error, Outcome};
-use tower_steady_http::{
-    Body, OutcomeExt, grpc,
+use tower_steady_http::{Body, OutcomeExt};
+use tower_steady_wire::{
+    grpc,
     headers::{IDEMPOTENT_REPLAYED, says},
     status::Meaning,
 };

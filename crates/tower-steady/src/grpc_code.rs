@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tower_steady_http::grpc::{CODE_NAMES, code_name};
+use tower_steady_wire::grpc::{CODE_NAMES, code_name};
 
 /// Read from its number, or its name in any language's style: `NOT_FOUND`, `NotFound`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]

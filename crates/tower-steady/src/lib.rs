@@ -71,7 +71,7 @@ pub use tower_steady_core::{
     InvalidKey, OperationId, Outcome, Report, Reported, Safety, Scoped, Stop, TimedOut, Verdict,
     spawn, spawn_blocking, with_report,
 };
-pub use tower_steady_deadline::{self as deadline, DeadlineLayer};
+pub use tower_steady_deadline::DeadlineLayer;
 #[cfg(feature = "dedupe")]
 pub use tower_steady_dedupe::{self as dedupe, once};
 pub use tower_steady_endpoints::{self as endpoints, Endpoint, Endpoints, PerEndpoint};
@@ -81,11 +81,10 @@ pub use tower_steady_http::reqwest;
 pub use tower_steady_http::tonic::SteadyChannel;
 #[cfg(feature = "http")]
 pub use tower_steady_http::{
-    self as http, CallOptions, Classifier, Credentials, OutcomeExt, Preset, ResponseBody, Route,
-    Stack, Steady,
+    CallOptions, Classifier, Credentials, OutcomeExt, Preset, ResponseBody, Route, Stack, Steady,
 };
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
-pub use tower_steady_retry::{self as retry, Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
+pub use tower_steady_retry::{Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
 #[cfg(feature = "http")]
 pub use tower_steady_server::{
     Caller, InboundBody, InboundFuture, InboundLayer, InboundService, Proxied, ProxyBody,
@@ -95,3 +94,34 @@ pub use tower_steady_server::{
 pub use tower_steady_server::{admin, dedupe as server};
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 pub use tower_steady_store as store;
+
+/// The deadline layer's service, and how it is adapted to a request type.
+pub mod deadline {
+    pub use tower_steady_deadline::{
+        CallLimits, DeadlineLayer, DeadlineService, Expiry, IdleLimit, LimitResponse, Plain,
+        ReadLimits, ResponseFuture,
+    };
+}
+
+/// Bodies, headers and rules for HTTP and gRPC.
+#[cfg(feature = "http")]
+pub mod http {
+    #[cfg(feature = "reqwest")]
+    pub use tower_steady_http::reqwest;
+    #[cfg(feature = "tonic")]
+    pub use tower_steady_http::tonic;
+    pub use tower_steady_http::{
+        Authorized, AuthorizedFuture, Body, Buffered, CallOptions, Classifier, Credentials, Http,
+        OutcomeExt, Preset, Problem, Reloadable, Reply, ResponseBody, Route, Rules, Stack, Steady,
+        SteadyFuture, Timed, headers,
+    };
+}
+
+/// The retry layer's service, and how it is adapted to a request type.
+pub mod retry {
+    pub use tower_steady_retry::{
+        Attempt, Backoff, Balancer, CloneService, Cloned, Finish, Hedge, Jitter, Judge, Judgement,
+        Lease, Replay, RequestInfo, RequestProgress, RequestSummary, ResponseFuture, RetryLayer,
+        RetryPolicy, RetryService, Signal, StreamCompletion, Timestamp,
+    };
+}

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use tower_steady_budget::Budget;
 use tower_steady_core::ConfigError;
-use tower_steady_endpoints::Endpoints;
 use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
 
 pub use self::retrier::Retrier;
@@ -29,7 +28,8 @@ pub struct Policy {
     idle_timeout: Option<Duration>,
     dedupe_window: Option<Duration>,
     budget: Option<Budget>,
-    endpoints: Option<Endpoints>,
+    #[cfg(feature = "http")]
+    endpoints: Option<tower_steady_endpoints::Endpoints>,
     seed: Option<u64>,
     #[cfg(feature = "service-config")]
     service_config: Option<ServiceConfig>,
@@ -58,6 +58,7 @@ impl Policy {
             idle_timeout: None,
             dedupe_window: None,
             budget: None,
+            #[cfg(feature = "http")]
             endpoints: None,
             seed: None,
             #[cfg(feature = "service-config")]
@@ -113,7 +114,10 @@ impl Policy {
     /// How long an attempt may take to its response's head before another is asked for. The first
     /// is still waited for, until the deadline.
     ///
-    /// It is given up early only if its retry needs its streamed body or its place in the transport,
+    /// An unkeyed write, such as a PUT, only waits: its first copy could arrive after a second
+    /// had ended the call, and overwrite a later write.
+    ///
+    /// An attempt is given up early only if its retry needs its streamed body or its place in the transport,
     /// or if the call has neither a deadline nor an idle limit. The dependency is told this timeout
     /// only if it is the call's only limit.
     ///
@@ -247,7 +251,6 @@ impl Policy {
     /// The retry layer for `adapter`, and the dependency's budget.
     fn retries<P>(&self, adapter: P) -> Result<(RetryLayer<P>, Budget), ConfigError> {
         let retry = RetryLayer::with_policy(adapter, self.retry.clone())?;
-        let retry = self.endpoints.clone().into_iter().fold(retry, RetryLayer::endpoints);
         let budget = self.budget.clone().unwrap_or_default().or_named(&self.name);
         Ok((self.seed.into_iter().fold(retry, RetryLayer::seeded), budget))
     }

@@ -8,8 +8,8 @@ use std::{
 use http::uri::Authority;
 use tokio::time::Instant;
 use tower_steady_budget::{Budget, BudgetBuilder, Dial};
-use tower_steady_core::layer::lock;
 use tower_steady_http::Reloadable;
+use tower_steady_internal::lock;
 
 use crate::{
     Endpoints, Policy, Stack,

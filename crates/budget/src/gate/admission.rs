@@ -4,8 +4,9 @@ use std::{task::Waker, time::Duration};
 
 use tower_steady_core::{
     Stop,
-    layer::{Admission, PendingRetry, Permit, Timestamp},
+    budget::{Admission, PendingRetry, Permit},
 };
+use tower_steady_internal::Timestamp;
 
 use super::Gate;
 use crate::waiters::{Grant, PermitNote, Ticket, Waiter};

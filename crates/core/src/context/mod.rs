@@ -16,16 +16,14 @@ use std::{
 
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
+use tower_steady_internal::{Deadline, DeadlineKind, Timestamp};
 
 use self::{call_log::CallLog, node::Node, scope::CallScope};
 pub use self::{
     effects::ChildEffects,
     spawn::{spawn, spawn_blocking},
 };
-use crate::{
-    IdempotencyKey,
-    layer::{Deadline, DeadlineKind, Timestamp},
-};
+use crate::IdempotencyKey;
 
 /// What a piece of work passes to the calls that it makes: a deadline and stable child keys. It
 /// also hears back whether those calls wrote anything or used up their retries.

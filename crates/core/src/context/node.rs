@@ -9,8 +9,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use tower_steady_internal::lock;
+
 use super::{call_log::CallLog, effects::ChildEffects};
-use crate::{IdempotencyKey, key::digest, layer::lock};
+use crate::{IdempotencyKey, key::digest};
 
 type StepHash = [u8; 16];
 

@@ -7,8 +7,10 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+use tower_steady_internal::Deadline;
+
 use super::{call_log::CallLog, effects::ChildEffects, lost, node::Node};
-use crate::{IdempotencyKey, Outcome, Report, Safety, layer::Deadline};
+use crate::{IdempotencyKey, Outcome, Report, Safety};
 
 thread_local! {
     static AMBIENT: RefCell<CallScope> = const { RefCell::new(CallScope::EMPTY) };
@@ -101,7 +103,7 @@ impl CallScope {
         self.node.as_ref()?.log.as_deref()
     }
 
-    /// Tells any [`LostWrites`](crate::layer::LostWrites) of a write that begins in this scope, if
+    /// Tells any [`LostWrites`](crate::internal::LostWrites) of a write that begins in this scope, if
     /// the scope is empty and the write has no key of its own.
     #[inline]
     pub fn count_if_lost(&self, has_own_key: impl FnOnce() -> bool) {
@@ -111,7 +113,7 @@ impl CallScope {
     }
 
     /// Tells the enclosing work that a call begins, and becomes that call's own scope. Its first
-    /// attempt runs in it, as does a later one if it is still [unused](Self::is_unused).
+    /// attempt runs in it.
     #[inline]
     pub fn begin_call(&mut self, safety: Safety, repeatable: impl FnOnce() -> bool) -> ChildCall {
         self.node_is_parents = true;
@@ -128,11 +130,6 @@ impl CallScope {
         if let Some(parent) = &self.node {
             parent.record(|effects| *effects = effects.including(report));
         }
-    }
-
-    /// Whether this is a call's own scope in which no call has been made.
-    pub fn is_unused(&self) -> bool {
-        self.node_is_parents
     }
 
     /// Given a call's own scope, that of a later attempt. Its calls get the same keys, and

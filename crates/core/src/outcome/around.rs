@@ -82,5 +82,7 @@ fn merge(earlier: Report, later: &Report, are_writes: bool) -> Report {
         _ => Unknown { key: None },
     };
     let stop = later.stop.or(earlier.stop).filter(|_| outcome != Succeeded);
-    Report::new(outcome, earlier.attempts.saturating_add(later.attempts), stop)
+    let attempts = earlier.attempts.saturating_add(later.attempts);
+    let may_apply_again = earlier.may_apply_again || later.may_apply_again;
+    Report { outcome, attempts, stop, may_apply_again }
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tower_steady_core::{IdempotencyKey, Safety, layer::OutboundWrite};
+use tower_steady_core::{IdempotencyKey, Safety, internal::OutboundWrite};
 
 use crate::{Fingerprint, Record, StoreError, typed};
 

@@ -18,8 +18,9 @@ use tokio::{
 };
 use tower_steady_core::{
     BoxError, IdempotencyKey, Outcome,
-    layer::{CallLog, LogEntry, LoggedWrite, OutboundWrite, PendingEntry, lock},
+    internal::{CallLog, LogEntry, LoggedWrite, OutboundWrite, PendingEntry},
 };
+use tower_steady_internal::lock;
 
 pub use self::entry::LoggedCall;
 use self::{

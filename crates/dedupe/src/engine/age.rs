@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::{Engine, rules, time::call_store};
 use crate::{Answer, Intent, StoreError};

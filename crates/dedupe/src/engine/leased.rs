@@ -6,7 +6,8 @@ use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
 };
-use tower_steady_core::{Context, layer::later};
+use tower_steady_core::Context;
+use tower_steady_internal::later;
 
 use super::{
     Engine,

@@ -9,7 +9,7 @@ use std::{
 
 use foldhash::HashMap;
 use metrics::{Counter, Key, Level, Metadata, gauge, with_recorder};
-use tower_steady_core::layer::{ShardedCounter, lock};
+use tower_steady_internal::{ShardedCounter, lock};
 use tracing::{Span, field};
 
 use crate::{Answer, RecordId, answer::ANSWERS};

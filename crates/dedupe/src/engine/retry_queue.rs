@@ -15,7 +15,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
     time::{Instant, sleep, sleep_until},
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::{
     metrics::{Counted, PENDING_WRITES},

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 
 use tokio::time::Instant;
-use tower_steady_core::{Context, layer::LostWrites};
+use tower_steady_core::{Context, internal::LostWrites};
 
 use super::{Engine, rules::Doubt};
 use crate::{

@@ -10,7 +10,7 @@ use std::{
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, SetOnce};
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::Settings;
 use crate::{Record, RecordId, State};

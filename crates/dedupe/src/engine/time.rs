@@ -8,7 +8,8 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep_until};
-use tower_steady_core::layer::{CallScope, Timer, later};
+use tower_steady_core::internal::CallScope;
+use tower_steady_internal::{Timer, later};
 
 use crate::StoreError;
 

@@ -12,7 +12,7 @@ use tokio::{
     runtime::Handle,
     time::{Instant, sleep},
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::{
     Dedupe, Engine, Shared, metrics::MAX_NAMESPACES, settings::Settings, time::call_store,

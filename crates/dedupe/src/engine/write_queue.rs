@@ -17,7 +17,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
     time::sleep,
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use super::time::{call_store, from_now, no_answer, poll_until};
 use crate::{

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use self::row::{Row, Time};
 use crate::{

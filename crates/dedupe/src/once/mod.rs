@@ -33,7 +33,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
-use tower_steady_core::{BoxError, ChildEffects, ConfigError, layer::CallScope};
+use tower_steady_core::{BoxError, ChildEffects, ConfigError, internal::CallScope};
 
 pub use self::{
     failure::Failure,

@@ -12,7 +12,7 @@ pub mod store;
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
-use tower_steady_core::{ConfigError, Effect, IdempotencyKey, layer::next_key};
+use tower_steady_core::{ConfigError, Effect, IdempotencyKey, internal::next_key};
 
 use self::store::{NewEntry, OutboxWriter};
 pub use self::{

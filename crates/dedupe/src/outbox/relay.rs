@@ -17,7 +17,7 @@ use tokio::{
     task::{self, JoinError, JoinHandle, JoinSet},
     time::{Instant, sleep},
 };
-use tower_steady_core::layer::later;
+use tower_steady_internal::later;
 
 use super::{
     Backlog, STORE_TIMEOUT, Settings,

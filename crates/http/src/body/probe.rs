@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 /// What has been done with a body.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

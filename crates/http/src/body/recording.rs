@@ -14,7 +14,8 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
-use tower_steady_core::{BoxError, layer::lock};
+use tower_steady_core::BoxError;
+use tower_steady_internal::lock;
 
 /// How much of one dependency's streamed bodies may be kept.
 #[derive(Debug)]

@@ -9,10 +9,8 @@ use std::{
 use bytes::Bytes;
 use http_body::{Body as HttpBody, Frame, SizeHint};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use tower_steady_core::{
-    BoxError,
-    layer::{Activity, lock},
-};
+use tower_steady_core::BoxError;
+use tower_steady_internal::{Activity, lock};
 
 use super::{
     probe::{Probe, Progress},

@@ -9,18 +9,20 @@ use std::{
 use bytes::Bytes;
 use http::{Request, Response};
 use tower_steady_core::{
-    BoxError, ConfigError, Error, IdempotencyKey, Report, Safety, Verdict,
-    layer::{AttachedKey, CallScope, Pooled, RequestSummary},
+    BoxError, ConfigError, Error, IdempotencyKey, Report, internal::CallScope,
 };
-use tower_steady_deadline::{Cover, CoverResponse, Expiry, Terms};
-use tower_steady_endpoints::Endpoint;
+use tower_steady_deadline::{CallLimits, Expiry, LimitResponse, ReadLimits};
 use tower_steady_idempotency::Stamp;
-use tower_steady_retry::{Attempt, Judge, Replay, RetryPolicy, StreamCompletion};
+use tower_steady_retry::{
+    Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress, RequestSummary,
+    StreamCompletion,
+};
+use tower_steady_wire::headers;
 use tracing::Span;
 
 use super::{
-    endpoint,
-    request::{self, KeySource, NewKey, RequestInfo},
+    evidence,
+    request::{self, HeadInfo, KeySource, NewKey},
     response,
     rules::Rules,
     saved::SavedRequest,
@@ -68,25 +70,21 @@ impl Default for Http {
     }
 }
 
-impl<B> Cover<Request<B>> for Http
+impl<B> ReadLimits<Request<B>> for Http
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Request = Request<Body>;
 
     #[inline]
-    fn prepare(&self, request: Request<B>, terms: &mut Terms) -> Request<Body> {
+    fn prepare(&self, request: Request<B>, limits: &mut CallLimits) -> Request<Body> {
         let mut request = request.map(Body::new);
-        RequestInfo::read(&request, &self.rules, |_, _| ()).set_terms(
-            &mut request,
-            &self.rules,
-            terms,
-        );
+        HeadInfo::read(&request, &self.rules).set_limits(&mut request, &self.rules, limits);
         request
     }
 }
 
-impl<B: http_body::Body> CoverResponse<Response<B>> for Http {
+impl<B: http_body::Body> LimitResponse<Response<B>> for Http {
     type Response = Response<Timed<B>>;
 
     #[inline]
@@ -98,12 +96,16 @@ impl<B: http_body::Body> CoverResponse<Response<B>> for Http {
 impl<B> Stamp<Request<B>> for Http {
     fn stamp(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
         let scope = CallScope::capture(request::context_in(request.extensions()));
-        let mut info = RequestInfo::read(request, &self.rules, |_, _| ());
-        let key = info.add_key(request, &self.rules, KeySource::Path, &scope, |_| ());
+        let mut info = HeadInfo::read(request, &self.rules);
+        let key = info.add_key(request, &self.rules, KeySource::Path, &scope);
         if info.has_key && !info.key_may_be_used {
             request.extensions_mut().insert(NewKey);
         }
         key
+    }
+
+    fn key(&self, request: &mut Request<B>) -> Option<IdempotencyKey> {
+        headers::read_key(request.headers(), &self.rules.key_header).ok()?
     }
 }
 
@@ -112,78 +114,37 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Request = Request<Body>;
-    type Saved = Pooled<SavedRequest>;
+    type Saved = SavedRequest;
 
-    #[inline]
-    fn save(&self, mut request: Request<B>) -> (Pooled<SavedRequest>, Safety) {
+    fn save(&self, mut request: Request<B>) -> (SavedRequest, RequestInfo) {
         let has_new_key = request.extensions_mut().remove::<NewKey>().is_some();
-        let mut saved = SavedRequest::new(request, &self.rules);
-        saved.info.key_may_be_used &= !has_new_key || saved.info.is_resend;
-        let safety = saved.keep_body(&self.rules);
-        (saved, safety)
+        let mut head = HeadInfo::read(&request, &self.rules);
+        head.key_may_be_used &= !has_new_key || head.is_resend;
+        let (saved, mut info) = SavedRequest::new(request.map(Body::new), head, &self.rules);
+        info.key = saved.key(&self.rules);
+        info.context = request::context_in(&saved.head.extensions);
+        (saved, info)
     }
 
     #[inline]
-    fn build(&self, saved: &mut Self::Saved, attempt: Attempt) -> Option<Request<Body>> {
-        saved.prepare_attempt(&self.rules, attempt)?;
-        saved.next.take()
-    }
-
-    fn can_rebuild(&self, saved: &Self::Saved) -> bool {
-        saved.body.is_replayable()
+    fn build(&self, saved: &mut SavedRequest, attempt: Attempt<'_>) -> Option<Request<Body>> {
+        saved.build(&self.rules, attempt)
     }
 
     #[inline]
-    fn is_resend(&self, saved: &Self::Saved) -> bool {
-        saved.info.is_resend
+    fn sent(&self, saved: &mut SavedRequest) {
+        saved.connection.check_pooled();
     }
 
-    fn is_own_key(&self, saved: &Self::Saved, _: &IdempotencyKey) -> bool {
-        saved.info.key_may_be_used
+    fn progress(&self, saved: &SavedRequest) -> RequestProgress {
+        saved.progress()
     }
 
-    fn summarize(&self, saved: &Self::Saved) -> RequestSummary {
+    fn summarize(&self, saved: &SavedRequest) -> RequestSummary {
         saved.summarize(&self.rules)
     }
 
-    fn replace_key(&self, saved: &mut Self::Saved, key: &IdempotencyKey) {
-        saved.replace_key(&self.rules, key);
-    }
-
-    fn awaits_caller(&self, saved: &Self::Saved) -> bool {
-        saved.body.awaits_source()
-    }
-
-    fn is_unread(&self, saved: &Self::Saved) -> bool {
-        Arc::strong_count(&saved.unread) > 1
-    }
-
-    fn has_connection(&self, saved: &Self::Saved) -> bool {
-        saved.connection.is_open()
-    }
-
-    fn address(&self, request: &mut Request<Body>, endpoint: &Endpoint) {
-        endpoint::address(request, endpoint);
-    }
-
-    fn can_hedge(&self, saved: &Self::Saved) -> bool {
-        saved.body.is_complete()
-    }
-
-    fn carries(&self, saved: &mut Self::Saved, attached: &AttachedKey) -> bool {
-        saved.has_key(&self.rules.key_header, &attached.key)
-    }
-
-    fn context(&self, saved: &Self::Saved) -> Option<tower_steady_core::Context> {
-        request::context_in(&saved.head.extensions)
-    }
-
-    #[inline]
-    fn policy(&self, saved: &Self::Saved) -> Option<&RetryPolicy> {
-        self.rules.routes[saved.info.route?].retry.as_ref()
-    }
-
-    fn span(&self, saved: &Self::Saved, earlier: u32) -> Span {
+    fn span(&self, saved: &SavedRequest, earlier: u32) -> Span {
         trace::attempt(&saved.head, saved.rpc.is_some(), earlier)
     }
 }
@@ -202,17 +163,15 @@ where
     }
 
     fn poll_read(&self, held: &mut Self::Held, cx: &mut Context<'_>) -> Poll<()> {
-        held.body_mut().poll_fill(response::READ_LIMIT, cx)
+        held.body_mut().poll_fill(evidence::READ_LIMIT, cx)
     }
 
     #[inline]
-    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Verdict {
-        response::classify(&self.rules, saved, result)
-    }
-
-    #[inline]
-    fn is_replay(&self, held: &Self::Held) -> bool {
-        response::is_replay(held.headers())
+    fn classify(&self, saved: &SavedRequest, result: Result<&Self::Held, &Error>) -> Judgement {
+        match result {
+            Ok(held) => response::classify(&self.rules, saved, held),
+            Err(error) => response::classify_error(&self.rules, saved, error),
+        }
     }
 
     fn describe(&self, held: &Self::Held, span: &Span) -> bool {
@@ -220,17 +179,17 @@ where
     }
 
     #[inline]
-    fn is_open(&self, saved: &Self::Saved, _: &Self::Held) -> bool {
-        saved.rpc.is_some()
-    }
-
-    fn follow(&self, saved: &Self::Saved, held: Self::Held, rest: StreamCompletion) -> Self::Held {
-        response::follow(&self.rules, saved, held, rest)
-    }
-
-    #[inline]
-    fn finish(&self, mut held: Self::Held, report: Report) -> Self::Held {
-        response::attach_report(&self.rules, &mut held, report);
+    fn finish(&self, saved: &SavedRequest, mut held: Self::Held, report: Report) -> Self::Held {
+        response::attach_report(&self.rules, saved, &mut held, report);
         held
+    }
+
+    fn finish_stream(
+        &self,
+        saved: &SavedRequest,
+        held: Self::Held,
+        completion: StreamCompletion,
+    ) -> Self::Held {
+        response::finish_stream(&self.rules, saved, held, completion)
     }
 }

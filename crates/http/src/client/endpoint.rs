@@ -9,7 +9,7 @@ use http::{
 };
 use tower_steady_endpoints::Endpoint;
 
-use crate::headers;
+use tower_steady_wire::headers;
 
 /// Replaces the request's origin, and leaves the endpoint in its extensions.
 ///

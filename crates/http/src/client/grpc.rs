@@ -3,27 +3,27 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue, Response};
-use tower_steady_core::{Advice, Effect, Error, Verdict, layer::Timestamp};
+use tower_steady_core::{Advice, Effect, Verdict};
+use tower_steady_internal::Timestamp;
 use tower_steady_retry::Attempt;
-
-use super::{
-    collect,
-    hint::{add_inner_report, add_server_advice},
-    request::RequestInfo,
-    rules::{Reply, Rules},
-    status::{self, Key},
-    transport,
-};
-use crate::{
-    body::{Buffered, SavedBody},
+use tower_steady_wire::{
+    Problem,
     grpc::{
         CANCELLED, DEADLINE_EXCEEDED, OK, OUT_OF_RANGE, RESOURCE_EXHAUSTED, UNAVAILABLE, code,
         code_for, is_open, is_within_one_message,
     },
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, GRPC_TIMEOUT, IDEMPOTENT_REPLAYED},
-    problem::Problem,
     status::Meaning,
 };
+
+use super::{
+    collect,
+    hint::{add_inner_report, add_server_advice},
+    request::HeadInfo,
+    rules::{Reply, Rules},
+    status::{self, Key},
+};
+use crate::body::{Buffered, SavedBody};
 
 /// The fields that end a response, if they have arrived.
 pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
@@ -47,7 +47,7 @@ pub(super) struct Rpc {
 
 impl Rpc {
     #[inline]
-    pub(super) fn new(info: &RequestInfo, rules: &Rules) -> Self {
+    pub(super) fn new(info: &HeadInfo, rules: &Rules) -> Self {
         let route = info.route;
         let keyed = info.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
         let announces_time = !info.endless;
@@ -57,7 +57,7 @@ impl Rpc {
     /// Adds what is known once an attempt has been answered.
     pub(super) fn answered<B>(
         self,
-        info: &RequestInfo,
+        info: &HeadInfo,
         body: &SavedBody,
         held: &Response<Buffered<B>>,
     ) -> Self {
@@ -66,8 +66,8 @@ impl Rpc {
         Self { key, partial, ..self }
     }
 
-    pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt) {
-        if let Some(time) = attempt.time().map(less_margin).filter(|_| self.announces_time) {
+    pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt<'_>) {
+        if let Some(time) = attempt.time.map(less_margin).filter(|_| self.announces_time) {
             headers::set(headers, GRPC_TIMEOUT, Some(headers::grpc_timeout_value(time)));
             // A server's own dependencies give up a margin ahead of it. A hedge's predecessor may
             // still be running.
@@ -88,21 +88,14 @@ impl Rpc {
         }
     }
 
-    /// Judges an attempt. One whose status is still to come passes for now.
+    /// Judges a response. One whose status is still to come passes for now.
     pub(super) fn classify<B>(
         &self,
         rules: &Rules,
-        info: &RequestInfo,
+        info: &HeadInfo,
         body: &SavedBody,
-        result: Result<&Response<Buffered<B>>, &Error>,
+        held: &Response<Buffered<B>>,
     ) -> Verdict {
-        let held = match result {
-            Ok(held) => held,
-            Err(error) => {
-                let builtin = || self.broken(rules, transport::classify(error, rules, body, true));
-                return rules.classify(Err(error)).unwrap_or_else(builtin);
-            }
-        };
         match (ending(held), collect::shortfall(held.body())) {
             (Some(last), _) => add_inner_report(
                 self.answered(info, body, held).judge(rules, last),

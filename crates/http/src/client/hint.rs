@@ -7,9 +7,9 @@ use http::{
     header::{DATE, RETRY_AFTER},
 };
 use tower_steady_core::{ChildEffects, Effect, Verdict};
+use tower_steady_wire::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
 use super::{rate_limit, rules::Reply};
-use crate::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
 
 const OPENAI_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");

@@ -2,9 +2,9 @@ use std::error::Error as StdError;
 
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Reported};
+use tower_steady_wire::{grpc, headers, status::Meaning};
 
 use super::trailers::StreamReport;
-use crate::{grpc, headers, status::Meaning};
 
 /// Whose failing response this is, for the error that may be made of it.
 #[cfg(feature = "reqwest")]

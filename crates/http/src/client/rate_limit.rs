@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::StatusCode;
 
 use super::rules::Reply;
-use crate::headers::parse_decimal;
+use tower_steady_wire::headers::parse_decimal;
 
 /// The headers that give a limit's remainder and its reset.
 const PAIRS: [(&str, &str); 3] = [

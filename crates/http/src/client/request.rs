@@ -1,19 +1,17 @@
 //! Reading a request's head for its limits, and giving it a key.
 
-use http::{Extensions, HeaderValue, Request, uri::Authority};
-use tower_steady_core::{Context, IdempotencyKey, layer::CallScope};
-use tower_steady_deadline::{IdleLimit, Terms};
+use http::{Extensions, Request, uri::Authority};
+use tower_steady_core::{Context, IdempotencyKey, internal::CallScope};
+use tower_steady_deadline::{CallLimits, IdleLimit};
+use tower_steady_wire::headers::{self, GRPC_TIMEOUT, IDEMPOTENCY_KEY};
 
 use super::{options::CallOptions, rules::Rules};
-use crate::{
-    body::Body,
-    headers::{self, GRPC_TIMEOUT, IDEMPOTENCY_KEY},
-};
+use crate::body::Body;
 
 /// What the layers need to know of a request's head. One pass over its headers costs less than
 /// hashing each name that might be among them.
 #[derive(Clone, Copy, Default)]
-pub(super) struct RequestInfo {
+pub(crate) struct HeadInfo {
     pub(super) route: Option<usize>,
     /// Its response may stay open past the deadline.
     pub(super) endless: bool,
@@ -52,14 +50,9 @@ pub(super) fn context_in(extensions: &Extensions) -> Option<Context> {
     in_options.or_else(|| extensions.get()).cloned()
 }
 
-impl RequestInfo {
-    /// Shows each header to `each` on the way.
+impl HeadInfo {
     #[inline]
-    pub(super) fn read<B>(
-        request: &Request<B>,
-        rules: &Rules,
-        mut each: impl FnMut(&str, &HeaderValue),
-    ) -> Self {
+    pub(crate) fn read<B>(request: &Request<B>, rules: &Rules) -> Self {
         let route = if rules.routes.is_empty() { None } else { rules.route_index(request) };
         let options = request.extensions().get::<CallOptions>();
         let is_resend = options.is_some_and(|it| it.resend);
@@ -82,47 +75,49 @@ impl RequestInfo {
                 | "grpc-previous-rpc-attempts" => info.has_attempt_headers = true,
                 _ => {}
             }
-            each(name, value);
         }
         info.key_may_be_used = info.has_key || info.has_standard_key || is_resend;
         info
     }
 
-    /// Reads the request's limits and context into `terms`.
+    /// Reads the request's limits and context into `limits`.
     #[inline]
-    pub(super) fn set_terms(&self, request: &mut Request<Body>, rules: &Rules, terms: &mut Terms) {
-        (terms.head_only, terms.is_resend) = (self.endless, self.is_resend);
-        terms.idle = rules.idle.unwrap_or(terms.idle);
+    pub(crate) fn set_limits(
+        &self,
+        request: &mut Request<Body>,
+        rules: &Rules,
+        limits: &mut CallLimits,
+    ) {
+        (limits.head_only, limits.is_resend) = (self.endless, self.is_resend);
+        limits.idle = rules.idle.unwrap_or(limits.idle);
         if let Some(route) = self.route.map(|route| &rules.routes[route]) {
-            terms.dependency = route.deadline.or(terms.dependency);
-            terms.idle = route.idle_timeout.map_or(terms.idle, IdleLimit::Always);
+            limits.dependency = route.deadline.or(limits.dependency);
+            limits.idle = route.idle_timeout.map_or(limits.idle, IdleLimit::Always);
         }
         if let Some(options) = request.extensions().get::<CallOptions>() {
-            terms.caller = options.deadline;
+            limits.caller = options.deadline;
         }
         if let Some(context) = context_in(request.extensions()) {
-            terms.set_context(context);
+            limits.set_context(context);
         }
         if self.grpc
             && self.has_attempt_headers
             && let Some(text) = headers::text(request.headers(), GRPC_TIMEOUT)
             && let Some(timeout) = headers::parse_grpc_timeout(text)
         {
-            terms.caller = Some(timeout.min(terms.caller.unwrap_or(timeout)));
+            limits.caller = Some(timeout.min(limits.caller.unwrap_or(timeout)));
         }
-        request.body_mut().watch(|| terms.watch_upload());
+        request.body_mut().watch(|| limits.watch_upload());
     }
 
-    /// Gives the request a key if it needs one, which `added` is shown, and returns any that the
-    /// dependency may honour.
+    /// Gives the request a key if it needs one, and returns any that the dependency may honour.
     #[inline]
-    pub(super) fn add_key<B>(
+    pub(crate) fn add_key<B>(
         &mut self,
         request: &mut Request<B>,
         rules: &Rules,
         source: KeySource,
         scope: &CallScope,
-        added: impl FnOnce(&HeaderValue),
     ) -> Option<IdempotencyKey> {
         let declared =
             self.route.and_then(|route| rules.declared(request, route, |r| r.keyed, false));
@@ -158,7 +153,6 @@ impl RequestInfo {
             None => return None,
         };
         let value = headers::write_key(&key, rules.quote_keys);
-        added(&value);
         request.headers_mut().try_insert(&rules.key_header, value).ok()?;
         (self.has_key, self.key_may_be_used) = (true, self.key_may_be_used || may_be_used);
         (declared != Some(false)).then_some(key)

@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use http::{HeaderMap, Response};
 use tower_steady_core::{Effect, Error, Outcome, Report, Safety, Verdict};
-use tower_steady_retry::StreamCompletion;
+use tower_steady_retry::{Judgement, StreamCompletion};
+use tower_steady_wire::{headers, status::Meaning};
 
 use super::{
     collect,
+    evidence::{self, BodyEvidence},
     grpc::{self, Rpc},
     hint::{add_inner_report, add_server_advice},
     rules::{Reply, Rules},
@@ -16,12 +18,7 @@ use super::{
     trailers::TrailerWatcher,
     transport,
 };
-use crate::{body::Buffered, credentials, headers, status::Meaning};
-
-/// How much of a failure's body is read, to judge it or to free its connection, and for how long
-/// a verdict waits on that.
-pub(super) const READ_LIMIT: usize = 64 << 10;
-const READ_TIME: Duration = Duration::from_secs(1);
+use crate::{body::Buffered, credentials};
 
 /// Takes in a response, and says for how long to read on if its verdict needs more of it.
 #[inline]
@@ -33,48 +30,32 @@ pub(super) fn hold<R>(
     if let Some(rpc) = &saved.rpc {
         rpc.name_timeout(response.headers_mut());
     }
-    let is_failure = !response.status().is_success() && status::is_failure(response.status());
+    let is_failure = status::is_failure(response.status());
     if let Some(limit) = collection_limit(rules, saved).filter(|_| !is_failure) {
         return (response.map(|body| Buffered::collecting(body, limit)), Some(Duration::MAX));
     }
-    let needs_body = if is_failure {
-        #[cfg(feature = "reqwest")]
-        response.extensions_mut().insert(super::Origin {
-            dependency: Some(rules.name.clone()).filter(|name| !name.is_empty()),
-            key: saved.key(&rules.key_header),
-        });
-        rules.classifiers.iter().any(|classifier| classifier.reads_body)
-            || rules.preset.is_some_and(|preset| preset.reads_body(response.status()))
-            || saved.info.has_key && status::may_explain_key(response.status(), response.headers())
-    } else {
-        saved.info.grpc_web && saved.safety != Safety::Read
-    };
-    (response.map(Buffered::new), needs_body.then_some(READ_TIME))
+    #[cfg(feature = "reqwest")]
+    if is_failure {
+        let dependency = Some(rules.name.clone()).filter(|name| !name.is_empty());
+        response.extensions_mut().insert(super::Origin { dependency, key: saved.key(rules) });
+    }
+    let read_time = evidence::read_time(rules, saved, &response);
+    (response.map(Buffered::new), read_time)
 }
 
-#[inline]
-pub(super) fn is_replay(head: &HeaderMap) -> bool {
-    headers::has(head, &headers::IDEMPOTENT_REPLAYED)
-        && headers::says(head, headers::IDEMPOTENT_REPLAYED, "true")
-}
-
-/// Hands over a gRPC response, whose status may be still to come.
-pub(super) fn follow<R>(
+/// Hands over a gRPC response whose status is still to come.
+pub(super) fn finish_stream<R>(
     rules: &Arc<Rules>,
     saved: &SavedRequest,
     mut held: Response<Buffered<R>>,
-    mut completion: StreamCompletion,
+    completion: StreamCompletion,
 ) -> Response<Buffered<R>> {
-    if let (Some(rpc), None) = (&saved.rpc, grpc::ending(&held)) {
-        let mut rpc = rpc.answered(&saved.info, &saved.body, &held);
-        // An open request may send more messages before the status comes.
-        rpc.partial |= !saved.body.is_complete();
-        let watcher = TrailerWatcher::start(completion, rules.clone(), rpc, held.extensions_mut());
-        held.body_mut().observe(watcher);
-    } else {
-        completion.end(Verdict::succeeded());
-        held.extensions_mut().insert(completion.report());
-    }
+    let mut rpc =
+        saved.rpc.expect("only gRPC is streamed").answered(&saved.info, &saved.body, &held);
+    // An open request may send more messages before the status comes.
+    rpc.partial |= !saved.body.is_complete();
+    let watcher = TrailerWatcher::start(completion, rules.clone(), rpc, held.extensions_mut());
+    held.body_mut().observe(watcher);
     held
 }
 
@@ -82,98 +63,128 @@ pub(super) fn follow<R>(
 #[inline]
 pub(super) fn attach_report<R>(
     rules: &Rules,
+    saved: &SavedRequest,
     held: &mut Response<Buffered<R>>,
     mut report: Report,
 ) {
     if collect::shortfall(held.body()).is_some()
         && report.outcome.is_unknown()
-        && !headers::is_grpc(held.headers())
-        && !headers::is_grpc_web(held.headers())
-        && shows_done(held)
-        && rules
-            .classify(Ok(reply_in(held)))
-            .is_none_or(|verdict| verdict.effect == Effect::Succeeded)
+        && saved.rpc.is_none()
+        && judge_reply(rules, saved, held).effect == Effect::Succeeded
     {
-        // Only the body is lost: the head said that the write is done.
+        // Only the body is lost, and what did arrive shows that the write is done.
         report = Report::new(Outcome::Succeeded, report.attempts, None);
     }
     // The usual case is told by the status alone, which saves three allocations.
-    if report != Report::PLAIN_SUCCESS || !held.status().is_success() {
+    if report != Report::PLAIN_SUCCESS || !held.status().is_success() || saved.rpc.is_some() {
         held.extensions_mut().insert(report);
     }
 }
 
+/// Judges an attempt that got a response.
 #[inline]
 pub(super) fn classify<R>(
     rules: &Rules,
     saved: &SavedRequest,
-    result: Result<&Response<Buffered<R>>, &Error>,
-) -> Verdict {
-    let is_plain = |held: &Response<Buffered<R>>| {
-        held.status().is_success()
-            && held.body().is_untouched()
-            && held.extensions().get::<Report>().is_none()
-    };
+    held: &Response<Buffered<R>>,
+) -> Judgement {
     let has_own_rules = saved.info.grpc || saved.info.grpc_web || !rules.classifiers.is_empty();
-    if !has_own_rules && result.is_ok_and(is_plain) {
-        return const { Verdict::succeeded() };
-    }
-    let verdict = classify_fully(rules, saved, result);
-    result.map_or(verdict, |held| credentials::allow_resend(verdict, held.extensions()))
+    let is_plain_success = held.status().is_success()
+        && held.body().is_untouched()
+        && held.extensions().get::<Report>().is_none();
+    let mut judgement = Judgement::from(if is_plain_success && !has_own_rules {
+        Verdict::succeeded()
+    } else {
+        classify_fully(rules, saved, held)
+    });
+    judgement.is_replay = saved.info.has_key && is_replay(held.headers());
+    judgement.is_stream = saved.rpc.is_some() && grpc::ending(held).is_none();
+    judgement
 }
 
-fn classify_fully<R>(
-    rules: &Rules,
-    saved: &SavedRequest,
-    result: Result<&Response<Buffered<R>>, &Error>,
-) -> Verdict {
-    let held = match (&saved.rpc, result) {
-        (Some(rpc), _) => return rpc.classify(rules, &saved.info, &saved.body, result),
-        (None, Ok(held)) => held,
-        (None, Err(error)) => {
-            return rules
-                .classify(Err(error))
-                .unwrap_or_else(|| transport::classify(error, rules, &saved.body, false));
-        }
+/// Judges an attempt that got no response.
+#[cold]
+pub(super) fn classify_error(rules: &Rules, saved: &SavedRequest, error: &Error) -> Judgement {
+    let builtin = || {
+        let verdict = transport::classify(error, rules, &saved.body, saved.rpc.is_some());
+        saved.rpc.map_or(verdict, |rpc| rpc.broken(rules, verdict))
     };
-    let reply = reply_in(held);
-    // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
-    if saved.info.grpc_web && crate::grpc::code(reply.headers).is_some() {
+    // A failure to get a token is no failure of this dependency, whatever its cause looks like.
+    let verdict = credentials::classify_error(error).or_else(|| rules.classify(Err(error)));
+    let mut judgement = Judgement::from(verdict.unwrap_or_else(builtin));
+    judgement.is_excused = saved.connection.was_dead(error);
+    judgement
+}
+
+fn classify_fully<R>(rules: &Rules, saved: &SavedRequest, held: &Response<Buffered<R>>) -> Verdict {
+    let head = Reply { status: held.status(), headers: held.headers(), body: &[] };
+    let (verdict, last) = if let Some(rpc) = &saved.rpc {
+        (rpc.classify(rules, &saved.info, &saved.body, held), grpc::ending(held).unwrap_or(head))
+    } else if saved.info.grpc_web && tower_steady_wire::grpc::code(head.headers).is_some() {
+        // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
         let mut rpc = Rpc::new(&saved.info, rules).answered(&saved.info, &saved.body, held);
         // It has no request streams, and its text form is not framed like gRPC.
         rpc.partial = false;
-        return rpc.judge(rules, reply);
-    }
-    let builtin = || {
-        if status::is_failure(reply.status) {
-            let used = saved.info.key_may_be_used && saved.safety != Safety::Read;
-            let (meaning, key) =
-                (Meaning::of_status(reply.status), Key::of(saved.info.has_key, used));
-            let usual = status::classify(reply, meaning, status::advice(reply), rules, key);
-            rules
-                .preset
-                .map_or(usual, |preset| preset.amend(usual, reply, saved.head.uri().as_ref()))
-        } else if saved.safety == Safety::Read
-            || shows_done(held) && (!saved.info.grpc_web || crate::grpc::web_body_is_ok(reply.body))
-        {
-            Verdict::succeeded()
-        } else {
-            Verdict::unknown().blameless()
-        }
+        (rpc.judge(rules, head), head)
+    } else {
+        let verdict =
+            collect::shortfall(held.body()).unwrap_or_else(|| judge_reply(rules, saved, held));
+        (add_inner_report(add_server_advice(verdict, head), held.extensions()), head)
     };
-    let verdict = collect::shortfall(held.body()).or_else(|| rules.classify(Ok(reply)));
-    add_inner_report(add_server_advice(verdict.unwrap_or_else(builtin), reply), held.extensions())
+    credentials::allow_resend(verdict, (last.status, last.headers), held.extensions())
+}
+
+/// Judges a plain HTTP response by the user's classifiers, and then by the preset and the status.
+fn judge_reply<R>(rules: &Rules, saved: &SavedRequest, held: &Response<Buffered<R>>) -> Verdict {
+    let body = BodyEvidence::of(held);
+    let reply = Reply { status: held.status(), headers: held.headers(), body: &body.bytes };
+    if let Some(verdict) = rules.classify(Ok(reply)) {
+        return verdict;
+    }
+    let is_write = saved.safety != Safety::Read;
+    let verdict = if status::is_failure(reply.status) {
+        judge_failure(rules, saved, reply)
+    } else if !is_write {
+        Verdict::succeeded()
+    } else if rules.preset.is_some_and(|preset| preset.hides_error(reply)) {
+        Verdict::unknown().transient()
+    } else if shows_done(held)
+        && (!saved.info.grpc_web || tower_steady_wire::grpc::web_body_is_ok(reply.body))
+    {
+        Verdict::succeeded()
+    } else {
+        Verdict::unknown().blameless()
+    };
+    // The status alone proves nothing where the body could overrule it.
+    let lacks_evidence = is_write
+        && !body.is_enough
+        && matches!(verdict.effect, Effect::Succeeded | Effect::Refused)
+        && !saved.info.grpc_web
+        && evidence::read_time(rules, saved, held).is_some();
+    if lacks_evidence { verdict.in_doubt() } else { verdict }
+}
+
+fn judge_failure(rules: &Rules, saved: &SavedRequest, reply: Reply<'_>) -> Verdict {
+    let used = saved.info.key_may_be_used && saved.safety != Safety::Read;
+    let (meaning, key) = (Meaning::of_status(reply.status), Key::of(saved.info.has_key, used));
+    let usual = status::classify(reply, meaning, status::advice(reply), rules, key);
+    let Some(preset) = rules.preset.filter(|_| !is_replay(reply.headers)) else { return usual };
+    let mut verdict = preset.amend(usual, reply, &saved.head.uri);
+    // A vendor's "send it again" gives way to the user's word that this request could apply twice.
+    verdict.repeatable &= !(saved.is_declared && saved.safety == Safety::Write);
+    verdict
+}
+
+#[inline]
+fn is_replay(head: &HeaderMap) -> bool {
+    headers::has(head, &headers::IDEMPOTENT_REPLAYED)
+        && headers::says(head, headers::IDEMPOTENT_REPLAYED, "true")
 }
 
 /// Whether a head shows that a write was done. It may answer some later hop of a redirect.
 fn shows_done<B>(held: &Response<B>) -> bool {
     Meaning::of_status(held.status()) == Meaning::Done
         && !held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown())
-}
-
-#[inline]
-fn reply_in<R>(held: &Response<Buffered<R>>) -> Reply<'_> {
-    Reply { status: held.status(), headers: held.headers(), body: held.body().data() }
 }
 
 /// How much of this call's response to collect.

@@ -4,9 +4,10 @@ use http::{HeaderMap, HeaderName, Method, Request, StatusCode};
 use tower_steady_core::{ConfigError, Error, Safety, Verdict};
 use tower_steady_deadline::IdleLimit;
 use tower_steady_retry::RetryPolicy;
+use tower_steady_wire::headers::IDEMPOTENCY_KEY;
 
 use super::preset::Preset;
-use crate::{body::Quota, headers::IDEMPOTENCY_KEY};
+use crate::body::Quota;
 
 /// What is known of one HTTP dependency. By default it is trusted with nothing.
 #[derive(Clone, Debug)]
@@ -154,7 +155,7 @@ impl Route {
     fn matches<B>(&self, request: &Request<B>) -> bool {
         self.covers(request.uri().path())
             && self.method.as_ref().is_none_or(|method| method == request.method())
-            && (!self.grpc_only || crate::headers::is_grpc(request.headers()))
+            && (!self.grpc_only || tower_steady_wire::headers::is_grpc(request.headers()))
     }
 
     /// Checks its settings.
@@ -201,7 +202,8 @@ type Classify = dyn Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sy
 /// # use tower_steady_core::Verdict;
 /// # use tower_steady_http::Classifier;
 /// let out_of_quota = Classifier::reading_body(|result| {
-///     let body = String::from_utf8_lossy(result.ok()?.body);
+///     let reply = result.ok().filter(|reply| reply.status == 429)?;
+///     let body = String::from_utf8_lossy(reply.body);
 ///     body.contains("insufficient_quota").then_some(Verdict::refused())
 /// });
 /// ```
@@ -219,8 +221,14 @@ impl Classifier {
         Self { classify: Arc::new(classify), reads_body: false }
     }
 
-    /// Also sees the first 64 KiB of a 4xx or 5xx body, or what arrives in a second. The caller
-    /// still gets the whole body.
+    /// Also sees the first 64 KiB of a 2xx, 4xx or 5xx body, with gzip or deflate decoded. The
+    /// caller still gets the whole body, as it was sent.
+    ///
+    /// - A 2xx body of a stated length is waited for until the deadline, and any other for a second.
+    /// - If the body is late, or has another encoding, a write that the classifier passes over is
+    ///   `Unknown`.
+    /// - An event stream and an [endless response](crate::CallOptions::endless_response) are not
+    ///   read.
     pub fn reading_body(
         classify: impl Fn(Result<Reply<'_>, &Error>) -> Option<Verdict> + Send + Sync + 'static,
     ) -> Self {

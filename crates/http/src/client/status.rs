@@ -5,17 +5,17 @@ use http::{
     header::{CONTENT_TYPE, RETRY_AFTER},
 };
 use tower_steady_core::{Advice, Effect, Verdict};
+use tower_steady_wire::{
+    Problem, grpc,
+    headers::{self, GRPC_STATUS, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
+    status::Meaning,
+};
 
 use super::{
     hint,
     rules::{Reply, Rules},
 };
-pub(super) use crate::status::is_failure;
-use crate::{
-    Problem, grpc,
-    headers::{self, GRPC_STATUS, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME},
-    status::Meaning,
-};
+pub(super) use tower_steady_wire::status::is_failure;
 
 /// What the dependency may know of a request's key.
 #[derive(Clone, Copy, Debug, PartialEq)]

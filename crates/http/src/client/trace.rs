@@ -1,16 +1,14 @@
 //! An attempt's span, by OpenTelemetry's conventions. It leaves out `url.full` and the path, which
 //! can hold secrets.
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode, request::Parts};
 use tracing::{Span, field::Empty};
 
-use super::{saved::SavedHead, status};
-use crate::grpc;
+use super::status;
+use tower_steady_wire::grpc;
 
-pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
-    let uri = head.uri();
-    let uri = uri.as_ref();
-    let rpc = uri.filter(|_| grpc).map(|uri| uri.path().trim_start_matches('/'));
+pub(super) fn attempt(head: &Parts, grpc: bool, earlier: u32) -> Span {
+    let rpc = grpc.then(|| head.uri.path().trim_start_matches('/'));
     tracing::info_span!(
         "steady.attempt",
         otel.kind = "client",
@@ -20,8 +18,8 @@ pub(super) fn attempt(head: &SavedHead, grpc: bool, earlier: u32) -> Span {
         http.request.resend_count = (earlier > 0).then_some(i64::from(earlier)),
         rpc.system.name = grpc.then_some("grpc"),
         rpc.method = rpc,
-        server.address = uri.and_then(|uri| uri.host()),
-        server.port = uri.and_then(|uri| uri.port_u16()).map(i64::from),
+        server.address = head.uri.host(),
+        server.port = head.uri.port_u16().map(i64::from),
         operation_id = Empty,
         http.response.status_code = Empty,
         rpc.response.status_code = Empty,

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use http::{Extensions, StatusCode};
 use http_body::Frame;
-use tower_steady_core::{BoxError, Report, Verdict, layer::lock};
+use tower_steady_core::{BoxError, Report, Verdict};
+use tower_steady_internal::lock;
 use tower_steady_retry::StreamCompletion;
 
 use super::{
@@ -13,7 +14,7 @@ use super::{
     grpc::Rpc,
     rules::{Reply, Rules},
 };
-use crate::body::FrameObserver;
+use crate::{body::FrameObserver, credentials::SignedWith};
 
 /// The report of a call that goes on after its head. The response's extensions hold one.
 #[derive(Clone, Debug)]
@@ -30,6 +31,7 @@ pub(super) struct TrailerWatcher {
     report: StreamReport,
     rules: Arc<Rules>,
     rpc: Rpc,
+    signed: Option<SignedWith>,
     flowing: bool,
     ended: bool,
 }
@@ -43,7 +45,7 @@ impl TrailerWatcher {
     ) -> Self {
         let report = StreamReport(Arc::new(Mutex::new(completion)));
         head.insert(report.clone());
-        Self { report, rules, rpc, flowing: false, ended: false }
+        Self { report, rules, rpc, signed: head.remove(), flowing: false, ended: false }
     }
 }
 
@@ -61,6 +63,8 @@ impl FrameObserver for TrailerWatcher {
                 return;
             }
             Some(Ok(Some(headers))) => {
+                // It is too late to resend this call, but the next one needs a new token.
+                self.signed.as_ref().map(|it| it.is_replaced_after(StatusCode::OK, headers));
                 self.rpc.judge(&self.rules, Reply { status: StatusCode::OK, headers, body: &[] })
             }
             Some(Err(_)) | None => self.rpc.broken(&self.rules, collect::CUT),

@@ -1,4 +1,4 @@
-//! The current token, and the one fetch that replaces it.
+//! The current token, and the one fetch at a time that replaces it.
 
 use std::{
     sync::{
@@ -13,105 +13,133 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use http::{HeaderMap, Method, Uri};
-use tokio::time::{Instant, timeout};
-use tower_steady_core::{BoxError, Error, Stop, TimedOut, layer::lock};
+use tokio::time::{Instant, sleep_until, timeout};
+use tower_steady_core::{BoxError, Context, TimedOut};
+use tower_steady_internal::{later, lock};
 
-const FETCH_LIMIT: Duration = Duration::from_secs(30);
-/// How long a replacement that has only ever been rejected is kept. Otherwise wrong credentials
-/// would cost a fetch and a resend for every call.
-const KEEP_REJECTED: Duration = Duration::from_secs(1);
+/// Under a call's default idle limit, so that the call hears why it has no token.
+const FETCH_LIMIT: Duration = Duration::from_secs(25);
+/// The least time between fetches. Only the first token is replaced sooner, since it may have
+/// been stored long ago.
+pub(super) const FETCH_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Puts a token into a request's headers.
 pub(super) type Signer =
     Box<dyn Fn(&Method, &Uri, &mut HeaderMap) -> Result<(), BoxError> + Send + Sync>;
-type Fetch = Box<dyn Fn() -> BoxFuture<'static, Result<Signer, BoxError>> + Send + Sync>;
-type Fetching = Shared<BoxFuture<'static, Result<Arc<Token>, NoCredentials>>>;
+/// Gets a token, and its lifetime.
+type Fetch =
+    Box<dyn Fn() -> BoxFuture<'static, Result<(Signer, Duration), BoxError>> + Send + Sync>;
+/// A fetch, finished or not.
+pub(super) type SharedFetch = Shared<BoxFuture<'static, Result<Arc<Token>, NoCredentials>>>;
 
-pub(crate) struct TokenCache {
+pub(super) struct TokenCache {
     fetch: Fetch,
-    state: Mutex<State>,
+    fetches: Mutex<Fetches>,
 }
 
 #[derive(Default)]
-struct State {
-    /// The current token's fetch, finished or not.
-    current: Option<Fetching>,
-    fetches: u64,
+struct Fetches {
+    latest: Option<SharedFetch>,
+    /// The last one before it that succeeded. Its token serves while a renewal is slow or failing.
+    previous: Option<SharedFetch>,
 }
 
-pub(crate) struct Token {
-    sign: Signer,
-    /// Which fetch it came from, counted from 1.
-    number: u64,
-    fetched_at: Instant,
-    accepted: AtomicBool,
+pub(super) struct Token {
+    pub(super) sign: Signer,
+    /// The soonest that the fetch of its successor may start.
+    replace_from: Instant,
+    renew_at: Instant,
+    expires_at: Instant,
+    is_invalid: AtomicBool,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("could not get credentials")]
-struct NoCredentials(#[source] Arc<dyn std::error::Error + Send + Sync>);
+pub(super) struct NoCredentials {
+    #[source]
+    cause: Arc<dyn std::error::Error + Send + Sync>,
+    at: Instant,
+}
+
+impl NoCredentials {
+    pub(super) fn new(cause: impl Into<BoxError>) -> Self {
+        Self { cause: cause.into().into(), at: Instant::now() }
+    }
+}
 
 impl TokenCache {
     pub(super) fn new(fetch: Fetch) -> Self {
-        Self { fetch, state: Mutex::default() }
+        Self { fetch, fetches: Mutex::default() }
     }
 
-    /// Signs an attempt with the current token, once there is one.
-    pub(crate) async fn sign(
-        &self,
-        method: &Method,
-        uri: &Uri,
-        headers: &mut HeaderMap,
-    ) -> Result<Arc<Token>, Error> {
-        let unsent = |cause| Error::not_sent(cause, Stop::NotRetryable);
-        let token = self.current().await.map_err(unsent)?;
-        (token.sign)(method, uri, headers).map_err(|cause| unsent(NoCredentials(cause.into())))?;
-        Ok(token)
+    /// The fetch whose token the next attempt should have. This starts one if one is due.
+    pub(super) fn current(&self) -> SharedFetch {
+        let (Fetches { latest, previous }, now) = (&mut *lock(&self.fetches), Instant::now());
+        let latest = latest.get_or_insert_with(|| self.start_fetch(now, Duration::ZERO));
+        match latest.peek() {
+            Some(Ok(token)) if !token.is_usable(now) || now >= token.renew_at => {
+                let next = self.start_fetch(token.replace_from, FETCH_INTERVAL);
+                *previous = Some(std::mem::replace(latest, next));
+            }
+            Some(Ok(_)) => return latest.clone(),
+            Some(Err(failure)) if now >= failure.at + FETCH_INTERVAL => {
+                *latest = self.start_fetch(now, FETCH_INTERVAL);
+            }
+            Some(Err(_)) | None => {}
+        }
+        let serves =
+            |fetch: &&SharedFetch| matches!(fetch.peek(), Some(Ok(it)) if it.is_usable(now));
+        previous.as_ref().filter(serves).unwrap_or(latest).clone()
     }
 
-    fn current(&self) -> Fetching {
-        let State { current, fetches } = &mut *lock(&self.state);
-        current.take_if(|fetching| matches!(fetching.peek(), Some(Err(_))));
-        let start = || {
-            *fetches += 1;
-            self.start_fetch(*fetches)
-        };
-        current.get_or_insert_with(start).clone()
+    /// Stops the use of every token that has been fetched.
+    pub(super) fn invalidate(&self) {
+        let Fetches { latest, previous } = &*lock(&self.fetches);
+        let tokens = latest.iter().chain(previous).filter_map(|fetch| fetch.peek()?.as_ref().ok());
+        tokens.for_each(|token| token.is_invalid.store(true, Relaxed));
     }
 
-    fn start_fetch(&self, number: u64) -> Fetching {
-        let fetch = timeout(FETCH_LIMIT, (self.fetch)());
+    /// Starts a fetch at `start`, whose token is not replaced for `keep_for`.
+    fn start_fetch(&self, start: Instant, keep_for: Duration) -> SharedFetch {
+        // The context says that a write in the fetch belongs to no handler, and was not lost by one.
+        let fetch = Context::detached().scope((self.fetch)());
         // In its own task, a fetch outlasts a caller who gives up, so a single-use refresh token is
         // not lost half way.
-        let task = tokio::spawn(fetch);
-        let token = async move {
-            let sign = task.await?.map_err(|_| TimedOut::Deadline(FETCH_LIMIT))??;
-            Ok(Arc::new(Token { sign, number, fetched_at: Instant::now(), accepted: false.into() }))
-        };
-        let token = token.map(|it| it.map_err(|cause: BoxError| NoCredentials(cause.into())));
-        let fetching = token.boxed().shared();
-        // Its result is then known even if no call waits for it.
-        tokio::spawn(fetching.clone());
-        fetching
-    }
-
-    /// Takes in the rejection of `token`, and says whether the next attempt will have another.
-    pub(super) fn reject(&self, token: &Token) -> bool {
-        let mut state = lock(&self.state);
-        if token.number == state.fetches && state.current.is_some() {
-            let never_worked = token.number > 1 && !token.accepted.load(Relaxed);
-            if never_worked && token.fetched_at.elapsed() < KEEP_REJECTED {
-                return false;
+        let task = tokio::spawn(async move {
+            if start > Instant::now() {
+                sleep_until(start).await;
             }
-            state.current = None;
-        }
-        true
+            let asked_at = Instant::now();
+            let fetched = timeout(FETCH_LIMIT, fetch).await;
+            let (sign, lifetime) = fetched.map_err(|_| TimedOut::Deadline(FETCH_LIMIT))??;
+            Ok::<_, BoxError>(Arc::new(Token {
+                sign,
+                replace_from: Instant::now() + keep_for,
+                renew_at: later(asked_at, lifetime - lifetime / 5),
+                expires_at: later(asked_at, lifetime),
+                is_invalid: false.into(),
+            }))
+        });
+        let token =
+            task.map(|joined| joined.map_err(NoCredentials::new)?.map_err(NoCredentials::new));
+        let fetch = token.boxed().shared();
+        // Its result is then known even if no call waits for it.
+        tokio::spawn(fetch.clone());
+        fetch
     }
 }
 
 impl Token {
-    pub(super) fn accept(&self) {
-        if !self.accepted.load(Relaxed) {
-            self.accepted.store(true, Relaxed);
-        }
+    fn is_usable(&self, now: Instant) -> bool {
+        !self.is_invalid.load(Relaxed) && now < self.expires_at
+    }
+
+    /// Takes in the dependency's rejection, and says whether the next attempt will have another token.
+    ///
+    /// A token that is only just fetched is kept. Otherwise wrong credentials, or one route that
+    /// always answers 401, would make every call wait for a fetch.
+    pub(super) fn reject(&self) -> bool {
+        let is_replaceable = Instant::now() >= self.replace_from;
+        self.is_invalid.fetch_or(is_replaceable, Relaxed) || is_replaceable
     }
 }

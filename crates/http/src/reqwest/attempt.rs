@@ -13,10 +13,14 @@ use tower_steady_core::{BoxError, Error, Report};
 use tower_steady_endpoints::Endpoint;
 
 use super::{error::unsendable, hops::Hops, upload::Upload};
-use crate::Body;
+use crate::{Body, credentials::HasCustomCredentials};
 
 /// What an attempt is worth when its result may come from a later hop than the one that applied.
 const MAYBE_REDIRECTED: Report = Report::UNJUDGED;
+
+const FORBIDDEN_REDIRECT: &str = "a redirect was not followed, since reqwest would send the \
+    credentials' header to any host; build the client with `redirect::Policy::none()` to get the \
+    redirect as a response";
 
 pin_project! {
     pub(super) struct Attempt<F> {
@@ -37,7 +41,9 @@ impl<F> Attempt<F> {
         shell: &mut Option<Request>,
         send: impl FnOnce(Request, Option<Endpoint>) -> F,
     ) -> Self {
-        let (mut hops, upload) = (Hops::of(next.method()), Upload::of(next.body()));
+        let forbids_redirects = next.extensions().get::<HasCustomCredentials>().is_some();
+        let (mut hops, upload) =
+            (Hops::of(next.method(), forbids_redirects), Upload::of(next.body()));
         let endpoint = next.extensions().get::<Endpoint>().cloned();
         if shell.is_none() || endpoint.is_some() {
             address(shell, &next);
@@ -73,7 +79,11 @@ impl<F: Future<Output = Result<Response, BoxError>>> Future for Attempt<F> {
         let Some(exchange) = this.exchange.as_pin_mut() else {
             return Poll::Ready(Err(unsendable("the URL is not valid")));
         };
-        let mut response = match ready!(this.hops.watch(|| exchange.poll(cx))) {
+        let polled = this.hops.watch(|| exchange.poll(cx));
+        if polled.is_pending() && this.hops.follows_forbidden_redirect() {
+            return Poll::Ready(Err(Error::new(FORBIDDEN_REDIRECT).with_report(MAYBE_REDIRECTED)));
+        }
+        let mut response = match ready!(polled) {
             Ok(response) => response,
             Err(error) => return Poll::Ready(Err(failed(Error::new(error), *this.hops))),
         };

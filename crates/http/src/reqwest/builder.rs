@@ -3,7 +3,7 @@ use std::{fmt, time::Duration};
 use http::{HeaderMap, HeaderName, HeaderValue, Version};
 use reqwest::{Body, Response, multipart::Form};
 use serde::Serialize;
-use tower_steady_core::{Error, IdempotencyKey, layer::CallScope};
+use tower_steady_core::{Error, IdempotencyKey, internal::CallScope};
 
 use super::{
     Client,

@@ -3,7 +3,7 @@
 use std::{
     io, mem,
     pin::pin,
-    sync::Mutex,
+    sync::{Arc, Mutex},
     task::{Context, Poll, Waker},
 };
 
@@ -12,20 +12,19 @@ use http::Uri;
 use http_body_util::BodyExt;
 use reqwest::{Request, Response};
 use tower::service_fn;
-use tower_steady_core::{
-    BoxError, Error, TimedOut,
-    layer::{CallScope, lock},
-};
+use tower_steady_core::{BoxError, Error, TimedOut, internal::CallScope};
 use tower_steady_endpoints::Endpoint;
+use tower_steady_internal::lock;
 
 use super::{attempt::Attempt, error::unsendable};
-use crate::{Body, CallOptions, ResponseBody, Stack};
+use crate::{Authorized, Body, CallOptions, Credentials, ResponseBody, Stack};
 
 /// Makes the call, with `send` making each attempt. The first goes in the caller's own `shell`,
 /// which saves parsing its URL again.
 #[inline]
 pub(super) fn through<S, F>(
     stack: &Stack,
+    credentials: Option<Arc<Credentials>>,
     shell: &mut Mutex<Option<Request>>,
     options: Option<CallOptions>,
     scope: CallScope,
@@ -39,7 +38,8 @@ where
     let call = take_contents(request, options)?;
     let shell = &*shell;
     let start = move |next| Attempt::start(next, &mut lock(shell), send);
-    Ok(stack.call_ready(service_fn(start), call, scope).map_ok(into_reqwest))
+    let transport = Authorized::new(service_fn(start), credentials);
+    Ok(stack.call(transport, call, scope).map_ok(into_reqwest))
 }
 
 #[inline]

@@ -1,45 +1,38 @@
-//! Credentials on reqwest's own request and response.
+//! Credentials as a `reqwest-middleware` middleware.
 
-use http::Uri;
+use http::{Extensions, Uri};
 use reqwest::{Request, Response};
-use tower_steady_core::BoxError;
+use reqwest_middleware::{Error, Middleware, Next};
+use tower_steady_endpoints::Endpoint;
 
-use super::error::unsendable;
-use crate::Credentials;
+use super::{error::unsendable, hops::Hops};
+use crate::{Credentials, credentials::HasCustomCredentials};
 
-impl Credentials {
-    pub(super) async fn send_reqwest<F: Future<Output = Result<Response, BoxError>>>(
-        &self,
-        mut request: Request,
-        send: impl FnOnce(Request) -> F,
-    ) -> Result<Response, BoxError> {
-        let method = request.method().clone();
-        let uri = Uri::try_from(request.url().as_str()).map_err(unsendable)?;
-        let token = self.0.sign(&method, &uri, request.headers_mut()).await?;
-        let mut response = send(request).await?;
-        if let Some(mark) = self.check(&token, response.status(), response.headers()) {
-            response.extensions_mut().insert(mark);
-        }
-        Ok(response)
-    }
-}
-
-/// Add it after the stack's middleware.
-#[cfg(feature = "reqwest-middleware")]
+/// Add it after the stack's middleware. The wait for a token is then part of an attempt, which
+/// [`Middleware::credentials`](super::Middleware::credentials) avoids.
 #[async_trait::async_trait]
-impl reqwest_middleware::Middleware for Credentials {
+impl Middleware for Credentials {
     async fn handle(
         &self,
-        request: Request,
-        extensions: &mut http::Extensions,
-        next: reqwest_middleware::Next<'_>,
-    ) -> reqwest_middleware::Result<Response> {
-        use futures_util::TryFutureExt;
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let uri = Uri::try_from(request.url().as_str()).map_err(unsendable);
+        let (mut head, ()) = http::Request::new(()).into_parts();
+        (head.method, head.uri) = (request.method().clone(), uri.map_err(Error::middleware)?);
+        head.headers = std::mem::take(request.headers_mut());
+        extensions.get::<Endpoint>().map(|endpoint| head.extensions.insert(endpoint.clone()));
 
-        let send = |request| next.run(request, extensions).map_err(super::middleware::cause);
-        let result = self.send_reqwest(request, send).await;
-        result.map_err(|cause| {
-            reqwest_middleware::Error::middleware(tower_steady_core::Error::new(cause))
-        })
+        let signed = self.wait_and_sign(&mut head).await.map_err(Error::middleware)?;
+        if head.extensions.get::<HasCustomCredentials>().is_some() {
+            Hops::forbid_redirects();
+        }
+        *request.headers_mut() = head.headers;
+        let mut response = next.run(request, extensions).await?;
+        if let Some(signed) = signed.filter(|it| it.check(response.status(), response.headers())) {
+            response.extensions_mut().insert(signed);
+        }
+        Ok(response)
     }
 }

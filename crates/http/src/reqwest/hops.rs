@@ -5,21 +5,44 @@ use std::cell::Cell;
 
 use reqwest::{Client, ClientBuilder, Method, StatusCode, retry};
 
-use crate::status::Meaning;
+use tower_steady_wire::status::Meaning;
 
 /// What reqwest has done for one attempt.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Hops {
     /// Requests started through a [`transport`].
     pub(super) count: u32,
     is_post: bool,
     /// The last status that a POST got. reqwest does not show it if the body is a stream.
     post_status: Option<StatusCode>,
+    /// Whether the request has a credential that reqwest would take along to another host.
+    forbids_redirects: bool,
+    got_redirect: bool,
 }
 
 impl Hops {
-    pub(super) fn of(method: &Method) -> Self {
-        Self { is_post: method == Method::POST, ..Self::default() }
+    const NONE: Self = Self {
+        count: 0,
+        is_post: false,
+        post_status: None,
+        forbids_redirects: false,
+        got_redirect: false,
+    };
+
+    pub(super) fn of(method: &Method, forbids_redirects: bool) -> Self {
+        Self { is_post: method == Method::POST, forbids_redirects, ..Self::NONE }
+    }
+
+    /// Forbids redirects to the attempt that is being [watched](Self::watch).
+    #[cfg(feature = "reqwest-middleware")]
+    pub(super) fn forbid_redirects() {
+        HOPS.set(Self { forbids_redirects: true, ..HOPS.get() });
+    }
+
+    /// Whether an attempt that is still pending must be dropped. reqwest yields between a redirect
+    /// and its next request. After a streamed body it shows no status, only that request's start.
+    pub(super) fn follows_forbidden_redirect(self) -> bool {
+        self.forbids_redirects && (self.got_redirect || self.count > 1)
     }
 
     /// Whether the response may be to a GET that took the place of a POST that was not done. With
@@ -47,7 +70,7 @@ impl Hops {
 }
 
 thread_local! {
-    static HOPS: Cell<Hops> = const { Cell::new(Hops { count: 0, is_post: false, post_status: None }) };
+    static HOPS: Cell<Hops> = const { Cell::new(Hops::NONE) };
 }
 
 /// Builds a plain reqwest client that a stack can see into: it makes no retries of its own, and
@@ -60,10 +83,13 @@ thread_local! {
 ///
 /// If reqwest cannot build the client.
 pub fn transport(builder: ClientBuilder) -> reqwest::Result<Client> {
-    let watch = retry::for_host(AnyPost).no_budget().classify_fn(|hop| {
+    let watch = retry::for_host(WatchedHost).no_budget().classify_fn(|hop| {
+        let mut hops = HOPS.get();
+        hops.got_redirect = hop.status().is_some_and(|status| status.is_redirection());
         if hop.method() == Method::POST {
-            HOPS.set(Hops { post_status: hop.status(), ..HOPS.get() });
+            hops.post_status = hop.status();
         }
+        HOPS.set(hops);
         hop.success()
     });
     builder.retry(watch).build()
@@ -71,12 +97,12 @@ pub fn transport(builder: ClientBuilder) -> reqwest::Result<Client> {
 
 /// reqwest asks, as each hop starts, whether its host is the one to retry. That is the only hook
 /// that leaves the user's redirect policy alone. Were it never called, we would only claim less.
-struct AnyPost;
+struct WatchedHost;
 
-impl PartialEq<&str> for AnyPost {
+impl PartialEq<&str> for WatchedHost {
     fn eq(&self, _: &&str) -> bool {
         let hops = HOPS.get();
         HOPS.set(Hops { count: hops.count.wrapping_add(1), ..hops });
-        hops.is_post
+        hops.is_post || hops.forbids_redirects
     }
 }

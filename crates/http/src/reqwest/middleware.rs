@@ -1,15 +1,15 @@
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
-use tower_steady_core::{
-    BoxError, Context,
-    layer::{CallScope, lock},
-};
+use tower_steady_core::{BoxError, Context, internal::CallScope};
+use tower_steady_internal::lock;
+
+use tower_steady_endpoints::Endpoint;
 
 use super::{call, error::without_url};
-use crate::Stack;
+use crate::{Credentials, Stack};
 
 impl Stack {
     /// This stack as a `reqwest-middleware` middleware. Those added after it run for each attempt,
@@ -30,13 +30,24 @@ impl Stack {
     /// # Ok(()) }
     /// ```
     pub fn reqwest_middleware(&self) -> Middleware {
-        Middleware(self.clone())
+        Middleware { stack: self.clone(), credentials: None }
     }
 }
 
 /// Made by [`Stack::reqwest_middleware`].
 #[derive(Clone, Debug)]
-pub struct Middleware(Stack);
+pub struct Middleware {
+    stack: Stack,
+    credentials: Option<Arc<Credentials>>,
+}
+
+impl Middleware {
+    /// The same middleware, with `credentials` on each attempt.
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials: Some(Arc::new(credentials)), ..self }
+    }
+}
 
 #[async_trait::async_trait]
 impl reqwest_middleware::Middleware for Middleware {
@@ -51,22 +62,24 @@ impl reqwest_middleware::Middleware for Middleware {
         // Hedged attempts overlap, so each has a copy, and the last to end leaves its own.
         let shared = Mutex::new(extensions);
         // Boxed, since it holds the request and each layer would copy it.
-        let send = |request, _| {
+        let send = |request, endpoint: Option<Endpoint>| {
             Box::pin(async {
                 let mut own = Extensions::clone(&lock(&shared));
+                endpoint.map(|endpoint| own.insert(endpoint));
                 let result = next.clone().run(request, &mut own).await;
                 **lock(&shared) = own;
                 result.map_err(cause)
             })
         };
         let mut shell = Mutex::new(Some(request));
-        let call = call::through(&self.0, &mut shell, options, scope, &send);
+        let call =
+            call::through(&self.stack, self.credentials.clone(), &mut shell, options, scope, &send);
         call.map_err(Error::middleware)?.await.map_err(Error::middleware)
     }
 }
 
 /// The error that reqwest or a later middleware gave.
-pub(super) fn cause(error: Error) -> BoxError {
+fn cause(error: Error) -> BoxError {
     match error {
         Error::Reqwest(error) => without_url(error),
         Error::Middleware(error) => match error.downcast::<tower_steady_core::Error>() {

@@ -24,6 +24,7 @@
 mod attempt;
 mod builder;
 mod call;
+#[cfg(feature = "reqwest-middleware")]
 mod credentials;
 mod error;
 mod hops;
@@ -35,10 +36,10 @@ mod upload;
 
 use std::sync::{Arc, Mutex};
 
-use futures_util::TryFutureExt;
+use futures_util::{TryFutureExt, future::Either};
 use reqwest::{ClientBuilder, IntoUrl, Method, Request, Response};
-use tower_steady_core::{Error, layer::CallScope};
-use tower_steady_endpoints::PerEndpoint;
+use tower_steady_core::{Error, internal::CallScope};
+use tower_steady_endpoints::{Endpoint, PerEndpoint};
 
 #[cfg(feature = "reqwest-middleware")]
 pub use self::middleware::Middleware;
@@ -63,7 +64,7 @@ impl Stack {
 #[derive(Clone)]
 pub struct Client(
     Arc<(Stack, reqwest::Client, Option<PerEndpoint<reqwest::Client>>)>,
-    Option<Credentials>,
+    Option<Arc<Credentials>>,
 );
 
 macro_rules! methods {
@@ -81,7 +82,7 @@ impl Client {
     /// The same client, with `credentials` on each attempt.
     #[must_use]
     pub fn credentials(self, credentials: Credentials) -> Self {
-        Self(self.0, Some(credentials))
+        Self(self.0, Some(Arc::new(credentials)))
     }
 
     /// Starts a request.
@@ -110,16 +111,15 @@ impl Client {
         options: Option<CallOptions>,
     ) -> Result<Response, Error> {
         let (stack, transport, per_endpoint) = &*self.0;
-        if self.1.is_some() || per_endpoint.is_some() {
-            // Boxed, so that a client with neither carries no room for them.
-            return Box::pin(async {
-                let send = |request, endpoint| self.sign_and_send(request, endpoint);
-                call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
-            })
-            .await;
-        }
-        let send = |request, _| transport.execute(request).map_err(error::without_url);
-        call::through(stack, &mut Mutex::new(Some(request)), options, scope, &send)?.await
+        let send = |request, endpoint: Option<Endpoint>| match per_endpoint.as_ref().zip(endpoint) {
+            None => Either::Left(transport.execute(request).map_err(error::without_url)),
+            // Boxed, so that a client with one transport carries no room for it.
+            Some((clients, endpoint)) => {
+                Either::Right(Box::pin(per_endpoint::send(clients, endpoint, request)))
+            }
+        };
+        let mut shell = Mutex::new(Some(request));
+        call::through(stack, self.1.clone(), &mut shell, options, scope, &send)?.await
     }
 }
 

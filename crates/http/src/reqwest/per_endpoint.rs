@@ -43,25 +43,12 @@ impl Stack {
     }
 }
 
-impl Client {
-    /// Makes one attempt, with any credentials, through its endpoint's client if there is one.
-    pub(super) async fn sign_and_send(
-        &self,
-        request: Request,
-        endpoint: Option<Endpoint>,
-    ) -> Result<Response, BoxError> {
-        let send = |request| async {
-            match (&*self.0, &endpoint) {
-                ((.., Some(clients)), Some(endpoint)) => {
-                    let result = clients.send(Some(endpoint), request).await;
-                    result.map_err(|it| it.downcast().map_or_else(|it| it, |it| without_url(*it)))
-                }
-                ((_, shared, _), _) => shared.execute(request).await.map_err(without_url),
-            }
-        };
-        match &self.1 {
-            Some(credentials) => credentials.send_reqwest(request, send).await,
-            None => send(request).await,
-        }
-    }
+/// Makes one attempt through its endpoint's client.
+pub(super) async fn send(
+    clients: &PerEndpoint<reqwest::Client>,
+    endpoint: Endpoint,
+    request: Request,
+) -> Result<Response, BoxError> {
+    let result = clients.send(Some(&endpoint), request).await;
+    result.map_err(|error| error.downcast().map_or_else(|other| other, |it| without_url(*it)))
 }

@@ -1,7 +1,8 @@
 use reqwest::Response;
 use tower_steady_core::Error;
+use tower_steady_wire::status::is_failure;
 
-use crate::{OutcomeExt, client::Origin, status::is_failure};
+use crate::{OutcomeExt, client::Origin};
 
 /// Makes an error of a failing status, and keeps the call's report.
 ///

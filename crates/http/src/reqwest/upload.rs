@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_steady_core::layer::{Activity, Timestamp};
+use tower_steady_internal::{Activity, Timestamp};
 
 use crate::Body;
 

@@ -10,9 +10,10 @@ use http_body::{Body, Frame};
 use pin_project_lite::pin_project;
 use tonic::Status;
 use tower_steady_core::{BoxError, Error, Report, Stop};
+use tower_steady_wire::grpc;
 
 use super::status;
-use crate::{OutcomeExt, client::StreamReport, grpc};
+use crate::{OutcomeExt, client::StreamReport};
 
 pin_project! {
     /// A response's body, which ends in a status that carries the call's report.

@@ -6,13 +6,12 @@ use h2::Reason;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::TE};
 use tonic::{Code, Status, metadata::MetadataMap};
 use tower_steady_core::{Error, Outcome, Report, Stop};
-
-use crate::{
-    OutcomeExt,
-    client::reported,
+use tower_steady_wire::{
     grpc,
     headers::{self, GRPC_MESSAGE, GRPC_STATUS, REQUEST_OUTCOME},
 };
+
+use crate::{OutcomeExt, client::reported};
 
 /// The metadata that holds the report, since a `Status` has no extensions. The name is one that
 /// HTTP/2 lets no server send, and that tonic leaves out when a handler passes a status on. So no

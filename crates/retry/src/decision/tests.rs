@@ -4,12 +4,12 @@ const MS: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
 /// A repeatable call that has made one attempt.
-fn call(limit: Option<Duration>) -> (CallState, Timestamp) {
+fn call(limit: Option<Duration>) -> (CallFacts, Timestamp) {
     let started = Timestamp::now();
     let deadline = limit.map(|limit| Deadline::new(DeadlineKind::Caller, started, limit));
     let history = History { attempts: 1, ..History::default() };
-    let state = CallState { safety: Safety::Repeatable, started, deadline, ..CallState::default() };
-    (CallState { history, ..state }, started)
+    let state = CallFacts { safety: Safety::Repeatable, started, deadline, ..CallFacts::default() };
+    (CallFacts { history, ..state }, started)
 }
 
 fn failed(verdict: Verdict, sent_at: Timestamp) -> FailedAttempt {
@@ -17,7 +17,7 @@ fn failed(verdict: Verdict, sent_at: Timestamp) -> FailedAttempt {
 }
 
 /// The wait that follows an attempt that ends at once, at the top of its backoff.
-fn wait_after(state: &mut CallState, verdict: Verdict, now: Timestamp) -> Result<Duration, Stop> {
+fn wait_after(state: &mut CallFacts, verdict: Verdict, now: Timestamp) -> Result<Duration, Stop> {
     let pending =
         state.plan_retry(&RetryPolicy::default(), &failed(verdict, now), now, [1.0, 0.0])?;
     state.history.attempts += 1;
@@ -53,12 +53,11 @@ fn a_retry_may_go_until_a_twentieth_of_the_window_is_left() {
 }
 
 #[test]
-fn a_retry_that_wakes_late_is_not_sent() {
-    let (mut state, start) = call(Some(2 * SECOND));
-    assert_eq!(state.check_in_time(start + 2 * SECOND), Err(Stop::Deadline));
+fn a_retry_that_wakes_after_the_window_is_not_sent() {
+    let ((mut state, start), children) = (call(None), ChildEffects::default());
     state.window = Some(SECOND);
-    assert_eq!(state.check_in_time(start + SECOND), Err(Stop::UnsafeToRepeat));
-    assert_eq!(state.check_in_time(start + SECOND - MS), Ok(()));
+    assert_eq!(state.check_retry(children, start + SECOND), Err(Stop::UnsafeToRepeat));
+    assert_eq!(state.check_retry(children, start + SECOND - MS), Ok(()));
 }
 
 #[test]

@@ -4,15 +4,15 @@ use std::task::{Context, Poll};
 
 use tower_steady_core::{
     IdempotencyKey,
-    layer::{AttachedKey, Offer},
+    internal::{CallKey, CallSettings},
 };
-use tower_steady_retry::{Attempt, StreamCompletion};
+use tower_steady_retry::{Attempt, Judgement, RequestInfo, StreamCompletion};
 
 use super::*;
 
 /// An adapter that takes every response to be of one kind.
 #[derive(Clone, Copy, PartialEq)]
-enum Responses {
+pub(super) enum Responses {
     Plain,
     Replayed,
     /// Their bodies never come, and are waited for this long.
@@ -25,11 +25,13 @@ impl Replay<Safety> for Responses {
     type Request = Safety;
     type Saved = Safety;
 
-    fn save(&self, request: Safety) -> (Safety, Safety) {
-        (request, request)
+    fn save(&self, request: Safety) -> (Safety, RequestInfo) {
+        let mut info = RequestInfo::new(request);
+        info.key = Some(key());
+        (request, info)
     }
 
-    fn build(&self, saved: &mut Safety, _: Attempt) -> Option<Safety> {
+    fn build(&self, saved: &mut Safety, _: Attempt<'_>) -> Option<Safety> {
         Some(*saved)
     }
 }
@@ -46,26 +48,30 @@ impl Judge<Safety, Verdict> for Responses {
         Poll::Pending
     }
 
-    fn classify(&self, _: &Safety, result: Result<&Verdict, &Error>) -> Verdict {
-        result.copied().unwrap_or(BROKEN)
+    fn classify(&self, _: &Safety, result: Result<&Verdict, &Error>) -> Judgement {
+        let mut judgement = Judgement::from(result.copied().unwrap_or(BROKEN));
+        judgement.is_replay = *self == Self::Replayed;
+        judgement.is_stream = *self == Self::Refusing;
+        judgement
     }
 
-    fn is_replay(&self, _: &Verdict) -> bool {
-        *self == Self::Replayed
-    }
-
-    fn is_open(&self, _: &Safety, _: &Verdict) -> bool {
-        *self == Self::Refusing
-    }
-
-    fn follow(&self, _: &Safety, held: Verdict, mut rest: StreamCompletion) -> Reported<Verdict> {
-        rest.end(Verdict::refused());
-        self.finish(held, rest.report())
-    }
-
-    fn finish(&self, response: Verdict, report: Report) -> Reported<Verdict> {
+    fn finish(&self, _: &Safety, response: Verdict, report: Report) -> Reported<Verdict> {
         Reported { response, report }
     }
+
+    fn finish_stream(
+        &self,
+        saved: &Safety,
+        held: Verdict,
+        mut rest: StreamCompletion,
+    ) -> Reported<Verdict> {
+        rest.end(Verdict::refused());
+        self.finish(saved, held, rest.report())
+    }
+}
+
+pub(super) fn key() -> IdempotencyKey {
+    IdempotencyKey::derive("charge", "order-17")
 }
 
 /// A write whose first attempt has been answered.
@@ -100,10 +106,8 @@ async fn a_replay_is_counted_only_for_a_keyed_call() {
         (Responses::Replayed, false, false),
         (Responses::Plain, true, false),
     ] {
-        let key =
-            || has_key.then(|| AttachedKey::new::<Safety>(IdempotencyKey::random(), None, None));
-        let _offer = Offer::new(|settings| &mut settings.key, key);
-        let mut call = answered(responses);
+        let key = has_key.then(|| CallKey { key: key(), window: None, reader: None });
+        let (mut call, _) = CallSettings::provide(|it| &mut it.key, key, || answered(responses));
         call.poll_ended();
         assert_eq!(call.heard().contains("replayed"), is_counted);
     }

@@ -1,6 +1,9 @@
 //! When attempts go, and how they end.
 
-use tower_steady_core::Effect;
+use tower_steady_core::{
+    Effect,
+    internal::{CallKey, CallSettings},
+};
 
 use super::*;
 
@@ -134,7 +137,13 @@ async fn dropping_a_call_gives_back_all_that_it_held() {
 #[tokio::test(start_paused = true)]
 async fn a_replayed_refusal_settles_an_attempt_that_is_still_in_flight() {
     let impatient = RetryPolicy { attempt_timeout: Some(ms(1_000)), ..policy() };
-    let mut call = call(Safety::Repeatable, impatient);
+    let mut call = {
+        let window = Some(DEADLINE);
+        let key = Some(CallKey { key: adapter::key(), window, reader: None });
+        let retry = RetryLayer::with_policy(adapter::Responses::Plain, impatient).unwrap();
+        let call = || call_through(DeadlineLayer::new(DEADLINE), retry, Safety::Write);
+        CallSettings::provide(|it| &mut it.key, key, call).0
+    };
     let _stalled = call.poll_sent().unwrap();
     call.wakes_in(ms(1_000)).await;
     assert!(call.poll_sent().is_none());
@@ -144,17 +153,13 @@ async fn a_replayed_refusal_settles_an_attempt_that_is_still_in_flight() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_that_is_first_polled_at_its_deadline_does_not_poll_its_attempt() {
-    for (late_by, outcome) in [
-        (DEADLINE - ms(1), Outcome::Succeeded),
-        (DEADLINE, Outcome::Failed),
-        (2 * DEADLINE, Outcome::Failed),
-    ] {
-        let mut call = call(Safety::Read, policy());
-        call.sent().unwrap().send_response(OK);
-        advance(late_by).await;
-        assert_eq!(call.poll_ended().0, outcome);
-    }
+async fn a_call_that_is_first_polled_at_its_deadline_is_not_sent() {
+    let [mut in_time, mut late] = [(); 2].map(|()| call(Safety::Write, policy()));
+    advance(DEADLINE - ms(1)).await;
+    assert!(in_time.poll_sent().is_some());
+    advance(ms(1)).await;
+    assert_eq!(late.poll_ended(), (Outcome::NotSent, 0, Some(Stop::Deadline)));
+    assert!(late.sent().is_none());
 }
 
 #[tokio::test(start_paused = true)]
@@ -167,6 +172,8 @@ async fn an_attempt_times_out_while_its_hedge_is_not_yet_due() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_shows_its_attempts_when_debugged() {
-    let shown = format!("{:?}", *call(Safety::Read, policy()).future);
+    let mut call = call(Safety::Read, policy());
+    let _unanswered = call.poll_sent();
+    let shown = format!("{:?}", *call.future);
     assert!(shown.contains("attempts: 1"), "{shown}");
 }

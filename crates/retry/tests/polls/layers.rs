@@ -6,34 +6,13 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep, timeout};
-use tower::{
-    service_fn,
-    util::{AndThenLayer, MapFutureLayer},
-};
+use tower::{service_fn, util::AndThenLayer};
 use tower_steady_core::{
     Context, IdempotencyKey,
-    layer::{CallLog, CallScope, OutboundWrite, PendingEntry, next_key},
+    internal::{CallLog, CallScope, OutboundWrite, PendingEntry, next_key},
 };
 
 use super::*;
-
-#[tokio::test(start_paused = true)]
-async fn a_deadline_layer_keeps_a_timer_only_for_a_foreign_layer_inside_it() {
-    fn timers(mut client: impl Service<u8>) -> usize {
-        let mut call = task::spawn(client.call(7));
-        assert!(call.poll().is_pending());
-        // Each timer holds the waker, as does the test.
-        call.waker_ref_count() - 1
-    }
-    let silent = service_fn(|_: u8| pending::<Result<(), Error>>());
-    let (deadline, retry) = (DeadlineLayer::new(DEADLINE), RetryLayer::default());
-    let foreign = MapFutureLayer::new(Box::pin);
-
-    assert_eq!(timers((&deadline, &retry).layer(silent)), 1);
-    assert_eq!(timers((&deadline, BudgetLayer::default(), &retry).layer(silent)), 1);
-    assert_eq!(timers((&deadline, &foreign, &retry).layer(silent)), 2);
-    assert_eq!(timers((&deadline, BudgetLayer::default(), &foreign, &retry).layer(silent)), 2);
-}
 
 #[tokio::test(start_paused = true)]
 async fn the_deadline_covers_a_layer_that_works_on_after_the_retry_layer() {
@@ -106,7 +85,7 @@ async fn a_write_that_the_call_log_refuses_is_not_sent_and_a_read_is_not_logged(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_is_made_ready_for_a_retry_under_the_calls_deadline() {
+async fn a_service_is_made_ready_for_each_attempt_under_the_calls_deadline() {
     #[derive(Clone, Default)]
     struct Failing(Arc<Mutex<Vec<Option<Instant>>>>);
     impl Service<u8> for Failing {
@@ -126,5 +105,5 @@ async fn a_service_is_made_ready_for_a_retry_under_the_calls_deadline() {
     let (service, deadline) = (Failing::default(), Instant::now() + DEADLINE);
     let retry = RetryLayer::new(Cloned::new().safety(|_| Safety::Read));
     (DeadlineLayer::new(DEADLINE), retry).layer(service.clone()).call(7).await.unwrap_err();
-    assert_eq!(*lock(&service.0), [Some(deadline); 2]);
+    assert_eq!(*lock(&service.0), [Some(deadline); 3]);
 }

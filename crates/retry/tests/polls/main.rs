@@ -18,9 +18,10 @@ use tower::{Layer, Service};
 use tower_steady_budget::BudgetLayer;
 use tower_steady_core::{
     Error, Outcome, Report, Reported, Safety, Stop, Verdict,
-    layer::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp, lock},
+    budget::{Admission, AttemptEnd, PendingRetry, Permit, RetryBudget},
 };
 use tower_steady_deadline::DeadlineLayer;
+use tower_steady_internal::{Timestamp, lock};
 use tower_steady_retry::{Backoff, Cloned, Hedge, Judge, Replay, RetryLayer, RetryPolicy};
 use tower_test::mock::{self, SendResponse};
 

@@ -5,7 +5,7 @@ use axum::{
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 use http::request::Parts;
-use tower_steady_http::Problem;
+use tower_steady_wire::Problem;
 
 use super::{NotApplied, Operation, Tx, TxError};
 

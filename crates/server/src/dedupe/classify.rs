@@ -3,7 +3,7 @@
 use http::{HeaderMap, Response, StatusCode, response::Parts};
 use tower_steady_core::Report;
 use tower_steady_dedupe::{Ending, Finished};
-use tower_steady_http::{
+use tower_steady_wire::{
     grpc,
     headers::{self, GRPC_STATUS, REQUEST_OUTCOME, admit_doubt, admits_doubt, disown},
     status::Meaning,

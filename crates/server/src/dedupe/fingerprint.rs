@@ -4,7 +4,7 @@ use http::{Uri, header::CONTENT_TYPE, request::Parts};
 use memchr::memmem;
 use mime::Mime;
 use tower_steady_dedupe::{Fingerprint, Fingerprinter};
-use tower_steady_http::headers::is_grpc;
+use tower_steady_wire::headers::is_grpc;
 
 use super::{layer::Settings, messages};
 

@@ -8,8 +8,9 @@ use tokio::sync::oneshot;
 use tower_service::Service;
 use tower_steady_core::ChildEffects;
 use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
-use tower_steady_http::{
-    Body, Problem,
+use tower_steady_http::Body;
+use tower_steady_wire::{
+    Problem,
     headers::{self, is_grpc},
 };
 

@@ -3,7 +3,7 @@
 use http::{Method, header::CONTENT_ENCODING, request::Parts};
 use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::RecordId;
-use tower_steady_http::{
+use tower_steady_wire::{
     Problem,
     headers::{self, is_grpc, read_key},
 };

@@ -8,7 +8,7 @@ use tower_steady_core::{ConfigError, IdempotencyKey};
 use tower_steady_dedupe::{
     Dedupe, Fingerprint, Finished, Listing, RecordId, StoreError, Unresolved, store::Records,
 };
-use tower_steady_http::headers::IDEMPOTENCY_KEY;
+use tower_steady_wire::headers::IDEMPOTENCY_KEY;
 
 use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute};
 

@@ -40,7 +40,7 @@ pub(super) fn encode(
 }
 
 fn put_fields(data: &mut Vec<u8>, fields: &HeaderMap) {
-    let is_hop_by_hop = tower_steady_http::headers::hop_by_hop(fields);
+    let is_hop_by_hop = tower_steady_wire::headers::hop_by_hop(fields);
     for (name, value) in fields {
         if name != header::SET_COOKIE && !is_hop_by_hop(name) {
             let name = name.as_str();

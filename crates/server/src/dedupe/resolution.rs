@@ -3,7 +3,7 @@ use std::fmt;
 use bytes::Bytes;
 use http::Response;
 use tower_steady_dedupe::{Ending, Finished};
-use tower_steady_http::headers::{GRPC_STATUS, is_grpc};
+use tower_steady_wire::headers::{GRPC_STATUS, is_grpc};
 
 use super::{classify, content::Content};
 

@@ -5,8 +5,9 @@ use std::{error::Error, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use tower_steady_dedupe::{Answer, Ending, Ran, ReceiveError, Record, State};
-use tower_steady_http::{
-    Body, Problem, grpc,
+use tower_steady_http::Body;
+use tower_steady_wire::{
+    Problem, grpc,
     headers::{
         GRPC_PUSHBACK, IDEMPOTENT_REPLAYED, REQUEST_OUTCOME, admits_doubt, forbid_retry, is_grpc,
     },

@@ -9,7 +9,8 @@ use http::{HeaderName, HeaderValue, Request, Response, header, request::Parts};
 use serde_json::{Value, json};
 use tower_service::Service;
 use tower_steady_dedupe::{Fingerprint, State, Status};
-use tower_steady_http::{Body, headers::admits_doubt, status::Meaning};
+use tower_steady_http::Body;
+use tower_steady_wire::{headers::admits_doubt, status::Meaning};
 
 use super::{
     DedupeLayer, fingerprint,

@@ -13,7 +13,8 @@ use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use tokio::sync::{mpsc, oneshot};
 use tower_steady_core::BoxError;
-use tower_steady_http::{Body, Buffered, headers, status::Meaning};
+use tower_steady_http::{Body, Buffered};
+use tower_steady_wire::{headers, status::Meaning};
 
 use super::{
     content::{AnyBody, Content},

@@ -10,7 +10,8 @@ use http::{HeaderMap, Response};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, ChildEffects};
-use tower_steady_http::{Buffered, grpc, headers};
+use tower_steady_http::Buffered;
+use tower_steady_wire::{grpc, headers};
 
 use super::{Permit, future::add_child_effects};
 use crate::reset::is_refused_stream;

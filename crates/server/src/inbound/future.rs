@@ -8,12 +8,11 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Response, request::Parts};
 use pin_project_lite::pin_project;
-use tower_steady_core::{
-    ChildEffects, Effect, Report, Verdict,
-    layer::{CallScope, Timer},
-};
-use tower_steady_http::{
-    Buffered, Problem, grpc,
+use tower_steady_core::{ChildEffects, Effect, Report, Verdict, internal::CallScope};
+use tower_steady_http::Buffered;
+use tower_steady_internal::Timer;
+use tower_steady_wire::{
+    Problem, grpc,
     headers::{self, REQUEST_OUTCOME},
 };
 use tracing::Span;
@@ -167,7 +166,7 @@ fn awaits_handlers_status<B>(response: &Response<B>) -> bool {
 
 #[inline]
 fn is_failure<B>(response: &Response<B>) -> bool {
-    tower_steady_http::status::is_failure(response.status())
+    tower_steady_wire::status::is_failure(response.status())
         || grpc::code(response.headers()).is_some_and(|code| code != grpc::OK)
 }
 

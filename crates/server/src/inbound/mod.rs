@@ -16,8 +16,8 @@ use std::{
 use http::{HeaderName, Request, Response, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
-use tower_steady_core::{Context, layer::CallScope};
-use tower_steady_http::{
+use tower_steady_core::{Context, internal::CallScope};
+use tower_steady_wire::{
     Problem,
     headers::{self, IDEMPOTENCY_KEY},
 };

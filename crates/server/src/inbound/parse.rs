@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
-use tower_steady_http::headers;
+use tower_steady_wire::headers;
 
 /// The shortest timeout that any header asks for, or what is wrong with one.
 pub(super) fn timeout(headers: &HeaderMap) -> Result<Option<Duration>, String> {

@@ -2,7 +2,7 @@
 //! can hold secrets.
 
 use http::{HeaderName, Response, request::Parts};
-use tower_steady_http::{Problem, grpc, headers, trace_context};
+use tower_steady_wire::{Problem, grpc, headers, trace_context};
 use tracing::{
     Span,
     field::{self, Empty},

@@ -12,7 +12,8 @@ use http::{Request, StatusCode, header::EXPECT};
 use http_body::{Frame, SizeHint};
 use tokio::{sync::Notify, time::timeout};
 use tower_steady_core::BoxError;
-use tower_steady_http::{Body, headers};
+use tower_steady_http::Body;
+use tower_steady_wire::headers;
 
 /// How long an upstream may take to say "continue", since some never do. curl waits as long.
 const WAIT: Duration = Duration::from_secs(1);

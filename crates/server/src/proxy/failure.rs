@@ -5,10 +5,10 @@ use std::io;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tower_steady_core::{Error, Outcome, Report, Stop};
-use tower_steady_http::{
+use tower_steady_http::internal::is_timeout;
+use tower_steady_wire::{
     Problem,
     headers::{self, IDEMPOTENCY_KEY, REQUEST_OUTCOME},
-    is_timeout,
 };
 
 /// A request with a transfer coding other than `chunked`.

@@ -11,8 +11,9 @@ use http::{
 };
 use pin_project_lite::pin_project;
 use tower_steady_core::{BoxError, Error, Outcome, Report, Stop};
-use tower_steady_http::{
-    Buffered, OutcomeExt, grpc,
+use tower_steady_http::{Buffered, OutcomeExt};
+use tower_steady_wire::{
+    grpc,
     headers::{self, REQUEST_OUTCOME},
 };
 

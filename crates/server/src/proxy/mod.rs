@@ -23,7 +23,7 @@ use smallvec::SmallVec;
 use tower_layer::Layer;
 use tower_service::Service;
 use tower_steady_core::{BoxError, ConfigError, Error, Stop};
-use tower_steady_http::headers;
+use tower_steady_wire::headers;
 
 pub use self::{
     body::ProxyBody, expect::await_continue, forwarded::Caller, future::ProxyFuture,

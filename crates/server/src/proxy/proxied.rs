@@ -1,8 +1,9 @@
 use std::fmt;
 
 use http::Extensions;
-use tower_steady_core::{Report, layer::lock};
-use tower_steady_http::reported;
+use tower_steady_core::Report;
+use tower_steady_http::internal::reported;
+use tower_steady_internal::lock;
 
 use super::upgrade::Held;
 

@@ -9,7 +9,7 @@ use http::{
 };
 use http_body::Body;
 use tower_steady_core::ConfigError;
-use tower_steady_http::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
+use tower_steady_wire::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
 
 use super::{Caller, Settings, forwarded};
 use crate::inbound::Permit;

@@ -20,8 +20,8 @@ use tokio::{
     io::copy_bidirectional,
     time::{Instant, sleep},
 };
-use tower_steady_core::layer::later;
-use tower_steady_http::headers;
+use tower_steady_internal::later;
+use tower_steady_wire::headers;
 
 /// Values that are dropped when a tunnel closes. Only the tunnel owns them, since one may hold
 /// this handle in turn.

@@ -16,7 +16,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout},
 };
-use tower_steady_core::layer::lock;
+use tower_steady_internal::lock;
 
 use crate::{
     silence::{self, RECONNECT_EVERY},

@@ -13,11 +13,11 @@ use bytes::{BufMut, Bytes};
 use futures_util::future::try_join_all;
 use redis::{Cmd, FromRedisValue, RedisError, Script, cmd};
 use tokio::time::Instant;
-use tower_steady_core::layer::lock;
 use tower_steady_dedupe::{
     Listing, Record, RecordId, State, Store, StoreError,
     store::{Fence, Records, async_trait},
 };
+use tower_steady_internal::lock;
 
 pub use self::connect::RedisClient;
 use self::{

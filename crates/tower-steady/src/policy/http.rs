@@ -36,13 +36,13 @@ impl Policy {
     /// | `github` | 429; a 403 that is a rate limit. A secondary limit with no hint waits a minute. | 5xx | Any other 403 | 2 min |
     /// | `openai` | 429; a 5xx from a completion, response, embedding or moderation | 409, 5xx | A spent quota | 10 min |
     /// | `anthropic` | 429; a 5xx, such as 529, from `/v1/messages` | 409, 5xx | A spend limit | 10 min |
-    /// | `aws` | A throttling code, such as `ThrottlingException` or `SlowDown` | 500, `RequestTimeout` | A service quota | 1 min |
-    /// | `google` | `rateLimitExceeded`, `userRateLimitExceeded`, `RESOURCE_EXHAUSTED`, after any `retryDelay` | 5xx | A daily limit | 1 min |
+    /// | `aws` | A 4xx for the rate of requests, such as `ThrottlingException` | 500, `SlowDown`, `LimitExceededException`, `RequestTimeout`, a 200 whose body is an `<Error>` | A service quota | 1 min |
+    /// | `google` | Nothing: a rate limit can follow the work | 5xx, `rateLimitExceeded`, `userRateLimitExceeded`, `RESOURCE_EXHAUSTED`, after any `retryDelay` | A daily limit | 1 min |
     /// | `cloudflare` | 521, 523; its own rate limit | 520, 522, 524; its own 500 | 525, 526 | 6 min |
     ///
     /// The idle limit applies only to calls with no deadline. A rate limit that names no time is
     /// waited out for half a second. A generation that is repeated after a 5xx is `Unknown` unless
-    /// it then succeeds.
+    /// it then succeeds. A request that you declare `Safety::Write` is never repeated in doubt.
     ///
     /// ```
     /// # use {http::Request, tower::Layer, tower_steady::{BoxError, OutcomeExt, Policy, Preset, http::Body}, tower_steady_test::*};
@@ -312,7 +312,7 @@ impl Policy {
             self.rules.preset.map(|preset| IdleLimit::WithoutDeadline(preset.idle_limit()));
         self.rules.idle = self.idle_timeout.map(IdleLimit::Always).or(vendors);
         let (retry, budget) = self.retries(Http::new(self.rules.clone())?)?;
-        Ok(Stack::new(retry, budget, self.deadline, self.window()))
+        Ok(Stack::new(retry, self.endpoints.clone(), budget, self.deadline, self.window()))
     }
 
     pub(super) fn check_routes(&self) -> Result<(), ConfigError> {

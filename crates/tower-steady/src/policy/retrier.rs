@@ -7,12 +7,11 @@ use tower::service_fn;
 use tower_steady_budget::Budget;
 use tower_steady_core::{
     BoxError, ConfigError, Error, IdempotencyKey, Reported, Safety, Verdict,
-    layer::{
-        AttachedKey, CallScope, CallSettings, RetryBudget, ShardedArc, Timestamp, lock, next_key,
-    },
+    internal::{CallKey, CallScope, CallSettings, next_key},
 };
-use tower_steady_deadline::{IdleLimit, Terms};
-use tower_steady_retry::{Cloned, RetryLayer};
+use tower_steady_deadline::{CallLimits, IdleLimit};
+use tower_steady_internal::{Timestamp, lock};
+use tower_steady_retry::{Cloned, RequestInfo, RetryLayer, internal::start_call};
 
 use super::Policy;
 
@@ -48,8 +47,7 @@ pub struct Retrier {
     idle: IdleLimit,
     dedupe_window: Option<Duration>,
     budget: Budget,
-    budget_handles: ShardedArc<dyn RetryBudget>,
-    retry: RetryLayer<Cloned<IdempotencyKey, (), Reported<()>>>,
+    retry: Arc<RetryLayer<Cloned<IdempotencyKey, (), Reported<()>>>>,
 }
 
 impl Policy {
@@ -79,16 +77,14 @@ impl Policy {
             Cloned::new().one_at_a_time().classifier(move |result| classify(result.err()?));
         let (retry, budget) = self.retries(adapter.reported())?;
         let Self { name, deadline, idle_timeout, dedupe_window, .. } = self;
-        let (name, budget_handles) = (name.into(), ShardedArc::new(budget.clone().into()));
         Ok(Retrier {
-            name,
+            name: name.into(),
             safety: Safety::Write,
             deadline,
             idle: idle_timeout.map(IdleLimit::Always).unwrap_or_default(),
             dedupe_window,
             budget,
-            budget_handles,
-            retry,
+            retry: Arc::new(retry),
         })
     }
 }
@@ -133,24 +129,20 @@ impl Retrier {
     ) -> Result<Reported<T>, Error> {
         // The value goes round the driver, so that one retrier serves closures of every type.
         let (work, value) = (Mutex::new(work), Mutex::new(None));
-        let mut attempt = service_fn(|key| {
+        let attempt = service_fn(|key| {
             let attempt = lock(&work)(key);
             async { attempt.await.map(|done| *lock(&value) = Some(done)).map_err(Error::new) }
         });
-        let (now, terms) =
-            (Timestamp::now(), Terms::new(self.deadline, self.idle, CallScope::current()));
-        let mut settings = CallSettings {
-            timing: Some(terms.timing(now, terms.deadline(now))),
-            key: Some(AttachedKey::new::<IdempotencyKey>(key.clone(), self.dedupe_window, None)),
-            budget: Some((self.budget_handles.handle(), None)),
-            is_awaited: true,
+        let (now, limits) =
+            (Timestamp::now(), CallLimits::new(self.deadline, self.idle, CallScope::current()));
+        let settings = CallSettings {
+            timing: Some(limits.timing(now, limits.deadline(now))),
+            key: Some(CallKey { key: key.clone(), window: self.dedupe_window, reader: None }),
+            budget: Some((self.budget.clone().into(), None)),
         };
-        let report = self
-            .retry
-            .client(attempt)
-            .start(&mut attempt, (key, self.safety), &mut settings, terms.scope)
-            .await?
-            .report;
+        let request = (key, RequestInfo::new(self.safety));
+        let call = start_call(self.retry.clone(), attempt, request, settings, limits.scope);
+        let report = call.await?.report;
         let response = lock(&value).take().expect("an attempt succeeded");
         Ok(Reported { response, report })
     }

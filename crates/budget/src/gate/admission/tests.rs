@@ -1,6 +1,7 @@
 use std::{sync::Arc, task::Poll};
 
-use tower_steady_core::layer::{Allowance, Signal};
+use tower_steady_core::budget::Signal;
+use tower_steady_internal::Allowance;
 
 use super::*;
 use crate::settings::Settings;

@@ -4,12 +4,12 @@ mod vendors;
 
 use std::{ops::RangeInclusive, str::FromStr, time::Duration};
 
-use http::{StatusCode, Uri};
+use http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE};
 use serde_json::Value;
 use tower_steady_core::{Advice, ConfigError, Verdict};
+use tower_steady_wire::headers::{self, parse_decimal};
 
-use super::{response::is_replay, rules::Reply};
-use crate::headers::parse_decimal;
+use super::rules::Reply;
 
 /// What one vendor documents of its HTTP API: which failures pass, which come before any work,
 /// whether it honours keys, and how long it may be silent.
@@ -91,9 +91,27 @@ impl Preset {
         })
     }
 
+    /// Whether a write's success with this head may have an error for its body. S3 sends its 200
+    /// when a copy or a multipart upload's completion starts, and then spaces until that ends.
+    pub(super) fn may_hide_error(self, status: StatusCode, head: &HeaderMap) -> bool {
+        self == Self::Aws
+            && status == StatusCode::OK
+            && headers::text(head, CONTENT_TYPE).is_none_or(|media| media.contains("xml"))
+    }
+
+    /// Whether such a body is an `<Error>`, or stops before it has said anything.
+    pub(super) fn hides_error(self, reply: Reply<'_>) -> bool {
+        let text = String::from_utf8_lossy(reply.body);
+        let root = text.split('<').skip(1).find(|tag| !tag.starts_with(['?', '!']));
+        let is_error = |tag: &str| tag.split(['>', ' ']).next() == Some("Error");
+        let after_prolog = text.rsplit("?>").next().unwrap_or_default();
+        let is_unfinished = !text.is_empty() && after_prolog.trim().is_empty();
+        self.may_hide_error(reply.status, reply.headers) && root.map_or(is_unfinished, is_error)
+    }
+
     /// The verdict on a failure of a request to `uri`, given the built-in rules' `usual` one.
-    pub(super) fn amend(self, mut usual: Verdict, reply: Reply<'_>, uri: Option<&Uri>) -> Verdict {
-        if usual.advice == Advice::InProgress || is_replay(reply.headers) {
+    pub(super) fn amend(self, mut usual: Verdict, reply: Reply<'_>, uri: &Uri) -> Verdict {
+        if usual.advice == Advice::InProgress {
             return usual;
         }
         let vendor = self.vendor();
@@ -108,9 +126,7 @@ impl Preset {
             When::MessageHas(words) => {
                 json["message"].as_str().is_some_and(|it| it.contains(words))
             }
-            When::PathEndsIn(ends) => {
-                uri.is_some_and(|uri| ends.iter().any(|end| uri.path().ends_with(end)))
-            }
+            When::PathEndsIn(ends) => ends.iter().any(|end| uri.path().ends_with(end)),
         };
         let mut failures = vendor.failures.iter();
         let status = reply.status.as_u16();

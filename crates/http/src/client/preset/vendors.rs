@@ -14,6 +14,9 @@ const THROTTLED: Then = Then::Advise(Advice::Throttled);
 const LEAST_WAIT: Duration = Duration::from_millis(500);
 /// Refused before any work, so any request may be sent again.
 const RATE_LIMITED: Then = Then::Judge(Verdict::not_applied().throttled().retry_after(LEAST_WAIT));
+/// Throttled, perhaps after some of the work, so only a request that is safe to repeat goes again.
+const THROTTLED_IN_DOUBT: Then =
+    Then::Judge(Verdict::unknown().throttled().retry_after(LEAST_WAIT));
 /// It may have applied, and the vendor says to send it again all the same.
 const TRY_AGAIN: Then = Then::Judge(Verdict::unknown().transient().repeatable());
 const TRY_LATER: Then =
@@ -117,17 +120,19 @@ static AWS: Vendor = Vendor {
     code_pointers: &["/__type", "/code"],
     failures: &[
         (400..=499, Code(AWS_THROTTLES), RATE_LIMITED),
-        (503..=509, Code(AWS_THROTTLES), TRY_LATER),
+        (400..=509, Code(AWS_LIMITS), THROTTLED_IN_DOUBT),
+        (503..=509, Code(AWS_THROTTLES), THROTTLED_IN_DOUBT),
         // The request has a token, under which an earlier one is still running.
         (400..=400, Code(&["TransactionInProgressException"]), TRY_LATER),
         (400..=400, Code(&["RequestTimeout", "RequestTimeoutException"]), TRANSIENT),
         (500..=500, Always, TRANSIENT),
     ],
 };
+/// Limits that a request can meet part of the way through, or in a service that it calls.
+const AWS_LIMITS: &[&str] =
+    &["BandwidthLimitExceeded", "EC2ThrottledException", "LimitExceededException"];
+/// Limits on the rate of requests, which a 4xx reports before any work. A 5xx promises nothing.
 const AWS_THROTTLES: &[&str] = &[
-    "BandwidthLimitExceeded",
-    "EC2ThrottledException",
-    "LimitExceededException",
     "PriorRequestNotComplete",
     "ProvisionedThroughputExceededException",
     "RequestLimitExceeded",
@@ -140,16 +145,17 @@ const AWS_THROTTLES: &[&str] = &[
     "TooManyRequestsException",
 ];
 
-/// google-api-python-client's retries and timeout.
+/// google-api-python-client's retries and timeout. A rate limit can follow the work: rclone's users
+/// got duplicate files in Drive by retrying one.
 static GOOGLE: Vendor = Vendor {
     name: "google",
     idle_seconds: 60,
     dedupe_window: None,
     code_pointers: &["/error/errors/0/reason", "/error/status"],
     failures: &[
-        (403..=403, Code(&["rateLimitExceeded", "userRateLimitExceeded"]), RATE_LIMITED),
+        (403..=403, Code(&["rateLimitExceeded", "userRateLimitExceeded"]), THROTTLED_IN_DOUBT),
         (429..=429, Code(&["dailyLimitExceeded"]), FINAL),
-        (429..=429, Code(&["rateLimitExceeded", "RESOURCE_EXHAUSTED"]), RATE_LIMITED),
+        (429..=429, Code(&["rateLimitExceeded", "RESOURCE_EXHAUSTED"]), THROTTLED_IN_DOUBT),
         (500..=599, Always, TRANSIENT),
     ],
 };

@@ -1,8 +1,10 @@
 //! What the retry layer asks of a budget.
 
-use std::{fmt::Debug, sync::Arc, task::Waker, time::Duration};
+use std::{fmt::Debug, task::Waker, time::Duration};
 
-use super::time::{Deadline, Timestamp};
+use tower_steady_internal::Deadline;
+pub use tower_steady_internal::Timestamp;
+
 use crate::{Error, Report, Stop};
 
 /// Decides whether and when a dependency's attempts go, and hears how each ended.
@@ -11,7 +13,7 @@ use crate::{Error, Report, Stop};
 ///
 /// ```
 /// use std::task::Waker;
-/// use tower_steady_core::layer::{
+/// use tower_steady_core::budget::{
 ///     Admission, AttemptEnd, PendingRetry, Permit, RetryBudget, Timestamp,
 /// };
 ///
@@ -68,9 +70,6 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
         None
     }
 }
-
-/// A call's hold on its budget, from a [`ShardedArc`](super::ShardedArc).
-pub type BudgetHandle = Arc<Arc<dyn RetryBudget>>;
 
 /// Permission to send one attempt.
 #[derive(Debug)]

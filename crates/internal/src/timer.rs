@@ -8,10 +8,10 @@
 //! paused clock, keep a dropped runtime alive, or wait on a runtime that nothing is driving.
 
 use std::{
+    cell::RefCell,
     pin::{Pin, pin},
     ptr,
     task::{Context, Poll, ready},
-    thread::LocalKey,
 };
 
 use tokio::{
@@ -20,18 +20,18 @@ use tokio::{
     time::{Sleep, sleep_until},
 };
 
-use super::{
-    pool::{Pool, Pooled, Reusable},
-    time::Timestamp,
-};
+use crate::time::Timestamp;
+
+/// The most spare timers that a thread keeps.
+const POOL_SIZE: usize = 1024;
 
 thread_local! {
-    static POOL: Pool<Registration> = const { Pool::new(Vec::new()) };
+    static POOL: RefCell<Vec<Registration>> = const { RefCell::new(Vec::new()) };
 }
 
-/// A timer that costs nothing until it is first polled.
+/// A timer that costs nothing until it is first polled. Dropping it returns it to the pool.
 #[derive(Debug, Default)]
-pub struct Timer(Option<Pooled<Registration>>);
+pub struct Timer(Option<Registration>);
 
 #[derive(Debug)]
 struct Registration {
@@ -54,23 +54,37 @@ impl Timer {
     /// Ready once `at` has come. `at` may differ from one poll to the next.
     #[inline]
     pub fn poll_until(&mut self, at: impl Into<Timestamp>, cx: &mut Context<'_>) -> Poll<()> {
-        let (at, timer) = (at.into(), &mut **self.0.get_or_insert_default());
+        let (at, timer) = (at.into(), self.0.get_or_insert_with(Registration::from_pool));
         let will_wake_in_time = timer.waker == address(cx)
             && timer.fires_at <= at
             && timer.sleep.as_ref().as_pin_ref().is_some_and(|sleep| !sleep.is_elapsed());
         if will_wake_in_time { Poll::Pending } else { timer.register(at, cx) }
     }
+}
 
-    /// Says that it is not needed until it is polled again, as dropping it would.
+impl Drop for Timer {
     #[inline]
-    pub fn stop(&mut self) {
-        if let Some(registration) = &mut self.0 {
-            registration.clear();
+    fn drop(&mut self) {
+        let Some(mut timer) = self.0.take() else { return };
+        if !(timer.stays_registered && task::try_id().is_some()) {
+            timer.sleep.set(None);
         }
+        // A thread that is ending has no pool.
+        _ = POOL.try_with(|pool| {
+            let mut pool = pool.borrow_mut();
+            if pool.len() < POOL_SIZE {
+                pool.push(timer);
+            }
+        });
     }
 }
 
 impl Registration {
+    #[inline]
+    fn from_pool() -> Self {
+        POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten().unwrap_or_default()
+    }
+
     fn register(&mut self, at: Timestamp, cx: &mut Context<'_>) -> Poll<()> {
         // With no runtime at hand, a timer that is already registered carries on with its own.
         if let Ok(current) = Handle::try_current()
@@ -105,17 +119,6 @@ impl Default for Registration {
     fn default() -> Self {
         let (sleep, fires_at) = (Box::pin(None), Timestamp::default());
         Self { sleep, fires_at, waker: (0, 0), runtime: None, stays_registered: false }
-    }
-}
-
-impl Reusable for Registration {
-    const POOL: &'static LocalKey<Pool<Self>> = &POOL;
-
-    #[inline]
-    fn clear(&mut self) {
-        if !(self.stays_registered && task::try_id().is_some()) {
-            self.sleep.set(None);
-        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Instants and deadlines.
 
 use std::{
-    fmt,
     num::NonZero,
     ops::{Add, Sub},
     sync::{
@@ -12,8 +11,6 @@ use std::{
 };
 
 use tokio::time::Instant;
-
-use crate::TimedOut;
 
 /// The longest wait, which stands for any that is longer: thirty years, in seconds.
 const FOREVER: u64 = 30 * 365 * 86_400;
@@ -26,6 +23,12 @@ const AT_EPOCH: u64 = 1 << 62;
 #[inline]
 pub fn later(from: Instant, wait: Duration) -> Instant {
     from + Duration::from_nanos(nanos(wait))
+}
+
+/// The part of a dedupe `window` in which a key may be sent again. The last twentieth is left for
+/// the request to arrive while the dependency still remembers the key.
+pub fn usable_window(window: Duration) -> Duration {
+    window - window / 20
 }
 
 #[inline]
@@ -61,7 +64,7 @@ impl Timestamp {
     }
 
     #[inline]
-    pub(super) fn ticks(self) -> u64 {
+    pub(crate) fn ticks(self) -> u64 {
         self.0.get()
     }
 
@@ -129,52 +132,49 @@ impl Sub for Timestamp {
 }
 
 /// When a call must be over.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Deadline {
     /// The moment itself.
     pub at: Timestamp,
-    /// The limit's nanoseconds, above two bits for its kind. Two words travel in registers.
-    limit_and_kind: u64,
+    /// How long it was when it was set.
+    limit_nanos: u64,
+    kind: DeadlineKind,
 }
 
 /// Whose limit a [`Deadline`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeadlineKind {
     /// The dependency's. Running out of it counts against the dependency's health.
-    Dependency = 0,
+    Dependency,
     /// A caller's, which may be too short for a healthy dependency.
-    Caller = 1,
+    Caller,
     /// The dependency's limit on silence. It moves on while a body flows, and binds no other call.
-    Idle = 2,
+    Idle,
 }
 
 impl Deadline {
     /// The deadline `limit` after `start`.
     #[inline]
     pub fn new(kind: DeadlineKind, start: Timestamp, limit: Duration) -> Self {
-        Self { at: start + limit, limit_and_kind: nanos(limit) << 2 | kind as u64 }
+        Self { at: start + limit, limit_nanos: nanos(limit), kind }
     }
 
     /// Whose limit it is.
     #[inline]
     pub fn kind(self) -> DeadlineKind {
-        match self.limit_and_kind & 3 {
-            0 => DeadlineKind::Dependency,
-            1 => DeadlineKind::Caller,
-            _ => DeadlineKind::Idle,
-        }
+        self.kind
     }
 
     /// The same deadline, as the calls inside its call see it.
     #[inline]
-    pub(crate) fn for_children(self) -> Self {
-        Self { limit_and_kind: self.limit_and_kind & !3 | DeadlineKind::Caller as u64, ..self }
+    pub fn for_children(self) -> Self {
+        Self { kind: DeadlineKind::Caller, ..self }
     }
 
     /// How long it was when it was set.
     #[inline]
     pub fn limit(self) -> Duration {
-        Duration::from_nanos(self.limit_and_kind >> 2)
+        Duration::from_nanos(self.limit_nanos)
     }
 
     /// Whether it is a limit on silence.
@@ -216,10 +216,19 @@ impl Deadline {
     }
 }
 
-impl fmt::Debug for Deadline {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Deadline").field(&self.kind()).field(&self.limit()).field(&self.at).finish()
-    }
+/// The cause of an error when time ran out, with the limit that was passed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TimedOut {
+    /// The call's deadline.
+    #[error("the deadline of {0:?} passed")]
+    Deadline(Duration),
+    /// The limit on silence.
+    #[error("nothing was sent or received for {0:?}")]
+    Idle(Duration),
+    /// One attempt's timeout.
+    #[error("the attempt timed out after {0:?}")]
+    Attempt(Duration),
 }
 
 /// When a request's body last moved.

@@ -1,4 +1,6 @@
-//! Reading a gRPC status from a response's headers or trailers.
+//! Reading gRPC's statuses and frames.
+
+use std::iter;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
@@ -7,13 +9,22 @@ use crate::headers::{self, GRPC_MESSAGE, GRPC_STATUS};
 
 /// The code of a success.
 pub const OK: u8 = 0;
-pub(crate) const CANCELLED: u8 = 1;
-pub(crate) const UNKNOWN: u8 = 2;
-pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
-pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
-pub(crate) const ABORTED: u8 = 10;
-pub(crate) const OUT_OF_RANGE: u8 = 11;
-pub(crate) const UNAVAILABLE: u8 = 14;
+/// The code `CANCELLED`.
+pub const CANCELLED: u8 = 1;
+/// The code `UNKNOWN`.
+pub const UNKNOWN: u8 = 2;
+/// The code `DEADLINE_EXCEEDED`.
+pub const DEADLINE_EXCEEDED: u8 = 4;
+/// The code `RESOURCE_EXHAUSTED`.
+pub const RESOURCE_EXHAUSTED: u8 = 8;
+/// The code `ABORTED`.
+pub const ABORTED: u8 = 10;
+/// The code `OUT_OF_RANGE`.
+pub const OUT_OF_RANGE: u8 = 11;
+/// The code `UNAVAILABLE`.
+pub const UNAVAILABLE: u8 = 14;
+/// The code `UNAUTHENTICATED`.
+pub const UNAUTHENTICATED: u8 = 16;
 
 /// The `grpc-status` among these headers or trailers.
 pub fn code(fields: &HeaderMap) -> Option<u8> {
@@ -35,7 +46,7 @@ pub fn may_be_oversized_reply(last: &HeaderMap) -> bool {
 pub fn code_for(status: StatusCode) -> u8 {
     match status.as_u16() {
         400 => 13,
-        401 => 16,
+        401 => UNAUTHENTICATED,
         403 => 7,
         404 => 12,
         429 | 502..=504 => UNAVAILABLE,
@@ -49,31 +60,42 @@ pub fn is_open(status: StatusCode, head: &HeaderMap) -> bool {
     status == StatusCode::OK && !headers::has(head, &GRPC_STATUS)
 }
 
-/// A message starts with a byte of flags and four of length.
+/// A frame starts with a byte of flags and four of length.
 const PREFIX: usize = 5;
 
+/// A frame's flags, and the length of its content.
+fn read_prefix([flags, length @ ..]: [u8; PREFIX]) -> (u8, usize) {
+    (flags, u32::from_be_bytes(length) as usize)
+}
+
+/// Each frame's flags and content. Bytes that make no whole frame are a last `None`.
+pub fn frames(mut body: &[u8]) -> impl Iterator<Item = Option<(u8, &[u8])>> {
+    iter::from_fn(move || {
+        body.first()?;
+        let frame = body.split_first_chunk().and_then(|(prefix, rest)| {
+            let (flags, length) = read_prefix(*prefix);
+            Some((flags, rest.split_at_checked(length)?))
+        });
+        body = frame.map_or(&[], |(_, (_, rest))| rest);
+        Some(frame.map(|(flags, (content, _))| (flags, content)))
+    })
+}
+
 /// Whether a body that starts with `chunks` has not yet gone past its first message.
-pub(crate) fn is_within_one_message(chunks: &[Bytes]) -> bool {
-    let prefix = chunks.iter().flatten().take(PREFIX).skip(1);
-    let length = prefix.fold(0_usize, |length, &byte| length << 8 | usize::from(byte));
+pub fn is_within_one_message(chunks: &[Bytes]) -> bool {
+    let mut bytes = chunks.iter().flatten().copied();
+    let (_, length) = read_prefix([(); PREFIX].map(|()| bytes.next().unwrap_or_default()));
     chunks.iter().map(Bytes::len).sum::<usize>().saturating_sub(PREFIX) <= length
 }
 
 /// Whether a binary gRPC-Web body ends in trailers that say `OK`.
-pub(crate) fn web_body_is_ok(mut body: &[u8]) -> bool {
+pub fn web_body_is_ok(body: &[u8]) -> bool {
     const TRAILERS: u8 = 0x80;
-    while let Some((&[flags, length @ ..], rest)) = body.split_first_chunk::<PREFIX>()
-        && let Some((frame, rest)) = rest.split_at_checked(u32::from_be_bytes(length) as usize)
-    {
-        if flags == TRAILERS {
-            let lines = str::from_utf8(frame).unwrap_or_default().lines();
-            return lines.filter_map(|line| line.split_once(':')).any(|(name, value)| {
-                name.eq_ignore_ascii_case(GRPC_STATUS.as_str()) && value.trim() == "0"
-            });
-        }
-        body = rest;
-    }
-    false
+    let trailers = frames(body).flatten().find(|&(flags, _)| flags == TRAILERS);
+    let text = trailers.and_then(|(_, text)| str::from_utf8(text).ok()).unwrap_or_default();
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields
+        .any(|(name, value)| name.eq_ignore_ascii_case(GRPC_STATUS.as_str()) && value.trim() == "0")
 }
 
 /// The name of each status code, by its number.

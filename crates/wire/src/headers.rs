@@ -20,8 +20,10 @@ pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-
 /// Response: the name of a [`Problem`](crate::Problem), since gRPC has no body to put it in.
 pub(crate) const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-problem");
 
-pub(crate) const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
-pub(crate) const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+/// Response: [`SHOULD_RETRY`], as Stripe's SDKs read it.
+pub const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+/// gRPC request: the time that this attempt has.
+pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// gRPC request: how many attempts came before this one.
 pub const GRPC_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 /// gRPC response: the milliseconds to wait, or a negative number to forbid a retry.
@@ -49,7 +51,7 @@ pub enum MalformedKey {
 /// Reads the key in the header called `name`. `"abc"` and `abc` are the same key.
 ///
 /// ```
-/// # use tower_steady_http::headers::{IDEMPOTENCY_KEY, read_key};
+/// # use tower_steady_wire::headers::{IDEMPOTENCY_KEY, read_key};
 /// let headers = [(IDEMPOTENCY_KEY, "\"op-1\"".parse()?)].into_iter().collect();
 /// assert_eq!(read_key(&headers, &IDEMPOTENCY_KEY)?, Some("op-1".parse()?));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -71,7 +73,7 @@ pub fn read_key(
     })
 }
 
-pub(crate) fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
+fn parse_key(text: &[u8]) -> Result<IdempotencyKey, MalformedKey> {
     if !text.starts_with(b"\"") {
         return Ok(str::from_utf8(text).map_err(|_| InvalidKey::Character)?.parse()?);
     }
@@ -87,8 +89,9 @@ pub fn key_value(key: &IdempotencyKey) -> HeaderValue {
     write_key(key, false)
 }
 
+/// As [`key_value`], but always in quotes if `quoted`.
 #[inline]
-pub(crate) fn write_key(key: &IdempotencyKey, quoted: bool) -> HeaderValue {
+pub fn write_key(key: &IdempotencyKey, quoted: bool) -> HeaderValue {
     let bytes = key.as_bytes();
     let value = if quoted || bytes.starts_with(b"\"") || bytes.trim_ascii().len() != bytes.len() {
         let string = sfv::StringRef::from_str(key.as_str()).expect("keys are printable ASCII");
@@ -107,14 +110,15 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(is_grpc_type)
 }
 
+/// Whether this content type is gRPC's, and not gRPC-Web's.
 #[inline]
-pub(crate) fn is_grpc_type(content_type: &HeaderValue) -> bool {
+pub fn is_grpc_type(content_type: &HeaderValue) -> bool {
     let subtype = content_type.as_bytes().strip_prefix(b"application/grpc");
     subtype.is_some_and(|subtype| matches!(subtype.first(), None | Some(b'+' | b';')))
 }
 
 /// Whether these are the headers of a gRPC-Web request or response.
-pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
+pub fn is_grpc_web(headers: &HeaderMap) -> bool {
     text(headers, CONTENT_TYPE).is_some_and(|media| media.starts_with("application/grpc-web"))
 }
 
@@ -169,7 +173,7 @@ pub fn says(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
 }
 
 /// Whether the header is present and every line of it is `word`, in any case.
-pub(crate) fn says_only(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+pub fn says_only(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
     headers.contains_key(&name)
         && words(headers, name).all(|said| said.eq_ignore_ascii_case(word.as_bytes()))
 }
@@ -213,7 +217,7 @@ const GRPC_UNITS: [(char, u64); 6] = [
 ];
 
 /// A `grpc-timeout`: the finest unit that fits eight digits, rounded down but never to zero.
-pub(crate) fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
+pub fn grpc_timeout_value(timeout: Duration) -> HeaderValue {
     let in_unit = |&(unit, nanos): &(char, u64)| {
         let fits = timeout < Duration::from_nanos(nanos).saturating_mul(100_000_000);
         fits.then(|| (unit, (timeout.as_nanos() / u128::from(nanos)) as u32))

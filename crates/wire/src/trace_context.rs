@@ -32,7 +32,7 @@ pub fn receive(span: &Span, headers: &HeaderMap) {
 
 /// Names the current span in a request's `headers`.
 #[cfg(feature = "opentelemetry")]
-pub(crate) fn send(headers: &mut HeaderMap) {
+pub fn send(headers: &mut HeaderMap) {
     let context = Span::current().context();
     get_text_map_propagator(|propagator| {
         propagator.inject_context(&context, &mut Headers(&mut *headers))

@@ -1,0 +1,49 @@
+//! [`Endpoints`] as the retry layer's balancer.
+
+use std::{any::Any, time::Duration};
+
+use tower_steady_core::{BoxError, budget::Signal};
+use tower_steady_internal::Timestamp;
+use tower_steady_retry::Balancer;
+
+use crate::{
+    endpoint::Endpoint,
+    endpoints::{Endpoints, Lease},
+};
+
+impl Balancer for Endpoints {
+    fn choose(
+        &self,
+        tried: &[&dyn Any],
+        can_retry: bool,
+        now: Timestamp,
+    ) -> Result<Box<dyn tower_steady_retry::Lease>, BoxError> {
+        Ok(Box::new(self.lease(&endpoints_in(tried), can_retry, now)?))
+    }
+
+    fn has_untried(&self, tried: &[&dyn Any]) -> bool {
+        self.has_untried_endpoint(&endpoints_in(tried))
+    }
+}
+
+fn endpoints_in(tried: &[&dyn Any]) -> Vec<Endpoint> {
+    tried.iter().filter_map(|endpoint| endpoint.downcast_ref().cloned()).collect()
+}
+
+impl tower_steady_retry::Lease for Lease {
+    fn endpoint(&self) -> &dyn Any {
+        &self.endpoint
+    }
+
+    fn probe_timeout(&self) -> Option<Duration> {
+        self.probe_timeout
+    }
+
+    fn overdue(&mut self) -> bool {
+        self.record(Signal::TimedOut, false, false)
+    }
+
+    fn end(&mut self, signal: Signal, refused: bool) -> bool {
+        self.record(signal, refused, true)
+    }
+}

@@ -1,0 +1,46 @@
+//! How the retry layer asks where each attempt should go.
+
+use std::{any::Any, fmt::Debug, time::Duration};
+
+use tower_steady_core::{
+    BoxError,
+    budget::{Signal, Timestamp},
+};
+
+/// Chooses among a dependency's replicas. `Endpoints` is the one that tower-steady provides.
+///
+/// An endpoint can be of any type. The adapter gets it in [`Attempt::endpoint`](crate::Attempt).
+pub trait Balancer: Debug + Send + Sync + 'static {
+    /// Chooses the endpoint of an attempt that is sent `now`, whose call has `tried` some already.
+    /// `can_retry` says that the call would survive a failure or a stall there.
+    ///
+    /// # Errors
+    ///
+    /// If there is no endpoint. The attempt is not sent.
+    fn choose(
+        &self,
+        tried: &[&dyn Any],
+        can_retry: bool,
+        now: Timestamp,
+    ) -> Result<Box<dyn Lease>, BoxError>;
+
+    /// Whether a call that has `tried` these could go to another endpoint.
+    fn has_untried(&self, tried: &[&dyn Any]) -> bool;
+}
+
+/// One attempt's use of an endpoint.
+pub trait Lease: Debug + Send + Sync {
+    /// Where the attempt goes.
+    fn endpoint(&self) -> &dyn Any;
+
+    /// If the attempt probes an endpoint that has been failing, how long its call should wait
+    /// before it also tries another.
+    fn probe_timeout(&self) -> Option<Duration>;
+
+    /// Hears that the attempt has timed out, though it goes on. Answers as [`end`](Self::end) does.
+    fn overdue(&mut self) -> bool;
+
+    /// Hears that the attempt is over. It was `refused` if it never reached the endpoint. Says
+    /// whether a failure there counts against the whole dependency, and not just this endpoint.
+    fn end(&mut self, signal: Signal, refused: bool) -> bool;
+}
