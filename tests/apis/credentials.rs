@@ -188,6 +188,7 @@ async fn a_fetch_that_fails_panics_or_hangs_sends_nothing_and_is_tried_again() {
     for _ in 0..3 {
         let stories = join_all([(); 5].map(|()| story(policy(), &credentials, &mock))).await;
         assert!(stories.iter().all(|story| story.contains(" not-sent")), "{stories:?}");
+        sleep(secs(1)).await;
     }
     assert!(mock.seen().is_empty());
     assert_eq!(story(policy(), &credentials, &mock).await, "200 succeeded, sent 1");

@@ -44,7 +44,7 @@ fn client<S>(
 where
     S: Service<(), Response = Verdict, Error = BoxError> + Clone,
 {
-    let adapter = Cloned::new().safety(|()| Safety::Repeatable).classifier(|it| it.ok().copied());
+    let adapter = Cloned::new().safety(|()| Safety::Read).classifier(|it| it.ok().copied());
     let policy = RetryPolicy { attempt_timeout: Some(ms(1_000)), ..RetryPolicy::default() };
     let retry = RetryLayer::with_policy(adapter.reported(), policy).unwrap();
     (DeadlineLayer::new(ms(5_000)), BudgetLayer::new(budget), retry).layer(inner)
@@ -104,7 +104,7 @@ async fn an_overdue_attempt_gives_way_to_a_retry_that_needs_its_place() {
 #[tokio::test(start_paused = true)]
 async fn a_closures_overdue_attempt_ends_before_its_retry_starts() {
     let policy = Policy::new("work").deadline(ms(5_000)).attempt_timeout(ms(1_000));
-    let retrier = policy.retrier(|_| None).unwrap().safety(Safety::Repeatable);
+    let retrier = policy.retrier(|_| None).unwrap().safety(Safety::Read);
     let (resource, mut waits) = (tokio::sync::Mutex::new(()), [NEVER, 10].into_iter());
     let work = retrier.run(|_| {
         let (resource, wait) = (&resource, waits.next().unwrap());

@@ -132,7 +132,8 @@ async fn hedged_copies_of_a_closure_give_their_calls_the_same_keys() {
     let (keys, server) = noting("idempotency-key", 200);
     let child = Dependency::on(policy("child").dedupe_window(WINDOW), server);
     let hedged = Policy::new("work").hedge(Hedge::after(ms(10)).including_repeatable_writes());
-    let retrier = hedged.max_attempts(2).retrier(|_| None).unwrap().safety(Safety::Repeatable);
+    let hedged = hedged.max_attempts(2).dedupe_window(WINDOW);
+    let retrier = hedged.retrier(|_| None).unwrap().safety(Safety::Repeatable);
     let work = async |_| {
         tokio::time::sleep(ms(20)).await;
         child.call(Method::POST).await?;

@@ -49,7 +49,7 @@ async fn a_stalled_or_cut_reply_is_retried() {
     let proxy = Proxy::to_service(Script::new([]).routes(), [Fault::CutBody]);
     let policy = || policy().collect_up_to(1024).attempt_timeout(ms(300));
     for client in [script.client(policy()), Client::new(policy(), proxy.address())] {
-        assert_eq!(summary(&client.call(PUT).await), (Outcome::Succeeded, 2, None));
+        assert_eq!(summary(&client.call(GET).await), (Outcome::Succeeded, 2, None));
     }
 }
 

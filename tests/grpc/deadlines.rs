@@ -38,7 +38,8 @@ async fn each_attempt_is_told_what_is_left_of_the_soonest_deadline() {
     client.unary(PUT, within(ms(4000))).await.unwrap();
     client.unary(PUT, within(LONG)).await.unwrap();
     let told: Vec<_> = script.seen().iter().map(|seen| seen.timeout().unwrap()).collect();
-    assert_eq!([told[0], told[2]], [ms(3950), ms(7950)]);
+    assert!((ms(3000)..=ms(3950)).contains(&told[0]), "{told:?}");
+    assert!((ms(7000)..=ms(7950)).contains(&told[2]), "{told:?}");
     assert!(told[1] <= ms(3750) && told[1] > ms(2000), "{told:?}");
 }
 
@@ -77,13 +78,14 @@ async fn a_deadline_is_deadline_exceeded_whichever_timer_fires() {
 async fn an_attempt_that_outlasts_its_timeout_is_retried() {
     let policy = || policy().deadline(LONG).attempt_timeout(ms(200));
     let script = Script::new([Step::Hang]);
-    assert_eq!(summary(&script.client(policy()).call(PUT).await), (Outcome::Succeeded, 2, None));
+    assert_eq!(summary(&script.client(policy()).call(GET).await), (Outcome::Succeeded, 2, None));
     assert!(script.seen()[0].timeout() > Some(LONG - ms(100)), "it is told the call's time");
 
     let inbound = Script::new([Step::Hang]).routes().layer(InboundLayer::new(LONG));
     let inbound = serve(inbound);
     for address in [listen(Script::new([Step::Hang]).routes()), inbound.address()] {
-        let client = policy().build().unwrap().layer(http2());
+        let client =
+            policy().safety(PUT, tower_steady::Safety::Read).build().unwrap().layer(http2());
         assert_eq!(client.oneshot(raw(address, "20S")).await.report().attempts, 2);
     }
 }

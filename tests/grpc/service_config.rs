@@ -174,15 +174,21 @@ async fn a_service_declared_a_write_stays_one_whatever_the_config_lists() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn hedges_go_at_their_delay_and_a_cancelled_one_leaves_doubt() {
-    let hedged =
-        |policy| plain(json!({ "methodConfig": [{ "name": [{}], "hedgingPolicy": policy }] }));
+async fn hedges_of_a_keyed_method_go_at_their_delay_and_any_success_wins() {
+    let config = |policy| json!({ "methodConfig": [{ "name": [{}], "hedgingPolicy": policy }] });
+    let hedged = |policy| {
+        let keyed = Policy::new("ledger").dedupe_window(crate::support::LONG).keyed("/a.B/Put");
+        keyed.service_config(config(policy).to_string().parse().unwrap()).build().unwrap()
+    };
+    let unkeyed = plain(config(json!({ "maxAttempts": 3 })));
+    assert_eq!(call(&unkeyed, "/a.B/Put", &[(9000, Code::Ok)]).await.sent, [0]);
+
     let stack = hedged(json!({ "maxAttempts": 3, "hedgingDelay": "0.5s" }));
     let made =
         call(&stack, "/a.B/Put", &[(9000, Code::Ok), (9000, Code::Ok), (10, Code::Ok)]).await;
     assert_eq!((made.report.outcome, made.sent), (Outcome::Succeeded, vec![0, 500, 1000]));
     let made = call(&stack, "/a.B/Put", &[(9000, Code::Ok), (10, Code::AlreadyExists)]).await;
-    assert_eq!((made.report.outcome, made.sent), (UNKNOWN, vec![0, 500]));
+    assert_eq!((made.report.outcome, made.sent), (Outcome::Succeeded, vec![0, 500]));
     assert_eq!(attempts(&stack, "/a.B/Put", Code::Unavailable).await, 1);
 
     let stack = hedged(json!({ "maxAttempts": 3, "nonFatalStatusCodes": [14] }));
@@ -195,7 +201,8 @@ async fn a_tonic_call_is_hedged_once_its_message_has_been_sent() {
     use crate::support::{SEND, Script, Step};
     let config =
         json!({ "methodConfig": [{ "name": [{}], "hedgingPolicy": { "maxAttempts": 2 } }] });
-    let policy = Policy::new("ledger").service_config(config.to_string().parse().unwrap());
+    let policy = Policy::new("ledger").safety(SEND, tower_steady::Safety::Read);
+    let policy = policy.service_config(config.to_string().parse().unwrap());
     let report = Script::new([Step::Hang]).client(policy).call(SEND).await.report();
     assert_eq!(report, Report::new(Outcome::Succeeded, 2, None));
 }

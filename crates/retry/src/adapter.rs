@@ -211,8 +211,10 @@ pub struct Attempt<'a> {
 pub struct RequestProgress {
     /// Part of it was not kept, so there can be no further attempt.
     pub is_lost: bool,
-    /// Only one attempt can send it at a time. It is not hedged, and an attempt that has timed out
-    /// is cancelled before its retry goes.
+    /// Part of it is still to come from the caller, so it cannot be hedged.
+    pub is_incomplete: bool,
+    /// An attempt holds something that a retry would need, such as the rest of a stream. So one
+    /// that has timed out is cancelled before its retry goes.
     pub is_exclusive: bool,
     /// The transport is waiting for the caller to give it more, so a timeout says nothing of the
     /// dependency.

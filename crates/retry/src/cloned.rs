@@ -77,8 +77,7 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     }
 
     /// Cancels an attempt that has timed out before its retry is sent, for work that holds
-    /// something which the retry needs. Otherwise both run, and the first success wins. Such
-    /// work is never hedged.
+    /// something which the retry needs. Otherwise both run, and the first success wins.
     pub fn one_at_a_time(self) -> Self {
         Self { overlaps: false, ..self }
     }

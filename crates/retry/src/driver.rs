@@ -387,7 +387,7 @@ where
         let progress = self.progress();
         self.state = if progress.is_lost {
             State::Attempts { hedge_at: None }
-        } else if progress.is_exclusive {
+        } else if progress.is_incomplete {
             // The first attempt may yet send the rest of the body: look again, ever less often.
             let wait = (now - self.call.facts.started).max(Duration::from_millis(1));
             State::Attempts { hedge_at: Some(now + wait) }

@@ -83,9 +83,11 @@ impl SavedRequest {
     }
 
     pub(super) fn progress(&self) -> RequestProgress {
+        let is_incomplete = !self.body.is_complete();
         RequestProgress {
             is_lost: !self.body.is_replayable(),
-            is_exclusive: !self.body.is_complete(),
+            is_incomplete,
+            is_exclusive: is_incomplete,
             awaits_caller: self.body.awaits_source(),
             is_unread: self.unread.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1),
         }

@@ -25,7 +25,7 @@ const MOST_ATTEMPTS: u32 = 5;
 /// | `timeout` | The route's deadline, unless the policy's is sooner. `0s` is none. |
 /// | `retryPolicy` | The method is declared repeatable, with these attempts, codes and backoff. With no codes, nothing is declared. |
 /// | `maxAttempts` | At most 5, and 5 if it is left out |
-/// | `hedgingPolicy` | The method is declared repeatable, and hedged. After a non-fatal code, copies under way run on; with none, the next follows a backoff. |
+/// | `hedgingPolicy` | The method is declared repeatable. It is hedged if the policy also declares it a read or `keyed`. After a non-fatal code, copies under way run on; with none, the next follows a backoff. |
 /// | `retryThrottling` | A budget whose ratio is `tokenRatio` and whose reserve is just under half of `maxTokens`, unless the policy has its own |
 ///
 /// Retries always pass through the budget, and no wait exceeds `maxBackoff` unless the server asks
