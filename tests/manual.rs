@@ -7,6 +7,7 @@ macro_rules! pages {
 pages! {
     readme "../README.md"
     crates "../crates/README.md"
+    billing "../docs/billing.md"
     budgets "../docs/budgets.md"
     calls "../docs/calls.md"
     checkout "../docs/checkout.md"

@@ -6,11 +6,9 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{BoxError, Effect, IdempotencyKey, Policy};
-use tower_steady_dedupe::{
-    Dedupe, Operation,
-    journal::Journal,
-    once::{RunOnce, RunOnceLayer, Task},
-};
+use tower_steady_dedupe::{Dedupe, Operation};
+use tower_steady_once::{RunOnce, RunOnceLayer, Task};
+use tower_steady_outbox::journal::Journal;
 use tower_steady_store::classify_sqlx;
 
 use crate::{

@@ -2,7 +2,8 @@
 
 use axum::{Router, body::Bytes, routing::post};
 use tower_steady::{Effect, IdempotencyKey};
-use tower_steady_dedupe::{Dedupe, journal::Journal};
+use tower_steady_dedupe::Dedupe;
+use tower_steady_outbox::journal::Journal;
 
 use crate::{
     columns::{cell, verdict},

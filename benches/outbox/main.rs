@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tower_steady_core::{BoxError, Effect};
-use tower_steady_dedupe::outbox::Outbox;
+use tower_steady_outbox::Outbox;
 use tower_steady_store::PgStore;
 
 const DAY: Duration = Duration::from_secs(86_400);

@@ -92,7 +92,7 @@ async fn a_token_fetched_by_post_is_not_a_lost_write() {
     let lost = LostWrites::watch();
     let client = plain().build().unwrap().layer(credentials.layer(Mock::new([])));
     client.send(get().body(Body::empty()).unwrap()).await.unwrap();
-    assert!(!lost.any());
+    assert_eq!(lost.latest(), None);
 }
 
 fn slow_issuer() -> Credentials {

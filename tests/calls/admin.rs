@@ -64,7 +64,10 @@ async fn an_operation_is_found_by_any_key_or_id_and_resolved<D: Database>(databa
         let [found] = &listed(&admin, query).await[..] else { panic!("one for {query}") };
         assert_eq!((&found["scope"], &found["key"]), (&json!("acme"), &json!("a&b c")));
         let (key, id) = (child.as_str(), child.operation_id().to_string());
-        let sent = json!({ "dependency": "bank", "step": "POST /hooks/T0/*", "key": key, "operation_id": id });
+        let sent = json!({
+            "call": 0, "dependency": "bank", "step": "POST /hooks/T0/*", "outcome": "succeeded",
+            "key": key, "operation_id": id,
+        });
         assert_eq!(found["calls"], json!([sent]));
     }
     assert_eq!(call(&admin, "GET", "/unresolved?limit=1", "").await.1["more"], true);
@@ -100,7 +103,6 @@ async fn a_task_that_is_found_not_to_have_applied_runs_again() {
     assert!(matches!(failed, Err(Reason::Unknown(_))));
 
     let id = listed(&admin, "namespace=once/mail").await[0]["id"].take();
-    assert_eq!(call(&admin, "POST", "/redrive", json!({ "id": id })).await.0, 409);
     let found = json!({ "id": id, "outcome": "not-applied" });
     assert_eq!(call(&admin, "POST", "/resolve", found).await.0, 200);
     assert_eq!(tasks.run(&task, async |_| Ok(2)).await.into_result().unwrap(), 2);
@@ -117,8 +119,12 @@ async fn the_dial_is_turned_and_reset() {
     assert_eq!((bank.snapshot().ratio, mail.snapshot().ratio), (0.05, 0.2));
     call(&admin, "PUT", "/dial", "off").await;
     assert!(bank.snapshot().switched_off && mail.snapshot().switched_off);
+    // The stricter dial wins.
+    call(&admin, "PUT", "/dial/the%20bank", "0.1").await;
     call(&admin, "DELETE", "/dial/mail", "").await;
-    assert!(bank.snapshot().switched_off && !mail.snapshot().switched_off);
+    assert!(bank.snapshot().switched_off && mail.snapshot().switched_off);
+    call(&admin, "DELETE", "/dial", "").await;
+    assert_eq!((bank.snapshot().ratio, bank.snapshot().switched_off), (0.1, false));
 }
 
 #[tokio::test]

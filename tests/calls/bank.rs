@@ -35,7 +35,7 @@ pub(crate) enum Turn {
 #[derive(Default)]
 struct Books {
     script: VecDeque<Turn>,
-    /// The request that each key was first used for.
+    /// The request that each account's key was first used for.
     keys: HashMap<String, String>,
     /// The key, and the path and body, of each request that was applied.
     applied: Vec<(String, String)>,
@@ -103,16 +103,18 @@ impl Books {
         let reply = |status| Ok(Response::builder().status(status).body(Body::empty()).unwrap());
         let turn = self.script.pop_front().unwrap_or(Turn::Serve);
         if let Turn::Refuse(status) = turn {
-            return reply(status);
+            return Ok(Response::builder().status(status).body("refused".into()).unwrap());
         }
-        let key = request.headers().get("idempotency-key").map_or("", |it| it.to_str().unwrap());
+        let header = |name| request.headers().get(name).map(|it| it.to_str().unwrap());
+        let key = header("idempotency-key").unwrap_or_default();
+        let account = header("account").map(|it| format!(" for {it}")).unwrap_or_default();
         let body = request.body().to_bytes().unwrap_or_else(|| Bytes::from("a stream"));
-        let asked = format!("{} {}", request.uri().path(), String::from_utf8_lossy(&body));
-        match self.keys.get(key).filter(|_| !key.is_empty()) {
+        let asked = format!("{} {}{account}", request.uri().path(), String::from_utf8_lossy(&body));
+        match self.keys.get(&format!("{key}{account}")).filter(|_| !key.is_empty()) {
             Some(first) if *first != asked => return reply(422),
             Some(_) => {}
             None => {
-                self.keys.insert(key.into(), asked.clone());
+                self.keys.insert(format!("{key}{account}"), asked.clone());
                 self.applied.push((key.into(), asked));
             }
         }

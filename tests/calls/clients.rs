@@ -148,14 +148,17 @@ async fn a_write_past_the_limit_is_refused_and_the_rest_stay_listed<D: Database>
     let shop = Shop::new(database.instance().await, &bank, move |run| {
         let seen = seen.clone();
         async move {
-            let posts = (0..1001).map(|_| run.bank.post("/charges", "5"));
-            let results = futures_util::future::join_all(posts).await;
+            let mut results = Vec::new();
+            for together in [500; 20].into_iter().chain([1]) {
+                let posts = (0..together).map(|_| run.bank.post("/charges", "5"));
+                results.extend(futures_util::future::join_all(posts).await);
+            }
             seen.lock().unwrap().extend(results.into_iter().filter_map(Result::err));
             run.answer(503).await
         }
     });
     assert_eq!(shop.order().await, "503 unknown");
-    assert_eq!((bank.applied().len(), shop.unresolved().await[0].calls.len()), (1000, 1000));
+    assert_eq!((bank.applied().len(), shop.unresolved().await[0].calls.len()), (10_000, 10_000));
     let [error] = &errors.lock().unwrap()[..] else { panic!("one is refused") };
-    assert!(error.to_string().contains("at most 1000 writes"), "{error}");
+    assert!(error.to_string().contains("at most 10000 writes"), "{error}");
 }

@@ -1,12 +1,13 @@
 //! Writes that a handler makes from another task.
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::{runtime::Handle, task::JoinSet};
 use tower::{ServiceExt, buffer::Buffer};
-use tower_steady::{CallOptions, Context, IdempotencyKey};
+use tower_steady::{CallOptions, Context, IdempotencyKey, Policy};
 
 use crate::{
     bank::*,
-    databases::{Database, on_each_database},
+    databases::{Database, Sqlite, on_each_database},
     support::*,
 };
 
@@ -99,4 +100,31 @@ async fn a_handler_can_take_its_context_as_an_extractor() {
         (context.may_have_applied() && context.deadline().is_some()).to_string()
     });
     assert_eq!(send(&app, post("k")).await.body, "true");
+}
+
+#[tokio::test]
+async fn the_warning_names_the_dependency_and_the_line_and_a_metric_counts_the_operations() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber =
+        tracing_subscriber::fmt().with_ansi(false).with_writer(log.reopen().unwrap()).finish();
+    let _logging = tracing::subscriber::set_default(subscriber);
+    let (database, bank) = (Sqlite::new().await, Bank::with(Policy::new("audit")));
+    let shop = Shop::new(database.instance().await, &bank, async |run| {
+        let client = run.bank.client.clone();
+        _ = tokio::spawn(async move { client.send(request("/events", "")).await }).await;
+        run.answer(503).await
+    });
+    for key in ["a", "b"] {
+        shop.order_with(key).await;
+    }
+    let log = std::fs::read_to_string(log.path()).unwrap();
+    assert_eq!(
+        log.matches(r#"dependency="audit" sent_from=tests/calls/lost_context.rs:"#).count(),
+        1,
+        "{log}"
+    );
+    let line = "steady_dedupe_lost_context_total{dependency=\"self\"} 2";
+    assert!(recorder.handle().render().contains(line));
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use axum::{body::Body, response::IntoResponse};
-use tower_steady::{CallOptions, IdempotencyKey, Outcome, OutcomeExt, Policy};
+use tower_steady::{CallOptions, IdempotencyKey, Outcome, OutcomeExt, Policy, server::Resolution};
 
 use crate::{
     bank::*,
@@ -20,7 +20,7 @@ on_each_database! {
     a_rerun_gets_its_keys_back_in_any_order,
     a_new_write_may_go_beside_a_logged_one_or_under_another_name,
     a_rerun_that_refuses_is_unknown,
-    a_rerun_that_skips_a_write_is_unknown,
+    a_write_that_a_successful_rerun_skipped_stays_listed,
     a_refusal_of_a_resent_write_does_not_settle_it,
     a_write_whose_window_has_passed_is_not_rerun,
     a_second_unkeyed_write_to_one_path_has_its_own_outcome,
@@ -32,7 +32,8 @@ fn step(name: Option<&'static str>) -> CallOptions {
 
 async fn charge_with_refresh(bank: &Bank, name: Option<&'static str>) {
     if bank.post_with("/charges", "5", step(name)).await.unwrap() == 401 {
-        assert_eq!(bank.post_with("/charges", "5", step(name)).await.unwrap(), 201);
+        let again = if name.is_some() { step(name) } else { CallOptions::new().resend() };
+        assert_eq!(bank.post_with("/charges", "5", again).await.unwrap(), 201);
     }
 }
 
@@ -56,7 +57,7 @@ async fn a_rerun_that_needs_no_fresh_token_sends_the_same_key<D: Database>(datab
         let shop = Shop::new(database.instance().await, &bank, move |run| async move {
             charge_with_refresh(&run.bank, name).await;
             // The same request after a success is another charge.
-            charge_with_refresh(&run.bank, name).await;
+            charge_with_refresh(&run.bank, name.map(|_| "second charge")).await;
             run.fail_once().await
         });
         assert_eq!(
@@ -173,28 +174,37 @@ async fn a_new_write_may_go_beside_a_logged_one_or_under_another_name<D: Databas
     }
 }
 
-/// The first run charges and fails. The second makes no call, and answers `status`.
-async fn rerun_without_its_write<D: Database>(database: &D, status: u16, answer: &str) {
-    let shop = Shop::new(database.instance().await, &Bank::new(), move |run| async move {
+async fn a_rerun_that_refuses_is_unknown<D: Database>(database: D) {
+    let shop = Shop::new(database.instance().await, &Bank::new(), async |run| {
         if run.number == 1 {
             run.bank.charge().await;
         }
-        run.answer(if run.number == 1 { 503 } else { status }).await
+        run.answer(if run.number == 1 { 503 } else { 409 }).await
     });
-    assert_eq!(shop.order().await, "503 unknown");
-    for _ in 0..2 {
+    for answer in ["503 unknown", "409 unknown", "409 unknown"] {
         assert_eq!(shop.order().await, answer);
     }
     assert_eq!((&*shop.state().await, shop.runs.count()), ("unknown", 2));
     assert_eq!(shop.unresolved().await[0].calls.len(), 1);
 }
 
-async fn a_rerun_that_refuses_is_unknown<D: Database>(database: D) {
-    rerun_without_its_write(&database, 409, "409 unknown").await;
-}
+async fn a_write_that_a_successful_rerun_skipped_stays_listed<D: Database>(database: D) {
+    let shop = Shop::new(database.instance().await, &Bank::new(), async |run| {
+        run.bank.charge().await;
+        if run.number == 1 {
+            run.bank.post("/holds", "1").await.unwrap();
+        }
+        run.fail_once().await
+    });
+    assert_eq!([shop.order().await, shop.order().await], ["503 unknown", "201"]);
+    let [listed] = &shop.unresolved().await[..] else { panic!("one is listed") };
+    let steps: Vec<_> = listed.calls.iter().map(|call| &*call.step).collect();
+    assert_eq!(steps, ["POST /holds"]);
 
-async fn a_rerun_that_skips_a_write_is_unknown<D: Database>(database: D) {
-    rerun_without_its_write(&database, 201, "500 unknown").await;
+    // A job that undoes what is listed leaves the order standing.
+    assert!(shop.layer.abandon(&listed.id).await.unwrap());
+    assert!(shop.layer.resolve(&listed.id, Resolution::Refused("undone".into())).await.unwrap());
+    assert_eq!((&*shop.order().await, shop.unresolved().await.len()), ("201", 0));
 }
 
 async fn a_refusal_of_a_resent_write_does_not_settle_it<D: Database>(database: D) {

@@ -21,7 +21,7 @@ fn side_path(database: &Sqlite) -> PathBuf {
     database.folder.path().join("test.db-calls")
 }
 
-async fn side_file(database: &Sqlite) -> SqlitePool {
+pub(crate) async fn side_file(database: &Sqlite) -> SqlitePool {
     let options = SqliteConnectOptions::new().filename(side_path(database));
     SqlitePool::connect_with(options.create_if_missing(true)).await.unwrap()
 }
@@ -57,13 +57,15 @@ async fn check_commits<D: Database>(
     let bank = Bank::new();
     let (one_by_one, together) = (shop(dedupe.clone(), &bank), Arc::new(Barrier::new(4)));
     one_by_one.order().await;
-    // A slow machine may see the sweeper delete the last log by itself.
-    assert!((10..=11).contains(&commits_of_ten(&one_by_one, "plain", &commits).await));
-    assert!((20..=21).contains(&commits_of_ten(&one_by_one, "charges", &commits).await));
+    // A slow machine may see the sweeper delete the logs so far, in three commits.
+    assert!((10..=13).contains(&commits_of_ten(&one_by_one, "plain", &commits).await));
+    assert!((20..=23).contains(&commits_of_ten(&one_by_one, "charges", &commits).await));
 
     let concurrent = Shop::new(dedupe, &bank, move |run| {
         let together = together.clone();
         async move {
+            // On PostgreSQL a log's first entry commits on the connection that it frees.
+            run.bank.post("/holds", "1").await.unwrap();
             together.wait().await;
             run.bank.charge().await;
             run.answer(201).await
@@ -77,7 +79,7 @@ async fn check_commits<D: Database>(
         join_all(keys.iter().map(|key| concurrent.order_with(key))).await;
         counts.push(commits().await - before);
     }
-    assert!(counts.iter().any(|count| (5..8).contains(count)), "four logs share none: {counts:?}");
+    assert!(counts.iter().any(|count| (6..12).contains(count)), "four logs share none: {counts:?}");
 }
 
 #[tokio::test]
@@ -208,8 +210,35 @@ async fn the_first_call_logs_on_sqlite_still_open() {
 #[tokio::test]
 async fn a_later_releases_log_stops_the_rerun() {
     let (database, bank) = (Sqlite::new().await, Bank::new());
-    let later = include_str!("fixtures/sqlite-3.sql").replace("char(1)", "char(2)");
+    let later = include_str!("fixtures/sqlite-3.sql").replace("char(1)", "char(3)");
     side_file(&database).await.execute(sqlx::AssertSqlSafe(later)).await.unwrap();
     let shop = shop(database.instance().await, &bank);
     assert_eq!((&*ask(&shop.app, "k").await, shop.runs.count()), ("503 store-unavailable", 0));
+}
+
+#[tokio::test]
+async fn a_refusal_that_quotes_a_credential_is_recorded_without_it() {
+    let database = Sqlite::new().await;
+    let quoting = tower::service_fn(async |request: http::Request<tower_steady::http::Body>| {
+        let (token, is_fallback) = (request.headers()["x-api-key"].clone(), request.uri() == "/b");
+        let head = http::Response::builder().status(if is_fallback { 201 } else { 400 });
+        let head = head.header("set-cookie", "hunter2-cookie").header("x-echo", &token);
+        head.header("x-reason", "kept").body(format!("you sent {token:?}"))
+    });
+    let stack = tower_steady::Policy::new("bank").dedupe_window(secs(60)).build().unwrap();
+    let bank = tower::Layer::layer(&stack, quoting);
+    let shop = Shop::new(database.instance().await, &Bank::new(), move |run| {
+        let bank = bank.clone();
+        async move {
+            for path in ["/a", "/b"] {
+                let request = http::Request::post(path).header("x-api-key", "hunter2-key");
+                bank.send(request.body(String::new()).unwrap()).await.unwrap();
+            }
+            run.answer(503).await
+        }
+    });
+    shop.order().await;
+    let log = sqlx::query_scalar("SELECT CAST(data AS TEXT) FROM steady_records");
+    let log: String = log.fetch_one(&side_file(&database).await).await.unwrap();
+    assert!(log.contains(r#""headers":[["x-reason","kept"]],"body":"""#), "{log}");
 }

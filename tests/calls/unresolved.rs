@@ -47,27 +47,31 @@ async fn a_run_that_fails_after_a_write_is_listed_with_its_key<D: Database>(data
     assert!(shop.unresolved().await.is_empty());
 }
 
-/// Runs a handler that charges, in a runtime of its own, and ends that as soon as it has.
-pub(crate) async fn crash_after_charge<D: Database>(database: &D, bank: &Bank) {
+/// Runs `life` in a runtime of its own, and ends that as a crash would.
+pub(crate) fn in_a_process_that_ends(life: impl AsyncFnOnce() + Send) {
     std::thread::scope(|threads| {
         threads.spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            runtime.unwrap().block_on(async {
-                let shop = Shop::new(database.instance().await, bank, async |run| {
-                    run.bank.charge().await;
-                    std::future::pending::<()>().await;
-                });
-                tokio::spawn(send(&shop.app, post("k")));
-                until(async || !bank.applied().is_empty()).await;
-                assert!(shop.unresolved().await.is_empty(), "what is running is not listed");
-            });
+            runtime.unwrap().block_on(life());
         });
+    });
+}
+
+fn crash_after_charge<D: Database>(database: &D, bank: &Bank) {
+    in_a_process_that_ends(async || {
+        let shop = Shop::new(database.instance().await, bank, async |run| {
+            run.bank.charge().await;
+            std::future::pending::<()>().await;
+        });
+        tokio::spawn(send(&shop.app, post("k")));
+        until(async || !bank.applied().is_empty()).await;
+        assert!(shop.unresolved().await.is_empty(), "what is running is not listed");
     });
 }
 
 async fn a_crash_after_an_unkeyed_write_is_not_rerun<D: Database>(database: D) {
     let bank = Bank::with(Policy::new("mail"));
-    crash_after_charge(&database, &bank).await;
+    crash_after_charge(&database, &bank);
     let shop = Shop::new(database.instance().await, &bank, async |run| {
         run.bank.charge().await;
         run.answer(201).await

@@ -1,5 +1,6 @@
 //! gRPC through the stack: tonic's clients and servers, and Python's `grpcio`.
 
+mod call_log;
 mod calls;
 mod collection;
 mod deadlines;

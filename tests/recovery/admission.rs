@@ -16,13 +16,15 @@ use tower_steady_store::SqliteStore;
 use crate::support::*;
 
 /// Takes a minute for a key that starts with `slow`.
+async fn slow_or_not(runs: State<Count>, headers: HeaderMap) {
+    runs.add();
+    if key_of(&headers).starts_with("slow") {
+        sleep(secs(59)).await;
+    }
+}
+
 fn sometimes_slow<C: Send + 'static>(dedupe: Dedupe<C>) -> (Router, Count) {
-    app(dedupe, async |runs: State<Count>, headers: HeaderMap| {
-        runs.add();
-        if key_of(&headers).starts_with("slow") {
-            sleep(secs(59)).await;
-        }
-    })
+    app(dedupe, slow_or_not)
 }
 
 #[tokio::test]
@@ -31,7 +33,10 @@ async fn replays_pass_handlers_that_hold_every_connection_and_new_keys_are_told_
     let recorder = PrometheusBuilder::new().build_recorder();
     let _recording = metrics::set_default_local_recorder(&recorder);
     let dedupe = Dedupe::transactional(Postgres::new().await.store(2).await);
-    let (app, runs) = sometimes_slow(dedupe.store_timeout(secs(2)).unwrap());
+    let holding = async |runs: State<Count>, headers: HeaderMap, _tx: Tx<PgConnection>| {
+        slow_or_not(runs, headers).await;
+    };
+    let (app, runs) = app(dedupe.store_timeout(secs(2)).unwrap(), holding);
     assert_eq!(ask(&app, "done").await, "200");
     let _running = ["slow 1", "slow 2"].map(|key| tokio::spawn(ask(&app, key)));
     until("both run", async || runs.get() == 3).await;

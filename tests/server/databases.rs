@@ -46,6 +46,9 @@ pub(crate) trait Database: Sync + 'static {
         sql: &str,
     ) -> impl Future<Output = sqlx::Result<()>> + Send;
 
+    #[allow(dead_code, reason = "not every test binary uses it")]
+    async fn connection(&self) -> Self::Connection;
+
     async fn execute(&self, sql: &str);
 
     async fn numbers(&self, sql: &'static str) -> Vec<i64>;
@@ -71,6 +74,10 @@ macro_rules! queries {
     () => {
         async fn try_on(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<()> {
             connection.execute(AssertSqlSafe(sql)).await.map(drop)
+        }
+
+        async fn connection(&self) -> Self::Connection {
+            self.pool.acquire().await.unwrap().detach()
         }
 
         async fn execute(&self, sql: &str) {

@@ -5,10 +5,8 @@ use std::{future::pending, time::Duration};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::{Instant, sleep, timeout};
 use tower_steady_core::Context;
-use tower_steady_dedupe::{
-    Dedupe, MemoryStore, Store,
-    once::{Handled, Reason, RunOnce, Task},
-};
+use tower_steady_dedupe::{Dedupe, MemoryStore, Store};
+use tower_steady_once::{Handled, Reason, RunOnce, Task};
 use tower_steady_server::dedupe::Tx;
 
 use crate::{

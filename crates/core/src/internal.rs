@@ -5,8 +5,11 @@
 
 pub use crate::{
     context::{
-        call_log::{CallLog, LogEntry, LoggedWrite, OutboundWrite, PendingEntry, RequestSummary},
-        lost::LostWrites,
+        call_log::{
+            CallLog, EarlierEnding, LogEntry, LoggedWrite, OutboundWrite, PendingEntry,
+            RecordedReply, RequestSummary,
+        },
+        lost::{LostWrite, LostWrites},
         scope::{CallScope, ChildCall, EnteredScope, next_key},
     },
     settings::{CallKey, CallSettings, ReadKey, Timing},

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -21,6 +22,7 @@ pub struct Intent {
 
 #[derive(Clone, Default)]
 struct Extras {
+    name: Option<Arc<str>>,
     note: Bytes,
     issued: Option<SystemTime>,
 }
@@ -33,29 +35,52 @@ impl Intent {
         Self { id, fingerprint, retention, extras: None }
     }
 
+    /// What people know it by, when it is [listed](crate::Dedupe::unresolved).
+    pub fn with_name(mut self, name: Arc<str>) -> Self {
+        self.extras.get_or_insert_default().name = Some(name);
+        self
+    }
+
     /// In leased mode, stores `note` with the claim, before the work starts. It is the record's
     /// data until the work finishes, for whoever must reconcile it.
-    pub(crate) fn with_note(mut self, note: Bytes) -> Self {
+    pub fn with_note(mut self, note: Bytes) -> Self {
         self.extras.get_or_insert_default().note = note;
         self
     }
 
     /// Says when the operation was first due. Once that is longer ago than the retention, by the
     /// store's clock, its record may be gone: it is then [`Answer::Expired`], and never run.
-    pub(crate) fn issued_at(mut self, time: SystemTime) -> Self {
+    pub fn issued_at(mut self, time: SystemTime) -> Self {
         self.extras.get_or_insert_default().issued = Some(time);
         self
     }
 
     #[inline]
     pub(crate) fn note(&self) -> Bytes {
-        self.extras.as_ref().map_or_else(Bytes::new, |extras| extras.note.clone())
+        match self.extras.as_deref() {
+            None => Bytes::new(),
+            Some(Extras { name: Some(name), note, .. }) if note.is_empty() => {
+                [NAME_NOTE, name.as_bytes()].concat().into()
+            }
+            Some(extras) => extras.note.clone(),
+        }
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.extras.as_ref()?.name.as_deref()
     }
 
     #[inline]
     pub(crate) fn issued(&self) -> Option<SystemTime> {
         self.extras.as_ref()?.issued
     }
+}
+
+/// Starts a note that is only the intent's name. This is stored data.
+const NAME_NOTE: &[u8] = b"\0name:";
+
+pub(crate) fn name_in_note(note: &[u8]) -> Option<String> {
+    Some(String::from_utf8_lossy(note.strip_prefix(NAME_NOTE)?).into())
 }
 
 impl fmt::Debug for Intent {
@@ -76,14 +101,14 @@ impl fmt::Debug for Intent {
 /// | `Failure` | Rolled back | Recorded |
 /// | `Unknown` | Rolled back | Abandoned |
 ///
-/// Work that never took its transaction has a `Failure` or `Unknown` treated as leased. Work that
-/// called an unkeyed write through a tower-steady client never frees its key: its own writes are
+/// Work that used neither its transaction, a stack nor a step has a `Failure` or `Unknown` treated
+/// as leased. Work that called an unkeyed write through a tower-steady client never frees its key: its own writes are
 /// undone, its ending is treated as leased, and `NotApplied` is taken for `Unknown`. So are a
 /// rerun's `NotApplied` and `Deferral`, which say nothing of the run before it.
 ///
 /// A refusal after a write that may have applied is recorded as failed, unless the work
 /// [undid it](crate::Operation::mark_compensated). A success that leaves out a write which an
-/// earlier run logged is committed, and then abandoned.
+/// earlier run logged is committed, and that write stays listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// It took effect.
@@ -141,7 +166,8 @@ pub enum Answer<T> {
     /// It crashed, panicked or ran out of time, now or before, and may have taken effect. It
     /// will not be run again as things stand.
     Unknown,
-    /// It panicked or ran out of time, and was rolled back. It may be run again.
+    /// It panicked, ran out of time or was stopped by its call log, and was rolled back. It may
+    /// be run again.
     Aborted {
         /// Whether a call that it made may have taken effect.
         may_have_applied: bool,

@@ -7,21 +7,28 @@ use std::{
     time::SystemTime,
 };
 
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{Mutex, OwnedMutexGuard};
-use tower_steady_core::{Context, IdempotencyKey};
+use tower_steady_core::{BoxError, Context, IdempotencyKey, Safety};
 use uuid::Uuid;
 
-use crate::{Record, RecordId, engine::Transaction};
+use crate::{
+    Record, RecordId, StepError,
+    call_log::{RunLog, run_step},
+    engine::Transaction,
+};
 
 /// The operation that a piece of work is carrying out. `C` is the store's connection in
 /// transactional mode, and `()` in leased mode.
 ///
 /// Work may run more than once, and each run must send the same requests. So take their ids, keys
-/// and times from here, and not from a sequence, a random source or the clock.
+/// and times from here, and not from a sequence, a random source or the clock, and
+/// [`remember`](Self::remember) whatever else may change.
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use tower_steady_dedupe::{Dedupe, MemoryStore, once::{Failure, RunOnce, Task}};
+/// # use tower_steady_dedupe::{Dedupe, MemoryStore};
+/// # use tower_steady_once::{Failure, RunOnce, Task};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
 /// let orders = RunOnce::new(Dedupe::leased(MemoryStore::new()), "orders", Duration::from_secs(60))?;
 /// let (task, mut ids) = (Task::new("acme", "cart-17".parse()?), Vec::new());
@@ -43,7 +50,7 @@ pub struct Operation<C = ()> {
 
 enum Mode<C> {
     Leased { abandoned: Option<Arc<Record>> },
-    Transactional(Arc<Mutex<Transaction<C>>>),
+    Transactional { transaction: Arc<Mutex<Transaction<C>>>, log: RunLog },
 }
 
 impl<C> Operation<C> {
@@ -56,10 +63,15 @@ impl<C> Operation<C> {
     pub(crate) fn transactional(
         id: RecordId,
         context: Context,
-        started_at: SystemTime,
+        log: RunLog,
         transaction: Arc<Mutex<Transaction<C>>>,
     ) -> Self {
-        Self { id, context, started_at, mode: Mode::Transactional(transaction) }
+        Self {
+            id,
+            context,
+            started_at: log.started_at(),
+            mode: Mode::Transactional { transaction, log },
+        }
     }
 
     /// Its scope and key.
@@ -109,8 +121,105 @@ impl<C> Operation<C> {
     pub fn abandoned(&self) -> Option<&Record> {
         match &self.mode {
             Mode::Leased { abandoned } => abandoned.as_deref(),
-            Mode::Transactional(_) => None,
+            Mode::Transactional { .. } => None,
         }
+    }
+
+    /// Says what people know the operation by, such as `"subscription 17"`, for when it is
+    /// [listed](crate::Dedupe::unresolved). The name is stored with its next step or write. Leased
+    /// work has none, so name its task instead.
+    pub fn set_name(&self, name: &str) {
+        if let Mode::Transactional { log, .. } = &self.mode {
+            log.set_name(name);
+        }
+    }
+
+    /// Runs `work`, records its result, and gives that back in later runs without running it.
+    ///
+    /// Use it for what may differ between runs, such as a price or a choice between cards. If `work`
+    /// fails or is cut short, a rerun runs it again, so it must have no effect but for writes through
+    /// a stack, which the log knows one by one.
+    ///
+    /// A name stands for one result in an operation, so in a loop put each item's id in it. The result
+    /// is stored as JSON, up to 256 KiB, until the operation is resolved: keep credentials out of it.
+    ///
+    /// ```
+    /// # use tower_steady_dedupe::{Operation, StepError};
+    /// # async fn fetch_price() -> std::io::Result<u64> { Ok(500) }
+    /// async fn price<C>(operation: &Operation<C>) -> Result<u64, StepError> {
+    ///     operation.remember("price", async { Ok(fetch_price().await?) }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If `work` fails, the operation is leased, or the log cannot be written or has stopped the run.
+    pub async fn remember<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, StepError> {
+        self.run_step(name, Safety::Read, work).await
+    }
+
+    /// As [`remember`](Self::remember), for an effect that no stack sees, such as a call through an
+    /// SDK. The step is logged before it starts, is listed if the operation does not finish, and
+    /// runs at most once: if it is cut short, or fails with anything but a
+    /// [`Failure`](crate::Failure), the operation waits for an operator.
+    ///
+    /// ```
+    /// # use tower_steady_dedupe::{Operation, StepError};
+    /// # async fn send_text(_: &str) -> std::io::Result<String> { Ok("sm_1".into()) }
+    /// async fn welcome<C>(operation: &Operation<C>) -> Result<String, StepError> {
+    ///     operation.step("text ada", async { Ok(send_text("welcome").await?) }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`remember`](Self::remember).
+    pub async fn step<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, StepError> {
+        self.run_step(name, Safety::Write, work).await
+    }
+
+    /// As [`step`](Self::step), for an effect that is safe to repeat, as when the SDK is given a
+    /// [`key`](Self::key) that its provider honours. A rerun runs it again unless it finished.
+    ///
+    /// ```
+    /// # use {tower_steady_core::IdempotencyKey, tower_steady_dedupe::{Operation, StepError}};
+    /// # async fn create_refund(_: IdempotencyKey) -> std::io::Result<String> { Ok("re_1".into()) }
+    /// async fn refund<C>(operation: &Operation<C>) -> Result<String, StepError> {
+    ///     let key = operation.key("refund");
+    ///     operation.repeatable_step("refund", async { Ok(create_refund(key).await?) }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`remember`](Self::remember).
+    pub async fn repeatable_step<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, StepError> {
+        self.run_step(name, Safety::Repeatable, work).await
+    }
+
+    async fn run_step<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        safety: Safety,
+        work: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, StepError> {
+        let Mode::Transactional { log, .. } = &self.mode else {
+            return Err(StepError::new(name, "only `Dedupe::transactional` records steps"));
+        };
+        let result = run_step((log, &self.id, &self.context), name, safety, work).await;
+        result.map_err(|cause| StepError::new(name, cause))
     }
 
     /// Takes the transaction that the operation's record will commit in. There is one: a second
@@ -120,12 +229,15 @@ impl<C> Operation<C> {
     ///
     /// If the store fails or stays busy, another process has just finished this operation, or the
     /// work has already returned. Give up: the engine knows, and answers in the work's place.
-    pub async fn transaction(&self) -> Result<Tx<C>, TxError> {
-        let Mode::Transactional(transaction) = &self.mode else {
+    pub async fn transaction(&self) -> Result<Tx<C>, TxError>
+    where
+        C: Send + 'static,
+    {
+        let Mode::Transactional { transaction, .. } = &self.mode else {
             return Err(TxError("the operation runs in leased mode"));
         };
         let mut transaction = transaction.clone().lock_owned().await;
-        transaction.open().await.map_err(TxError)?;
+        transaction.take().await.map_err(TxError)?;
         Ok(Tx(transaction))
     }
 }
@@ -134,7 +246,9 @@ impl<C> Clone for Operation<C> {
     fn clone(&self) -> Self {
         let mode = match &self.mode {
             Mode::Leased { abandoned } => Mode::Leased { abandoned: abandoned.clone() },
-            Mode::Transactional(transaction) => Mode::Transactional(transaction.clone()),
+            Mode::Transactional { transaction, log } => {
+                Mode::Transactional { transaction: transaction.clone(), log: log.clone() }
+            }
         };
         Self { id: self.id.clone(), context: self.context.clone(), mode, ..*self }
     }
@@ -162,13 +276,13 @@ impl<C> Deref for Tx<C> {
     type Target = C;
 
     fn deref(&self) -> &C {
-        self.0.hold.as_ref().expect("checked when locked").connection()
+        self.0.held.as_ref().expect("checked when locked").hold.connection()
     }
 }
 
 impl<C> DerefMut for Tx<C> {
     fn deref_mut(&mut self) -> &mut C {
-        self.0.hold.as_mut().expect("checked when locked").connection_mut()
+        self.0.held.as_mut().expect("checked when locked").hold.connection_mut()
     }
 }
 

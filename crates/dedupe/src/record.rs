@@ -2,6 +2,7 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     iter,
+    num::NonZeroU64,
     sync::Arc,
     time::Duration,
 };
@@ -20,12 +21,14 @@ use crate::{Fingerprint, fingerprint::digest};
 /// assert_eq!(RecordId::from_bytes(id.as_bytes()), Some(id));
 /// # Ok::<(), tower_steady_core::InvalidKey>(())
 /// ```
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct RecordId {
     digest: [u8; 16],
     /// The namespace, the key and the scope. The first two are text, so a byte that UTF-8 never
     /// uses can end them.
     parts: Arc<[u8]>,
+    /// If it comes from a listing, which writes the operation had made by then.
+    listing: Option<NonZeroU64>,
 }
 
 const END: u8 = 0xff;
@@ -40,7 +43,7 @@ impl RecordId {
     /// The record of `key`, as used by the tenant `scope`.
     pub fn new(namespace: &str, scope: impl AsRef<[u8]>, key: &IdempotencyKey) -> Self {
         let parts = joined([namespace.as_bytes(), &[END], key.as_bytes(), &[END], scope.as_ref()]);
-        Self { digest: digest(&parts), parts }
+        Self { digest: digest(&parts), parts, listing: None }
     }
 
     /// Reads back [`as_bytes`](Self::as_bytes).
@@ -80,7 +83,29 @@ impl RecordId {
     /// Names the record that holds this operation's call log.
     pub fn call_log(&self) -> Self {
         let parts = joined([LOG_PREFIX.as_bytes(), &self.parts]);
-        Self { digest: digest(&parts), parts }
+        Self { digest: digest(&parts), parts, listing: None }
+    }
+
+    /// If it comes from [`unresolved`](crate::Dedupe::unresolved), a number that stands for the
+    /// writes that were listed. Ids are equal whatever this is.
+    pub fn listing(&self) -> Option<NonZeroU64> {
+        self.listing
+    }
+
+    /// Puts back the [`listing`](Self::listing) of an id that was sent elsewhere as bytes.
+    pub fn with_listing(self, listing: Option<NonZeroU64>) -> Self {
+        Self { listing, ..self }
+    }
+
+    /// The id as it is listed, when its log has this version or it has none.
+    pub(crate) fn listed_with(&self, log_version: Option<u32>) -> Self {
+        let number = log_version.map_or(1, |version| u64::from(version) + 2);
+        self.clone().with_listing(NonZeroU64::new(number))
+    }
+
+    /// False if it comes from a listing, and the operation is `now` listed with other writes.
+    pub(crate) fn is_as_listed(&self, now: &Self) -> bool {
+        self.listing.is_none() || self.listing == now.listing
     }
 
     #[inline]
@@ -111,6 +136,14 @@ fn split(bytes: &[u8]) -> Option<(&str, &str, &[u8])> {
     let mut text = || str::from_utf8(parts.next()?).ok();
     Some((text()?, text()?, parts.next()?))
 }
+
+impl PartialEq for RecordId {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest && self.parts == other.parts
+    }
+}
+
+impl Eq for RecordId {}
 
 impl Hash for RecordId {
     fn hash<H: Hasher>(&self, state: &mut H) {

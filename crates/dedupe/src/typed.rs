@@ -27,7 +27,8 @@ pub enum Unreadable {
     Type(&'static str),
 }
 
-pub(crate) fn encode(value: &impl Serialize) -> Result<Bytes, Unreadable> {
+/// The stored form of `value`.
+pub fn encode(value: &impl Serialize) -> Result<Bytes, Unreadable> {
     let mut data = vec![VERSION];
     serde_json::to_writer(&mut data, value).map_err(|_| Unreadable::NotJson)?;
     match data.len() - 1 {
@@ -37,14 +38,15 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Bytes, Unreadable> {
 }
 
 /// What has already happened must be recorded, even if its value cannot be.
-pub(crate) fn or_omitted(encoded: Result<Bytes, Unreadable>) -> Bytes {
+pub fn or_omitted(encoded: Result<Bytes, Unreadable>) -> Bytes {
     encoded.unwrap_or_else(|problem| {
         tracing::warn!(%problem, "a result is recorded without its value");
         Bytes::from_static(&[VERSION])
     })
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(data: &[u8]) -> Result<T, Unreadable> {
+/// Reads back what [`encode`] gave.
+pub fn decode<T: DeserializeOwned>(data: &[u8]) -> Result<T, Unreadable> {
     match data {
         [] | [VERSION] => Err(Unreadable::NotKept),
         [VERSION, json @ ..] => {

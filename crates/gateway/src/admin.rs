@@ -6,21 +6,20 @@ use std::{
 };
 
 use axum::{
-    Json, Router,
-    extract::{Path, Request, State},
+    Router,
+    extract::{Request, State},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::{get, post},
+    routing::get,
 };
 use http::{
     StatusCode,
     header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
 };
 use metrics_exporter_prometheus::PrometheusBuilder;
-use serde_json::{Value, json};
 use tokio::time::sleep;
 use tower::ServiceExt;
-use tower_steady::{BoxError, Dial};
+use tower_steady::BoxError;
 
 use crate::{Gateway, secret::Secret};
 
@@ -29,9 +28,6 @@ const BUCKETS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0];
 
 type Shared = State<Arc<Gateway>>;
-/// One dependency, or all of them.
-type Name = Option<Path<String>>;
-type Answer = Result<Json<Value>, (StatusCode, &'static str)>;
 
 pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
     let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
@@ -45,17 +41,14 @@ pub(crate) fn router(gateway: Arc<Gateway>) -> Result<Router, BoxError> {
     });
     let metrics = async move |gateway: Shared| {
         // A snapshot brings an idle dependency's gauges up to date.
-        _ = read(gateway, None).await;
+        let stacks =
+            gateway.registry.names().into_iter().filter_map(|it| gateway.registry.stack(&it));
+        stacks.for_each(|stack| _ = stack.budget().snapshot());
         ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], recorder.render())
     };
-    let dial = get(read).put(turn).delete(reset);
     Ok(Router::new()
         .route("/metrics", get(metrics))
-        .route("/dial", dial.clone())
-        .route("/dial/{name}", dial)
-        .route("/unresolved", get(records))
-        .route("/resolve", post(records))
-        .route("/abandon", post(records))
+        .fallback(admin)
         .layer(from_fn_with_state(gateway.clone(), authorize))
         // Probes have no token, and this tells them no more than the public port does.
         .route("/health", get(health))
@@ -71,9 +64,10 @@ async fn health(gateway: Shared) -> (StatusCode, &'static str) {
     }
 }
 
-async fn records(gateway: Shared, request: Request) -> impl IntoResponse {
-    let records = gateway.routes().records.clone();
-    records.oneshot(request).await
+/// The library's admin service, for the dependencies that the file has now.
+async fn admin(gateway: Shared, request: Request) -> impl IntoResponse {
+    let admin = gateway.routes().admin.clone();
+    admin.oneshot(request).await
 }
 
 async fn authorize(gateway: Shared, request: Request, next: Next) -> Response {
@@ -88,51 +82,4 @@ async fn authorize(gateway: Shared, request: Request, next: Next) -> Response {
     }
     let text = "Send `admin_token` as a bearer token.\n";
     (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
-}
-
-async fn read(gateway: Shared, name: Name) -> Answer {
-    dial(&gateway, &name)?;
-    let names = name.map_or_else(|| gateway.registry.names(), |Path(name)| vec![name]);
-    let states = names.into_iter().filter_map(|name| {
-        let now = gateway.registry.stack(&name)?.budget().snapshot();
-        let state = json!({
-            "ratio": now.ratio,
-            "switched_off": now.switched_off,
-            "health": now.health.as_str(),
-            "breaker_open": now.breaker_open,
-            "calls": now.calls,
-            "retries": now.retries,
-            "available": now.available,
-            "waiting": now.waiting,
-            "in_flight": now.in_flight,
-        });
-        Some((name, state))
-    });
-    Ok(Json(states.collect()))
-}
-
-async fn turn(gateway: Shared, name: Name, body: String) -> Answer {
-    let (dial, setting) = (dial(&gateway, &name)?, body.trim());
-    if setting == "off" {
-        dial.switch_off();
-    } else if setting.parse().is_ok_and(|ratio| dial.limit_ratio(ratio).is_ok()) {
-        dial.switch_on();
-    } else {
-        let text = "The body must be `off`, or a ratio from 0 to 1000 such as 0.05.\n";
-        return Err((StatusCode::BAD_REQUEST, text));
-    }
-    tracing::warn!(dependency = name.as_deref(), setting, "the dial was turned");
-    read(gateway, name).await
-}
-
-async fn reset(gateway: Shared, name: Name) -> Answer {
-    dial(&gateway, &name)?.reset();
-    tracing::warn!(dependency = name.as_deref(), "the dial was reset");
-    read(gateway, name).await
-}
-
-fn dial(gateway: &Gateway, name: &Name) -> Result<Dial, (StatusCode, &'static str)> {
-    let Some(Path(name)) = name else { return Ok(gateway.registry.dial().clone()) };
-    let dial = gateway.registry.stack(name).map(|stack| stack.budget().dial().clone());
-    dial.ok_or((StatusCode::NOT_FOUND, "No dependency has that name.\n"))
 }

@@ -28,8 +28,8 @@ pub(crate) type Reply = Either<
 /// Everything that one reading of the file decides.
 pub(crate) struct Routes {
     pub(crate) config: Config,
-    /// Lists and resolves the requests in doubt.
-    pub(crate) records: Admin,
+    /// Serves the requests in doubt, and the dials.
+    pub(crate) admin: Admin,
     /// Longest prefix first.
     routes: Vec<Arc<Route>>,
 }
@@ -65,7 +65,14 @@ impl Routes {
         let dedupe_layers = dedupe_layers(&config, stores).await?;
         registry.load(&config.dependencies)?;
 
-        let records = dedupe_layers.iter().flatten().cloned().fold(Admin::new(), Admin::source);
+        let mut admin = Admin::with_dial(registry.dial().clone());
+        admin = dedupe_layers.iter().flatten().cloned().fold(admin, Admin::source);
+        for name in registry.names() {
+            admin = registry
+                .stack(&name)
+                .iter()
+                .fold(admin, |it, stack| it.dial(&name, stack.budget()));
+        }
         let mut routes = Vec::new();
         for ((name, upstream), dedupe) in settings.extras.iter().zip(dedupe_layers) {
             let (proxy, wanted) = &config.forwarding[name];
@@ -93,7 +100,7 @@ impl Routes {
             routes.push(Arc::new(Route { name, prefix, layers, inbound, transport }));
         }
         routes.sort_by_key(|route| Reverse(route.prefix.len()));
-        Ok(Self { config, records, routes })
+        Ok(Self { config, admin, routes })
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<&Arc<Route>> {

@@ -7,7 +7,9 @@ use std::{
 };
 
 use tower_steady_core::{
-    Error, IdempotencyKey, Report, Safety, Verdict, budget::Timestamp, internal::RequestSummary,
+    Error, IdempotencyKey, Report, Safety, Verdict,
+    budget::Timestamp,
+    internal::{RecordedReply, RequestSummary},
 };
 use tracing::{Span, field::Empty};
 
@@ -143,6 +145,17 @@ pub trait Judge<Req, Res>: Replay<Req> {
         false
     }
 
+    /// What a handler's call log is to keep of a failure, so that a rerun can be given it. It must
+    /// hold no credential. With `None`, the rerun gets an error that has the same outcome.
+    fn record(&self, _saved: &Self::Saved, _held: &Self::Held) -> Option<RecordedReply> {
+        None
+    }
+
+    /// Turns what [`record`](Self::record) kept back into a response.
+    fn restore(&self, _reply: RecordedReply) -> Option<Self::Held> {
+        None
+    }
+
     /// Hands over the call's last response, which may be a failure.
     fn finish(&self, saved: &Self::Saved, held: Self::Held, report: Report) -> Self::Response;
 
@@ -172,6 +185,8 @@ pub struct RequestInfo {
     pub key_may_be_used: Option<bool>,
     /// Whether an earlier call may already have applied it.
     pub is_resend: bool,
+    /// Whether its effect may stand even if the work that makes it fails.
+    pub is_harmless: bool,
     /// The context that it carries, in place of the one that it is sent in.
     pub context: Option<tower_steady_core::Context>,
     /// A policy for it, in place of the layer's.

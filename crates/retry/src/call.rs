@@ -32,6 +32,8 @@ pub(crate) struct Call {
     pub(crate) log_entry: Option<Box<dyn LogEntry>>,
     /// Whether the call log has replaced the request's own key.
     pub(crate) has_logged_key: bool,
+    /// Whether the call log has answered it with a success, which no attempt was needed for.
+    pub(crate) has_logged_success: bool,
     /// Whether the last response came from the dependency's record of the key.
     pub(crate) is_replay: bool,
     /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
@@ -81,13 +83,16 @@ impl Call {
             let own = facts.deadline.filter(|own| !own.is_idle());
             facts.deadline = Some(own.map_or(inherited, |own| own.soonest(Some(inherited))));
         }
+        let (budget, permit) = settings.budget.unwrap_or_else(|| (fallback.clone(), None));
         if facts.safety == Safety::Write {
             let is_own = |key| request.key_may_be_used.unwrap_or_else(|| !looks_random(key));
-            scope.count_if_lost(|| facts.window.and(facts.key.as_ref()).is_some_and(is_own));
+            scope.count_if_lost(budget.name(), || {
+                facts.window.and(facts.key.as_ref()).is_some_and(is_own)
+            });
         }
         self.scope = scope.with_deadline(facts.deadline);
-        self.child = self.scope.begin_call(facts.safety, || facts.is_repeatable());
-        let (budget, permit) = settings.budget.unwrap_or_else(|| (fallback.clone(), None));
+        self.child =
+            self.scope.begin_call(facts.safety, request.is_harmless, || facts.is_repeatable());
         self.span = OptionalSpan::call(|| budget.name(), facts.key.as_ref());
         (self.budget, self.first_permit) = (Some(budget), permit);
     }
@@ -173,7 +178,7 @@ impl Call {
     /// Ends the call. `stop` is `None` for a success.
     #[inline]
     pub(crate) fn close(&mut self, stop: Option<Stop>) -> Report {
-        let report = match stop {
+        let report = match stop.filter(|_| !self.has_logged_success) {
             None => {
                 self.child.set_retrying(false);
                 self.facts.success_report()

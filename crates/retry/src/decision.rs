@@ -41,7 +41,7 @@ pub(crate) struct History {
     pub(crate) timed_out: bool,
     last_delay: Duration,
     may_have_applied: bool,
-    reached_application: bool,
+    pub(crate) reached_application: bool,
     left_process: bool,
     /// What any attempt was told of coming back, which outlasts a hedge that was told nothing.
     vetoed: bool,

@@ -174,7 +174,11 @@ where
                 self.state = State::Readiness(None);
                 match logged {
                     Ok(logged) => self.call.logged(logged),
-                    Err(cause) => self.stop(Error::not_sent(cause, Stop::NotRetryable)),
+                    Err(cause) => {
+                        let last = self.call.unsent(cause, |it| self.layer.adapter.restore(it));
+                        self.last = Some(Box::new(last));
+                        self.set_state(State::Stopped(Stop::NotRetryable));
+                    }
                 }
             }
             State::Readiness(_) => {
@@ -309,6 +313,8 @@ where
         verdict.blameless |= judgement.is_excused && self.call.facts.excuse_attempt();
         let (failed, signal) = self.call.record_failure(verdict, sent.at, result.is_ok());
         self.call.end_attempt(sent, signal, verdict.effect == Effect::NotSent && result.is_err());
+        let record = || self.layer.adapter.record(&self.request, result.as_ref().ok()?);
+        self.call.log_failure(verdict, record);
         // Another attempt's response tells the caller more than this one's timeout.
         if !(timed_out && matches!(self.last.as_deref(), Some(Ok(_)))) {
             (self.last, self.call.is_replay) = (Some(Box::new(result)), judgement.is_replay);

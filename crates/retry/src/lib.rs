@@ -47,7 +47,7 @@ pub use service::{CloneService, ResponseFuture, RetryService};
 pub use stream::StreamCompletion;
 pub use tower_steady_core::{
     budget::{Signal, Timestamp},
-    internal::RequestSummary,
+    internal::{RecordedReply, RequestSummary},
 };
 
 /// What the other tower-steady crates use. **This module has no stable API.**

@@ -1,8 +1,10 @@
 //! A write's entry in the call log of the handler that makes it.
 
 use tower_steady_core::{
-    Safety,
-    internal::{LoggedWrite, OutboundWrite, PendingEntry, RequestSummary},
+    Advice, BoxError, Effect, Error, Outcome, Safety, Stop, Verdict,
+    internal::{
+        EarlierEnding, LoggedWrite, OutboundWrite, PendingEntry, RecordedReply, RequestSummary,
+    },
 };
 
 use crate::call::Call;
@@ -20,7 +22,8 @@ impl Call {
             request.dependency = self.budget().name().unwrap_or("a dependency").into();
         }
         let (safety, key, window) = (self.facts.safety, self.facts.key.clone(), self.facts.window);
-        Some(log.append(OutboundWrite { request, safety, key, window }))
+        let deadline = self.facts.deadline.map(|deadline| deadline.at.into());
+        Some(log.append(OutboundWrite { request, safety, key, window, deadline }))
     }
 
     /// Takes in what the log knows of earlier runs, now that the entry is durable.
@@ -32,5 +35,41 @@ impl Call {
         if key.is_some() {
             (self.facts.key, self.has_logged_key) = (key, true);
         }
+    }
+
+    /// The result of a call that the log did not let go: its ending in an earlier run, if that is
+    /// the `cause`, and otherwise a refusal.
+    #[cold]
+    pub(crate) fn unsent<Held>(
+        &mut self,
+        cause: BoxError,
+        restore: impl FnOnce(RecordedReply) -> Option<Held>,
+    ) -> Result<Held, Error> {
+        let earlier = cause.downcast_ref::<EarlierEnding>();
+        match earlier.map(|earlier| &earlier.outcome) {
+            Some(Outcome::Succeeded) => self.has_logged_success = true,
+            Some(Outcome::Failed) => self.facts.history.reached_application = true,
+            Some(Outcome::Unknown { key }) => {
+                self.facts.record_doubt();
+                self.facts.key = key.clone().or(self.facts.key.take());
+            }
+            Some(Outcome::NotSent) | None => {}
+        }
+        let reply = earlier.and_then(|earlier| earlier.reply.clone()).and_then(restore);
+        reply.ok_or_else(|| Error::not_sent(cause, Stop::NotRetryable))
+    }
+
+    /// Tells the call's entry, if it has one, of an attempt that may be its last.
+    pub(crate) fn log_failure(
+        &mut self,
+        verdict: Verdict,
+        record: impl FnOnce() -> Option<RecordedReply>,
+    ) {
+        let Some(entry) = &mut self.log_entry else { return };
+        let reply = record();
+        let is_final = matches!(verdict.effect, Effect::Refused | Effect::RefusalReplayed)
+            && verdict.advice == Advice::Final
+            && reply.as_ref().is_none_or(|reply| !reply.is_deferral);
+        entry.failed(is_final, reply);
     }
 }

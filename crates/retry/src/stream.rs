@@ -1,4 +1,6 @@
-use tower_steady_core::{Advice, Effect, Outcome, Report, Stop, Verdict, budget::Signal};
+use tower_steady_core::{
+    Advice, Effect, Outcome, Report, Stop, Verdict, budget::Signal, internal::RecordedReply,
+};
 use tower_steady_internal::Timestamp;
 
 use crate::call::{Call, SentAttempt};
@@ -38,6 +40,14 @@ impl StreamCompletion {
     /// that may stay open for hours.
     pub fn data_arrived(&mut self) {
         self.end_attempt(Signal::Healthy);
+    }
+
+    /// Tells a handler's call log how the stream failed, as [`Judge::record`](crate::Judge::record)
+    /// would. Call it before [`end`](Self::end).
+    pub fn record(&mut self, verdict: Verdict, reply: impl FnOnce() -> RecordedReply) {
+        if verdict.effect != Effect::Succeeded {
+            self.call.log_failure(verdict, || Some(reply()));
+        }
     }
 
     /// Gives the verdict, unless the call is already over.

@@ -1,4 +1,4 @@
-//! What HTTP replies mean to a client's [`Journal`](tower_steady_dedupe::journal::Journal).
+//! What HTTP replies mean to a client's [`Journal`](tower_steady_outbox::journal::Journal).
 
 use http::{Method, Request, Response, Uri, header};
 use tower_steady_core::{Effect, Error, Outcome};

@@ -2,17 +2,12 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use http::Response;
+use serde_json::Value;
 use tower_steady_core::{Effect, Error};
-use tower_steady_dedupe::{
-    RecordId, StoreError, Unresolved,
-    outbox::{Outbox, SetAsideReason},
-    store::async_trait,
-};
+use tower_steady_dedupe::{RecordId, Resolution, StoreError, Unresolved, store::async_trait};
+use tower_steady_outbox::{Outbox, SetAsideReason};
 
-use crate::{
-    admin::{Action, Source},
-    journal::judge,
-};
+use crate::{admin::Source, journal::judge};
 
 /// What a relay's closure returns for a call through a stack, on hyper or reqwest.
 ///
@@ -53,16 +48,16 @@ impl<C: Send + 'static> Source for Outbox<C> {
         entries.boxed()
     }
 
-    async fn act(&self, id: &RecordId, action: Action) -> Result<bool, StoreError> {
+    async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError> {
         let number = str::from_utf8(id.scope()).ok().and_then(|scope| scope.parse().ok());
         let Some(number) = number else { return Ok(false) };
         let entry = self.backlog().find(number).await?.filter(|entry| entry.key == id.key());
-        match (entry, action) {
-            (None, _) | (_, Action::Abandon) => return Ok(false),
-            (Some(entry), Action::Redrive | Action::NotApplied) => {
+        match (entry, found) {
+            (None, _) | (_, Resolution::Unknown) => return Ok(false),
+            (Some(entry), Resolution::Rerun | Resolution::NotApplied) => {
                 self.backlog().redrive(&entry).await?
             }
-            (Some(entry), Action::Succeeded(_) | Action::Refused(_)) => {
+            (Some(entry), Resolution::Finished(_) | Resolution::Refused(_)) => {
                 self.backlog().discard(&entry).await?
             }
         }

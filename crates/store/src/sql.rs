@@ -60,6 +60,11 @@ pub(crate) struct Statements {
     pub(crate) now: SqlStr,
     /// Writes a held key's record over whatever is there. Takes the values of `bind_record!`.
     pub(crate) put: SqlStr,
+    /// As `put`, but only over nothing, or over a record with the token that is bound last.
+    pub(crate) put_fenced: SqlStr,
+    /// As `put`, but it fails if there is a record, and deletes the one whose id is bound last.
+    #[cfg(feature = "postgres")]
+    pub(crate) put_instead: SqlStr,
 }
 
 pub(crate) fn columns(now: &str) -> String {
@@ -77,6 +82,16 @@ impl Statements {
                  WHERE id > $1 AND namespace = $2 AND key <> '' AND {filter} ORDER BY id LIMIT $3"
             ))
         };
+        let insert = format!(
+            "INSERT INTO {table} (id, version, state, token, expires_at, fingerprint, data, \
+             namespace, scope, key, created_at) \
+             VALUES ($1, $2, $3, $4, {now} + $5, $6, $7, $8, $9, $10, {now})"
+        );
+        let put = format!(
+            "{insert} ON CONFLICT (id) DO UPDATE SET version = $2, state = $3, token = $4, \
+             expires_at = excluded.expires_at, fingerprint = $6, data = $7, namespace = $8, \
+             scope = $9, key = $10, created_at = excluded.created_at"
+        );
         Self {
             get: statement(format!("SELECT {columns} FROM {table} WHERE id = $1 AND {live}")),
             list_all: list(&live),
@@ -87,13 +102,14 @@ impl Statements {
                  RETURNING 1"
             )),
             now: statement(format!("SELECT {now}")),
-            put: statement(format!(
-                "INSERT INTO {table} (id, version, state, token, expires_at, fingerprint, data, \
-                 namespace, scope, key, created_at) \
-                 VALUES ($1, $2, $3, $4, {now} + $5, $6, $7, $8, $9, $10, {now}) \
-                 ON CONFLICT (id) DO UPDATE SET version = $2, state = $3, token = $4, \
-                 expires_at = excluded.expires_at, fingerprint = $6, data = $7, namespace = $8, \
-                 scope = $9, key = $10, created_at = excluded.created_at"
+            put_fenced: statement(format!(
+                "{put} WHERE steady_records.token = $11 \
+                 OR steady_records.state <> 0 AND steady_records.expires_at <= {now}"
+            )),
+            put: statement(put),
+            #[cfg(feature = "postgres")]
+            put_instead: statement(format!(
+                "WITH deleted AS (DELETE FROM {table} WHERE id = $11) {insert}"
             )),
         }
     }

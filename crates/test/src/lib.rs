@@ -6,6 +6,8 @@
 //!   [`FaultLayer`] on any tower service. All tell what they have [`Seen`].
 //! - [`check_idempotency`] tests an endpoint of your own, and names what it gets wrong.
 //! - [`serve`] puts a tower service on a loopback port.
+//! - `rehearsal`, behind the feature of that name, crashes a handler or a task of your own at every
+//!   call, and reports each effect that was doubled, lost or left unlisted.
 //! - `conformance`, behind the feature of that name, checks a dedupe store of your own.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -17,6 +19,8 @@ mod fault;
 mod layer;
 mod mock;
 mod proxy;
+#[cfg(feature = "rehearsal")]
+pub mod rehearsal;
 mod script;
 mod server;
 

@@ -1,6 +1,6 @@
 //! The client's [`Journal`], and what HTTP replies mean to it.
 
-pub use tower_steady_dedupe::journal::{Entry, Journal, JournalError, Sent};
+pub use tower_steady_outbox::journal::{Entry, Journal, JournalError, Sent};
 #[cfg(feature = "http")]
 pub use tower_steady_server::journal::{judge, read_status, status_request};
 

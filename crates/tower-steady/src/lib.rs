@@ -73,7 +73,7 @@ pub use tower_steady_core::{
 };
 pub use tower_steady_deadline::DeadlineLayer;
 #[cfg(feature = "dedupe")]
-pub use tower_steady_dedupe::{self as dedupe, once};
+pub use tower_steady_dedupe as dedupe;
 pub use tower_steady_endpoints::{self as endpoints, Endpoint, Endpoints, PerEndpoint};
 #[cfg(feature = "reqwest")]
 pub use tower_steady_http::reqwest;
@@ -84,6 +84,8 @@ pub use tower_steady_http::{
     CallOptions, Classifier, Credentials, OutcomeExt, Preset, ResponseBody, Route, Stack, Steady,
 };
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
+#[cfg(feature = "dedupe")]
+pub use tower_steady_once as once;
 pub use tower_steady_retry::{Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
 #[cfg(feature = "http")]
 pub use tower_steady_server::{

@@ -13,6 +13,8 @@
 //! the outbox's store. A relay that hears nothing, as behind a transaction pooler, finds new entries
 //! within 250 ms.
 
-pub use tower_steady_dedupe::outbox::*;
+pub use tower_steady_outbox::{
+    Backlog, BacklogStats, Outbox, OutboxEntry, OutboxError, Relay, SetAsideReason, store,
+};
 #[cfg(feature = "http")]
 pub use tower_steady_server::outbox::effect_of;

@@ -4,21 +4,38 @@
 //! it is theirs.
 
 use std::{
+    collections::BTreeMap,
     hash::{Hash, Hasher},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    panic::Location,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use tokio::runtime::Handle;
+use tower_steady_internal::lock;
 
 /// While this is zero, a call reads it and does no more.
 pub(super) static WATCHERS: AtomicUsize = AtomicUsize::new(0);
 /// The lost writes of each runtime. Runtimes that share a counter are only more careful.
 static COUNTERS: [AtomicUsize; 1024] = [const { AtomicUsize::new(0) }; _];
+/// The latest of those that each counter has counted.
+static LATEST: Mutex<BTreeMap<usize, LostWrite>> = Mutex::new(BTreeMap::new());
+
+/// A write that had no context, and no key of its own.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct LostWrite {
+    /// The name of its dependency.
+    pub dependency: Option<String>,
+    /// The line that sent it, if its client can tell.
+    pub sent_from: Option<&'static Location<'static>>,
+}
 
 /// Watches this runtime for writes that have no context, and no key of their own.
 #[derive(Debug)]
 pub struct LostWrites {
-    counter: &'static AtomicUsize,
+    counter: usize,
     before: usize,
 }
 
@@ -27,12 +44,13 @@ impl LostWrites {
     pub fn watch() -> Self {
         WATCHERS.fetch_add(1, Relaxed);
         let counter = counter();
-        Self { counter, before: counter.load(Relaxed) }
+        Self { counter, before: COUNTERS[counter].load(Relaxed) }
     }
 
-    /// Whether one has begun since.
-    pub fn any(&self) -> bool {
-        self.counter.load(Relaxed) != self.before
+    /// The latest that has begun since, if any has.
+    pub fn latest(&self) -> Option<LostWrite> {
+        let has_any = COUNTERS[self.counter].load(Relaxed) != self.before;
+        has_any.then(|| lock(&LATEST)[&self.counter].clone())
     }
 }
 
@@ -42,17 +60,20 @@ impl Drop for LostWrites {
     }
 }
 
-/// Counts a write that has no context, and no key of its own.
-pub(super) fn count_write() {
-    counter().fetch_add(1, Relaxed);
+#[cold]
+pub(super) fn count(write: LostWrite) {
+    let (counter, mut latest) = (counter(), lock(&LATEST));
+    latest.insert(counter, write);
+    COUNTERS[counter].fetch_add(1, Relaxed);
 }
 
-fn counter() -> &'static AtomicUsize {
+/// The number of this runtime's counter.
+fn counter() -> usize {
     let mut number = RuntimeNumber(0);
     if let Ok(runtime) = Handle::try_current() {
         runtime.id().hash(&mut number);
     }
-    &COUNTERS[number.0 as usize % COUNTERS.len()]
+    number.0 as usize % COUNTERS.len()
 }
 
 /// Reads a runtime's id. Ids are consecutive, so they share a counter less often than their hashes

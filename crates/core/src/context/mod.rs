@@ -65,6 +65,13 @@ impl Context {
         Self { deadline, node: Node::inheriting(node) }
     }
 
+    /// A context for part of this one's work. It inherits from the context in scope if that is
+    /// inside this one, and otherwise from this one.
+    pub fn child(&self) -> Self {
+        let CallScope { deadline, node, .. } = CallScope::capture(Some(self.clone()));
+        Self { deadline, node: Node::inheriting(node) }
+    }
+
     /// Shortens the deadline to at most `timeout` from now.
     #[inline]
     pub fn with_deadline(self, timeout: Duration) -> Self {
@@ -131,7 +138,7 @@ impl<S: Sync> axum_core::extract::FromRequestParts<S> for Context {
 impl From<Context> for CallScope {
     #[inline]
     fn from(Context { deadline, node }: Context) -> Self {
-        Self { deadline, node: Some(node), node_is_parents: false }
+        Self { deadline, node: Some(node), node_is_parents: false, caller: None }
     }
 }
 

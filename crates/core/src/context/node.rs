@@ -133,7 +133,7 @@ impl Node {
                 let step = digest(step);
                 let occurrence = occurrences.next(step).to_le_bytes();
                 let key = IdempotencyKey::from_parts(&[seed, &step, &occurrence]);
-                self.log.iter().for_each(|log| log.key_derived(&key, step));
+                self.log.iter().for_each(|log| log.key_derived(&key));
                 key
             }
             (KeySource::FirstAttempt { kept, occurrences }, _) => {

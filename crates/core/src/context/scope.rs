@@ -3,13 +3,20 @@
 use std::{
     cell::RefCell,
     marker::PhantomData,
-    mem, ptr,
+    mem,
+    panic::Location,
+    ptr,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use tower_steady_internal::Deadline;
 
-use super::{call_log::CallLog, effects::ChildEffects, lost, node::Node};
+use super::{
+    call_log::CallLog,
+    effects::ChildEffects,
+    lost::{self, LostWrite},
+    node::Node,
+};
 use crate::{IdempotencyKey, Outcome, Report, Safety};
 
 thread_local! {
@@ -24,15 +31,24 @@ pub struct CallScope {
     /// This is a call's own scope, which has no node of its own yet. Most attempts make no calls,
     /// and never need one.
     pub(super) node_is_parents: bool,
+    /// The line that made the call, for the warning about a write with no context.
+    pub(super) caller: Option<&'static Location<'static>>,
 }
 
 impl CallScope {
-    const EMPTY: Self = Self { deadline: None, node: None, node_is_parents: false };
+    const EMPTY: Self = Self { deadline: None, node: None, node_is_parents: false, caller: None };
 
     /// The ambient scope.
     #[inline]
     pub fn current() -> Self {
         AMBIENT.try_with(|ambient| ambient.borrow_mut().share()).unwrap_or_default()
+    }
+
+    /// The ambient scope, for a call that the user's own code is making.
+    #[inline]
+    #[track_caller]
+    pub fn of_caller() -> Self {
+        Self { caller: Some(Location::caller()), ..Self::current() }
     }
 
     /// The scope of a call whose request carries `explicit`: that, or else the ambient one.
@@ -106,21 +122,32 @@ impl CallScope {
     /// Tells any [`LostWrites`](crate::internal::LostWrites) of a write that begins in this scope, if
     /// the scope is empty and the write has no key of its own.
     #[inline]
-    pub fn count_if_lost(&self, has_own_key: impl FnOnce() -> bool) {
+    pub fn count_if_lost(&self, dependency: Option<&str>, has_own_key: impl FnOnce() -> bool) {
         if self.node.is_none() && lost::WATCHERS.load(Relaxed) > 0 && !has_own_key() {
-            lost::count_write();
+            lost::count(LostWrite {
+                dependency: dependency.map(Into::into),
+                sent_from: self.caller,
+            });
         }
     }
 
     /// Tells the enclosing work that a call begins, and becomes that call's own scope. Its first
     /// attempt runs in it.
     #[inline]
-    pub fn begin_call(&mut self, safety: Safety, repeatable: impl FnOnce() -> bool) -> ChildCall {
+    pub fn begin_call(
+        &mut self,
+        safety: Safety,
+        is_harmless: bool,
+        repeatable: impl FnOnce() -> bool,
+    ) -> ChildCall {
         self.node_is_parents = true;
         let Some(parent) = &self.node else { return ChildCall::default() };
-        let (writes, repeatable) = (safety != Safety::Read, repeatable());
+        let is_write = safety != Safety::Read;
+        let (writes, repeatable) = (is_write && !is_harmless, !is_write || repeatable());
         if writes {
             parent.record(|effects| effects.add_write(repeatable));
+        } else if !repeatable {
+            parent.record(|effects| effects.unrepeatable += 1);
         }
         ChildCall { parent: Some(parent.clone()), writes, repeatable, retrying: false }
     }
@@ -146,7 +173,12 @@ impl CallScope {
             self.node = Some(Node::for_first_attempt(self.node.take()));
             self.node_is_parents = false;
         }
-        Self { deadline: self.deadline, node: self.node.clone(), node_is_parents: false }
+        Self {
+            deadline: self.deadline,
+            node: self.node.clone(),
+            node_is_parents: false,
+            caller: None,
+        }
     }
 
     fn is_inside(&self, outer: &Self) -> bool {
@@ -216,8 +248,8 @@ impl ChildCall {
         let Some(parent) = &self.parent else { return };
         parent.record(|effects| {
             effects.failures += 1;
-            if self.writes && !outcome.is_unknown() {
-                effects.writes -= 1;
+            if !outcome.is_unknown() {
+                effects.writes -= usize::from(self.writes);
                 effects.unrepeatable -= usize::from(!self.repeatable);
             }
         });

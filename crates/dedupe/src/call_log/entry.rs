@@ -1,118 +1,132 @@
-//! A call log as it is stored: one record for each operation, in a namespace beside its own.
-//!
-//! The record is always running, so that it never expires. Its data is a typed value, and its
-//! fingerprint is the operation's. All of this is stored data.
+//! Describing a write or a step for the log. What is hashed here is stored data.
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use tower_steady_core::{IdempotencyKey, Safety, internal::OutboundWrite};
+use tower_steady_core::{Safety, internal::OutboundWrite};
+use tower_steady_internal::usable_window;
 
-use crate::{Fingerprint, Record, StoreError, typed};
+use super::format::{Entry, Kind, Request, millis};
+use crate::{Fingerprint, Fingerprinter};
 
-/// Labels and names are cut to this many characters, so that a full log fits in a record.
+/// Labels and names are cut to this many characters.
 const MAX_TEXT: usize = 100;
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct StoredLog {
-    /// When the first run started, in milliseconds since 1970.
-    pub(super) started_at: u64,
-    pub(super) entries: Vec<Entry>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Entry {
-    pub(super) dependency: String,
-    pub(super) label: String,
-    pub(super) is_named: bool,
-    /// Whether a rerun may succeed without it.
-    pub(super) is_optional: bool,
-    pub(super) key: Option<String>,
-    /// A hash of the step that its key was derived for, or else of its target.
-    pub(super) step: u128,
-    /// A hash of the request, if its key was derived and its body is known.
-    pub(super) request: Option<u128>,
-    /// The log's age, in milliseconds, from which it must not be sent again.
-    pub(super) repeat_until: u64,
-}
-
-/// A write that an operation sent, and that may have taken effect.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoggedCall {
-    /// The dependency's name.
-    pub dependency: String,
-    /// The step's name, or its method and path. Path segments long enough to be secrets are masked.
-    pub step: String,
-    /// The key that it was sent under, if it had one.
-    pub key: Option<IdempotencyKey>,
-}
-
-impl StoredLog {
-    /// A log that cannot be read is an error, never an absence: its writes were sent.
-    pub(crate) fn read(record: &Record) -> Result<Self, StoreError> {
-        typed::decode(&record.data).map_err(|problem| {
-            StoreError::unwritten(format!("a call log is unreadable: {problem}"))
-        })
-    }
-
-    pub(crate) fn calls(self) -> Vec<LoggedCall> {
-        let call = |Entry { dependency, label, key, .. }| {
-            let key = key.and_then(|key: String| key.parse().ok());
-            LoggedCall { dependency, step: label, key }
-        };
-        self.entries.into_iter().map(call).collect()
-    }
-
-    /// Whether each write is still safe to send again, now that the log is this old.
-    pub(crate) fn allows_rerun(&self, age: Duration) -> bool {
-        self.entries.iter().all(|entry| millis(age) < entry.repeat_until)
-    }
+/// Where and when a run makes a call.
+pub(super) struct Place<'a> {
+    /// The name of the step around it.
+    pub(super) step: Option<&'a str>,
+    pub(super) log_age: Duration,
+    pub(super) run_age: Duration,
 }
 
 impl Entry {
-    /// The entry of `write`, in a log of this `age`. `step` is what its key was derived for, if it
-    /// was derived.
-    pub(super) fn new(write: OutboundWrite, step: Option<[u8; 16]>, age: Duration) -> Self {
-        let OutboundWrite { request, safety, key, window } = write;
-        let mut hash = Fingerprint::builder();
-        let target = hash.bytes(&request.target).finish();
-        let body = request.body.filter(|_| step.is_some());
-        let whole = body.map(|body| hash.bytes(&request.parameters).json(body).finish());
-        let repeat_until = match window {
-            _ if safety == Safety::Repeatable => u64::MAX,
-            // The dependency must still remember the key when the request arrives.
-            Some(window) => millis(age.saturating_add(window - window / 20)),
-            None => 0,
-        };
-        let cut = |text: String| text.chars().take(MAX_TEXT).collect();
+    pub(super) fn of_write(write: &OutboundWrite, place: &Place<'_>) -> Self {
+        let OutboundWrite { request, safety, key, window, .. } = write;
+        let origin = if request.origin.is_empty() { &request.dependency } else { &request.origin };
+        let (headers, body) = (&request.headers, request.body.as_deref().unwrap_or_default());
+        let is_repeatable = *safety == Safety::Repeatable;
         Self {
-            dependency: cut(request.dependency),
-            label: cut(request.label),
-            is_named: request.is_named,
-            is_optional: safety == Safety::Repeatable && key.is_none() && !request.is_idempotent,
-            key: key.map(|key| key.as_str().into()),
-            step: u128::from_be_bytes(step.unwrap_or(target.0)),
-            request: whole.map(|Fingerprint(hash)| u128::from_be_bytes(hash)),
-            repeat_until,
+            kind: Kind::Call,
+            dependency: cut(&request.dependency),
+            label: cut(&request.label),
+            request: Request {
+                url: hash(|it| it.bytes(origin).bytes(&request.target).bytes(&request.parameters)),
+                headers: hash(|it| it.bytes(headers)),
+                body: hash(|it| it.json(body)),
+            },
+            name: request.name.as_deref().map(|name| full_name(place.step, name)),
+            step: place.step.map(Into::into),
+            key: key.as_ref().map(|key| key.as_str().into()),
+            credentials: hash(|it| it.bytes(&request.credentials)) as u16,
+            repeat_until: match window {
+                _ if is_repeatable => u64::MAX,
+                Some(window) => millis(place.log_age.saturating_add(usable_window(*window))),
+                None => 0,
+            },
+            reached_after: millis(place.run_age),
+            is_harmless: request.is_harmless,
+            is_optional: request.is_harmless
+                || is_repeatable && key.is_none() && !request.is_idempotent,
         }
     }
 
-    /// Whether both are the same request. Where the request is not known, the key must tell.
-    pub(super) fn is_same_request(&self, other: &Self) -> bool {
-        let is_known = self.request.is_some();
-        (&self.dependency, self.step, self.request)
-            == (&other.dependency, other.step, other.request)
-            && (is_known || self.key == other.key)
+    /// `safety` is that of the step's own effect, which no stack sees.
+    pub(super) fn of_step(name: &str, safety: Safety, place: &Place<'_>) -> Self {
+        let name = full_name(place.step, name);
+        Self {
+            kind: Kind::Step,
+            dependency: String::new(),
+            label: String::new(),
+            request: Request {
+                url: hash(|it| it.bytes("step").bytes(&name)),
+                ..Request::default()
+            },
+            name: Some(name),
+            step: place.step.map(Into::into),
+            key: None,
+            credentials: 0,
+            repeat_until: if safety == Safety::Write { 0 } else { u64::MAX },
+            reached_after: millis(place.run_age),
+            is_harmless: safety == Safety::Read,
+            is_optional: safety == Safety::Read,
+        }
     }
 
-    /// Whether `new` could be this same write, changed by something that differs between runs.
-    pub(super) fn may_have_become(&self, new: &Self) -> bool {
-        let is_other_step = (self.is_named || new.is_named) && self.label != new.label;
-        self.dependency == new.dependency && !is_other_step && !self.is_optional && !new.is_optional
+    /// Its name, or else its label after the name of the step around it.
+    pub(super) fn title(&self) -> String {
+        match (&self.name, &self.step) {
+            (Some(name), _) => name.clone(),
+            (None, Some(step)) => format!("{step} / {}", self.label),
+            (None, None) => self.label.clone(),
+        }
+    }
+
+    /// Whether the names say that `other` is not made in this one's place.
+    pub(super) fn is_independent_of(&self, other: &Self) -> bool {
+        let differ = |a: Option<&String>, b: Option<&String>| a.zip(b).is_some_and(|(a, b)| a != b);
+        if self.kind != Kind::Step && self.name.is_some() {
+            return self.name != other.name;
+        } else if self.step == other.step {
+            return differ(self.name.as_ref(), other.name.as_ref());
+        }
+        let [own, others] = [self, other].map(|it| it.name.as_ref().or(it.step.as_ref()));
+        differ(own, others)
+    }
+
+    /// The parts in which another request differs, in words.
+    pub(super) fn difference(&self, other: &Self) -> String {
+        if (self.kind, other.kind) != (Kind::Call, Kind::Call) {
+            return String::new();
+        }
+        let parts = [
+            (self.request.url != other.request.url, "method or URL"),
+            (self.request.headers != other.request.headers, "headers"),
+            (self.request.body != other.request.body, "body"),
+        ];
+        let parts: Vec<_> = parts.iter().filter(|part| part.0).map(|part| part.1).collect();
+        let parts =
+            if parts.is_empty() { "key or credentials".into() } else { parts.join(" and ") };
+        format!(", and differs in its {parts}")
     }
 }
 
-pub(super) fn millis(span: Duration) -> u64 {
-    span.as_millis().try_into().unwrap_or(u64::MAX)
+/// Two long names stay different, since each ends in a hash of its whole.
+pub(super) fn full_name(step: Option<&str>, name: &str) -> String {
+    let mut own = cut(name);
+    if own.len() < name.len() {
+        own += &format!("… {:016x}", hash(|it| it.bytes(name)));
+    }
+    match step {
+        Some(step) => format!("{step} / {own}"),
+        None => own,
+    }
+}
+
+pub(super) fn cut(text: &str) -> String {
+    text.chars().take(MAX_TEXT).collect()
+}
+
+fn hash(parts: impl FnOnce(&mut Fingerprinter) -> &mut Fingerprinter) -> u64 {
+    let Fingerprint(hash) = parts(&mut Fingerprint::builder()).finish();
+    u128::from_be_bytes(hash) as u64
 }

@@ -1,111 +1,247 @@
-//! Writing a log's record, and tying it to the record that settles it.
+//! Reading, appending to and deleting one stored log.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, time::Duration};
 
-use super::StoredLog;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, future::BoxFuture, stream};
+use tokio::time::Instant;
+use tower_steady_core::IdempotencyKey;
+
+use super::{
+    format::{self, Event, Head, millis},
+    history::History,
+};
 use crate::{
-    Fingerprint, Intent, Record, RecordId, State, StoreError,
+    Fingerprint, Record, RecordId, State, StoreError,
     engine::LogStore,
     store::{Change, Fence, Write, Written},
-    typed,
 };
 
-/// An operation's record takes these bits of its log's token, to say that it accounts for the
-/// log's writes. A log that some other run wrote or added to does not match, and stays listed.
-const SETTLES: u64 = !0 << 32;
+/// Once a head's events take this many bytes they become a page, so that no append rewrites more.
+const PAGE_SIZE: usize = 2048;
+/// How many pages are read or deleted at once.
+const CONCURRENT_PAGES: usize = 16;
+const PAGE_NAMESPACE: &str = "steady-call-pages";
 
-/// Under a shorter retention, a record could expire before its log was deleted with a later batch.
-const LEAST_RETENTION_TO_DEFER: Duration = Duration::from_secs(600);
-
-/// The stored side of one run's log.
-pub(crate) struct Storage {
-    store: Arc<LogStore>,
-    operation: RecordId,
-    fingerprint: Fingerprint,
-    timeout: Duration,
-    /// The token of the log's record, if it has one.
-    token: Option<u64>,
-    failure: Option<LogFailure>,
-    is_settled: bool,
+/// A log's head as it was read.
+pub(crate) struct StoredLog {
+    pub(crate) record: Record,
+    pub(crate) head: Head,
+    /// When it was asked for, and so at most `record.age` old.
+    pub(crate) read_at: Instant,
 }
 
-/// Why a run can log no more, and so can neither send a write nor commit.
+/// A transaction that holds the key for work which may not have asked for it.
+pub(crate) trait IdleHold: Send + Sync {
+    /// Commits `head` through the transaction and gives up its connection. Returns false if there
+    /// is no connection to give up.
+    fn suspend<'a>(&'a self, head: &'a Record) -> BoxFuture<'a, Result<bool, StoreError>>;
+}
+
+/// The writing end of a log. Each write is fenced by the one before, and renews the lease.
+#[derive(Clone)]
+pub(crate) struct Storage {
+    store: LogStore,
+    operation: RecordId,
+    fingerprint: Fingerprint,
+    /// The head as it is stored, but for the notes that the next write will carry.
+    pub(super) head: Head,
+    /// The events that the next write adds.
+    pub(super) queued: Vec<Event>,
+    /// The token of the head's record, if there is one.
+    token: Option<u64>,
+    /// The tokens of writes that got no answer. The head may have any of them.
+    unanswered: Vec<u64>,
+    /// When the last write that succeeded was begun.
+    pub(super) written_at: Option<Instant>,
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum LogFailure {
-    #[error("the write could not be logged first: {0}")]
+pub(crate) enum SaveError {
+    #[error("the call log could not be written: {0}")]
     Store(#[from] StoreError),
-    #[error("another run of this operation has logged a write, or it has been resolved")]
+    #[error("another run has taken this operation over, or it has been resolved")]
     Superseded,
 }
 
-pub(crate) fn is_settled_by(log: &Record, record: &Record) -> bool {
-    record.state.is_resolved() && (log.token ^ record.token) & SETTLES == 0
+impl SaveError {
+    /// Whether a write passed its fence.
+    pub(crate) fn passed(result: Result<(), Self>) -> Result<bool, StoreError> {
+        match result {
+            Ok(()) => Ok(true),
+            Err(Self::Superseded) => Ok(false),
+            Err(Self::Store(error)) => Err(error),
+        }
+    }
+}
+
+impl StoredLog {
+    /// Whether a run holds its lease.
+    pub(crate) fn is_leased(&self) -> bool {
+        !self.record.is_abandoned()
+    }
+
+    pub(crate) async fn history(&self, store: &LogStore) -> Result<History, StoreError> {
+        if self.head.is_settled {
+            return Ok(History::default());
+        }
+        let read = async |number| {
+            let page = store.get(&page_id(&self.head, number)).await?;
+            format::decode::<Vec<Event>>(&page.ok_or_else(format::damaged)?.data)
+        };
+        let pages = stream::iter(0..self.head.pages).map(read).buffered(CONCURRENT_PAGES);
+        let events: Vec<_> = pages.try_concat().await?;
+        History::of(events.into_iter().chain(self.head.events.iter().cloned()))
+    }
 }
 
 impl Storage {
     pub(crate) fn new(
-        store: Arc<LogStore>,
-        intent: &Intent,
-        timeout: Duration,
-        token: Option<u64>,
+        store: LogStore,
+        operation: RecordId,
+        fingerprint: Fingerprint,
+        head: Head,
     ) -> Self {
-        let (operation, fingerprint) = (intent.id.clone(), intent.fingerprint);
-        Self { store, operation, fingerprint, timeout, token, failure: None, is_settled: false }
-    }
-
-    pub(super) fn has_log(&self) -> bool {
-        self.token.is_some()
-    }
-
-    pub(crate) fn failure(&self) -> Option<LogFailure> {
-        self.failure.clone()
-    }
-
-    /// Stores the log, if it has `changed`. A task that outlives a settled run logs nothing.
-    pub(super) async fn save(&mut self, changed: Option<StoredLog>) -> Result<(), LogFailure> {
-        if let Some(log) = changed.filter(|_| self.failure.is_none() && !self.is_settled) {
-            self.failure = self.replace(log).await.err();
+        let (queued, unanswered) = Default::default();
+        Self {
+            store,
+            operation,
+            fingerprint,
+            head,
+            queued,
+            token: None,
+            unanswered,
+            written_at: None,
         }
-        self.failure().map_or(Ok(()), Err)
     }
 
-    async fn replace(&mut self, log: StoredLog) -> Result<(), LogFailure> {
-        let data = typed::encode(&log).map_err(StoreError::unwritten)?;
-        let next = Record::new(State::Running, self.fingerprint, data, Duration::ZERO);
-        let next = Some(next).filter(|_| !log.entries.is_empty());
-        let token = next.as_ref().map(|record| record.token);
-        let change = match (self.token, next) {
-            (Some(token), next) => Change::Swap(Fence { token, lapsed: false }, next),
-            (None, Some(first)) => Change::Claim(first),
-            (None, None) => return Ok(()),
-        };
-        let write = Write { id: self.operation.call_log(), change };
-        match self.store.writes().await?.write(&write, self.timeout).await? {
-            Written::Applied => self.token = token,
-            Written::Found(_) | Written::Fenced => return Err(LogFailure::Superseded),
+    /// Continues `log`. The first write fails if anyone has written it since it was read.
+    pub(crate) fn after(store: LogStore, operation: RecordId, log: StoredLog) -> Self {
+        let token = Some(log.record.token);
+        Self { token, ..Self::new(store, operation, log.record.fingerprint, log.head) }
+    }
+
+    pub(crate) fn head(&self) -> &Head {
+        &self.head
+    }
+
+    /// Whether a head is stored, or may be.
+    pub(crate) fn may_exist(&self) -> bool {
+        self.token.is_some() || !self.unanswered.is_empty()
+    }
+
+    /// Stores the head and the queued events, with a `lease` from now.
+    pub(super) async fn save(&mut self, lease: Duration) -> Result<(), SaveError> {
+        let began = Instant::now();
+        let mut head = self.head.clone();
+        let page = format::encode(&head.events);
+        if page.len() > PAGE_SIZE {
+            // Any run that turns this head's events into a page writes the same page.
+            let page = Record { token: head.nonce, ..self.record(page, Duration::ZERO) };
+            let write = Write { id: page_id(&head, head.pages), change: Change::Claim(page) };
+            self.store.write(&write).await?;
+            (head.pages, head.events) = (head.pages + 1, Vec::new());
         }
+        let head = self.with_queued(head);
+        self.replace(Some(self.record(format::encode(&head), lease))).await?;
+        self.saved(head, began);
         Ok(())
     }
 
-    /// Makes `record`, which is about to be committed, account for the log as it is stored.
-    pub(crate) fn settle_with(&self, record: &mut Record) {
-        if let Some(token) = self.token {
-            record.token = token & SETTLES | record.token & !SETTLES;
+    /// Stores the first head through `hold`, if that has a connection to give up.
+    pub(super) async fn save_through(
+        &mut self,
+        hold: &dyn IdleHold,
+        lease: Duration,
+    ) -> Result<bool, StoreError> {
+        let (began, head) = (Instant::now(), self.with_queued(self.head.clone()));
+        let record = self.record(format::encode(&head), lease);
+        let suspended = hold.suspend(&record).await;
+        if suspended.inspect_err(|_| self.unanswered.push(record.token))? {
+            self.token = Some(record.token);
+            self.saved(head, began);
         }
+        Ok(self.token.is_some())
     }
 
-    /// Deletes the log, now that the record which settles it is committed. If this fails, the
-    /// next listing does it.
-    pub(crate) async fn clear(&mut self, retention: Duration) {
-        self.is_settled = true;
-        let Some(token) = self.token else { return };
-        let Ok(writes) = self.store.writes().await else { return };
-        let change = Change::Swap(Fence { token, lapsed: false }, None);
-        let write = Write { id: self.operation.call_log(), change };
-        if retention >= LEAST_RETENTION_TO_DEFER {
-            writes.write_with_next_batch(write, self.timeout).await;
-        } else {
-            _ = writes.write(&write, self.timeout).await;
+    /// Makes an operator's `record` account for every write in the log.
+    pub(crate) async fn settle_with(&mut self, record: &mut Record) -> Result<(), SaveError> {
+        (self.head.retention, self.head.skipped) = (millis(record.ttl), Vec::new());
+        self.head.settle_with(record);
+        self.save(Duration::ZERO).await
+    }
+
+    /// Replaces the head with one that lists nothing, and says what is left to delete.
+    pub(crate) async fn mark_settled(&mut self) -> Result<(), SaveError> {
+        if self.head.is_settled {
+            return Ok(());
+        }
+        let mut head = self.head.clone();
+        // A run may have stored the next page, and then not the head that counts it.
+        head.pages += u32::from(format::encode(&mem::take(&mut head.events)).len() > PAGE_SIZE);
+        head.is_settled = true;
+        self.replace(Some(self.record(format::encode(&head), Duration::ZERO))).await?;
+        self.head = head;
+        Ok(())
+    }
+
+    /// Deletes a log that has no pages, or is marked as settled. The head goes last, so that whoever
+    /// finds it can finish.
+    pub(crate) async fn delete(&mut self) -> Result<(), SaveError> {
+        let (head, store) = (&self.head, &self.store);
+        let delete = async |number| {
+            let change = Change::Swap(Fence { token: head.nonce, lapsed: false }, None);
+            store.write(&Write { id: page_id(head, number), change }).await.map(drop)
+        };
+        let pages = stream::iter(0..head.pages).map(delete).buffer_unordered(CONCURRENT_PAGES);
+        pages.try_collect::<()>().await?;
+        self.replace(None).await?;
+        // If a task that outlives its run makes a write, the log is stored again, whole.
+        self.head.sends = 0;
+        self.queued.splice(..0, mem::take(&mut self.head.events));
+        Ok(())
+    }
+
+    fn with_queued(&self, mut head: Head) -> Head {
+        head.sends += self.queued.iter().filter(|event| event.is_send()).count() as u32;
+        head.events.extend(self.queued.iter().cloned());
+        head
+    }
+
+    fn saved(&mut self, head: Head, began: Instant) {
+        (self.head, self.written_at) = (head, Some(began));
+        self.queued.clear();
+        self.unanswered.clear();
+    }
+
+    fn record(&self, data: Bytes, lease: Duration) -> Record {
+        Record::new(State::Running, self.fingerprint, data, lease)
+    }
+
+    async fn replace(&mut self, next: Option<Record>) -> Result<(), SaveError> {
+        let (id, token) = (self.operation.call_log(), next.as_ref().map(|record| record.token));
+        loop {
+            let change = match (self.token, next.clone()) {
+                (Some(token), next) => Change::Swap(Fence { token, lapsed: false }, next),
+                (None, Some(first)) => Change::Claim(first),
+                (None, None) => return Ok(()),
+            };
+            let written = self.store.write(&Write { id: id.clone(), change }).await;
+            if written.inspect_err(|_| self.unanswered.extend(token))? == Written::Applied {
+                self.token = token;
+                return Ok(());
+            }
+            let found = if self.unanswered.is_empty() { None } else { self.store.get(&id).await? };
+            let own = self
+                .unanswered
+                .iter()
+                .position(|&it| Some(it) == found.as_ref().map(|it| it.token));
+            self.token = Some(self.unanswered.swap_remove(own.ok_or(SaveError::Superseded)?));
         }
     }
+}
+
+fn page_id(head: &Head, number: u32) -> RecordId {
+    let key = IdempotencyKey::new(&format!("{:016x}/{number}", head.nonce));
+    RecordId::new(PAGE_NAMESPACE, "", &key.expect("short and printable"))
 }

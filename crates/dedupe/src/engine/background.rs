@@ -20,9 +20,8 @@ const SWEEP_BATCH: usize = 500;
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_millis(250);
 
 /// A future that is polled in place, and moves to a task of its own only if it is dropped early.
-pub(crate) struct Shielded<F: Future<Output: Send> + Send + 'static>(
-    pub(crate) Option<Pin<Box<F>>>,
-);
+#[derive(Debug)]
+pub struct Shielded<F: Future<Output: Send> + Send + 'static>(pub Option<Pin<Box<F>>>);
 
 impl<F: Future<Output: Send> + Send + 'static> Future for Shielded<F> {
     type Output = F::Output;
@@ -50,11 +49,10 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Shielded<F> {
 pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
     while let Some(shared) = shared.upgrade() {
         shared.totals.refresh();
-        let (store, logs) = (shared.store.clone(), shared.logs.clone());
+        let (store, cleanup) = (shared.store.clone(), shared.cleanup.clone());
         drop(shared);
-        if let Some(logs) = logs {
-            logs.flush(limit).await;
-        }
+        cleanup.flush(limit).await;
+        drop(cleanup);
         let start = Instant::now();
         let more = matches!(call_store(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
         drop(store);

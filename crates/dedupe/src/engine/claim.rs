@@ -8,12 +8,13 @@ use super::{
     Engine,
     leased::Lease,
     rules::{self, NextStep},
+    run::Start,
     singleflight::Leader,
-    time::{Polling, call_store, from_now},
+    time::{Polling, from_now},
 };
 use crate::{
-    Answer, Intent, Record, RecordId, State, StoreError, TransactionalStore,
-    store::{Begun, Hold, Reservation, Write, Written},
+    Answer, Intent, Record, State, StoreError,
+    store::{Write, Written},
 };
 
 /// When no batch has been written for this long, claims look for their records by themselves.
@@ -21,7 +22,7 @@ const STALL: Duration = Duration::from_millis(100);
 
 pub(super) enum Claim<C> {
     Lease(Lease),
-    Hold(Box<dyn Hold<C>>, Reservation),
+    Transactional(Start<C>),
 }
 
 impl<C: Send + 'static> Engine<C> {
@@ -38,8 +39,8 @@ impl<C: Send + 'static> Engine<C> {
         loop {
             let abandoned = {
                 let record = if let Some(store) = &self.transactions {
-                    match Box::pin(self.hold(&**store, intent, deadline, &mut polling)).await? {
-                        Ok(claim) => return Ok((leader, claim)),
+                    match Box::pin(self.start(&**store, intent, deadline, &mut polling)).await? {
+                        Ok(start) => return Ok((leader, Claim::Transactional(start))),
                         Err(record) => record,
                     }
                 } else {
@@ -67,47 +68,6 @@ impl<C: Send + 'static> Engine<C> {
                 return Err(Answer::InProgress);
             }
         }
-    }
-
-    /// Holds the key in a transaction, or finds its record.
-    async fn hold<T>(
-        &self,
-        store: &dyn TransactionalStore<Connection = C>,
-        intent: &Intent,
-        deadline: Option<Instant>,
-        polling: &mut Polling,
-    ) -> Result<Result<Claim<C>, Record>, Answer<T>> {
-        loop {
-            let reservation = self.reserve(store, intent, deadline).await?;
-            match self.begin(store, intent).await? {
-                Begun::Held(hold) => return Ok(Ok(Claim::Hold(hold, reservation))),
-                Begun::Found(record) => return Ok(Err(record)),
-                Begun::Busy => drop(reservation),
-            }
-            loop {
-                if !polling.pause().await {
-                    return Err(Answer::InProgress);
-                }
-                if !self.is_held(&intent.id).await? {
-                    break;
-                }
-            }
-        }
-    }
-
-    pub(super) async fn begin(
-        &self,
-        store: &dyn TransactionalStore<Connection = C>,
-        intent: &Intent,
-    ) -> Result<Begun<C>, StoreError> {
-        let timeout = self.settings.store_timeout;
-        let limit = self.settings.work_limit.saturating_add(timeout);
-        call_store(timeout, store.begin_for(&intent.id, intent.fingerprint, limit)).await
-    }
-
-    pub(super) async fn is_held(&self, id: &RecordId) -> Result<bool, StoreError> {
-        let Some(store) = &self.transactions else { return Ok(false) };
-        call_store(self.settings.store_timeout, store.is_held(id)).await
     }
 
     /// Claims the key, or takes over the record that an earlier run `abandoned`.

@@ -18,7 +18,7 @@ use super::{
     work::{self, Completed},
 };
 use crate::{
-    Answer, Finished, Intent, Operation, Record, State,
+    Answer, Finished, Intent, Operation, Record, State, StoreError,
     store::{Change, Fence, Write, Written},
 };
 
@@ -86,8 +86,25 @@ impl<C: Send + 'static> Engine<C> {
                 KeyAction::Free => None,
             },
         );
-        self.end_lease(intent, leader, &mut write).await;
+        let token = write.record().map(|record| record.token);
+        let may_have_rival = match self.end_lease(intent, leader, &mut write).await {
+            Ok(written) => written != Written::Applied,
+            Err(_) => self.settings.rerun_abandoned && lease.since.elapsed() > self.settings.lease,
+        };
+        if may_have_rival && let Some(answer) = Box::pin(self.rivals_answer(intent, token)).await {
+            return answer;
+        }
         completed.answer(action, doubt, context)
+    }
+
+    /// The answer for work that lost its lease. Its own result is not the recorded one, and nobody
+    /// may act on it. `None` if the record has its own `token`, as when a driver resent the write.
+    async fn rivals_answer<T>(&self, intent: &Intent, token: Option<u64>) -> Option<Answer<T>> {
+        match self.get(&intent.id).await {
+            Ok(found) if found.as_ref().map(|record| record.token) == token => None,
+            Ok(Some(record)) => Some(rules::answer_from(&record, intent.fingerprint)),
+            Ok(None) | Err(_) => Some(Answer::Unknown),
+        }
     }
 
     async fn work_under<T, F: Future<Output = Finished<T>>>(
@@ -108,8 +125,14 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    pub(super) async fn end_lease(&self, intent: &Intent, mut leader: Leader, write: &mut Write) {
-        match self.write(write).await {
+    pub(super) async fn end_lease(
+        &self,
+        intent: &Intent,
+        mut leader: Leader,
+        write: &mut Write,
+    ) -> Result<Written, StoreError> {
+        let written = self.write(write).await;
+        match &written {
             Ok(Written::Applied) => {
                 if let Change::Swap(_, next) = &mut write.change
                     && let Some(record) = next.take()
@@ -123,6 +146,7 @@ impl<C: Send + 'static> Engine<C> {
                 self.write_later(intent, write.clone(), Purpose::Completion { _running: leader });
             }
         }
+        written
     }
 
     /// Work that loses its lease is left to finish: cancelling it would only be a second crash.

@@ -2,24 +2,38 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::OnceCell;
+use futures_util::TryStreamExt;
+use tokio::{sync::OnceCell, time::Instant};
 
 use super::{time::call_store, write_queue::WriteQueue};
-use crate::{Record, RecordId, StoreError, store::SideStore};
+use crate::{
+    Listing, Record, RecordId, StoreError,
+    call_log::{Head, StoredLog},
+    record::log_namespace,
+    store::{SideStore, Write, Written},
+};
 
-pub(crate) struct LogStore {
+/// The store of an engine's logs, which its clones share.
+pub(super) struct LogPlace {
     side: Option<Arc<dyn SideStore>>,
     writes: OnceCell<Arc<WriteQueue>>,
 }
 
-impl LogStore {
+/// A [`LogPlace`], and how long each call to it may take.
+#[derive(Clone)]
+pub(crate) struct LogStore {
+    pub(super) place: Arc<LogPlace>,
+    pub(super) timeout: Duration,
+}
+
+impl LogPlace {
     /// With no `side` store, logs share the batches of `records`.
     pub(super) fn new(records: &Arc<WriteQueue>, side: Option<Arc<dyn SideStore>>) -> Arc<Self> {
         let writes = OnceCell::new_with(side.is_none().then(|| records.clone()));
         Arc::new(Self { side, writes })
     }
 
-    pub(crate) async fn writes(&self) -> Result<&Arc<WriteQueue>, StoreError> {
+    async fn writes(&self) -> Result<&Arc<WriteQueue>, StoreError> {
         let open = async || {
             let side = self.side.as_ref().expect("the records' queue is set from the start");
             Ok(WriteQueue::new(Box::pin(side.open()).await?))
@@ -28,30 +42,42 @@ impl LogStore {
     }
 
     /// As [`writes`](Self::writes), unless nothing has ever been logged.
-    pub(super) async fn existing(&self) -> Result<Option<&Arc<WriteQueue>>, StoreError> {
+    async fn existing(&self) -> Result<Option<&Arc<WriteQueue>>, StoreError> {
         match &self.side {
             Some(side) if !self.writes.initialized() && !side.exists() => Ok(None),
             _ => self.writes().await.map(Some),
         }
     }
+}
 
-    /// The log of the operation `id`.
-    pub(super) async fn get(
-        &self,
-        id: &RecordId,
-        timeout: Duration,
-    ) -> Result<Option<Record>, StoreError> {
-        let get = async {
-            let Some(writes) = self.existing().await? else { return Ok(None) };
-            writes.store.get(&id.call_log()).await
-        };
-        call_store(timeout, get).await
+impl LogStore {
+    pub(crate) async fn write(&self, write: &Write) -> Result<Written, StoreError> {
+        self.place.writes().await?.write(write, self.timeout).await
     }
 
-    /// Deletes the settled logs that no later batch has taken along.
-    pub(super) async fn flush(&self, timeout: Duration) {
-        if let Some(writes) = self.writes.get() {
-            writes.flush(timeout).await;
-        }
+    pub(crate) async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
+        let get = async {
+            let Some(writes) = self.place.existing().await? else { return Ok(None) };
+            writes.store.get(id).await
+        };
+        call_store(self.timeout, get).await
+    }
+
+    /// The log of the operation `id`.
+    pub(super) async fn read(&self, id: &RecordId) -> Result<Option<StoredLog>, StoreError> {
+        let read_at = Instant::now();
+        let Some(record) = self.get(&id.call_log()).await? else { return Ok(None) };
+        Ok(Some(StoredLog { head: Head::read(&record)?, record, read_at }))
+    }
+
+    /// The operations of `namespace` that have a log which no run has leased.
+    pub(super) async fn idle(&self, namespace: &str) -> Result<Vec<RecordId>, StoreError> {
+        let Some(writes) = self.place.existing().await? else { return Ok(Vec::new()) };
+        let beside = log_namespace(namespace);
+        let logs = writes.store.list(&beside, Listing::Unresolved).try_filter_map(|(id, head)| {
+            let id = head.is_abandoned().then(|| RecordId::new(namespace, id.scope(), &id.key()));
+            std::future::ready(Ok(id))
+        });
+        logs.try_collect().await
     }
 }

@@ -4,11 +4,12 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, PoisonError, RwLock},
+    sync::{LazyLock, Mutex, PoisonError, RwLock},
 };
 
-use foldhash::HashMap;
-use metrics::{Counter, Key, Level, Metadata, gauge, with_recorder};
+use foldhash::{HashMap, HashSet};
+use metrics::{Counter, Key, Level, Metadata, counter, gauge, with_recorder};
+use tower_steady_core::internal::LostWrite;
 use tower_steady_internal::{ShardedCounter, lock};
 use tracing::{Span, field};
 
@@ -121,4 +122,21 @@ pub(super) fn span(id: &RecordId) -> Span {
     }
     let operation_id = id.key().operation_id();
     tracing::info_span!("steady.dedupe", %operation_id, dedupe.result = field::Empty)
+}
+
+/// Counts an operation that a write with no context has put in doubt, and warns once of each source.
+pub(super) fn report_lost_write(write: LostWrite) {
+    static EXPLAINED: LazyLock<Mutex<HashSet<LostWrite>>> = LazyLock::new(Mutex::default);
+    counter!("steady_dedupe_lost_context_total", "dependency" => "self").increment(1);
+    let mut explained = lock(&EXPLAINED);
+    if explained.len() < MAX_NAMESPACES && explained.insert(write.clone()) {
+        tracing::warn!(
+            dependency = write.dependency,
+            sent_from = write.sent_from.map(field::display),
+            "an operation failed while a write with no context and no key of its own was made, so \
+             it is recorded as unknown; start a handler's tasks with `tower_steady::spawn`, give a \
+             `Buffer` its `CallOptions::context`, and run background work in \
+             `Context::detached().scope(..)`"
+        );
+    }
 }

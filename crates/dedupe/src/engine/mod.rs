@@ -2,10 +2,12 @@ mod admission;
 mod age;
 mod background;
 mod claim;
+mod cleanup;
 mod leased;
 mod log_store;
 mod metrics;
 mod records;
+mod resolve;
 mod retry_queue;
 mod rules;
 mod run;
@@ -25,9 +27,9 @@ use std::{
 };
 
 pub use admission::ReceiveError;
-pub(crate) use background::Shielded;
+pub use background::Shielded;
 pub(crate) use log_store::LogStore;
-pub(crate) use time::{Backoff, call_store};
+pub use time::{Backoff, call_store};
 use tokio::time::Instant;
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
@@ -37,9 +39,11 @@ pub use unresolved::Unresolved;
 use self::{
     age::StoreClock,
     claim::Claim,
+    cleanup::Cleanup,
+    log_store::LogPlace,
     metrics::Totals,
     retry_queue::{Purpose, RetryQueue},
-    settings::{DEFAULTS, Settings},
+    settings::Settings,
     singleflight::{Leader, Singleflight},
     time::caller_deadline,
     write_queue::WriteQueue,
@@ -83,7 +87,8 @@ struct Shared {
     writes: Arc<WriteQueue>,
     retries: Arc<RetryQueue>,
     /// In transactional mode.
-    logs: Option<Arc<LogStore>>,
+    logs: Option<Arc<LogPlace>>,
+    cleanup: Arc<Cleanup>,
     singleflight: Arc<Singleflight>,
     /// How many inputs are being received.
     receiving: AtomicUsize,
@@ -115,17 +120,21 @@ impl<C: Send + 'static> Dedupe<C> {
     ///
     /// # The call log
     ///
-    /// Each write that the work sends through a stack is logged first, so that a rerun can be checked.
+    /// Each [step](Operation::step) of the work, and each write that it sends through a stack, is
+    /// logged first. A rerun gets the steps' results back, and sends the writes under the same keys.
     ///
-    /// - Requests are the same if their method, path, query and body are. Headers, and the order of
-    ///   JSON members, do not matter. One with a key of your own is known by that key, its method and path.
-    /// - Only a success or a replayed refusal settles a logged request. One that is sent again after it
-    ///   did not succeed, as with a fresh token, keeps its key.
-    /// - In a rerun, a new write waits up to 1 s for the logged ones that may be running beside it.
-    ///   Calls with different step names never hold each other up, so keep serial ids out of names.
-    /// - A rerun may leave out an unkeyed `Safety::Repeatable` call. A `Safety::Read` is not logged.
-    /// - An entry holds the dependency, the step, the key and a hash, and never a header, query or
-    ///   body. Path segments of 16 characters or more are masked.
+    /// - A write is known by its origin, method, path, query, headers and body, and by how many such
+    ///   came before. Credentials, tracing headers and the order of JSON members do not matter. One
+    ///   with a key of your own is known by that key in place of its body.
+    /// - A failure that other writes followed is given back unsent, so that the work takes the same
+    ///   branch. If it may pass, it is sent again when names say that those writes are separate.
+    /// - In a rerun, a new write waits for the logged ones that may be running beside it: until none
+    ///   has been under way for 1 s, and for at most half of its time. Then the run is stopped.
+    ///   Calls with different names never hold each other up, so keep serial ids out of names.
+    /// - A rerun may leave out an unkeyed `Safety::Repeatable` call or a harmless one. A
+    ///   `Safety::Read` is not logged.
+    /// - An entry holds the dependency, the name, the key and hashes, and never a request's header,
+    ///   query or body. Path segments of 16 characters or more are masked.
     pub fn transactional(store: impl TransactionalStore<Connection = C>) -> Self {
         let store = Arc::new(store);
         Self::new(store.clone(), Some(store))
@@ -139,7 +148,8 @@ impl<C: Send + 'static> Dedupe<C> {
         let shared = Arc::new(Shared {
             store,
             retries: RetryQueue::new(writes.clone()),
-            logs: transactions.as_ref().map(|store| LogStore::new(&writes, store.side_store())),
+            logs: transactions.as_ref().map(|store| LogPlace::new(&writes, store.side_store())),
+            cleanup: Cleanup::new(writes.clone()),
             writes,
             singleflight: Arc::default(),
             receiving: AtomicUsize::new(0),
@@ -148,7 +158,8 @@ impl<C: Send + 'static> Dedupe<C> {
             monitored: Mutex::default(),
             totals: Totals::default(),
         });
-        Self(Arc::new(Engine { shared, transactions, settings: DEFAULTS }))
+        let settings = Settings::new(transactions.is_some());
+        Self(Arc::new(Engine { shared, transactions, settings }))
     }
 
     /// Runs `work` unless the operation has run before or is running now.
@@ -181,7 +192,7 @@ impl<C: Send + 'static> Dedupe<C> {
 
     /// As [`run`](Self::run), but as part of its caller: the work may borrow, it inherits the
     /// caller's deadline, and dropping the future is like a crash.
-    pub(crate) async fn run_attached<T, F: Future<Output = Finished<T>>>(
+    pub async fn run_attached<T, F: Future<Output = Finished<T>>>(
         &self,
         intent: Intent,
         work: impl FnOnce(Operation<C>) -> F,
@@ -206,9 +217,7 @@ impl<C: Send + 'static> Dedupe<C> {
     pub async fn drain(&self) {
         self.0.shared.singleflight.drain().await;
         self.0.shared.retries.drain().await;
-        if let Some(logs) = &self.0.shared.logs {
-            logs.flush(self.0.settings.store_timeout).await;
-        }
+        self.0.shared.cleanup.flush(self.0.settings.store_timeout).await;
     }
 }
 
@@ -244,8 +253,9 @@ impl<C: Send + 'static> Engine<C> {
                     let context = &self.context(parent.with_call_log(None), &intent.id);
                     self.run_leased(&intent, leader, lease, context, work).await
                 }
-                Claim::Hold(hold, _reservation) => {
-                    let run = self.run_transactional(&intent, leader, hold, deadline, parent, work);
+                Claim::Transactional(start) => {
+                    let run =
+                        self.run_transactional(&intent, leader, start, deadline, parent, work);
                     Box::pin(run).await
                 }
             };
@@ -270,9 +280,12 @@ impl<C: Send + 'static> Engine<C> {
     async fn release(&self, intent: &Intent, leader: Leader, claim: Claim<C>) {
         match claim {
             Claim::Lease(lease) => {
-                self.end_lease(intent, leader, &mut lease.withdrawal(intent)).await
+                _ = self.end_lease(intent, leader, &mut lease.withdrawal(intent)).await;
             }
-            Claim::Hold(hold, _reservation) => _ = self.rollback(hold).await,
+            Claim::Transactional(start) => match start.held {
+                Some(held) => _ = self.rollback(held).await,
+                None => start.log.release().await,
+            },
         }
     }
 
@@ -287,6 +300,11 @@ impl<C: Send + 'static> Engine<C> {
         // The digest stands for the key too, and is shorter to hash.
         static ANY: LazyLock<IdempotencyKey> = LazyLock::new(|| "-".parse().expect("a valid key"));
         parent.with_deadline(self.settings.work_limit).with_keys(id.digest(), &ANY)
+    }
+
+    fn logs(&self) -> LogStore {
+        let place = self.shared.logs.clone().expect("only transactional mode has logs");
+        LogStore { place, timeout: self.settings.store_timeout }
     }
 
     async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {

@@ -54,7 +54,7 @@ pub(super) enum KeyAction {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Doubt {
     pub(super) may_have_applied: bool,
-    /// Whether its writes stand in the way of a refusal. They do not if it undid them.
+    /// True if an outbound write may still stand, so a refusal cannot be reported as certain.
     pub(super) outlasts_refusal: bool,
     /// Whether a rerun could repeat an effect.
     pub(super) forbids_rerun: bool,
@@ -111,14 +111,14 @@ pub(super) fn commits(exit: Exit, keep_writes: bool) -> bool {
     }
 }
 
-/// Work that never took the transaction, or whose calls are not `repeatable`, has effects
-/// elsewhere, where no rollback reaches.
-pub(super) fn transactional(exit: Exit, taken: bool, commits: bool, repeatable: bool) -> KeyAction {
+/// Work is `seen` if it used its transaction, a stack or a step. Any other work, and work whose
+/// calls are not `repeatable`, may have effects that neither a rollback nor the log reaches.
+pub(super) fn transactional(exit: Exit, seen: bool, commits: bool, repeatable: bool) -> KeyAction {
     match exit {
         _ if commits || !repeatable => leased(exit, false),
         Exit::Returned(Ending::Refusal) => leased(exit, false),
         Exit::Returned(Ending::Deferral) => KeyAction::Free,
-        _ if taken => KeyAction::Free,
+        _ if seen => KeyAction::Free,
         _ => leased(exit, false),
     }
 }
@@ -128,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn work_that_never_took_the_transaction_frees_its_key_only_by_deferring() {
+    fn work_that_was_never_seen_frees_its_key_only_by_deferring() {
         let action = |ending| transactional(Exit::Returned(ending), false, false, true);
         assert_eq!(action(Ending::Deferral), KeyAction::Free);
         assert_eq!(action(Ending::Failure), KeyAction::Record(State::Failed));

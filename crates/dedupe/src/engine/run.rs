@@ -1,70 +1,181 @@
-//! One transactional run's effects outside its transaction.
+//! One transactional run: getting its key, and its effects outside its transaction.
 
-use std::sync::{Arc, Once};
+use std::{
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 use tower_steady_core::{Context, internal::LostWrites};
 
-use super::{Engine, rules::Doubt};
-use crate::{
-    Answer, Intent,
-    call_log::{RunLog, Storage, StoredLog},
+use super::{
+    Engine,
+    cleanup::Settled,
+    metrics::report_lost_write,
+    rules::Doubt,
+    time::{Polling, call_store},
+    transaction::Held,
 };
+use crate::{
+    Answer, Intent, Record, RecordId, StoreError, TransactionalStore,
+    call_log::{RunLog, SaveError, StackLog, Storage, StoredLog},
+    store::Begun,
+};
+
+/// The right to run: the key's hold, or else the lease of its log.
+pub(super) struct Start<C> {
+    pub(super) held: Option<Held<C>>,
+    pub(super) log: RunLog,
+}
+
+/// The right to run, or the key's record.
+type Started<C> = Result<Start<C>, Record>;
 
 pub(super) struct Run {
     pub(super) context: Context,
     pub(super) log: RunLog,
     lost: LostWrites,
+    reported_lost: Once,
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// Reads what earlier runs logged, unless the key is known to have no log, and says whether
-    /// that allows another.
-    pub(super) async fn start_run<T>(
+    /// Waits for the right to run, or finds the key's record.
+    pub(super) async fn start<T>(
+        &self,
+        store: &dyn TransactionalStore<Connection = C>,
+        intent: &Intent,
+        deadline: Option<Instant>,
+        polling: &mut Polling,
+    ) -> Result<Started<C>, Answer<T>> {
+        loop {
+            let _reservation = self.reserve(store, intent, deadline).await?;
+            let begin = store.begin_for(&intent.id, intent.fingerprint, self.hold_limit());
+            let earlier = match call_store(self.settings.store_timeout, begin).await? {
+                Begun::Found(record) => return Ok(Err(record)),
+                Begun::Held(hold) => {
+                    let (may_have_log, held) =
+                        (hold.may_have_call_log(), Held { hold, _reservation });
+                    let earlier =
+                        if may_have_log { self.read_log(&intent.id).await? } else { None };
+                    if earlier.is_none() {
+                        let log = RunLog::first(self.logs(), intent, self.settings.lease);
+                        return Ok(Ok(Start { held: Some(held), log }));
+                    }
+                    _ = self.rollback(held).await;
+                    earlier
+                }
+                Begun::Logged => {
+                    drop(_reservation);
+                    self.read_log(&intent.id).await?
+                }
+                Begun::Busy => {
+                    drop(_reservation);
+                    None
+                }
+            };
+            if let Some(earlier) = earlier.filter(|log| !log.is_leased())
+                && let Some(started) = Box::pin(self.take_over(intent, earlier)).await?
+            {
+                return Ok(started);
+            }
+            loop {
+                if !polling.pause().await {
+                    return Err(Answer::InProgress);
+                }
+                if !self.is_running_elsewhere(&intent.id).await? {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Takes the lease of the log that earlier runs left. `None` means that the key is to be
+    /// looked at again.
+    async fn take_over<T>(
         &self,
         intent: &Intent,
-        parent: Context,
-        may_have_log: bool,
-    ) -> Result<Run, Answer<T>> {
-        let logs = self.shared.logs.clone().expect("transactional mode has logs");
-        let (asked, timeout) = (Instant::now(), self.settings.store_timeout);
-        let (mut earlier, mut token) = (None, None);
-        if may_have_log && let Some(record) = logs.get(&intent.id, timeout).await? {
-            let log = StoredLog::read(&record)?;
-            if record.fingerprint != intent.fingerprint {
-                return Err(Answer::Mismatch);
-            } else if !log.allows_rerun(record.age) {
-                return Err(Answer::Unknown);
-            }
-            (earlier, token) = (Some((log, record.age)), Some(record.token));
+        earlier: StoredLog,
+    ) -> Result<Option<Started<C>>, Answer<T>> {
+        let history = earlier.history(&self.logs()).await?;
+        let is_other_request = earlier.record.fingerprint != intent.fingerprint;
+        if earlier.head.is_settled || is_other_request && !history.has_effects() {
+            let record = self.get(&intent.id).await?;
+            return Ok(self.delete_log(&intent.id, earlier, record).await.map(|_| None)?);
+        } else if is_other_request {
+            return Err(Answer::Mismatch);
+        } else if history.why_no_rerun(earlier.record.age).is_some() {
+            return self.get(&intent.id).await?.map(|it| Some(Err(it))).ok_or(Answer::Unknown);
         }
-        let log = RunLog::new(Storage::new(logs, intent, timeout, token), earlier, asked);
-        let context = self.context(parent.with_call_log(Some(Arc::new(log.clone()))), &intent.id);
-        Ok(Run { context, log, lost: LostWrites::watch() })
+        let lease = self.settings.lease;
+        let log = match RunLog::take_over(self.logs(), intent, lease, (earlier, history)).await {
+            Ok(log) => log,
+            Err(SaveError::Superseded) => return Ok(None),
+            Err(SaveError::Store(error)) => return Err(error.into()),
+        };
+        // An operator stores a record and then looks at the lease, so one of us sees the other.
+        let found = self.get(&intent.id).await;
+        if !matches!(found, Ok(None)) {
+            log.release().await;
+        }
+        Ok(Some(found?.map_or(Ok(Start { held: None, log }), Err)))
+    }
+
+    pub(super) fn run_in(&self, parent: Context, intent: &Intent, log: RunLog) -> Run {
+        let stack_log = Arc::new(StackLog { log: log.clone(), step: None });
+        let context = self.context(parent.with_call_log(Some(stack_log)), &intent.id);
+        Run { context, log, lost: LostWrites::watch(), reported_lost: Once::new() }
+    }
+
+    /// How long a transaction may hold a key.
+    pub(super) fn hold_limit(&self) -> Duration {
+        self.settings.work_limit.saturating_add(self.settings.store_timeout)
+    }
+
+    /// Whether a transaction holds the key, or a run that has yet to commit has its lease.
+    pub(super) async fn is_running_elsewhere(&self, id: &RecordId) -> Result<bool, StoreError> {
+        let Some(store) = &self.transactions else { return Ok(false) };
+        Ok(call_store(self.settings.store_timeout, store.is_held(id)).await?
+            || self.read_log(id).await?.is_some_and(|log| log.is_leased())
+                && self.get(id).await?.is_none())
+    }
+
+    pub(super) async fn read_log(&self, id: &RecordId) -> Result<Option<StoredLog>, StoreError> {
+        if self.shared.logs.is_none() { Ok(None) } else { self.logs().read(id).await }
+    }
+
+    /// Deletes `log` unless it has changed since it was read, and returns whether it did.
+    pub(super) async fn delete_log(
+        &self,
+        id: &RecordId,
+        log: StoredLog,
+        record: Option<Record>,
+    ) -> Result<bool, StoreError> {
+        let settled =
+            Settled { id: id.clone(), log: Storage::after(self.logs(), id.clone(), log), record };
+        SaveError::passed(self.shared.cleanup.now(settled, self.settings.store_timeout).await)
     }
 }
 
 impl Run {
+    /// Whether the work has called through a stack or a step. Work that has not, and has not taken
+    /// its transaction, may have done what it does through a client that we cannot see.
+    pub(super) fn has_called(&self) -> bool {
+        self.log.has_calls() || self.context.child_effects().has_failures()
+    }
+
     /// What is in doubt if this run does not commit a success.
     pub(super) fn doubt(&self) -> Doubt {
-        static EXPLAINED: Once = Once::new();
-        let (calls, lost) = (self.context.child_effects(), self.lost.any());
-        if lost {
-            EXPLAINED.call_once(|| {
-                tracing::warn!(
-                    "an operation failed while a write with no context and no key of its own was \
-                     made, so it is recorded as unknown; start a handler's tasks with \
-                     `tower_steady::spawn`, give a `Buffer` its `CallOptions::context`, and run \
-                     background work in `Context::detached().scope(..)`"
-                );
-            });
-        }
-        let may_have_applied = lost || calls.may_have_applied() || self.log.may_have_applied();
+        let (calls, lost) = (self.context.child_effects(), self.lost.latest());
+        let lost =
+            lost.map(|write| self.reported_lost.call_once(|| report_lost_write(write))).is_some();
+        let may_have_applied = lost || calls.may_have_applied() || self.log.may_stand();
         Doubt {
             may_have_applied,
-            outlasts_refusal: may_have_applied && !calls.is_compensated()
-                || self.log.has_unmatched(),
-            forbids_rerun: lost || !calls.is_repeatable(),
+            outlasts_refusal: may_have_applied && !calls.is_compensated() || self.log.has_skipped(),
+            // A rerun of work that undid its writes would get replays of what no longer stands.
+            forbids_rerun: lost
+                || self.log.forbids_rerun()
+                || may_have_applied && calls.is_compensated(),
         }
     }
 }

@@ -17,27 +17,22 @@ pub(super) struct Settings {
     pub(super) rerun_abandoned: bool,
 }
 
-pub(super) const DEFAULTS: Settings = Settings {
-    work_limit: Duration::from_secs(60),
-    wait: Duration::from_secs(5),
-    lease: Duration::from_secs(30),
-    store_timeout: Duration::from_secs(5),
-    max_running: 10_000,
-    max_waiting: 4_096,
-    rerun_abandoned: false,
-};
+impl Settings {
+    pub(super) fn new(is_transactional: bool) -> Self {
+        Self {
+            work_limit: Duration::from_secs(60),
+            wait: Duration::from_secs(5),
+            // A log's lease that lapses too soon costs only a rerun, and one `wait` outlasts it.
+            lease: Duration::from_secs(if is_transactional { 3 } else { 30 }),
+            store_timeout: Duration::from_secs(5),
+            max_running: 10_000,
+            max_waiting: 4_096,
+            rerun_abandoned: false,
+        }
+    }
+}
 
 impl Dedupe {
-    /// How long a claim outlives its owner: 30 s unless set. It is renewed every third of that.
-    ///
-    /// # Errors
-    ///
-    /// If it is under 10 ms.
-    pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
-        ConfigError::check(lease >= Duration::from_millis(10), "lease", "must be at least 10 ms")?;
-        Ok(self.with(|settings| settings.lease = lease))
-    }
-
     /// Runs an abandoned operation again when a duplicate comes, rather than answering
     /// [`Answer::Unknown`](crate::Answer::Unknown). The work must be safe to repeat, or look at
     /// [`Operation::abandoned`](crate::Operation::abandoned) and reconcile first.
@@ -52,6 +47,17 @@ impl<C> Dedupe<C> {
         let mut settings = self.0.settings;
         change(&mut settings);
         Self(Arc::new(Engine { shared, transactions, settings }))
+    }
+
+    /// How long a claim outlives its owner, unless set: 30 s in leased mode, and 3 s for
+    /// transactional work that calls out. It is renewed every third of that.
+    ///
+    /// # Errors
+    ///
+    /// If it is under 10 ms.
+    pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(lease >= Duration::from_millis(10), "lease", "must be at least 10 ms")?;
+        Ok(self.with(|settings| settings.lease = lease))
     }
 
     /// How long work, and the calls that it makes, may run before it is cancelled: 60 s unless

@@ -48,7 +48,7 @@ pub(super) fn queue_limit(longest: Duration, deadline: Option<Instant>) -> Durat
 }
 
 /// Gives a call to the store its time limit, and logs its failure.
-pub(crate) async fn call_store<T>(
+pub async fn call_store<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
@@ -64,13 +64,14 @@ pub(super) fn no_answer(limit: Duration) -> StoreError {
 }
 
 /// Pauses that double.
-#[derive(Default)]
-pub(crate) struct Backoff {
+#[derive(Debug, Default)]
+pub struct Backoff {
     last: Duration,
 }
 
 impl Backoff {
-    pub(crate) fn next_pause(&mut self) -> Duration {
+    /// From 5 ms up to 250 ms.
+    pub fn next_pause(&mut self) -> Duration {
         self.last = (self.last * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.last
     }

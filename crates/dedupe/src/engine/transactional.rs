@@ -1,28 +1,33 @@
 //! Transactional mode: the record commits with the work's writes.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::{
     sync::Mutex,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tower_steady_core::Context;
 
 use super::{
     Engine,
+    cleanup::Settled,
     retry_queue::Purpose,
     rules::{self, Doubt, KeyAction},
-    run::Run,
+    run::{Run, Start},
     singleflight::Leader,
-    time::{Polling, call_store},
-    transaction::{Transaction, Uncommitted},
+    time::{Polling, call_store, from_now, poll_until},
+    transaction::{Held, Source, Transaction, Uncommitted},
     work::{self, Completed},
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
-    call_log::LogFailure,
-    store::{Begun, Change, Hold, Write},
+    call_log::{Halt, RunLog, SaveError},
+    store::{Begun, Change, Write},
 };
+
+/// Work that has neither asked for its transaction nor ended by then is taken to be waiting on the
+/// network, through a client that we may not see. A quick query of its own costs it no second commit.
+const KEEP_CONNECTION_FOR: Duration = Duration::from_millis(10);
 
 /// What became of a run's record.
 enum Stored {
@@ -38,44 +43,76 @@ impl<C: Send + 'static> Engine<C> {
         &self,
         intent: &Intent,
         leader: Leader,
-        hold: Box<dyn Hold<C>>,
+        Start { held, log }: Start<C>,
         caller_deadline: Option<Instant>,
         parent: Context,
         work: impl FnOnce(Operation<C>) -> F,
     ) -> Answer<T> {
-        let run = match self.start_run(intent, parent, hold.may_have_call_log()).await {
-            Ok(run) => run,
-            Err(answer) => {
-                _ = self.rollback(hold).await;
-                return answer;
-            }
-        };
+        let run = self.run_in(parent, intent, log);
         let Run { context, log, .. } = &run;
         let transaction = Arc::new(Mutex::new(Transaction {
-            hold: Some(hold),
+            held,
             keep_writes: false,
             taken: false,
+            is_over: false,
             refused: None,
+            source: self.source(intent),
             lock_wait: self.settings.work_limit / 2,
             caller_deadline,
             context: context.clone(),
+            log: log.clone(),
         }));
-        let (id, started_at) = (intent.id.clone(), log.started_at());
-        let operation =
-            Operation::transactional(id, context.clone(), started_at, transaction.clone());
-        let completed = work::finish(context, work::start(context, || work(operation))).await;
-        match self.end_run(intent, &run, transaction, completed).await {
-            Ok((answer, Stored::Nothing)) => answer,
+        log.replace_hold(Arc::downgrade(&transaction) as _);
+        let (id, shared) = (intent.id.clone(), transaction.clone());
+        let operation = Operation::transactional(id, context.clone(), log.clone(), shared);
+        let running = async {
+            let completed = work::finish(context, work::start(context, || work(operation))).await;
+            self.end_run(intent, &run, &transaction, completed).await
+        };
+        match self.under_lease(log, running).await {
+            Ok((answer, Stored::Nothing)) => {
+                log.release().await;
+                answer
+            }
             Ok((answer, Stored::Committed(record))) => {
+                self.close_log(intent, log, &record).await;
                 leader.finish(record);
                 answer
             }
             Ok((answer, Stored::Pending(record))) => {
-                self.record_later(intent, leader, record);
+                let write = Write { id: intent.id.clone(), change: Change::Claim(record) };
+                self.write_later(intent, write, Purpose::Completion { _running: leader });
                 answer
             }
-            Err(why) => self.uncommitted(why, intent, leader, run.doubt()).await,
+            Err(why) => Box::pin(self.uncommitted(why, intent, leader, &run)).await,
         }
+    }
+
+    fn source(&self, intent: &Intent) -> Source<C> {
+        Source {
+            store: self.transactions.clone().expect("transactional mode has the store"),
+            id: intent.id.clone(),
+            fingerprint: intent.fingerprint,
+            hold_limit: self.hold_limit(),
+            timeout: self.settings.store_timeout,
+        }
+    }
+
+    /// Awaits a run. If that takes long, frees its idle connection and renews its lease.
+    async fn under_lease<F: Future>(&self, log: &RunLog, running: F) -> F::Output {
+        let mut running = pin!(running);
+        if let Some(ended) = poll_until(|| from_now(KEEP_CONNECTION_FOR), running.as_mut()).await {
+            return ended;
+        }
+        let keep_lease = async {
+            log.release_connection().await;
+            loop {
+                sleep(self.settings.lease / 3).await;
+                log.renew().await;
+            }
+        };
+        let keep_lease = Box::pin(keep_lease);
+        tokio::select! { biased; ended = running => ended, never = keep_lease => never }
     }
 
     /// Commits or rolls back, by how the work ended.
@@ -83,72 +120,53 @@ impl<C: Send + 'static> Engine<C> {
         &self,
         intent: &Intent,
         run: &Run,
-        transaction: Arc<Mutex<Transaction<C>>>,
+        transaction: &Mutex<Transaction<C>>,
         mut completed: Completed<T>,
     ) -> Result<(Answer<T>, Stored), Uncommitted> {
-        let (hold, taken, keep_writes) = self.take_back(transaction).await?;
-        let mut storage = run.log.lock().await;
-        if let Some(failure) = storage.failure() {
-            self.rollback(hold).await.map_err(Uncommitted::InDoubt)?;
-            return Err(Uncommitted::Unlogged(failure));
-        }
-        let doubt = completed.check(false, || run.doubt());
-        let commits = rules::commits(completed.exit, keep_writes);
-        let action = rules::transactional(completed.exit, taken, commits, !doubt.forbids_rerun);
-        let has_skipped = action == KeyAction::Record(State::Succeeded) && run.log.has_skipped();
-        let action = if has_skipped { KeyAction::Abandon } else { rules::in_doubt(action, doubt) };
-        let settles = matches!(action, KeyAction::Record(state) if state.is_resolved());
-        if !settles {
-            // The log stays, less the writes that had no effect. If this fails, it only says more.
-            _ = run.log.save(&mut storage).await;
-        }
-        let mut record = match action {
-            KeyAction::Record(state) => completed.record(state, intent),
-            KeyAction::Abandon => abandoned(intent),
-            KeyAction::Free => {
-                self.rollback(hold).await.map_err(Uncommitted::InDoubt)?;
-                return Ok((completed.answer(action, doubt, &run.context), Stored::Nothing));
-            }
-        };
-        storage.settle_with(&mut record);
-        let stored = match self.commit(intent, hold, &record, taken && !commits).await {
-            Ok(()) => {
-                if settles {
-                    storage.clear(intent.retention).await;
-                }
-                Stored::Committed(record)
-            }
-            // Nothing was undone, so the work's result stands, and its record must follow.
-            Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_)) if !taken => {
-                Stored::Pending(record)
-            }
-            Err(why) => return Err(why),
-        };
-        if has_skipped {
-            tracing::error!("a rerun succeeded without a write that an earlier run had sent");
-            return Ok((Answer::Unknown, stored));
-        }
-        Ok((completed.answer(action, doubt, &run.context), stored))
-    }
-
-    /// Returns the hold, whether the work took it, and whether it asked to keep its writes.
-    async fn take_back(
-        &self,
-        transaction: Arc<Mutex<Transaction<C>>>,
-    ) -> Result<(Box<dyn Hold<C>>, bool, bool), Uncommitted> {
-        let Ok(mut locked) = timeout(self.settings.store_timeout, transaction.lock()).await else {
+        let Ok(mut transaction) = timeout(self.settings.store_timeout, transaction.lock()).await
+        else {
             let error = "the work returned while something still held its transaction";
             tracing::warn!(error);
             return Err(Uncommitted::Failed(StoreError::unwritten(error)));
         };
-        let hold = locked.hold.take().expect("taken back once");
-        locked.refused.take().map_or(Ok((hold, locked.taken, locked.keep_writes)), Err)
+        transaction.is_over = true;
+        let (taken, doubt) = (transaction.taken, completed.check(false, || run.doubt()));
+        let commits = rules::commits(completed.exit, transaction.keep_writes);
+        let is_seen = taken || run.has_called();
+        let action = rules::transactional(completed.exit, is_seen, commits, !doubt.forbids_rerun);
+        let action = rules::in_doubt(action, doubt);
+        let refused = transaction.refused.take().or(run.log.halt().map(Uncommitted::Halted));
+        let mut record = match (action, refused) {
+            // The work's own failure says more than that it was stopped.
+            (KeyAction::Free, None | Some(Uncommitted::Halted(Halt::Stopped(_)))) => {
+                self.undo(&mut transaction).await?;
+                return Ok((completed.answer(action, doubt, &run.context), Stored::Nothing));
+            }
+            (_, Some(why)) => return self.undo(&mut transaction).await.and(Err(why)),
+            (KeyAction::Record(state), None) => completed.record(state, intent),
+            (KeyAction::Abandon, None) => abandoned(intent),
+        };
+        let committed = self.commit(run, &mut transaction, &mut record, taken && !commits).await;
+        let stored = match committed {
+            Ok(()) => Stored::Committed(record),
+            // Nothing was undone, so the work's result stands, and its record must follow.
+            Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_) | Uncommitted::Busy) if !taken => {
+                Stored::Pending(record)
+            }
+            Err(why) => return self.undo(&mut transaction).await.and(Err(why)),
+        };
+        Ok((completed.answer(action, doubt, &run.context), stored))
+    }
+
+    async fn undo(&self, transaction: &mut Transaction<C>) -> Result<(), Uncommitted> {
+        let Some(held) = transaction.held.take() else { return Ok(()) };
+        self.rollback(held).await.map_err(Uncommitted::InDoubt)
     }
 
     /// Fails only if the work had ended the transaction. If the store does not answer, dropping
     /// the hold rolls it back.
-    pub(super) async fn rollback(&self, hold: Box<dyn Hold<C>>) -> Result<(), StoreError> {
-        match call_store(self.settings.store_timeout, hold.try_rollback()).await {
+    pub(super) async fn rollback(&self, held: Held<C>) -> Result<(), StoreError> {
+        match call_store(self.settings.store_timeout, held.hold.try_rollback()).await {
             Err(error) if error.is_transaction_ended() => Err(error),
             _ => Ok(()),
         }
@@ -156,22 +174,25 @@ impl<C: Send + 'static> Engine<C> {
 
     async fn commit(
         &self,
-        intent: &Intent,
-        mut hold: Box<dyn Hold<C>>,
-        record: &Record,
+        run: &Run,
+        transaction: &mut Transaction<C>,
+        record: &mut Record,
         undo: bool,
     ) -> Result<(), Uncommitted> {
         let timeout = self.settings.store_timeout;
-        if let Some(first) = call_store(timeout, hold.open()).await.map_err(Uncommitted::Failed)? {
-            return Err(Uncommitted::Superseded(first));
+        run.log.prepare_commit(record).await?;
+        if !transaction.taken {
+            (transaction.lock_wait, transaction.caller_deadline) = (timeout, None);
         }
+        transaction.open().await?;
+        let Held { hold, _reservation } = transaction.held.take().expect("it is open");
         let error = match call_store(timeout, hold.commit(record, undo)).await {
             Ok(()) => return Ok(()),
             Err(error) if error.is_transaction_ended() => return Err(Uncommitted::InDoubt(error)),
             Err(error) if error.may_have_written() => error,
             // Under snapshot isolation, a rival's record may show only now.
             Err(error) => {
-                let rival = self.get(&intent.id).await.ok().flatten();
+                let rival = self.get(&transaction.source.id).await.ok().flatten();
                 return Err(rival.map_or(Uncommitted::Failed(error), Uncommitted::Superseded));
             }
         };
@@ -180,7 +201,7 @@ impl<C: Send + 'static> Engine<C> {
         let mut polling = Polling::new(timeout, None);
         polling.end();
         loop {
-            match self.record_once_settled(intent).await {
+            match Box::pin(record_once_settled(&transaction.source)).await {
                 Some(Some(found)) if found.token == record.token => return Ok(()),
                 Some(Some(found)) => return Err(Uncommitted::Superseded(found)),
                 Some(None) => return Err(Uncommitted::Failed(error)),
@@ -190,22 +211,11 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    /// The key's record or its absence, unless a transaction may still be writing one.
-    async fn record_once_settled(&self, intent: &Intent) -> Option<Option<Record>> {
-        match self.begin(self.transactions.as_deref()?, intent).await.ok()? {
-            Begun::Found(record) => Some(Some(record)),
-            Begun::Busy => None,
-            Begun::Held(mut hold) => {
-                let found = call_store(self.settings.store_timeout, hold.open()).await;
-                let _ = self.rollback(hold).await;
-                found.ok()
-            }
-        }
-    }
-
-    fn record_later(&self, intent: &Intent, leader: Leader, record: Record) {
-        let write = Write { id: intent.id.clone(), change: Change::Claim(record) };
-        self.write_later(intent, write, Purpose::Completion { _running: leader });
+    /// Has the log deleted if the committed `record` settles it, and otherwise ends its lease.
+    async fn close_log(&self, intent: &Intent, log: &RunLog, record: &Record) {
+        let Some(log) = log.settled_by(record).await else { return log.release().await };
+        let settled = Settled { id: intent.id.clone(), log, record: Some(record.clone()) };
+        Box::pin(self.shared.cleanup.later(settled, self.settings.store_timeout)).await;
     }
 
     async fn uncommitted<T>(
@@ -213,13 +223,15 @@ impl<C: Send + 'static> Engine<C> {
         why: Uncommitted,
         intent: &Intent,
         leader: Leader,
-        doubt: Doubt,
+        run: &Run,
     ) -> Answer<T> {
         let ended = matches!(&why, Uncommitted::InDoubt(error) if error.is_transaction_ended());
-        match why {
+        let Doubt { may_have_applied, forbids_rerun, .. } = run.doubt();
+        let answer = match why {
             Uncommitted::Superseded(record) => rules::answer_from(&record, intent.fingerprint),
+            Uncommitted::Halted(Halt::Unsaved(SaveError::Superseded)) => Answer::InProgress,
             // Another run could repeat an effect, so the key is marked before anyone is answered.
-            _ if ended || doubt.forbids_rerun => {
+            _ if ended || forbids_rerun => {
                 let mark =
                     Write { id: intent.id.clone(), change: Change::Claim(abandoned(intent)) };
                 if self.write(&mark).await.is_err() {
@@ -227,14 +239,28 @@ impl<C: Send + 'static> Engine<C> {
                 }
                 Answer::Unknown
             }
-            Uncommitted::Busy => Answer::Overloaded,
-            Uncommitted::Failed(error) => {
-                Answer::Unavailable { error, may_have_applied: doubt.may_have_applied }
+            Uncommitted::Busy if !may_have_applied => Answer::Overloaded,
+            Uncommitted::Busy | Uncommitted::Halted(Halt::Stopped(_)) => {
+                Answer::Aborted { may_have_applied }
             }
-            Uncommitted::InDoubt(error) | Uncommitted::Unlogged(LogFailure::Store(error)) => {
-                error.into()
-            }
-            Uncommitted::Unlogged(LogFailure::Superseded) => Answer::InProgress,
+            Uncommitted::Failed(error) => Answer::Unavailable { error, may_have_applied },
+            Uncommitted::InDoubt(error)
+            | Uncommitted::Halted(Halt::Unsaved(SaveError::Store(error))) => error.into(),
+        };
+        run.log.release().await;
+        answer
+    }
+}
+
+/// The key's record or its absence, unless a transaction may still be writing one.
+async fn record_once_settled<C: Send + 'static>(source: &Source<C>) -> Option<Option<Record>> {
+    match source.resume().await.ok()? {
+        Begun::Found(record) => Some(Some(record)),
+        Begun::Busy | Begun::Logged => None,
+        Begun::Held(mut hold) => {
+            let found = call_store(source.timeout, hold.open()).await;
+            _ = call_store(source.timeout, hold.try_rollback()).await;
+            found.ok()
         }
     }
 }

@@ -19,8 +19,7 @@ use super::{
 };
 use crate::{
     Fingerprint, Listing, LoggedCall, Record, RecordId, State, StoreError, TransactionalStore,
-    call_log::{StoredLog, is_settled_by},
-    record::log_namespace,
+    answer::name_in_note, call_log::StoredLog,
 };
 
 const COUNT_EVERY: Duration = Duration::from_secs(30);
@@ -32,15 +31,29 @@ const COUNT_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Unresolved {
-    /// Its namespace, scope and key.
+    /// Its namespace, scope and key. Give this id back to abandon or resolve it: nothing is then
+    /// changed if the operation has made a write that `calls` lacks.
     pub id: RecordId,
+    /// What people know it by, if it was [given a name](crate::Operation::set_name).
+    pub name: Option<String>,
     /// How long it has been on record.
     pub age: Duration,
     /// Why it is in doubt, for people to read.
     pub reason: String,
-    /// The writes that it sent in transactional mode.
+    /// Its writes and steps that may stand, in transactional mode. If it has finished, these are
+    /// only the ones that its last run did not make.
     pub calls: Vec<LoggedCall>,
-    pub(crate) fingerprint: Fingerprint,
+    /// What it asked for.
+    pub fingerprint: Fingerprint,
+}
+
+/// An unresolved operation, and what is stored of it.
+pub(super) struct InDoubt {
+    pub(super) listed: Unresolved,
+    pub(super) record: Option<Record>,
+    pub(super) log: Option<StoredLog>,
+    /// How many calls its log has, listed or not.
+    pub(super) calls: usize,
 }
 
 impl Unresolved {
@@ -48,6 +61,7 @@ impl Unresolved {
     pub fn new(id: RecordId, age: Duration, reason: impl Into<String>) -> Self {
         Self {
             id,
+            name: None,
             age,
             reason: reason.into(),
             calls: Vec::new(),
@@ -55,9 +69,11 @@ impl Unresolved {
         }
     }
 
-    /// The operation whose record or log is `stored`.
-    fn of(id: RecordId, stored: &Record, reason: &str) -> Self {
-        Self { fingerprint: stored.fingerprint, ..Self::new(id, stored.age, reason) }
+    /// An operation that has a record and no log.
+    fn of(id: &RecordId, record: &Record) -> Self {
+        let name = name_in_note(&record.data).filter(|_| record.state == State::Running);
+        let unnamed = Self::new(id.listed_with(None), record.age, reason(Some(record)));
+        Self { name, fingerprint: record.fingerprint, ..unnamed }
     }
 }
 
@@ -67,13 +83,15 @@ fn reason(record: Option<&Record>) -> &'static str {
         Some(State::Running) => "it was abandoned, and may have taken effect",
         Some(State::Failed) => "it failed, or was refused after a write",
         Some(State::Panicked) => "it panicked",
-        Some(State::Succeeded | State::Refused) => "a write came from a run other than its last",
+        Some(State::Succeeded | State::Refused) => {
+            "it finished, but another run made writes that it did not"
+        }
     }
 }
 
 impl<C: Send + 'static> Dedupe<C> {
-    /// The operations of a namespace that are in doubt, in no particular order. On SQLite, one that
-    /// is running in another process is among them once it has sent a write.
+    /// The operations of a namespace that are in doubt, in no particular order. One whose process
+    /// crashed is among them once its lease has lapsed.
     pub fn unresolved<'a>(
         &'a self,
         namespace: &'a str,
@@ -82,10 +100,11 @@ impl<C: Send + 'static> Dedupe<C> {
         let seen = Arc::new(Mutex::new(HashSet::new()));
         let is_new = move |it: &Unresolved| std::future::ready(lock(&seen).insert(*it.id.digest()));
         let logged = stream::once(engine.logged(namespace)).map_ok(|ids| stream::iter(ids).map(Ok));
-        let logged = logged.try_flatten().try_filter_map(|id| engine.inspect_log(id));
+        let logged = logged.try_flatten().try_filter_map(move |id| async move {
+            Ok(engine.in_doubt(&id).await?.map(|found| found.listed))
+        });
         let recorded = self.list(namespace, Listing::Unresolved).try_filter_map(|(id, record)| {
-            let found = Unresolved::of(id, &record, reason(Some(&record)));
-            std::future::ready(Ok(record.is_in_doubt().then_some(found)))
+            std::future::ready(Ok(record.is_in_doubt().then(|| Unresolved::of(&id, &record))))
         });
         logged.chain(recorded).try_filter(is_new).boxed()
     }
@@ -117,27 +136,68 @@ impl<C: Send + 'static> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// The operations that have a log.
+    /// The operations that have a log which no run has leased.
     async fn logged(&self, namespace: &str) -> Result<Vec<RecordId>, StoreError> {
-        let Some(logs) = &self.shared.logs else { return Ok(Vec::new()) };
-        let Some(writes) = logs.existing().await? else { return Ok(Vec::new()) };
-        let beside = log_namespace(namespace);
-        let logs = writes.store.list(&beside, Listing::Unresolved);
-        logs.map_ok(|(id, _)| RecordId::new(namespace, id.scope(), &id.key())).try_collect().await
+        if self.shared.logs.is_none() { Ok(Vec::new()) } else { self.logs().idle(namespace).await }
     }
 
-    /// Deletes the operation's log if its record has settled it.
-    async fn inspect_log(&self, id: RecordId) -> Result<Option<Unresolved>, StoreError> {
-        if self.is_running(&id).await? {
+    /// The operation, if it is in doubt and has made no write since `id` was listed.
+    pub(super) async fn in_doubt(&self, id: &RecordId) -> Result<Option<InDoubt>, StoreError> {
+        let log = self.read_log(id).await?;
+        let record = self.get(id).await?;
+        if record.is_none() && self.is_running(id).await? {
             return Ok(None);
         }
-        let Some(log) = self.get_log(&id).await? else { return Ok(None) };
-        let record = self.get(&id).await?;
-        if record.as_ref().is_some_and(|record| is_settled_by(&log, record)) {
-            return self.delete_log(&id, &log).await.map(|_| None);
+        let found = match (log, record) {
+            (Some(log), record) => self.inspect_log(id, log, record).await?,
+            (None, record) => record.filter(Record::is_in_doubt).map(|record| InDoubt {
+                listed: Unresolved::of(id, &record),
+                record: Some(record),
+                log: None,
+                calls: 0,
+            }),
+        };
+        Ok(found.filter(|found| id.is_as_listed(&found.listed.id)))
+    }
+
+    /// Deletes the log if it is settled, or has nothing to list and is past the retention.
+    async fn inspect_log(
+        &self,
+        id: &RecordId,
+        log: StoredLog,
+        record: Option<Record>,
+    ) -> Result<Option<InDoubt>, StoreError> {
+        if log.head.is_settled || record.as_ref().is_some_and(|it| log.head.is_settled_by(it)) {
+            return self.delete_log(id, log, record).await.map(|_| None);
+        } else if log.is_leased() {
+            return Ok(None);
         }
-        let calls = StoredLog::read(&log)?.calls();
-        Ok(Some(Unresolved { calls, ..Unresolved::of(id, &log, reason(record.as_ref())) }))
+        let history = log.history(&self.logs()).await;
+        // A rerun may have finished while the record and the pages were read.
+        if self.read_log(id).await?.is_none_or(|now| now.record.token != log.record.token) {
+            return Ok(None);
+        }
+        let (history, age) = (history?, log.record.age);
+        let calls = history.unaccounted(&log.head, record.as_ref());
+        let is_finished = record.as_ref().is_some_and(|record| record.state.is_resolved());
+        let obstacle = history.why_no_rerun(age).or_else(|| log.head.obstacle.clone());
+        let obstacle = obstacle.filter(|_| !is_finished);
+        if calls.is_empty() && obstacle.is_none() && (is_finished || record.is_none()) {
+            if is_finished || age > log.head.retention() {
+                self.delete_log(id, log, record).await?;
+            }
+            return Ok(None);
+        }
+        let state = reason(record.as_ref());
+        let listed = Unresolved {
+            id: id.listed_with(Some(log.head.version())),
+            name: log.head.name.clone(),
+            age,
+            reason: obstacle.map_or_else(|| state.into(), |why| format!("{state}: {why}")),
+            calls,
+            fingerprint: log.record.fingerprint,
+        };
+        Ok(Some(InDoubt { listed, record, log: Some(log), calls: history.len() }))
     }
 }
 

@@ -87,23 +87,6 @@ impl WriteQueue {
         }
     }
 
-    /// Makes a write that can wait, and whose result does not matter, at no cost of a commit.
-    pub(crate) async fn write_with_next_batch(self: &Arc<Self>, write: Write, timeout: Duration) {
-        if self.batches {
-            self.push(write, oneshot::channel().0);
-        } else {
-            _ = self.write(&write, timeout).await;
-        }
-    }
-
-    /// Makes the writes that are waiting for a batch, if the store takes them.
-    pub(super) async fn flush(&self, timeout: Duration) {
-        let waiting = lock(&self.state).waiting.len();
-        for _ in 0..waiting.div_ceil(MAX_BATCH) {
-            self.write_batch(timeout).await;
-        }
-    }
-
     /// Returns the write's place in the queue.
     fn push(&self, write: Write, reply: Reply) -> u64 {
         let state = &mut *lock(&self.state);

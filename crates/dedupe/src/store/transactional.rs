@@ -30,6 +30,29 @@ pub trait TransactionalStore: Store {
         self.begin(id, limit).await
     }
 
+    /// As `begin_for`, for a run that has the lease of the key's call log. It never answers
+    /// [`Begun::Logged`].
+    async fn resume(
+        &self,
+        id: &RecordId,
+        fingerprint: Fingerprint,
+        limit: Duration,
+    ) -> Result<Begun<Self::Connection>, StoreError> {
+        self.begin_for(id, fingerprint, limit).await
+    }
+
+    /// Writes `record` in the application's own transaction, if `id` has no record or one with the
+    /// token `replacing`. Returns whether it did.
+    async fn write_in(
+        &self,
+        _connection: &mut Self::Connection,
+        _id: &RecordId,
+        _record: &Record,
+        _replacing: Option<u64>,
+    ) -> Result<bool, StoreError> {
+        Err(StoreError::rejection("this store cannot write in the application's transaction"))
+    }
+
     /// Waits until there is room for one more hold, in a store that limits them. The engine calls
     /// this before `begin`, so that it can tell busy connections from a store that is down.
     async fn reserve(&self) -> Reservation {
@@ -70,6 +93,9 @@ pub enum Begun<C> {
     Busy,
     /// The key has a record.
     Found(Record),
+    /// The key has a [call log](RecordId::call_log), and nothing is held. A store need never say
+    /// so: it saves the engine a look-up while it holds a connection.
+    Logged,
 }
 
 /// A held key and its transaction. Dropping it rolls back.
@@ -83,6 +109,13 @@ pub trait Hold<C>: fmt::Debug + Send {
     /// saves the engine a look-up.
     fn may_have_call_log(&self) -> bool {
         true
+    }
+
+    /// If `begin` took a connection, commits `head` as the key's [call log](RecordId::call_log)
+    /// and nothing else, and returns true. The key is then held by that record's lease, and the
+    /// hold is dropped. It is called only before the work has used the transaction.
+    async fn suspend(&mut self, _head: &Record) -> Result<bool, StoreError> {
+        Ok(false)
     }
 
     /// The connection, once open.

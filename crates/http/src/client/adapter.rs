@@ -14,14 +14,14 @@ use tower_steady_core::{
 use tower_steady_deadline::{CallLimits, Expiry, LimitResponse, ReadLimits};
 use tower_steady_idempotency::Stamp;
 use tower_steady_retry::{
-    Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress, RequestSummary,
+    Attempt, Judge, Judgement, RecordedReply, Replay, RequestInfo, RequestProgress, RequestSummary,
     StreamCompletion,
 };
 use tower_steady_wire::headers;
 use tracing::Span;
 
 use super::{
-    evidence,
+    call_log, evidence,
     request::{self, HeadInfo, KeySource, NewKey},
     response,
     rules::Rules,
@@ -172,6 +172,14 @@ where
             Ok(held) => response::classify(&self.rules, saved, held),
             Err(error) => response::classify_error(&self.rules, saved, error),
         }
+    }
+
+    fn record(&self, saved: &SavedRequest, held: &Self::Held) -> Option<RecordedReply> {
+        Some(saved.record(held))
+    }
+
+    fn restore(&self, reply: RecordedReply) -> Option<Self::Held> {
+        call_log::restore(reply)
     }
 
     fn describe(&self, held: &Self::Held, span: &Span) -> bool {

@@ -7,7 +7,7 @@ use http::{
     Response,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE},
 };
-use tower_steady_core::Safety;
+use tower_steady_core::{Safety, internal::CallScope};
 use tower_steady_wire::headers;
 
 use super::{rules::Rules, saved::SavedRequest, status};
@@ -18,7 +18,8 @@ pub(super) const READ_LIMIT: usize = 64 << 10;
 /// How long a verdict waits for a body that may be a stream.
 const READ_TIME: Duration = Duration::from_secs(1);
 
-/// How long to wait for the body of a response with this head, if its verdict needs the body.
+/// How long to wait for the body of a response with this head, if its verdict or a call log
+/// needs the body.
 #[inline]
 pub(super) fn read_time<B>(
     rules: &Rules,
@@ -30,7 +31,8 @@ pub(super) fn read_time<B>(
     if status::is_failure(code) {
         let is_needed = has_reader()
             || rules.preset.is_some_and(|preset| preset.reads_body(code))
-            || saved.info.has_key && status::may_explain_key(code, head);
+            || saved.info.has_key && status::may_explain_key(code, head)
+            || saved.safety != Safety::Read && CallScope::current().call_log().is_some();
         return is_needed.then_some(READ_TIME);
     }
     let is_write = saved.safety != Safety::Read;

@@ -21,6 +21,7 @@ pub struct CallOptions {
     pub(crate) deadline: Option<Duration>,
     pub(crate) context: Option<Context>,
     pub(crate) endless: bool,
+    pub(crate) harmless: bool,
     pub(crate) resend: bool,
     pub(crate) safety: Option<Safety>,
 }
@@ -38,6 +39,9 @@ impl CallOptions {
 
     /// Names the step that a child key is derived from, in place of the method and path. Calls to
     /// one endpoint whose order can vary between runs need names.
+    ///
+    /// In a transactional operation, calls with different names are separate writes, and calls of
+    /// one name are alternatives, of which at most one may apply.
     pub fn step(self, name: impl Into<Cow<'static, str>>) -> Self {
         Self { step: Some(name.into()), ..self }
     }
@@ -63,6 +67,12 @@ impl CallOptions {
     /// only a success or a replayed refusal settles.
     pub fn resend(self) -> Self {
         Self { resend: true, ..self }
+    }
+
+    /// Says that the write may stand even if the work that makes it never finishes, as a new
+    /// customer with no subscription may. It is not listed, and a refusal after it is certain.
+    pub fn harmless(self) -> Self {
+        Self { harmless: true, ..self }
     }
 
     /// Says what a repeat would do, whatever the method.

@@ -47,7 +47,8 @@ impl SavedRequest {
     ) -> (Self, RequestInfo) {
         let by_route =
             || rules.declared(&request, info.route?, |route| route.safety, Safety::Write);
-        let by_call = request.extensions().get::<CallOptions>().and_then(|it| it.safety);
+        let options = request.extensions().get::<CallOptions>();
+        let (by_call, is_harmless) = options.map_or((None, false), |it| (it.safety, it.harmless));
         let declared = by_call.or_else(by_route);
         let (head, mut first_body) = request.into_parts();
         let safety = declared.unwrap_or_else(|| match &head.method {
@@ -58,6 +59,7 @@ impl SavedRequest {
         });
         let mut described = RequestInfo::new(safety);
         described.is_resend = info.is_resend;
+        described.is_harmless = is_harmless;
         described.key_may_be_used = Some(info.key_may_be_used);
         described.policy = info.route.and_then(|it| rules.routes[it].retry.clone()).map(Box::new);
 

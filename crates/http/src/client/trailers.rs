@@ -10,7 +10,7 @@ use tower_steady_internal::lock;
 use tower_steady_retry::StreamCompletion;
 
 use super::{
-    collect,
+    call_log, collect,
     grpc::Rpc,
     rules::{Reply, Rules},
 };
@@ -65,7 +65,10 @@ impl FrameObserver for TrailerWatcher {
             Some(Ok(Some(headers))) => {
                 // It is too late to resend this call, but the next one needs a new token.
                 self.signed.as_ref().map(|it| it.is_replaced_after(StatusCode::OK, headers));
-                self.rpc.judge(&self.rules, Reply { status: StatusCode::OK, headers, body: &[] })
+                let reply = Reply { status: StatusCode::OK, headers, body: &[] };
+                let verdict = self.rpc.judge(&self.rules, reply);
+                lock(&self.report.0).record(verdict, || call_log::record_status(headers));
+                verdict
             }
             Some(Err(_)) | None => self.rpc.broken(&self.rules, collect::CUT),
         };

@@ -76,12 +76,13 @@ impl RequestBuilder {
     /// # Errors
     ///
     /// If no attempt got a response. The error holds the call's report, and no URL.
+    #[track_caller]
     pub fn send(self) -> impl Future<Output = Result<Response, Error>> + Send {
         let Self { client, inner, mut options, key } = self;
         if let Some(key) = key {
             options = Some(options.unwrap_or_default().idempotency_key(key));
         }
-        let scope = CallScope::current();
+        let scope = CallScope::of_caller();
         async move {
             let request = inner.build().map_err(|error| unsendable(without_url(error)))?;
             client.execute_in(scope.or_ambient(), request, options).await

@@ -103,6 +103,7 @@ impl<S> Steady<S> {
     ///
     /// The call keeps the [`Context`](tower_steady_core::Context) that it is made in, even if it
     /// is spawned, unless it is first polled in the scope of another.
+    #[track_caller]
     pub fn send<B, R>(
         &self,
         request: Request<B>,
@@ -113,7 +114,7 @@ impl<S> Steady<S> {
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send,
     {
-        let (settings, scope) = (self.stack.latest_settings(), CallScope::current());
+        let (settings, scope) = (self.stack.latest_settings(), CallScope::of_caller());
         let (transport, request) = (self.transport.clone(), request.map(Body::new));
         async move {
             let no_wait = &mut ReadinessWait::default();
@@ -151,11 +152,12 @@ where
     }
 
     #[inline]
+    #[track_caller]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         // The call gets the instance that was made ready, and its clone stays.
         let clone = self.transport.clone();
         let (ready, request) = (mem::replace(&mut self.transport, clone), request.map(Body::new));
-        self.stack.latest_settings().start(ready, request, CallScope::current(), &mut self.wait)
+        self.stack.latest_settings().start(ready, request, CallScope::of_caller(), &mut self.wait)
     }
 }
 

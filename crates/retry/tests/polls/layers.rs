@@ -68,7 +68,11 @@ async fn an_idle_limit_does_not_run_between_attempts() {
 async fn a_write_that_the_call_log_refuses_is_not_sent_and_a_read_is_not_logged() {
     struct FullLog;
     impl CallLog for FullLog {
-        fn key_derived(&self, _: &IdempotencyKey, _: [u8; 16]) {}
+        fn key_derived(&self, _: &IdempotencyKey) {}
+
+        fn step(&self) -> Option<&str> {
+            None
+        }
 
         fn append(&self, _: OutboundWrite) -> PendingEntry {
             Box::pin(async { Err("the log is full".into()) })

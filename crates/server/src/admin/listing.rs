@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use tower_steady_core::IdempotencyKey;
-use tower_steady_dedupe::Unresolved;
+use tower_steady_dedupe::{RecordId, Unresolved};
 
 use super::{Problem, Source};
 
@@ -76,18 +76,35 @@ pub(super) async fn list(sources: &[Arc<dyn Source>], query: &str) -> Result<Val
     Ok(json!({ "unresolved": found.iter().map(describe).collect::<Value>(), "more": more }))
 }
 
+/// The id in hexadecimal, and then which writes were listed with it.
+fn write_id(id: &RecordId) -> String {
+    let listing = id.listing().map(|listing| format!("-{listing}"));
+    hex::encode(id.as_bytes()) + &listing.unwrap_or_default()
+}
+
+pub(super) fn parse_id(text: &str) -> Option<RecordId> {
+    let (id, listing) = match text.split_once('-') {
+        Some((id, listing)) => (id, Some(listing.parse().ok()?)),
+        None => (text, None),
+    };
+    Some(RecordId::from_bytes(&hex::decode(id).ok()?)?.with_listing(listing))
+}
+
 fn describe(operation: &Unresolved) -> Value {
     let (id, key) = (&operation.id, operation.id.key());
     let calls = operation.calls.iter().map(|call| {
         json!({
+            "call": call.number,
             "dependency": call.dependency,
             "step": call.step,
+            "outcome": call.outcome.as_str(),
             "key": call.key.as_ref().map(IdempotencyKey::as_str),
             "operation_id": call.key.as_ref().map(|key| key.operation_id().to_string()),
         })
     });
     json!({
-        "id": hex::encode(id.as_bytes()),
+        "id": write_id(id),
+        "name": operation.name,
         "namespace": id.namespace(),
         "scope": id.scope().escape_ascii().to_string(),
         "key": key.as_str(),

@@ -5,13 +5,17 @@
 //! | Request | Does |
 //! |---|---|
 //! | `GET /unresolved` | Lists what is in doubt or set aside. Takes `namespace`, `key`, `operation_id` and `limit`. |
-//! | `POST /resolve` | Takes an `id` from the list, an `outcome`, and optionally a `result` |
+//! | `POST /resolve` | Takes an `id` from the list, an `outcome`, and optionally a `result` and a `call`'s number |
 //! | `POST /abandon`, `POST /redrive` | Take an `id` from the list |
-//! | `GET /dial`, `PUT /dial/NAME`, `DELETE /dial/NAME` | Read, turn and reset dials |
+//! | `GET /dial`, `PUT /dial/NAME`, `DELETE /dial/NAME` | Read, turn and reset dials. With no name, it is the dial for all, and the stricter wins. |
+//!
+//! An `outcome` is `succeeded`, `refused`, `not-applied` or `rerun`, as [`Resolution`] has them, and
+//! `/redrive` is short for the last.
 //!
 //! `limit` is 100 unless given, and at most 10,000, and the list says if there are `more`. `key` and
 //! `operation_id` match an operation or any of its calls. A POST needs
-//! `content-type: application/json`, and gets 409 if the operation is running or settled.
+//! `content-type: application/json`, and gets 409 if the operation is running, is settled, or has
+//! made another write since it was listed.
 //!
 //! ```
 //! # use {http::Request, tower::ServiceExt};
@@ -44,12 +48,13 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::
 use http_body_util::{BodyExt, Limited};
 use serde_json::{Value, json};
 use tower_service::Service;
-use tower_steady_budget::Budget;
+use tower_steady_budget::{Budget, Dial};
 use tower_steady_core::BoxError;
-use tower_steady_dedupe::{RecordId, StoreError};
+use tower_steady_dedupe::{Resolution, StoreError};
 use tower_steady_http::Body;
 
-pub use self::source::{Action, Source};
+use self::dial::Dials;
+pub use self::source::Source;
 
 const MAX_BODY: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,7 +63,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Default)]
 pub struct Admin {
     sources: Vec<Arc<dyn Source>>,
-    budgets: Vec<(String, Budget)>,
+    dials: Dials,
 }
 
 /// A status, and what to tell the operator.
@@ -76,7 +81,11 @@ impl Problem {
 
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
-        Self(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
+        let status = match error.is_rejection() {
+            true => StatusCode::BAD_REQUEST,
+            false => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, error.to_string())
     }
 }
 
@@ -84,6 +93,11 @@ impl Admin {
     /// One with no sources and no dials.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// One that serves `all` at `/dial`, such as a registry's dial. [`new`](Self::new) makes its own.
+    pub fn with_dial(all: Dial) -> Self {
+        Self { sources: Vec::new(), dials: Dials { all, budgets: Vec::new() } }
     }
 
     /// Adds a dedupe layer, a `RunOnce`, an `Outbox` or any other [`Source`].
@@ -96,7 +110,8 @@ impl Admin {
     /// Adds the dial of a dependency's `budget`, at `/dial/NAME`. It acts on this process alone.
     #[must_use]
     pub fn dial(mut self, name: &str, budget: &Budget) -> Self {
-        self.budgets.push((name.into(), budget.clone()));
+        self.dials.all.attach(budget);
+        self.dials.budgets.push((name.into(), budget.clone()));
         self
     }
 
@@ -109,9 +124,9 @@ impl Admin {
             (&Method::POST, "/resolve" | "/abandon" | "/redrive") => {
                 self.act(head, path, body).await
             }
-            (method, "/dial") => dial::serve(&self.budgets, method, None, body),
+            (method, "/dial") => self.dials.serve(method, None, body),
             (method, _) if path.starts_with("/dial/") => {
-                dial::serve(&self.budgets, method, path.strip_prefix("/dial/"), body)
+                self.dials.serve(method, path.strip_prefix("/dial/"), body)
             }
             _ => Err(Problem::not_found(
                 "the routes are GET /unresolved, POST /resolve, /abandon and /redrive, and /dial",
@@ -128,28 +143,46 @@ impl Admin {
         }
         let asked: Value = serde_json::from_slice(body)
             .map_err(|error| Problem::bad_request(format!("the body is not JSON: {error}")))?;
-        let id = asked["id"].as_str().and_then(|id| RecordId::from_bytes(&hex::decode(id).ok()?));
+        let id = asked["id"].as_str().and_then(listing::parse_id);
         let id = id.ok_or_else(|| Problem::bad_request("`id` must be one from /unresolved"))?;
-        let action = match (path, asked["outcome"].as_str()) {
-            ("/abandon", _) => Action::Abandon,
-            ("/redrive", _) => Action::Redrive,
-            (_, Some("succeeded")) => Action::Succeeded(asked["result"].clone()),
-            (_, Some("refused")) => Action::Refused(asked["result"].clone()),
-            (_, Some("not-applied")) => Action::NotApplied,
-            _ => {
-                let detail = "`outcome` must be `succeeded`, `refused` or `not-applied`";
-                return Err(Problem::bad_request(detail));
-            }
+        let found = match path {
+            "/abandon" => None,
+            "/redrive" => Some(Resolution::Rerun),
+            _ => Some(resolution(&asked)?),
         };
+        let not_a_number = || Problem::bad_request("`call` must be the number of a call");
+        let call =
+            asked.get("call").map(|call| call.as_u64().ok_or_else(not_a_number)).transpose()?;
         let source = self.sources.iter().find(|source| source.namespace() == id.namespace());
         let source = source.ok_or_else(|| Problem::not_found("no source has that namespace"))?;
-        if !source.act(&id, action).await? {
-            let detail = "nothing was changed: it is running or settled, or does not allow this";
+        let has_changed = match (found, call) {
+            (None, _) => source.abandon(&id).await?,
+            (Some(found), None) => source.resolve(&id, found).await?,
+            (Some(found), Some(call)) => source.resolve_call(&id, call as usize, found).await?,
+        };
+        if !has_changed {
+            let detail = "nothing was changed: it is running, is settled, has made another write \
+                since it was listed, or does not allow this";
             return Err(Problem(StatusCode::CONFLICT, detail.into()));
         }
         tracing::warn!(?id, route = path, "an operator acted on an operation");
         Ok(json!({ "changed": true }))
     }
+}
+
+fn resolution(asked: &Value) -> Result<Resolution<Value>, Problem> {
+    Ok(match (asked["outcome"].as_str(), &asked["result"]) {
+        (Some("succeeded"), result) => Resolution::Finished(result.clone()),
+        (Some("refused"), Value::Null) => Resolution::Refused("an operator refused it".into()),
+        (Some("refused"), Value::String(reason)) => Resolution::Refused(reason.clone()),
+        (Some("refused"), document) => Resolution::Refused(document.to_string()),
+        (Some("not-applied"), _) => Resolution::NotApplied,
+        (Some("rerun"), _) => Resolution::Rerun,
+        _ => {
+            let detail = "`outcome` must be `succeeded`, `refused`, `not-applied` or `rerun`";
+            return Err(Problem::bad_request(detail));
+        }
+    })
 }
 
 impl<B> Service<Request<B>> for Admin

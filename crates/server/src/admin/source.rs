@@ -4,15 +4,13 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use http::{Response, StatusCode, header::CONTENT_TYPE};
 use serde_json::Value;
-use tower_steady_dedupe::{
-    RecordId, StoreError, Unresolved,
-    once::{Failure, RunOnce, Task},
-    store::async_trait,
-};
+use tower_steady_dedupe::{RecordId, Resolution, StoreError, Unresolved, store::async_trait};
+use tower_steady_once::{RunOnce, Task};
 
-use crate::dedupe::{DedupeLayer, Resolution};
+use crate::dedupe::DedupeLayer;
 
-/// Something whose work can be left in doubt, or set aside.
+/// Something whose work can be left in doubt, or set aside. Each method that acts returns whether
+/// anything changed.
 #[async_trait]
 pub trait Source: Send + Sync + 'static {
     /// The namespace in the ids of all that it lists.
@@ -21,25 +19,26 @@ pub trait Source: Send + Sync + 'static {
     /// What is in doubt or set aside.
     fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>>;
 
-    /// Does what an operator asked, and returns whether anything changed.
-    async fn act(&self, id: &RecordId, action: Action) -> Result<bool, StoreError>;
+    /// Records what an operator `found` of an operation.
+    async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError>;
+
+    /// Records what an operator `found` of the operation's call with this number.
+    async fn resolve_call(
+        &self,
+        _id: &RecordId,
+        _number: usize,
+        _found: Resolution<Value>,
+    ) -> Result<bool, StoreError> {
+        Ok(false)
+    }
+
+    /// Stops an operation's reruns, while the operator looks into it.
+    async fn abandon(&self, _id: &RecordId) -> Result<bool, StoreError> {
+        Ok(false)
+    }
 }
 
-/// What an operator asks of one operation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// It took effect. Duplicates get this result: for a request, as the body of a 200.
-    Succeeded(Value),
-    /// It has no effect, and must not run again. For a request, this is the body of a 410.
-    Refused(Value),
-    /// It had no effect, and may run again.
-    NotApplied,
-    /// It must not run again while the operator looks into it.
-    Abandon,
-    /// It should be sent again, under a new key if it was refused. Only a source that keeps its payload can.
-    Redrive,
-}
-
+/// A result is the body of a 200, and a refusal's reason that of a 410.
 #[async_trait]
 impl<C: Send + 'static> Source for DedupeLayer<C> {
     fn namespace(&self) -> &str {
@@ -50,19 +49,33 @@ impl<C: Send + 'static> Source for DedupeLayer<C> {
         self.unresolved()
     }
 
-    async fn act(&self, id: &RecordId, action: Action) -> Result<bool, StoreError> {
-        let finished = |status, result: Value| {
+    async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError> {
+        let reply = |status, json: String| {
             let head = Response::builder().status(status).header(CONTENT_TYPE, "application/json");
-            Resolution::Finished(head.body(Bytes::from(result.to_string())).expect("a valid head"))
+            head.body(Bytes::from(json)).expect("a valid head")
         };
-        let found = match action {
-            Action::Succeeded(result) => finished(StatusCode::OK, result),
-            Action::Refused(result) => finished(StatusCode::GONE, result),
-            Action::NotApplied => Resolution::NotApplied,
-            Action::Abandon => return self.abandon(id).await,
-            Action::Redrive => return Ok(false),
+        let found = match found {
+            Resolution::Refused(reason) => {
+                let is_json = serde_json::from_str::<Value>(&reason).is_ok();
+                let json = if is_json { reason } else { Value::from(reason).to_string() };
+                Resolution::Finished(reply(StatusCode::GONE, json))
+            }
+            found => found.map(|result| reply(StatusCode::OK, result.to_string())),
         };
         self.resolve(id, found).await
+    }
+
+    async fn resolve_call(
+        &self,
+        id: &RecordId,
+        number: usize,
+        found: Resolution<Value>,
+    ) -> Result<bool, StoreError> {
+        self.dedupe().resolve_call(id, number, found).await
+    }
+
+    async fn abandon(&self, id: &RecordId) -> Result<bool, StoreError> {
+        self.abandon(id).await
     }
 }
 
@@ -76,16 +89,20 @@ impl<C: Send + 'static> Source for RunOnce<C> {
         self.dedupe().unresolved(self.namespace())
     }
 
-    async fn act(&self, id: &RecordId, action: Action) -> Result<bool, StoreError> {
-        let found = match action {
-            Action::Succeeded(result) => Ok(result),
-            Action::Refused(why) => {
-                Err(Failure::permanent(why.as_str().unwrap_or("an operator refused it")))
-            }
-            Action::NotApplied => Err(Failure::not_applied("an operator found no effect")),
-            Action::Abandon => return self.dedupe().abandon(id).await,
-            Action::Redrive => return Ok(false),
-        };
-        self.resolve(&Task::new(id.scope(), id.key()), found).await
+    async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError> {
+        self.resolve::<Value>(&Task::of(id), found).await
+    }
+
+    async fn resolve_call(
+        &self,
+        id: &RecordId,
+        number: usize,
+        found: Resolution<Value>,
+    ) -> Result<bool, StoreError> {
+        self.dedupe().resolve_call(id, number, found).await
+    }
+
+    async fn abandon(&self, id: &RecordId) -> Result<bool, StoreError> {
+        self.dedupe().abandon(id).await
     }
 }

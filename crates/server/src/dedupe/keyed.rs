@@ -18,7 +18,7 @@ use super::{
     DedupeLayer, KeyRule, classify,
     content::{AnyBody, Content},
     layer::{Reconcile, Settings},
-    messages,
+    messages, resolution,
     respond::{self, Rejection},
     stream::{self, EarlyReply},
     transaction::Unkeyed,
@@ -133,7 +133,7 @@ where
         if let Some(reconcile) = self.reconcile.take_if(|_| earlier_run) {
             let data = self.body.data().cloned().unwrap_or_default();
             let copy = Request::from_parts(self.head.clone(), data);
-            let found = reconcile(operation.id().clone(), copy).await.classify();
+            let found = resolution::classify(reconcile(operation.id().clone(), copy).await);
             if found.ending != Ending::NotApplied {
                 // A refusal is the callback's word that nothing stands, whatever it sent.
                 operation.mark_compensated();

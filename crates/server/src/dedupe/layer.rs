@@ -10,7 +10,7 @@ use tower_steady_dedupe::{
 };
 use tower_steady_wire::headers::IDEMPOTENCY_KEY;
 
-use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute};
+use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute, resolution};
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 type FingerprintBody = dyn Fn(&Parts, &[u8]) -> Option<Fingerprint> + Send + Sync;
@@ -211,6 +211,11 @@ impl<C: Send + 'static> DedupeLayer<C> {
         &self.0.settings.namespace
     }
 
+    /// The engine that it runs requests by.
+    pub fn dedupe(&self) -> &Dedupe<C> {
+        &self.0.dedupe
+    }
+
     /// The requests that are in doubt, each with the writes that it logged. See
     /// [`Dedupe::unresolved`].
     pub fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>> {
@@ -227,14 +232,33 @@ impl<C: Send + 'static> DedupeLayer<C> {
     }
 
     /// Resolves a request that is [unresolved](Self::unresolved). Returns whether it did: a request
-    /// that is running, succeeded or was refused is left alone.
+    /// that is running, is not in doubt or has made another write since it was listed is left alone.
     ///
     /// # Errors
     ///
     /// If the store fails.
     pub async fn resolve(&self, id: &RecordId, found: Resolution) -> Result<bool, StoreError> {
-        let Finished { ending, data, .. } = found.classify();
+        if matches!(found, Resolution::Rerun) {
+            return self.0.dedupe.rerun(id).await;
+        }
+        let Finished { ending, data, .. } = resolution::classify(found);
         self.0.dedupe.resolve(id, ending, data, self.0.settings.retention).await
+    }
+
+    /// As [`resolve`](Self::resolve), for a reply or a refusal that is to commit with your own
+    /// transaction on `connection`. See [`Dedupe::resolve_in`].
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or the resolution is of another kind.
+    pub async fn resolve_in(
+        &self,
+        connection: &mut C,
+        id: &RecordId,
+        found: Resolution,
+    ) -> Result<bool, StoreError> {
+        let Finished { ending, data, .. } = resolution::classify(found);
+        self.0.dedupe.resolve_in(connection, id, ending, data, self.0.settings.retention).await
     }
 }
 

@@ -71,7 +71,8 @@ pub(super) fn to_answer<E>(answer: Answer<Handled<E>>, grpc: bool) -> Result<Res
         }
         Answer::Unknown | Answer::Expired => outcome_unknown(grpc),
         Answer::Aborted { .. } => {
-            let detail = "the handler panicked or ran out of time, and was rolled back";
+            let detail = "the handler panicked, ran out of time or was stopped by its call log, and \
+                was rolled back; calls that it made may have taken effect";
             problem(Problem::HandlerFailed, detail)
         }
         Answer::Unavailable { error, .. } if error.is_rejection() => {

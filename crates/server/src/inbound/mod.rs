@@ -45,7 +45,7 @@ use crate::Scope;
 /// use std::time::Duration;
 /// use http::{Request, Response};
 /// use tower::{Layer, ServiceExt, service_fn};
-/// use tower_steady_core::{Context, layer::CallScope};
+/// use tower_steady_core::{Context, internal::CallScope};
 /// use tower_steady_server::InboundLayer;
 ///
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> Result<(), http::Error> {

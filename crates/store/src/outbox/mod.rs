@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use sqlx::{FromRow, Row};
-use tower_steady_dedupe::{
-    StoreError,
-    outbox::{
-        BacklogStats, OutboxEntry, SetAsideReason,
-        store::{Action, Claimed},
-    },
+use tower_steady_dedupe::StoreError;
+use tower_steady_outbox::{
+    BacklogStats, OutboxEntry, SetAsideReason,
+    store::{Action, Claimed},
 };
 
 use crate::format::{damaged, millis};

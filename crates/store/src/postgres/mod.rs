@@ -30,7 +30,7 @@ const STORE_CONNECTIONS: u32 = 4;
 /// Records in PostgreSQL 12 or later.
 ///
 /// It opens connections of its own, with the settings and hooks of the pool that it is given:
-/// [some for transactions](Self::transaction_connections), one for each running operation, and
+/// [some for transactions](Self::transaction_connections), one for each open transaction, and
 /// [four](Self::store_connections) for everything else. Nothing outlives a transaction on its
 /// connection, so a transaction pooler may sit in front. Clones share their connections.
 ///
@@ -45,7 +45,8 @@ const STORE_CONNECTIONS: u32 = 4;
 ///   reach, the caller gets 503, and its retry finds out.
 /// - A handler whose own query meets a silent connection keeps it until `work_limit`.
 ///
-/// A key is held until PostgreSQL ends its transaction. That is:
+/// Work that calls out before it takes its transaction holds its key by a lease. Otherwise a key is
+/// held until PostgreSQL ends its transaction. That is:
 ///
 /// - at once, if its handler is cancelled;
 /// - at once or when its query ends, if its process dies and its host closes the connection;
@@ -121,8 +122,8 @@ impl PgStore {
         Ok(Self::with(self.schema, self.connections.application.clone(), sizes, self.isolation))
     }
 
-    /// The most connections for transactions, and so the most operations that run at once in
-    /// transactional mode: the pool's `max_connections` unless set. Leased mode opens none. The
+    /// The most connections for transactions: the pool's `max_connections` unless set. Work that is
+    /// calling out holds none, unless it has taken its transaction. Leased mode opens none. The
     /// store that is returned shares no connections with earlier clones.
     ///
     /// # Errors

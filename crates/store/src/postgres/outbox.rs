@@ -8,13 +8,10 @@ use futures_util::{
 };
 use sqlx::{PgConnection, PgPool, postgres::PgListener, query};
 use tokio::time::{sleep, timeout};
-use tower_steady_dedupe::{
-    StoreError,
-    outbox::{
-        BacklogStats, OutboxEntry,
-        store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
-    },
-    store::async_trait,
+use tower_steady_dedupe::{StoreError, store::async_trait};
+use tower_steady_outbox::{
+    BacklogStats, OutboxEntry,
+    store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
 };
 
 use super::{PgStore, schema::NOW};

@@ -67,26 +67,31 @@ impl TransactionalStore for PgStore {
         fingerprint: Fingerprint,
         limit: Duration,
     ) -> Result<Begun<PgConnection>, StoreError> {
-        // The second is for a record that was committed after the transaction's snapshot.
-        const DUPLICATE: [&str; 2] = ["ST001", "40001"];
-        const HAS_CALL_LOG: &str = "ST002";
         // At a stricter level, the snapshot is older than the hold, and a read can conflict.
         let reads_committed =
             self.isolation.map_or(self.schema.reads_committed, |it| it == Isolation::ReadCommitted);
-        let mut held = self.hold(id, fingerprint, limit, reads_committed).await;
-        if held.as_ref().is_err_and(|error| code(error).as_deref() == Some(HAS_CALL_LOG)) {
-            held = self.hold(id, fingerprint, limit, false).await;
-        }
-        let error = match held {
-            Ok(hold) => return Ok(Begun::Held(hold)),
-            Err(error) => error,
-        };
-        let code = code(&error).unwrap_or_default().into_owned();
-        if DUPLICATE.contains(&&*code) {
-            return Ok(self.get(id).await?.map_or(Begun::Busy, Begun::Found));
-        }
-        let found = if code == READ_ONLY { self.get(id).await? } else { None };
-        found.map(Begun::Found).ok_or_else(|| StoreError::unwritten(error))
+        self.begun(id, self.hold(id, fingerprint, limit, reads_committed).await).await
+    }
+
+    async fn resume(
+        &self,
+        id: &RecordId,
+        fingerprint: Fingerprint,
+        limit: Duration,
+    ) -> Result<Begun<PgConnection>, StoreError> {
+        self.begun(id, self.hold(id, fingerprint, limit, false).await).await
+    }
+
+    async fn write_in(
+        &self,
+        connection: &mut PgConnection,
+        id: &RecordId,
+        record: &Record,
+        replacing: Option<u64>,
+    ) -> Result<bool, StoreError> {
+        let put = bind_record!(self.statements().put_fenced.clone(), id, record);
+        let written = put.bind(replacing.map(u64::cast_signed)).execute(connection).await;
+        Ok(written.map_err(failed)?.rows_affected() == 1)
     }
 
     async fn reserve(&self) -> Reservation {
@@ -100,6 +105,26 @@ impl TransactionalStore for PgStore {
 }
 
 impl PgStore {
+    /// Reads why a key could not be `held`.
+    async fn begun(
+        &self,
+        id: &RecordId,
+        held: sqlx::Result<Box<PgHold>>,
+    ) -> Result<Begun<PgConnection>, StoreError> {
+        let error = match held {
+            Ok(hold) => return Ok(Begun::Held(hold)),
+            Err(error) => error,
+        };
+        let found = match &*code(&error).unwrap_or_default().into_owned() {
+            // The second is for a record that was committed after the transaction's snapshot.
+            "ST001" | "40001" => return Ok(self.get(id).await?.map_or(Begun::Busy, Begun::Found)),
+            "ST002" => return Ok(Begun::Logged),
+            READ_ONLY => self.get(id).await?,
+            _ => None,
+        };
+        found.map(Begun::Found).ok_or_else(|| StoreError::unwritten(error))
+    }
+
     /// Calls `function`, in the background, on the session whose transaction has this `token`.
     fn signal_holder(&self, function: &'static str, token: i64) {
         let signal = AssertSqlSafe(format!(
@@ -218,6 +243,16 @@ impl Hold<PgConnection> for PgHold {
 
     fn may_have_call_log(&self) -> bool {
         self.may_have_log
+    }
+
+    async fn suspend(&mut self, head: &Record) -> Result<bool, StoreError> {
+        let (id, log) = (&self.id, self.id.call_log());
+        let put = bind_record!(self.store.schema.statements.put_instead.clone(), log, head);
+        let put = put.bind(&id.digest()[..]);
+        self.connection.call(|raw| put.execute(raw)).await.map_err(StoreError::unwritten)?;
+        self.committing = true;
+        self.connection.call(PgTransactionManager::commit).await.map_err(failed)?;
+        Ok(true)
     }
 
     fn connection(&self) -> &PgConnection {

@@ -11,13 +11,10 @@ use futures_util::{
 };
 use sqlx::{Row, SqlStr, SqliteConnection, query, sqlite::SqliteRow};
 use tokio::sync::watch;
-use tower_steady_dedupe::{
-    StoreError,
-    outbox::{
-        BacklogStats, OutboxEntry,
-        store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
-    },
-    store::async_trait,
+use tower_steady_dedupe::{StoreError, store::async_trait};
+use tower_steady_outbox::{
+    BacklogStats, OutboxEntry,
+    store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
 };
 
 use super::{NOW, Query, SqliteStore};

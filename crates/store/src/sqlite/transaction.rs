@@ -39,6 +39,18 @@ impl TransactionalStore for SqliteStore {
         Ok(self.get(id).await?.map_or_else(|| Begun::Held(hold()), Begun::Found))
     }
 
+    async fn write_in(
+        &self,
+        connection: &mut SqliteConnection,
+        id: &RecordId,
+        record: &Record,
+        replacing: Option<u64>,
+    ) -> Result<bool, StoreError> {
+        let put = bind_record!(self.statements().put_fenced.clone(), id, record);
+        let written = put.bind(replacing.map(u64::cast_signed)).execute(connection).await;
+        Ok(written.map_err(sql::failed)?.rows_affected() == 1)
+    }
+
     fn side_store(&self) -> Option<Arc<dyn SideStore>> {
         Some(self.side.clone())
     }

@@ -39,6 +39,7 @@ pub async fn check_transactions<S: TransactionalStore>(
                     assert_same(hold.open().await.expect("opening"), &done, "a key has one holder");
                 }
                 Begun::Found(found) => assert_same(Some(found), &done, "a rival gets the record"),
+                Begun::Logged => panic!("the key has no call log"),
                 Begun::Busy => {
                     let held = store.is_held(&id).await.expect("probing");
                     assert!(
@@ -87,7 +88,7 @@ async fn take<S: TransactionalStore>(store: &S, id: &RecordId) -> Box<dyn Hold<S
                     assert_eq!(hold.open().await.expect("opening"), None, "a free key opens");
                     return hold;
                 }
-                Begun::Found(_) => panic!("a free key has no record"),
+                Begun::Found(_) | Begun::Logged => panic!("a free key has no record or call log"),
                 Begun::Busy => sleep(SHORT).await,
             }
         }

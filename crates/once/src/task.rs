@@ -1,29 +1,37 @@
 use std::{
     fmt,
+    num::NonZeroU64,
+    sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
 use tower_steady_core::IdempotencyKey;
 
-use crate::Fingerprint;
+use tower_steady_dedupe::{Fingerprint, RecordId};
+
+/// Names are cut to this many characters.
+const MAX_NAME: usize = 400;
 
 /// Names something that is to happen once: a message, a scheduled slot, or a step of either.
 ///
 /// ```
 /// # use std::time::{Duration, UNIX_EPOCH};
-/// # use tower_steady_dedupe::once::Task;
+/// # use tower_steady_once::Task;
 /// let midnight = UNIX_EPOCH + Duration::from_secs(1_800_057_600);
 /// let invoices = Task::slot("invoices", midnight);
 /// assert_eq!(invoices.key().as_str(), "slot@1800057600");
 /// assert_ne!(invoices.step("acme").key(), invoices.step("globex").key());
 /// ```
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Task {
     pub(super) scope: Bytes,
     pub(super) key: IdempotencyKey,
     pub(super) fingerprint: Fingerprint,
     pub(super) issued: Option<SystemTime>,
+    pub(super) name: Option<Arc<str>>,
+    /// Its id's, if it comes from a listing.
+    pub(super) listing: Option<NonZeroU64>,
 }
 
 impl Task {
@@ -31,7 +39,20 @@ impl Task {
     /// Use the publisher's id for a message, never one that changes with each delivery.
     pub fn new(scope: impl AsRef<[u8]>, key: IdempotencyKey) -> Self {
         let scope = Bytes::copy_from_slice(scope.as_ref());
-        Self { scope, key, fingerprint: Fingerprint::default(), issued: None }
+        Self {
+            scope,
+            key,
+            fingerprint: Fingerprint::default(),
+            issued: None,
+            name: None,
+            listing: None,
+        }
+    }
+
+    /// The task that has this record, such as one from [`Dedupe::unresolved`](tower_steady_dedupe::Dedupe::unresolved).
+    /// It has no payload, so it serves to resolve the task and not to run it.
+    pub fn of(id: &RecordId) -> Self {
+        Self { listing: id.listing(), ..Self::new(id.scope(), id.key()) }
     }
 
     /// The run of `job` that was `scheduled` for this instant, whenever it really starts. It is
@@ -49,7 +70,19 @@ impl Task {
     /// payload and time of issue. The same name always means the same step; a
     /// [`WorkflowPass`](super::WorkflowPass) catches one that is used twice by mistake.
     pub fn step(&self, name: &str) -> Self {
-        Self { key: self.key.child(name), ..self.clone() }
+        let whole = format!("{} / {name}", self.name());
+        Self { key: self.key.child(name), listing: None, ..self.clone() }.named(&whole)
+    }
+
+    /// What people know it by when it is listed, in place of its key. It is no part of its identity.
+    pub fn named(self, name: &str) -> Self {
+        let end = name.char_indices().nth(MAX_NAME).map_or(name.len(), |(at, _)| at);
+        Self { name: Some(name[..end].into()), ..self }
+    }
+
+    /// The name that it was given, or else its key. A step's is its task's, and then its own.
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or(self.key.as_str())
     }
 
     /// What the task asks for. The same key with another payload is a mismatch. Only a hash is
@@ -74,6 +107,15 @@ impl Task {
         &self.key
     }
 }
+
+impl PartialEq for Task {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.scope, &self.key, self.fingerprint, self.issued)
+            == (&other.scope, &other.key, other.fingerprint, other.issued)
+    }
+}
+
+impl Eq for Task {}
 
 impl fmt::Debug for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -9,14 +9,15 @@ use tokio::time::timeout;
 use tower_steady_core::{BoxError, Context};
 
 use super::{Failure, Reason, RunOnce, Task};
-use crate::Operation;
+use tower_steady_dedupe::Operation;
 
 /// One pass through a workflow's steps. To resume the workflow, make a new pass and run the same
 /// code from the top: finished steps return their recorded results.
 ///
 /// ```
 /// # use std::time::{Duration, SystemTime};
-/// # use tower_steady_dedupe::{Dedupe, MemoryStore, once::{RunOnce, Task, WorkflowPass}};
+/// # use tower_steady_dedupe::{Dedupe, MemoryStore};
+/// # use tower_steady_once::{RunOnce, Task, WorkflowPass};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
 /// let (minute, week) = (Duration::from_secs(60), Duration::from_secs(7 * 86_400));
 /// let trips = RunOnce::new(Dedupe::leased(MemoryStore::new()), "trips", week)?;

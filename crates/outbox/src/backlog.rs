@@ -13,7 +13,7 @@ use super::{
     STORE_TIMEOUT,
     store::{Action, ClaimRequest, OutboxEntry, OutboxStore, SetAsideReason, Settlement},
 };
-use crate::{StoreError, engine::call_store};
+use tower_steady_dedupe::{StoreError, internal::call_store};
 
 /// A relay counts more often than this, so only a process without one counts as it adds.
 const COUNT_LASTS: Duration = Duration::from_secs(15);
@@ -23,7 +23,8 @@ const FULL_COUNT_LASTS: Duration = Duration::from_secs(1);
 ///
 /// ```
 /// # use futures_util::TryStreamExt;
-/// # use tower_steady_dedupe::{StoreError, outbox::{Backlog, SetAsideReason}};
+/// # use tower_steady_dedupe::StoreError;
+/// # use tower_steady_outbox::{Backlog, SetAsideReason};
 /// async fn redrive_refusals(backlog: &Backlog) -> Result<(), StoreError> {
 ///     let mut entries = backlog.set_aside();
 ///     while let Some(entry) = entries.try_next().await? {

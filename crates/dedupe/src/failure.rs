@@ -4,13 +4,12 @@ use std::{error::Error as StdError, fmt, iter};
 
 use tower_steady_core::{BoxError, Error};
 
-use super::Reason;
-
-/// An error by which work declares that it had no effect. It counts anywhere in an error's chain
+/// An error by which a task or a step declares that it had no effect. It counts anywhere in an error's chain
 /// of sources, as under `anyhow`'s context.
 ///
-/// Any other error may have come after an effect. If the work took its transaction, that is rolled
-/// back and the message redelivered. Otherwise the outcome is unknown.
+/// Any other error may have come after an effect. A transactional task is then rolled back and
+/// redelivered, unless it has used neither its transaction, a stack nor a step. Otherwise the
+/// outcome is unknown.
 #[derive(Debug)]
 pub enum Failure {
     /// See [`permanent`](Self::permanent).
@@ -32,6 +31,17 @@ impl Failure {
     /// This run had no effect, and another may succeed.
     pub fn not_applied(cause: impl Into<BoxError>) -> Self {
         Self::NotApplied(cause.into())
+    }
+
+    /// The declaration that `error` or any of its sources makes, in the same words.
+    pub fn find(error: &(dyn StdError + 'static)) -> Option<Self> {
+        let (failure, kind) = iter::successors(Some(error), |error| (*error).source())
+            .take_while(|error| !hides_earlier_attempts(*error))
+            .find_map(|error| Some((error, error.source()?.downcast_ref::<FailureKind>()?)))?;
+        Some(match kind {
+            FailureKind::Permanent => Self::permanent(failure),
+            FailureKind::NotApplied => Self::not_applied(failure.to_string()),
+        })
     }
 }
 
@@ -57,35 +67,10 @@ impl StdError for Failure {
 /// the error that they wrap, but pass on its text and its source.
 #[derive(Debug, thiserror::Error)]
 enum FailureKind {
-    #[error("the task had no effect, and never will succeed")]
+    #[error("the work had no effect, and never will succeed")]
     Permanent,
-    #[error("the task had no effect, and may be run again")]
+    #[error("the work had no effect, and may be run again")]
     NotApplied,
-}
-
-impl From<Failure> for Reason {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Permanent(reason) => Self::Permanent(reason),
-            Failure::NotApplied(cause) => Self::NotApplied(cause),
-        }
-    }
-}
-
-/// What an error from the work means.
-pub(super) fn classify(error: BoxError) -> Reason {
-    let first: &(dyn StdError + 'static) = &*error;
-    let declared = iter::successors(Some(first), |error| (*error).source())
-        .take_while(|error| !hides_earlier_attempts(*error))
-        .find_map(|error| Some((error, error.source()?.downcast_ref::<FailureKind>()?)));
-    match declared {
-        Some((failure, FailureKind::Permanent)) => Reason::Permanent(failure.to_string()),
-        Some((_, FailureKind::NotApplied)) => match error.downcast::<Failure>() {
-            Ok(failure) => (*failure).into(),
-            Err(wrapped) => Reason::NotApplied(wrapped),
-        },
-        None => Reason::Unknown(error),
-    }
 }
 
 /// A retried call's source is only its last attempt's error, and an earlier one may have applied.

@@ -25,9 +25,9 @@ use super::{
     retries::RepeatBudget,
     store::{Action, ClaimRequest, Claimed, OutboxEntry, Settlement},
 };
-use crate::{
+use tower_steady_dedupe::{
     StoreError,
-    engine::{Backoff, call_store},
+    internal::{Backoff, call_store},
 };
 
 const COUNT_EVERY: Duration = Duration::from_secs(5);

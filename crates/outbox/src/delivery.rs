@@ -12,10 +12,8 @@ use super::{
     Backlog, Settings, retries,
     store::{Action, OutboxEntry, SetAsideReason},
 };
-use crate::{
-    Ending, Unreadable,
-    journal::{ending_of, time_to_resend},
-};
+use crate::journal::{ending_of, time_to_resend};
+use tower_steady_dedupe::{Ending, Unreadable};
 
 /// The user's closure, after the reading of its payload.
 pub(super) type Deliver =

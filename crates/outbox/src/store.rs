@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tower_steady_core::IdempotencyKey;
 
 use super::BacklogStats;
-use crate::{StoreError, Unreadable, typed};
+use tower_steady_dedupe::{StoreError, Unreadable, internal::typed};
 
 /// The entries of any number of outboxes, with time judged by the store's own clock.
 #[async_trait]

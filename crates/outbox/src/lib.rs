@@ -5,6 +5,7 @@
 
 mod backlog;
 mod delivery;
+pub mod journal;
 mod relay;
 mod retries;
 pub mod store;
@@ -20,7 +21,7 @@ pub use self::{
     relay::Relay,
     store::{OutboxEntry, SetAsideReason},
 };
-use crate::{StoreError, Unreadable, typed};
+use tower_steady_dedupe::{StoreError, Unreadable, internal::typed};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -30,7 +31,7 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// ```
 /// # use std::time::Duration;
 /// # use tower_steady_core::Effect;
-/// # use tower_steady_dedupe::outbox::{Outbox, store::OutboxWriter};
+/// # use tower_steady_outbox::{Outbox, store::OutboxWriter};
 /// # async fn example<S: OutboxWriter>(store: S, tx: &mut S::Connection) -> Result<(), tower::BoxError> {
 /// let mail = Outbox::new(store, "mail", Duration::from_secs(24 * 3600))?;
 /// let relay = mail.relay(async |_key, address: String| {

@@ -8,9 +8,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, timeout};
 use tower_steady_core::{ConfigError, Context, Effect, IdempotencyKey, Outcome};
 
-use crate::{
+use tower_steady_dedupe::{
     Answer, Dedupe, Ending, Fingerprint, Finished, Intent, Listing, Operation, Ran, Record,
-    RecordId, State, Store, StoreError, Unreadable, typed,
+    RecordId, State, Store, StoreError, Unreadable, internal::typed,
 };
 
 /// Short enough that a restarted client can wait out its own claim from before the crash.
@@ -25,7 +25,8 @@ const MONTH: Duration = Duration::from_secs(30 * 86_400);
 /// ```
 /// # use std::time::Duration;
 /// # use tower_steady_core::{Effect, IdempotencyKey, Outcome};
-/// # use tower_steady_dedupe::{MemoryStore, journal::Journal};
+/// # use tower_steady_dedupe::MemoryStore;
+/// # use tower_steady_outbox::journal::Journal;
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
 /// # let store = MemoryStore::new();
 /// let journal = Journal::new(store, "payments", Duration::from_secs(24 * 3600))?;

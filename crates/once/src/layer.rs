@@ -11,7 +11,7 @@ use tower_service::Service;
 use tower_steady_core::{BoxError, Context};
 
 use super::{Handled, Reason, RunOnce, Task};
-use crate::{Operation, engine::Shielded};
+use tower_steady_dedupe::{Operation, internal::Shielded};
 
 type Identify<M> = dyn Fn(&M) -> Result<Task, BoxError> + Send + Sync;
 
@@ -24,7 +24,8 @@ type Identify<M> = dyn Fn(&M) -> Result<Task, BoxError> + Send + Sync;
 /// ```
 /// # use std::time::Duration;
 /// # use tower::{BoxError, Layer, ServiceExt, service_fn};
-/// # use tower_steady_dedupe::{Dedupe, MemoryStore, Operation, once::*};
+/// # use tower_steady_dedupe::{Dedupe, MemoryStore, Operation};
+/// # use tower_steady_once::*;
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
 /// # let once = RunOnce::new(Dedupe::leased(MemoryStore::new()), "mail", Duration::from_secs(60))?;
 /// struct Mail { id: &'static str, text: &'static str }

@@ -2,7 +2,8 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use tower_steady_dedupe::{Dedupe, MemoryStore, once::{Handled, RunOnce, Task}};
+//! use tower_steady_dedupe::{Dedupe, MemoryStore};
+//! use tower_steady_once::{Handled, RunOnce, Task};
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
 //! let week = Duration::from_secs(7 * 86_400);
@@ -21,7 +22,6 @@
 //! # Ok(()) }
 //! ```
 
-mod failure;
 mod handled;
 mod layer;
 mod task;
@@ -36,18 +36,18 @@ use tokio::time::Instant;
 use tower_steady_core::{BoxError, ChildEffects, ConfigError, internal::CallScope};
 
 pub use self::{
-    failure::Failure,
     handled::{Handled, Reason},
     layer::{RunOnceLayer, RunOnceService},
     task::Task,
     workflow::WorkflowPass,
 };
-use crate::{
+use tower_steady_dedupe::{
     Answer, Dedupe, Ending, Finished, Intent, Operation, Ran, RecordId, State, StoreError,
-    Unreadable, typed,
+    Unreadable, internal::typed,
 };
+pub use tower_steady_dedupe::{Failure, Resolution};
 
-/// Runs each [`Task`] of one consumer, workflow or schedule once. See the [module](self).
+/// Runs each [`Task`] of one consumer, workflow or schedule once. See the [crate](self).
 pub struct RunOnce<C = ()> {
     dedupe: Dedupe<C>,
     namespace: Arc<str>,
@@ -105,6 +105,7 @@ impl<C: Send + 'static> RunOnce<C> {
     {
         let intent = Intent::new(self.id(task), task.fingerprint, self.retention);
         let intent = task.issued.into_iter().fold(intent, Intent::issued_at);
+        let intent = task.name.iter().cloned().fold(intent, Intent::with_name);
         let work = async |operation: Operation<C>| {
             let leased = (!self.dedupe.is_transactional()).then(|| operation.clone());
             let result = run_work(|| work(operation)).await;
@@ -139,14 +140,15 @@ impl<C: Send + 'static> RunOnce<C> {
     pub async fn unresolved(&self) -> Result<Vec<Task>, StoreError> {
         let tasks = self.dedupe.unresolved(&self.namespace).map_ok(|found| Task {
             fingerprint: found.fingerprint,
-            ..Task::new(found.id.scope(), found.id.key())
+            name: found.name.map(Into::into),
+            ..Task::of(&found.id)
         });
         tasks.try_collect().await
     }
 
-    /// Records what a task whose outcome was unknown turned out to have done. After
-    /// [`Failure::not_applied`], its next delivery runs. Returns false, and changes nothing, if the
-    /// task is not in doubt.
+    /// Records what a task whose outcome was unknown turned out to have done: a [`Resolution`], or
+    /// what its work would have returned. Returns false, and changes nothing, if the task is not in
+    /// doubt, or has made another write since it was [listed](Self::unresolved).
     ///
     /// # Errors
     ///
@@ -154,10 +156,31 @@ impl<C: Send + 'static> RunOnce<C> {
     pub async fn resolve<T: Serialize>(
         &self,
         task: &Task,
-        found: Result<T, Failure>,
+        found: impl Into<Resolution<T>>,
     ) -> Result<bool, StoreError> {
-        let Finished { ending, data, .. } = to_record(found.map_err(Reason::from));
-        self.dedupe.resolve(&self.id(task), ending, data, self.retention).await
+        match found.into() {
+            Resolution::Rerun => self.dedupe.rerun(&self.id(task)).await,
+            found => {
+                let (ending, data) = resolved(found);
+                self.dedupe.resolve(&self.id(task), ending, data, self.retention).await
+            }
+        }
+    }
+
+    /// As [`resolve`](Self::resolve), for a result or a refusal that is to commit with your own
+    /// transaction on `connection`. See [`Dedupe::resolve_in`].
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or the resolution is of another kind.
+    pub async fn resolve_in<T: Serialize>(
+        &self,
+        connection: &mut C,
+        task: &Task,
+        found: Resolution<T>,
+    ) -> Result<bool, StoreError> {
+        let (ending, data) = resolved(found);
+        self.dedupe.resolve_in(connection, &self.id(task), ending, data, self.retention).await
     }
 
     /// The engine that it runs tasks by.
@@ -171,7 +194,7 @@ impl<C: Send + 'static> RunOnce<C> {
     }
 
     fn id(&self, task: &Task) -> RecordId {
-        RecordId::new(&self.namespace, &task.scope, &task.key)
+        RecordId::new(&self.namespace, &task.scope, &task.key).with_listing(task.listing)
     }
 }
 
@@ -188,7 +211,7 @@ where
     }
     let returned =
         AssertUnwindSafe(async { start().await.map_err(Into::into) }).catch_unwind().await;
-    match returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(failure::classify) {
+    match returned.unwrap_or_else(|_| Err("the work panicked".into())).map_err(Reason::of_error) {
         Err(Reason::Permanent(reason)) if has_unkeyed_write(ChildEffects::current()) => {
             Err(Reason::Unknown(format!("the work failed after an unkeyed write: {reason}").into()))
         }
@@ -214,6 +237,16 @@ fn to_record<T: Serialize>(result: Result<T, Reason>) -> Finished<Result<Stored,
         Err(_) => (Ending::Unknown, Bytes::new()),
     };
     Finished { ending, data, value }
+}
+
+fn resolved<T: Serialize>(found: Resolution<T>) -> (Ending, Bytes) {
+    let Finished { ending, data, .. } = match found {
+        Resolution::Finished(value) => to_record(Ok(value)),
+        Resolution::Refused(reason) => to_record::<T>(Err(Reason::Permanent(reason))),
+        Resolution::NotApplied => return (Ending::NotApplied, Bytes::new()),
+        Resolution::Rerun | Resolution::Unknown => return (Ending::Unknown, Bytes::new()),
+    };
+    (ending, data)
 }
 
 /// The acknowledgement, or why there can be none.
@@ -246,7 +279,7 @@ fn acknowledge<T: DeserializeOwned>(
         }) => Reason::Unknown(format!("the work was refused after a write: {reason}").into()),
         Answer::Ran(Ran { value: Err(reason), .. }) => reason,
         Answer::Aborted { may_have_applied } => {
-            to_run_again("it ran out of time".into(), may_have_applied)
+            to_run_again("it ran out of time, or its call log stopped it".into(), may_have_applied)
         }
         Answer::Replayed(_) | Answer::Unknown => {
             Reason::Unknown("a run failed, crashed or ran out of time".into())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tower_steady_core::BoxError;
 
-use crate::{StoreError, Unreadable};
+use tower_steady_dedupe::{Failure, StoreError, Unreadable};
 
 /// What to do with the message.
 #[derive(Debug)]
@@ -87,4 +87,27 @@ pub enum Reason {
     /// It is done, but its result cannot be read.
     #[error("the task is done, but {0}")]
     Unreadable(Unreadable),
+}
+
+impl Reason {
+    /// What an error from the work means.
+    pub(super) fn of_error(error: BoxError) -> Self {
+        match Failure::find(&*error) {
+            Some(Failure::Permanent(reason)) => Self::Permanent(reason),
+            Some(Failure::NotApplied(_)) => match error.downcast::<Failure>() {
+                Ok(failure) => (*failure).into(),
+                Err(wrapped) => Self::NotApplied(wrapped),
+            },
+            None => Self::Unknown(error),
+        }
+    }
+}
+
+impl From<Failure> for Reason {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Permanent(reason) => Self::Permanent(reason),
+            Failure::NotApplied(cause) => Self::NotApplied(cause),
+        }
+    }
 }

@@ -1,0 +1,104 @@
+//! Logging the writes that go through a stack.
+
+use std::{fmt, time::Duration};
+
+use tower_steady_core::{
+    BoxError, IdempotencyKey, Outcome,
+    internal::{
+        CallLog, EarlierEnding, LogEntry, LoggedWrite, OutboundWrite, PendingEntry, RecordedReply,
+    },
+};
+
+use super::{
+    calls::Asked,
+    first_format,
+    format::{CallOutcome, CallResult, Entry},
+    run_log::{OpenCall, RunLog, Turn},
+};
+
+/// A run's log, as the stacks that it calls through see it.
+#[derive(Clone)]
+pub(crate) struct StackLog {
+    pub(crate) log: RunLog,
+    /// The name of the step that the calls are made in.
+    pub(crate) step: Option<String>,
+}
+
+impl CallLog for StackLog {
+    fn key_derived(&self, key: &IdempotencyKey) {
+        self.log.key_derived(key);
+    }
+
+    fn step(&self) -> Option<&str> {
+        self.step.as_deref()
+    }
+
+    fn append(&self, write: OutboundWrite) -> PendingEntry {
+        let entry = Entry::of_write(&write, &self.log.place(self.step.as_deref()));
+        let first_format = match self.log.has_first_format() {
+            true => first_format::identities(&write, &entry.dependency),
+            false => Vec::new(),
+        };
+        let (is_resend, has_known_body) = (write.request.is_resend, write.request.body.is_some());
+        let asked = Asked { entry, is_resend, has_known_body, first_format };
+        Box::pin(append(self.log.clone(), asked, write))
+    }
+}
+
+async fn append(log: RunLog, asked: Asked, write: OutboundWrite) -> Result<LoggedWrite, BoxError> {
+    let mut call = match log.admit(&asked, write.deadline).await? {
+        Turn::Make(call) => call,
+        Turn::GiveBack { key, ending, .. } => {
+            let outcome = match ending.outcome {
+                CallOutcome::Succeeded => Outcome::Succeeded,
+                CallOutcome::NotSent => Outcome::NotSent,
+                CallOutcome::Failed => Outcome::Failed,
+                CallOutcome::Unknown => {
+                    Outcome::Unknown { key: key.and_then(|it| it.parse().ok()) }
+                }
+            };
+            let reply = ending.result.and_then(CallResult::into_reply);
+            return Err(EarlierEnding { outcome, reply }.into());
+        }
+    };
+    let is_resend = call.admitted.is_resend;
+    let left = Duration::from_millis(call.admitted.repeat_until).saturating_sub(log.age());
+    if is_resend && left.is_zero() && write.window.is_some() {
+        let outcome = Outcome::Unknown { key: write.key };
+        return Err(EarlierEnding { outcome, reply: None }.into());
+    }
+    log.flush().await?;
+    call.ending.outcome = CallOutcome::Unknown;
+    let key = call.admitted.key.as_ref().and_then(|key| key.parse().ok());
+    Ok(LoggedWrite {
+        key: key.filter(|key| Some(key) != write.key.as_ref()),
+        window: write.window.map(|window| if is_resend { left.min(window) } else { window }),
+        is_resend,
+        entry: Box::new(call),
+    })
+}
+
+impl LogEntry for OpenCall {
+    fn failed(&mut self, is_final: bool, reply: Option<RecordedReply>) {
+        (self.ending.is_final, self.ending.result) = (is_final, reply.map(CallResult::of_reply));
+    }
+
+    fn end(mut self: Box<Self>, outcome: &Outcome) {
+        self.ending.outcome = match outcome {
+            Outcome::Succeeded => CallOutcome::Succeeded,
+            Outcome::NotSent => CallOutcome::NotSent,
+            Outcome::Failed => CallOutcome::Failed,
+            Outcome::Unknown { .. } => CallOutcome::Unknown,
+        };
+        // Any other call is sent again by a rerun, which gets a reply of its own.
+        if self.ending.may_have_applied() && !self.ending.is_final {
+            self.ending.result = None;
+        }
+    }
+}
+
+impl fmt::Debug for OpenCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("OpenCall").field(&self.admitted.number).finish()
+    }
+}
