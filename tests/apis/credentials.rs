@@ -78,7 +78,7 @@ where
     let call = connect(stack, credentials, server.url("/bank.Bank/Post"));
 
     let mut calls: Vec<_> = (0..CALLS).map(|_| Box::pin(unconstrained(call()))).collect();
-    // Every call waits for the first token before there is one, so each is sent with it.
+    // Every call is waiting when the first token comes, so many are sent with it.
     calls.iter_mut().for_each(|call| assert!(call.now_or_never().is_none()));
     all_waiting.add_permits(1);
     let reports = join_all(calls.into_iter().map(tokio::spawn)).await;
@@ -86,7 +86,7 @@ where
     assert_eq!(fetches.load(SeqCst), 2, "the first token, and one refresh");
     let attempts = attempts.lock().unwrap();
     assert_eq!(attempts.len(), CALLS);
-    assert!(attempts.values().all(|applied| *applied == [false, true]));
+    assert!(attempts.values().all(|applied| matches!(applied[..], [true] | [false, true])));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -138,3 +138,11 @@ async fn a_compressed_error_is_decoded_or_nothing_is_claimed() {
         "400 succeeded, sent 1"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_is_read_for_its_verdict_is_not_silence() {
+    for policy in [plain(), plain().deadline(secs(300)).idle_timeout(secs(10))] {
+        let (story, _) = slow_200(policy.preset(Preset::Aws), 90, "<Done/>").await;
+        assert_eq!(story, "200 succeeded, sent 1");
+    }
+}

@@ -114,9 +114,24 @@ async fn reqwest_takes_no_credential_to_another_host() {
             assert_eq!(result.is_ok(), follows);
             result.err().inspect(|error| assert!(error.to_string().contains("Policy::none")));
         }
-        assert_eq!(api.secrets(), [true; 3]);
+        // With a key in a header of its own, the streamed request is not sent at all.
+        assert_eq!(api.secrets(), vec![true; 2 + usize::from(follows)]);
         assert!(!other.secrets().contains(&true));
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_client_that_follows_no_redirect_can_stream_with_any_credential() {
+    let (api, other) = hosts();
+    let builder = reqwest_builder().redirect(reqwest::redirect::Policy::none());
+    let client =
+        plain().build().unwrap().reqwest(builder).unwrap().credentials(api_key().trust_redirects());
+    let upload = reqwest::Body::wrap(streamed(stream::iter(["data"])));
+    assert_eq!(
+        client.post(api.server.url("/away")).body(upload).send().await.unwrap().status(),
+        302
+    );
+    assert_eq!((api.secrets(), other.secrets()), (vec![true], vec![]));
 }
 
 async fn signed(policy: Policy, credentials: &Credentials, urls: &[&str]) -> Vec<bool> {

@@ -14,9 +14,9 @@ use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
-use tower::{Layer, service_fn};
+use tower::{Layer, Service, service_fn};
 use tower_steady::{
-    BoxError, Credentials, Outcome, OutcomeExt, Policy, budget::Health, http::Body,
+    BoxError, Credentials, Endpoints, Outcome, OutcomeExt, Policy, budget::Health, http::Body,
 };
 use tower_steady_core::internal::LostWrites;
 use tower_steady_test::Fault;
@@ -150,4 +150,44 @@ async fn a_token_is_renewed_before_it_expires_and_no_call_waits() {
     assert_eq!(token_of_a_call().await, "Bearer 4");
     sleep(secs(60)).await;
     assert_eq!(token_of_a_call().await, "Bearer 5");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_waits_for_the_next_fetch_though_another_replica_is_free() {
+    let (fetch, _) =
+        counted(async |number| (number > 1).then(String::new).ok_or(io::Error::other("down")));
+    let replicas = Endpoints::new(["http://a.test", "http://b.test", "http://c.test"]).unwrap();
+    let client = plain().endpoints(replicas).build().unwrap();
+    let client = client.layer(Credentials::bearer(fetch).layer(Mock::new([])));
+    assert_eq!(
+        ended(&client.send(post().body(Body::empty()).unwrap()).await),
+        "200 succeeded, sent 2"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_was_made_ready_does_not_send_a_token_that_was_then_invalidated() {
+    let (fetch, _) = counted(async |number| Ok::<_, Infallible>(number.to_string()));
+    let (credentials, mock) = (Credentials::bearer(fetch), Mock::new([]));
+    let mut client = plain().build().unwrap().layer(credentials.layer(mock.clone()));
+    client.ready().await.unwrap();
+    credentials.invalidate();
+    client.call(get().body(Body::empty()).unwrap()).await.unwrap();
+    assert_eq!(mock.seen()[0].header("authorization"), Some("Bearer 2"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_signer_that_panics_on_a_retry_loses_no_permit() {
+    let signatures = AtomicU32::new(0);
+    let credentials = Credentials::new(
+        async || Ok::<_, Infallible>(()),
+        move |(), _, _, _| {
+            assert_eq!(signatures.fetch_add(1, SeqCst), 0, "a signer that panics");
+            Ok(())
+        },
+    );
+    let stack = plain().build().unwrap();
+    let client = stack.layer(credentials.layer(Mock::new([Fault::Reset])));
+    assert!(tokio::spawn(client.send(get().body(Body::empty()).unwrap())).await.is_err());
+    assert_eq!(stack.budget().snapshot().in_flight, 0);
 }

@@ -1,10 +1,12 @@
 //! Attempts that run side by side, and copies that arrive after their call has ended.
 
 use std::{
+    io,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures_util::stream;
 use http::{Request, Response};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tokio::time::sleep;
@@ -12,7 +14,10 @@ use tower::{Layer, ServiceBuilder, service_fn};
 use tower_steady::{BoxError, Endpoints, Hedge, OutcomeExt, Policy, http::Body};
 use tower_steady_test::Fault;
 
-use crate::{mock::Mock, support::*};
+use crate::{
+    mock::{Mock, send},
+    support::*,
+};
 
 /// PUTs the versions 1 to 1,000 in turn over a network that holds one request in twenty back, and
 /// counts those that overwrote a later version, though their own call had succeeded.
@@ -82,7 +87,7 @@ async fn a_failure_ends_a_call_only_when_no_other_attempt_is_open() {
 
             // If the other never answers, the caller still gets the response that there was.
             let story = Mock::new([HANG, Fault::status(status)]).story(policy, get()).await;
-            assert_eq!(story, format!("{status} failed, sent 2, stop deadline"));
+            assert_eq!(story, format!("{status} failed, sent 2, stop not-retryable"));
         }
     }
 }
@@ -101,4 +106,27 @@ async fn the_report_says_when_an_earlier_copy_may_still_arrive() {
         assert_eq!((report.attempts, report.may_apply_again), (2, expected));
         assert_eq!(report.to_string().contains("may still apply"), expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_sent_after_a_final_answer() {
+    let policy = deduping().deadline(secs(30)).attempt_timeout(secs(1)).idle_timeout(secs(5));
+    let story = Mock::new([HANG, Fault::status(400)]).story(policy, post()).await;
+    assert_eq!(story, "400 unknown, sent 2, stop not-retryable");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_success_whose_body_is_cut_still_tells_of_an_earlier_copy() {
+    let attempts = Mutex::new(0..);
+    let server = service_fn(async |_| {
+        let reset = || BoxError::from(io::Error::from(io::ErrorKind::ConnectionReset));
+        let is_first = attempts.lock().unwrap().next() == Some(0);
+        if is_first {
+            Err(reset())
+        } else {
+            Ok(Response::new(framed(stream::iter([Err(reset())]))))
+        }
+    });
+    let report = send(plain().collect_up_to(1 << 10), server, put(), Body::empty()).await.report();
+    assert_eq!((report.outcome.as_str(), report.may_apply_again), ("succeeded", true));
 }

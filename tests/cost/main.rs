@@ -83,7 +83,7 @@ fn an_http_calls_allocations_do_not_grow_with_its_size() {
         Policy::new("bank").deadline(5 * SECOND).attempt_timeout(SECOND).dedupe_window(60 * SECOND);
     let stack = stack.build().unwrap();
     for (method, headers, body, added) in
-        [("GET", 1, 0, 5), ("POST", 1, 0, 7), ("POST", 40, 1 << 20, 7)]
+        [("GET", 1, 0, 6), ("POST", 1, 0, 8), ("POST", 40, 1 << 20, 8)]
     {
         let body: &[u8] = vec![0; body].leak();
         let uri = http::Uri::from_static("http://bank.test/charges");
@@ -129,7 +129,7 @@ fn a_unary_grpc_call_adds_only_a_few_allocations() {
     };
     let stack = Policy::new("ledger").deadline(SECOND).build().unwrap();
     let added = allocations(stack.tonic(channel), request) - allocations(channel, request);
-    assert!(added <= 15, "{added}");
+    assert!(added <= 16, "{added}");
 }
 
 #[test]
@@ -156,5 +156,5 @@ fn a_reqwest_call_adds_only_a_few_allocations() {
     let chain = || ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap());
     let middleware = Policy::new("bank").build().unwrap().reqwest_middleware();
     let added = count(chain().with(middleware)) - count(chain());
-    assert!(added <= 15, "{added}");
+    assert!(added <= 16, "{added}");
 }

@@ -214,7 +214,7 @@ async fn a_refusal_after_a_failed_statement_is_recorded<D: Database>(database: D
 
 async fn a_rerun_repeats_its_child_keys_and_never_claims_to_have_failed<D: Database>(database: D) {
     let (app, _) = app(layer(database.instance().await), |_: Tx<D::Connection>| async {
-        CallScope::current().begin_call(Safety::Write, || true).set_retrying(true);
+        CallScope::current().begin_call(Safety::Write, false, || true).set_retrying(true);
         (StatusCode::BAD_GATEWAY, next_key(&[b"psp"]).as_str().to_owned())
     });
     let [first, rerun, other] =

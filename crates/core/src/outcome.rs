@@ -156,7 +156,13 @@ impl Report {
                 | Stop::BreakerOpen
                 | Stop::AtLimit,
             ) => true,
-            Some(_) => self.attempts > 1,
+            Some(
+                Stop::UnsafeToRepeat
+                | Stop::Attempts
+                | Stop::Deadline
+                | Stop::BodyNotReplayable
+                | Stop::Cancelled,
+            ) => self.attempts > 1,
         }
     }
 }

@@ -110,6 +110,11 @@ impl Verdict {
         Self::new(Effect::Refused)
     }
 
+    /// The dependency's record of this key says that it was refused, so no attempt applied.
+    pub const fn refusal_replayed() -> Self {
+        Self::new(Effect::RefusalReplayed)
+    }
+
     /// The attempt may have applied.
     pub const fn unknown() -> Self {
         Self::new(Effect::Unknown)

@@ -38,7 +38,7 @@ pub trait Stamp<Req>: Send + Sync + 'static {
 
     /// Returns the key that `request` carries, and leaves the request as it is.
     ///
-    /// The retry layer asks this of the request that it is about to send, which may not be the one
+    /// The retry layer asks this of the request that reaches it, which may not be the one
     /// that was stamped. Only a request that carries the key is safe to repeat.
     fn key(&self, request: &mut Req) -> Option<IdempotencyKey>;
 }

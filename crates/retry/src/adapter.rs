@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    ops::ControlFlow,
     task::{Context, Poll},
     time::Duration,
 };
@@ -17,7 +18,8 @@ use crate::{policy::RetryPolicy, stream::StreamCompletion};
 
 /// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.
 ///
-/// An adapter implements this trait and [`Judge`]. Five methods are required, and the others have
+/// An adapter implements this trait and [`Judge`]. Both are in `tower_steady::retry`, with every
+/// type that they name. Five methods are required, and the others have
 /// defaults that suit a request and a response in memory. This adapter sends a command that is not
 /// `Clone`, and tells the server each attempt's number:
 ///
@@ -89,6 +91,8 @@ pub trait Replay<Req> {
 
     /// Makes the request for `attempt`, just before it is sent. `None` ends the call with
     /// `Stop::BodyNotReplayable`.
+    ///
+    /// The request must carry the key that the caller's did, since that is what makes a repeat safe.
     fn build(&self, saved: &mut Self::Saved, attempt: Attempt<'_>) -> Option<Self::Request>;
 
     /// Hears that the latest attempt's future has had its first poll.
@@ -127,16 +131,32 @@ pub trait Judge<Req, Res>: Replay<Req> {
     type Response;
 
     /// Takes in a response. If its verdict needs more of it, this also says how long
-    /// [`poll_read`](Self::poll_read) may take.
+    /// [`poll_read`](Self::poll_read) may take. When that time or the call's is up, the response is
+    /// classified with what has arrived.
     fn hold(&self, saved: &Self::Saved, response: Res) -> (Self::Held, Option<Duration>);
 
-    /// Reads a bounded part of the response into memory. It is also polled during a backoff, to
-    /// free the connection.
-    fn poll_read(&self, _held: &mut Self::Held, _cx: &mut Context<'_>) -> Poll<()> {
-        Poll::Ready(())
+    /// Reads a bounded part of the response into memory. `Continue` says that a piece has arrived,
+    /// which ends any silence, and `Break` that there is enough.
+    ///
+    /// This is also polled during a backoff, to free the connection, so it must allow polls after
+    /// `Break`.
+    fn poll_read(&self, _held: &mut Self::Held, _cx: &mut Context<'_>) -> Poll<ControlFlow<()>> {
+        Poll::Ready(ControlFlow::Break(()))
     }
 
-    /// Judges one attempt's response or error. The layer judges its own timeouts.
+    /// Judges one attempt's response or error. The layer itself judges an attempt that times out
+    /// with no response.
+    ///
+    /// | The result shows that | Verdict |
+    /// |---|---|
+    /// | The work is done | `succeeded` |
+    /// | The request never reached the server | `not_sent` |
+    /// | The server did nothing, and even a plain write may be sent again | `not_applied` |
+    /// | The server rejected this attempt, which says nothing of earlier ones | `refused` |
+    /// | The server's record of the key is a rejection, so no attempt applied | `refusal_replayed` |
+    /// | None of these, as when a response is only half read | `unknown` |
+    ///
+    /// Add `transient` or `throttled` if another attempt could go better.
     fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Judgement;
 
     /// Records what is safe to show of a response in its attempt's span, and says whether that
@@ -213,8 +233,8 @@ pub struct Attempt<'a> {
     pub sent_at: Timestamp,
     /// How long it will be waited for, if that is fixed.
     pub time: Option<Duration>,
-    /// Where the layer's [`Balancer`](crate::Balancer) sends it. For `Endpoints`, this is an
-    /// `Endpoint`.
+    /// Where the layer's [`Balancer`](crate::Balancer) sends it, if the layer has one. With
+    /// `Endpoints`, read it as `attempt.endpoint.and_then(|it| it.downcast_ref::<Endpoint>())`.
     pub endpoint: Option<&'a dyn Any>,
     /// The key to send in place of the request's own, since an earlier run of the handler used it.
     /// It is set only if the request's [summary](Replay::summarize) has a body.

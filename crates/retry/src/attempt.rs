@@ -2,6 +2,7 @@
 
 use std::{
     iter, mem,
+    ops::ControlFlow,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -12,7 +13,7 @@ use tower_steady_internal::Timestamp;
 
 use crate::{
     adapter::{Judge, Judgement},
-    call::SentAttempt,
+    call::{Call, SentAttempt},
 };
 
 /// An attempt in flight. `F` is the service's future, and `H` a response that the adapter holds.
@@ -85,20 +86,21 @@ impl<F, H> OpenAttempt<F, H> {
         }
     }
 
-    /// Drives the attempt to its result, and judges that. `call_scope` is its call's own.
+    /// Drives the attempt to its result, and judges that.
     #[inline]
     pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
         &mut self,
         adapter: &P,
         saved: &mut P::Saved,
-        call_scope: &mut CallScope,
+        call: &mut Call,
         cx: &mut Context<'_>,
     ) -> Poll<(Result<H, Error>, Judgement)>
     where
         F: Future<Output = Result<Res, E>>,
         P: Judge<Req, Res, Held = H>,
     {
-        let _scope = self.scope.as_mut().unwrap_or(call_scope).enter();
+        let Call { scope, facts, silence, .. } = call;
+        let _scope = self.scope.as_mut().unwrap_or(scope).enter();
         let _span = self.sent.span.enter();
         if self.reading.is_none() {
             let polled = self.future.as_mut().poll(cx);
@@ -118,8 +120,15 @@ impl<F, H> OpenAttempt<F, H> {
                 Poll::Pending => {}
             }
         }
-        let is_read = |reading: &mut Box<(H, _)>| {
-            adapter.poll_read(&mut reading.0, cx).is_ready() || self.expired.is_some()
+        let is_read = |reading: &mut Box<(H, _)>| loop {
+            match adapter.poll_read(&mut reading.0, cx) {
+                Poll::Ready(ControlFlow::Continue(())) => {
+                    let limits = silence.iter_mut().chain(&mut facts.deadline);
+                    limits.filter(|it| it.is_idle()).for_each(|it| it.restart(Timestamp::now()));
+                }
+                Poll::Ready(ControlFlow::Break(())) => break true,
+                Poll::Pending => break self.expired.is_some(),
+            }
         };
         if let Some(reading) = self.reading.take_if(is_read) {
             return Poll::Ready(judge(adapter, saved, reading.0));

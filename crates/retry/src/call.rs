@@ -24,8 +24,8 @@ pub(crate) struct Call {
     /// The call's own scope, in which the effects of every attempt's own calls add up.
     pub(crate) scope: CallScope,
     pub(crate) span: OptionalSpan,
-    /// The first attempt's permit, if a budget layer has already taken it.
-    pub(crate) first_permit: Option<Permit>,
+    /// The permit of an attempt that has yet to be sent.
+    pub(crate) unused_permit: Option<Permit>,
     /// The leases of the attempts that have failed, which name the endpoints to avoid.
     pub(crate) ended_leases: Vec<Box<dyn Lease>>,
     /// Its entry in its operation's call log.
@@ -94,7 +94,7 @@ impl Call {
         self.child =
             self.scope.begin_call(facts.safety, request.is_harmless, || facts.is_repeatable());
         self.span = OptionalSpan::call(|| budget.name(), facts.key.as_ref());
-        (self.budget, self.first_permit) = (Some(budget), permit);
+        (self.budget, self.unused_permit) = (Some(budget), permit);
     }
 
     #[inline]
@@ -135,6 +135,12 @@ impl Call {
     #[inline]
     pub(crate) fn return_permit(&self, permit: Permit, signal: Signal, sent_at: Timestamp) {
         self.budget().attempt_ended(permit, &AttemptEnd::new(signal, sent_at, self.facts.deadline));
+    }
+
+    pub(crate) fn return_unused_permit(&mut self) {
+        if let Some(permit) = self.unused_permit.take() {
+            self.return_permit(permit, Signal::Neutral, Timestamp::now());
+        }
     }
 
     /// Tells its endpoint and the budget that an attempt is over. It was `refused` if it never
@@ -200,9 +206,7 @@ impl Call {
     #[cold]
     fn record_stop(&mut self, stop: Stop) -> Report {
         let report = self.facts.report(stop, self.scope.child_effects());
-        if let Some(unused) = self.first_permit.take() {
-            self.return_permit(unused, Signal::Neutral, self.facts.started);
-        }
+        self.return_unused_permit();
         self.child.failed(&report.outcome);
         // Work that gave up on a call in the middle of its retries has still had them.
         if stop != Stop::Cancelled {

@@ -27,6 +27,8 @@ pub(crate) struct CallFacts {
     pub(crate) window: Option<Duration>,
     pub(crate) started: Timestamp,
     pub(crate) deadline: Option<Deadline>,
+    /// Whether the next attempt can go to an endpoint that the call has not tried.
+    pub(crate) has_untried_endpoint: bool,
     pub(crate) history: History,
 }
 
@@ -43,6 +45,8 @@ pub(crate) struct History {
     may_have_applied: bool,
     pub(crate) reached_application: bool,
     left_process: bool,
+    /// Whether any attempt ended in a way that another would not mend.
+    had_final: bool,
     /// What any attempt was told of coming back, which outlasts a hedge that was told nothing.
     vetoed: bool,
     come_back_at: Timestamp,
@@ -124,6 +128,7 @@ impl CallFacts {
         history.left_process |=
             effect != Effect::NotSent || failed.answered || failed.verdict.turned_away;
         history.timed_out = failed.is_timeout();
+        history.had_final |= failed.verdict.advice == Advice::Final;
         history.vetoed |= failed.verdict.vetoed;
         history.come_back_at =
             history.come_back_at.max(now + failed.verdict.hint.unwrap_or_default());
@@ -177,7 +182,10 @@ impl CallFacts {
             verdict.repeatable || matches!(verdict.effect, Effect::NotSent | Effect::NotApplied);
         let resending = verdict.advice == Advice::Resend;
         let is_safe = if failed.is_timeout() { self.may_overlap() } else { self.is_repeatable() };
-        if verdict.advice == Advice::Final || resending && self.history.resent {
+        if verdict.advice == Advice::Final
+            || self.history.had_final
+            || resending && self.history.resent
+        {
             return Err(Stop::NotRetryable);
         } else if self.is_out_of_time(now) {
             return Err(Stop::Deadline);
@@ -197,7 +205,10 @@ impl CallFacts {
         };
         let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
         let hint = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now).max(floor);
-        let earliest = now + hint.max(backoff);
+        // After one server has refused the connection, another has no need of a backoff.
+        let moves_on =
+            verdict.effect == Effect::NotSent && !failed.answered && self.has_untried_endpoint;
+        let earliest = now + if moves_on { hint } else { hint.max(backoff) };
         let not_after = self.last_useful_moment(failed, now, hint, earliest)?;
         // Clients that were all told the same time must not all return at it.
         let spread = (hint / 10).min(not_after - earliest).mul_f64(draws[1]);

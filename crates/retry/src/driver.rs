@@ -5,6 +5,7 @@
 use std::{
     any::Any,
     mem,
+    ops::ControlFlow::Continue,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
     time::Duration,
@@ -65,7 +66,8 @@ enum State {
     Attempts { hedge_at: Option<Timestamp> },
     /// The budget, which admits a retry once its backoff is over.
     Admission { retry: PendingRetry, ask_again_at: Option<Timestamp> },
-    /// Nothing. The call ends once no attempt is in flight.
+    /// Nothing. The call ends once no attempt is in flight. If one that is still in flight fails,
+    /// the rules are asked again.
     Stopped(Stop),
 }
 
@@ -143,13 +145,13 @@ where
     fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Option<EndedAttempt<P::Held>> {
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {
-            let polled =
-                attempt.poll(&*self.layer.adapter, &mut self.request, &mut self.call.scope, cx);
+            let polled = attempt.poll(&*self.layer.adapter, &mut self.request, &mut self.call, cx);
             // This attempt has made a write, through another stack, that the others would repeat.
             if self.attempts.len() > 1 && !self.call.scope.child_effects().is_repeatable() {
-                let only = self.attempts.remove(mem::take(&mut index));
+                let only = self.attempts.remove(index);
                 self.cancel_attempts();
                 self.attempts.push(only);
+                index = 0;
             }
             if let Poll::Ready((result, judgement)) = polled {
                 let attempt = self.attempts.remove(index);
@@ -188,7 +190,11 @@ where
                 drop(entered);
                 if readiness.is_pending() {
                     // An overdue attempt may hold the capacity that its retry is waiting for.
-                    return self.cancel_overdue_attempts();
+                    return if self.cancel_overdue_attempts() {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    };
                 }
                 let unready = |cause: S::Error| Error::not_sent(cause, Stop::NotRetryable);
                 if let Err(refusal) = ready!(readiness).map_err(unready).and_then(|()| self.send())
@@ -204,7 +210,9 @@ where
                         *ask_again_at = Some(until);
                         if let Some(Ok(held)) = self.last.as_deref_mut() {
                             // Reading the last response frees its connection for the retry.
-                            _ = self.layer.adapter.poll_read(held, cx);
+                            while self.layer.adapter.poll_read(held, cx)
+                                == Poll::Ready(Continue(()))
+                            {}
                         }
                         return Poll::Pending;
                     }
@@ -223,52 +231,36 @@ where
         if let Some(limit) = self.call.passed_deadline(now) {
             return Err(Error::not_sent(limit, Stop::Deadline));
         }
-        let is_first = self.call.facts.history.attempts == 0;
-        if !is_first {
+        if self.call.facts.history.attempts > 0 {
             let may_retry = self.call.facts.check_retry(self.call.scope.child_effects(), now);
             may_retry.map_err(|stop| Error::not_sent("the retry is no longer safe", stop))?;
             if self.progress().is_exclusive {
-                _ = self.cancel_overdue_attempts();
+                self.cancel_overdue_attempts();
             }
         }
-        let (permit, may_hedge) =
-            match mem::replace(&mut self.state, State::Attempts { hedge_at: None }) {
-                State::Readiness(Some((retry, permit))) => (permit, retry.is_hedge),
-                _ => match self.call.first_permit.take() {
-                    Some(permit) => (permit, true),
-                    None => (self.call.budget().admit_call()?, true),
-                },
-            };
-        let mut sent = SentAttempt { permit, at: now, lease: None, span: self.attempt_span() };
-        let started = self.choose_endpoint(now).and_then(|lease| {
-            sent.lease = lease;
-            self.call_service(&sent, is_first)
-        });
-        match started {
-            Ok((future, scope, timeout)) => {
-                self.attempts.push(OpenAttempt::new(sent, scope, timeout, future));
+        // The call holds the permit until the attempt does, so a panic in between cannot lose it.
+        let mut may_hedge = true;
+        match mem::replace(&mut self.state, State::Attempts { hedge_at: None }) {
+            State::Readiness(Some((retry, permit))) => {
+                (self.call.unused_permit, may_hedge) = (Some(permit), retry.is_hedge);
             }
-            Err(refusal) => {
-                self.call.end_attempt(sent, Signal::Neutral, false);
-                return Err(refusal);
-            }
+            _ if self.call.unused_permit.is_some() => {}
+            _ => self.call.unused_permit = Some(self.call.budget().admit_call()?),
         }
+        self.open_attempt(now).inspect_err(|_| self.call.return_unused_permit())?;
         if may_hedge && let Some(delay) = self.call.facts.hedge_delay(self.policy()) {
             self.state = State::Attempts { hedge_at: Some(now + delay) };
         }
         Ok(())
     }
 
-    /// Builds the request for an attempt, and hands it to the service.
+    /// Chooses an endpoint, builds the request, hands it to the service, and lists the attempt.
     #[inline]
-    fn call_service(
-        &mut self,
-        sent: &SentAttempt,
-        is_first: bool,
-    ) -> Result<(S::Future, Option<CallScope>, AttemptTimeout), Error> {
+    fn open_attempt(&mut self, now: Timestamp) -> Result<(), Error> {
+        let (lease, span) = (self.choose_endpoint(now)?, self.attempt_span());
         let own_timeout = self.policy().attempt_timeout;
-        let probe_timeout = sent.lease.as_ref().and_then(|lease| lease.probe_timeout());
-        let (call, from_now) = (&mut self.call, |timeout: Duration| sent.at + timeout);
+        let probe_timeout = lease.as_ref().and_then(|lease| lease.probe_timeout());
+        let (call, from_now) = (&mut self.call, |timeout: Duration| now + timeout);
         // With no deadline, the attempt timeout is all that keeps a call from hanging.
         let give_up_at = own_timeout.filter(|_| call.facts.deadline.is_none()).map(from_now);
         let overdue_at = Timestamp::sooner(own_timeout.map(from_now), probe_timeout.map(from_now));
@@ -280,28 +272,31 @@ where
         let attempt = Attempt {
             earlier: call.facts.history.attempts,
             follows_timeout: call.facts.history.timed_out,
-            sent_at: sent.at,
-            time: call.fixed_deadline().or(give_up_at).map(|until| until - sent.at),
-            endpoint: sent.lease.as_deref().map(Lease::endpoint),
+            sent_at: now,
+            time: call.fixed_deadline().or(give_up_at).map(|until| until - now),
+            endpoint: lease.as_deref().map(Lease::endpoint),
             logged_key: call.facts.key.as_ref().filter(|_| call.has_logged_key),
         };
         // The adapter may name the current span in the request.
-        let _span = sent.span.enter();
+        let in_span = span.enter();
         let Some(request) = self.layer.adapter.build(&mut self.request, attempt) else {
             return Err(Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable));
         };
         if let Some(silence) = &mut call.silence {
-            silence.restart(sent.at);
+            silence.restart(now);
         }
         call.facts.history.attempts += 1;
-        let mut scope = (!is_first).then(|| call.scope.for_later_attempt());
+        let mut scope = (call.facts.history.attempts > 1).then(|| call.scope.for_later_attempt());
         let entered = scope.as_mut().unwrap_or(&mut call.scope).enter();
         let future = self.service.call(request);
-        drop(entered);
+        drop((entered, in_span));
         if self.attempts.is_empty() {
             self.last = None;
         }
-        Ok((future, scope, timeout))
+        let permit = call.unused_permit.take().expect("each attempt is admitted first");
+        let sent = SentAttempt { permit, at: now, lease, span };
+        self.attempts.push(OpenAttempt::new(sent, scope, timeout, future));
+        Ok(())
     }
 
     /// Takes in an attempt's failure, and decides what follows.
@@ -334,17 +329,14 @@ where
     /// Asks the rules whether and when to try again, and enters `Admission` or `Stopped`.
     fn plan_retry(&mut self, failed: &FailedAttempt) {
         let (now, draws) = (Timestamp::now(), lock(&self.layer.jitter).random());
+        let balancer = self.layer.balancer.as_ref();
+        self.call.facts.has_untried_endpoint =
+            balancer.is_some_and(|it| it.has_untried(&self.tried_endpoints()));
         let policy = self.policy.as_deref().unwrap_or(&self.layer.policy);
         let next = match self.call.facts.plan_retry(policy, failed, now, draws) {
             Ok(_) if self.progress().is_lost => State::Stopped(Stop::BodyNotReplayable),
             Ok(mut retry) => {
                 retry.follows_overdue = !self.attempts.is_empty();
-                // Another server has no need of a backoff.
-                let was_refused = failed.verdict.effect == Effect::NotSent && !failed.answered;
-                let balancer = self.layer.balancer.as_ref().filter(|_| was_refused);
-                if balancer.is_some_and(|it| it.has_untried(&self.tried_endpoints())) {
-                    retry.not_before = now;
-                }
                 self.call.set_retrying(true);
                 State::Admission { retry, ask_again_at: None }
             }
@@ -501,16 +493,16 @@ where
         mem::replace(&mut self.state, next).release(&self.call);
     }
 
-    /// Gives up the attempts in flight if all are overdue. Ready if it gave any up.
-    fn cancel_overdue_attempts(&mut self) -> Poll<()> {
+    /// Gives up the attempts in flight if all are overdue, and says whether there were any.
+    fn cancel_overdue_attempts(&mut self) -> bool {
         let all_overdue = self.attempts.iter().all(OpenAttempt::is_overdue);
         let Some(oldest) = self.attempts.first().filter(|_| all_overdue) else {
-            return Poll::Pending;
+            return false;
         };
         let timeout = TimedOut::Attempt(Timestamp::now() - oldest.sent.at);
         self.last = Some(Box::new(Err(Error::new(timeout))));
         self.cancel_attempts();
-        Poll::Ready(())
+        true
     }
 
     #[inline]

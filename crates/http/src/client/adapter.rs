@@ -1,6 +1,7 @@
 //! The four layers' adapter traits, for HTTP.
 
 use std::{
+    ops::ControlFlow,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -79,7 +80,8 @@ where
     #[inline]
     fn prepare(&self, request: Request<B>, limits: &mut CallLimits) -> Request<Body> {
         let mut request = request.map(Body::new);
-        HeadInfo::read(&request, &self.rules).set_limits(&mut request, &self.rules, limits);
+        HeadInfo::read(&request, &self.rules).set_limits(&request, &self.rules, limits);
+        request.body_mut().watch(|| limits.watch_upload());
         request
     }
 }
@@ -114,37 +116,38 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Request = Request<Body>;
-    type Saved = SavedRequest;
+    type Saved = Box<SavedRequest>;
 
-    fn save(&self, mut request: Request<B>) -> (SavedRequest, RequestInfo) {
+    fn save(&self, mut request: Request<B>) -> (Self::Saved, RequestInfo) {
         let has_new_key = request.extensions_mut().remove::<NewKey>().is_some();
-        let mut head = HeadInfo::read(&request, &self.rules);
-        head.key_may_be_used &= !has_new_key || head.is_resend;
-        let (saved, mut info) = SavedRequest::new(request.map(Body::new), head, &self.rules);
+        let mut saved = SavedRequest::new(request.map(Body::new));
+        saved.info = HeadInfo::read(&saved.head, &self.rules);
+        saved.info.key_may_be_used &= !has_new_key || saved.info.is_resend;
+        let mut info = saved.start(&self.rules);
         info.key = saved.key(&self.rules);
-        info.context = request::context_in(&saved.head.extensions);
+        info.context = request::context_in(saved.head.extensions());
         (saved, info)
     }
 
     #[inline]
-    fn build(&self, saved: &mut SavedRequest, attempt: Attempt<'_>) -> Option<Request<Body>> {
+    fn build(&self, saved: &mut Self::Saved, attempt: Attempt<'_>) -> Option<Request<Body>> {
         saved.build(&self.rules, attempt)
     }
 
     #[inline]
-    fn sent(&self, saved: &mut SavedRequest) {
+    fn sent(&self, saved: &mut Self::Saved) {
         saved.connection.check_pooled();
     }
 
-    fn progress(&self, saved: &SavedRequest) -> RequestProgress {
+    fn progress(&self, saved: &Self::Saved) -> RequestProgress {
         saved.progress()
     }
 
-    fn summarize(&self, saved: &SavedRequest) -> RequestSummary {
+    fn summarize(&self, saved: &Self::Saved) -> RequestSummary {
         saved.summarize(&self.rules)
     }
 
-    fn span(&self, saved: &SavedRequest, earlier: u32) -> Span {
+    fn span(&self, saved: &Self::Saved, earlier: u32) -> Span {
         trace::attempt(&saved.head, saved.rpc.is_some(), earlier)
     }
 }
@@ -162,19 +165,25 @@ where
         response::hold(&self.rules, saved, response)
     }
 
-    fn poll_read(&self, held: &mut Self::Held, cx: &mut Context<'_>) -> Poll<()> {
-        held.body_mut().poll_fill(evidence::READ_LIMIT, cx)
+    fn poll_read(&self, held: &mut Self::Held, cx: &mut Context<'_>) -> Poll<ControlFlow<()>> {
+        let before = held.body().data().len();
+        match held.body_mut().poll_fill(evidence::READ_LIMIT, cx) {
+            Poll::Pending if held.body().data().len() > before => {
+                Poll::Ready(ControlFlow::Continue(()))
+            }
+            filled => filled.map(ControlFlow::Break),
+        }
     }
 
     #[inline]
-    fn classify(&self, saved: &SavedRequest, result: Result<&Self::Held, &Error>) -> Judgement {
+    fn classify(&self, saved: &Self::Saved, result: Result<&Self::Held, &Error>) -> Judgement {
         match result {
             Ok(held) => response::classify(&self.rules, saved, held),
             Err(error) => response::classify_error(&self.rules, saved, error),
         }
     }
 
-    fn record(&self, saved: &SavedRequest, held: &Self::Held) -> Option<RecordedReply> {
+    fn record(&self, saved: &Self::Saved, held: &Self::Held) -> Option<RecordedReply> {
         Some(saved.record(held))
     }
 
@@ -187,14 +196,14 @@ where
     }
 
     #[inline]
-    fn finish(&self, saved: &SavedRequest, mut held: Self::Held, report: Report) -> Self::Held {
+    fn finish(&self, saved: &Self::Saved, mut held: Self::Held, report: Report) -> Self::Held {
         response::attach_report(&self.rules, saved, &mut held, report);
         held
     }
 
     fn finish_stream(
         &self,
-        saved: &SavedRequest,
+        saved: &Self::Saved,
         held: Self::Held,
         completion: StreamCompletion,
     ) -> Self::Held {

@@ -4,7 +4,6 @@ use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE},
-    request::Parts,
 };
 use tower_steady_core::internal::{RecordedReply, RequestSummary};
 use tower_steady_wire::{grpc, headers, status::Meaning};
@@ -70,8 +69,8 @@ fn sort_headers(all: &HeaderMap, skip: impl Fn(&HeaderName) -> bool) -> [Vec<u8>
 
 impl SavedRequest {
     pub(super) fn summarize(&self, rules: &Rules) -> RequestSummary {
-        let Parts { method, uri, headers, extensions, .. } = &self.head;
-        let options = extensions.get::<CallOptions>();
+        let (method, uri, headers) = (self.head.method(), self.head.uri(), self.head.headers());
+        let options = self.head.extensions().get::<CallOptions>();
         let mask = |part| if str::len(part) < SECRET_LENGTH || self.info.grpc { part } else { "*" };
         let masked = uri.path().split('/').map(mask).collect::<Vec<_>>().join("/");
         // Its boundary is random.
@@ -129,7 +128,7 @@ impl SavedRequest {
     /// Whether `text` has any of the request's credentials in it.
     fn is_quoted_in(&self, text: &[u8]) -> bool {
         let credentials =
-            self.head.headers.iter().filter(|(name, value)| is_credential(name, value));
+            self.head.headers().iter().filter(|(name, value)| is_credential(name, value));
         let mut words = credentials.flat_map(|(_, value)| value.as_bytes().split(|&it| it == b' '));
         words.any(|word| {
             word.len() >= LEAST_QUOTED_LENGTH && text.windows(word.len()).any(|it| it == word)

@@ -27,7 +27,7 @@ pub use options::CallOptions;
 pub(crate) use outcome::Origin;
 pub use outcome::{OutcomeExt, reported};
 pub use preset::Preset;
-pub(crate) use request::{HeadInfo, KeySource};
+pub(crate) use request::KeySource;
 pub use rules::{Classifier, Reply, Route, Rules};
 pub(crate) use saved::SavedRequest;
 #[cfg(feature = "tonic")]

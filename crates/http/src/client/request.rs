@@ -6,12 +6,11 @@ use tower_steady_deadline::{CallLimits, IdleLimit};
 use tower_steady_wire::headers::{self, GRPC_TIMEOUT, IDEMPOTENCY_KEY};
 
 use super::{options::CallOptions, rules::Rules};
-use crate::body::Body;
 
 /// What the layers need to know of a request's head. One pass over its headers costs less than
 /// hashing each name that might be among them.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct HeadInfo {
+pub(super) struct HeadInfo {
     pub(super) route: Option<usize>,
     /// Its response may stay open past the deadline.
     pub(super) endless: bool,
@@ -52,7 +51,7 @@ pub(super) fn context_in(extensions: &Extensions) -> Option<Context> {
 
 impl HeadInfo {
     #[inline]
-    pub(crate) fn read<B>(request: &Request<B>, rules: &Rules) -> Self {
+    pub(super) fn read<B>(request: &Request<B>, rules: &Rules) -> Self {
         let route = if rules.routes.is_empty() { None } else { rules.route_index(request) };
         let options = request.extensions().get::<CallOptions>();
         let is_resend = options.is_some_and(|it| it.resend);
@@ -82,9 +81,9 @@ impl HeadInfo {
 
     /// Reads the request's limits and context into `limits`.
     #[inline]
-    pub(crate) fn set_limits(
+    pub(super) fn set_limits<B>(
         &self,
-        request: &mut Request<Body>,
+        request: &Request<B>,
         rules: &Rules,
         limits: &mut CallLimits,
     ) {
@@ -107,12 +106,11 @@ impl HeadInfo {
         {
             limits.caller = Some(timeout.min(limits.caller.unwrap_or(timeout)));
         }
-        request.body_mut().watch(|| limits.watch_upload());
     }
 
     /// Gives the request a key if it needs one, and returns any that the dependency may honour.
     #[inline]
-    pub(crate) fn add_key<B>(
+    pub(super) fn add_key<B>(
         &mut self,
         request: &mut Request<B>,
         rules: &Rules,

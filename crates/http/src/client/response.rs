@@ -73,7 +73,9 @@ pub(super) fn attach_report<R>(
         && judge_reply(rules, saved, held).effect == Effect::Succeeded
     {
         // Only the body is lost, and what did arrive shows that the write is done.
+        let is_unkeyed = report.outcome == Outcome::Unknown { key: None };
         report = Report::new(Outcome::Succeeded, report.attempts, None);
+        report.may_apply_again = is_unkeyed && report.attempts > 1;
     }
     // The usual case is told by the status alone, which saves three allocations.
     if report != Report::PLAIN_SUCCESS || !held.status().is_success() || saved.rpc.is_some() {
@@ -146,7 +148,8 @@ fn judge_reply<R>(rules: &Rules, saved: &SavedRequest, held: &Response<Buffered<
         judge_failure(rules, saved, reply)
     } else if !is_write {
         Verdict::succeeded()
-    } else if rules.preset.is_some_and(|preset| preset.hides_error(reply)) {
+    } else if rules.preset.is_some_and(|preset| preset.hides_error(reply, held.body().is_drained()))
+    {
         Verdict::unknown().transient()
     } else if shows_done(held)
         && (!saved.info.grpc_web || tower_steady_wire::grpc::web_body_is_ok(reply.body))
@@ -169,7 +172,7 @@ fn judge_failure(rules: &Rules, saved: &SavedRequest, reply: Reply<'_>) -> Verdi
     let (meaning, key) = (Meaning::of_status(reply.status), Key::of(saved.info.has_key, used));
     let usual = status::classify(reply, meaning, status::advice(reply), rules, key);
     let Some(preset) = rules.preset.filter(|_| !is_replay(reply.headers)) else { return usual };
-    let mut verdict = preset.amend(usual, reply, &saved.head.uri);
+    let mut verdict = preset.amend(usual, reply, saved.head.uri());
     // A vendor's "send it again" gives way to the user's word that this request could apply twice.
     verdict.repeatable &= !(saved.is_declared && saved.safety == Safety::Write);
     verdict

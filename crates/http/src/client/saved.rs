@@ -1,13 +1,13 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, mem, sync::Arc};
 
 use http::{
     HeaderMap, Request,
     header::{IF_MATCH, IF_NONE_MATCH},
-    request::Parts,
 };
 use tower_steady_core::{IdempotencyKey, Safety};
+use tower_steady_deadline::CallLimits;
 use tower_steady_retry::{Attempt, RequestInfo, RequestProgress};
 use tower_steady_wire::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
 
@@ -16,17 +16,17 @@ use super::{
     endpoint,
     grpc::{Rpc, less_margin},
     options::CallOptions,
-    request::HeadInfo,
+    request::{HeadInfo, KeySource},
     rules::Rules,
 };
 use crate::body::{Body, SavedBody};
 
 /// A request, kept for all the attempts of its call.
 pub struct SavedRequest {
-    pub(super) head: Parts,
+    pub(super) head: Request<()>,
     pub(super) info: HeadInfo,
     /// The caller's own body, until the first attempt takes it.
-    first_body: Option<Body>,
+    first_body: Body,
     pub(super) body: SavedBody,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
@@ -38,23 +38,50 @@ pub struct SavedRequest {
 }
 
 impl SavedRequest {
-    /// Starts keeping a request that has its key, and describes it for the retry layer.
+    /// Takes in the caller's request. It is boxed at once, since a request is costly to move.
     #[inline]
-    pub(crate) fn new(
-        request: Request<Body>,
-        info: HeadInfo,
+    pub(crate) fn new(request: Request<Body>) -> Box<Self> {
+        let (head, body) = request.into_parts();
+        Box::new(Self {
+            head: Request::from_parts(head, ()),
+            info: HeadInfo::default(),
+            first_body: body,
+            body: SavedBody::default(),
+            rpc: None,
+            safety: Safety::Write,
+            is_declared: false,
+            connection: RetryConnection::default(),
+            unread: None,
+        })
+    }
+
+    /// Does for a `Stack` what the deadline and key layers do to a request. Returns any key that the
+    /// dependency may honour.
+    #[inline]
+    pub(crate) fn set_limits_and_key(
+        &mut self,
         rules: &Rules,
-    ) -> (Self, RequestInfo) {
-        let by_route =
-            || rules.declared(&request, info.route?, |route| route.safety, Safety::Write);
-        let options = request.extensions().get::<CallOptions>();
+        limits: &mut CallLimits,
+        source: KeySource,
+    ) -> Option<IdempotencyKey> {
+        self.info = HeadInfo::read(&self.head, rules);
+        self.info.set_limits(&self.head, rules, limits);
+        self.first_body.watch(|| limits.watch_upload());
+        self.info.add_key(&mut self.head, rules, source, &limits.scope)
+    }
+
+    /// Starts keeping the body of a request that has its key, and describes it for the retry layer.
+    #[inline]
+    pub(crate) fn start(&mut self, rules: &Rules) -> RequestInfo {
+        let Self { head, info, .. } = &*self;
+        let by_route = || rules.declared(head, info.route?, |route| route.safety, Safety::Write);
+        let options = head.extensions().get::<CallOptions>();
         let (by_call, is_harmless) = options.map_or((None, false), |it| (it.safety, it.harmless));
         let declared = by_call.or_else(by_route);
-        let (head, mut first_body) = request.into_parts();
-        let safety = declared.unwrap_or_else(|| match &head.method {
+        let safety = declared.unwrap_or_else(|| match head.method() {
             method if method.is_safe() => Safety::Read,
             method if method.is_idempotent() => Safety::Repeatable,
-            _ if rules.honours_preconditions && applies_once(&head.headers) => Safety::Repeatable,
+            _ if rules.honours_preconditions && applies_once(head.headers()) => Safety::Repeatable,
             _ => Safety::Write,
         });
         let mut described = RequestInfo::new(safety);
@@ -65,23 +92,15 @@ impl SavedRequest {
 
         // Only a write that is never hedged or repeated in doubt needs proof that it was not sent.
         let probe = safety == Safety::Write && !info.has_key;
-        let saved = Self {
-            head,
-            info,
-            body: first_body.save(&rules.quota, probe),
-            first_body: Some(first_body),
-            rpc: info.grpc.then(|| Rpc::new(&info, rules)),
-            safety,
-            is_declared: declared.is_some(),
-            connection: RetryConnection::default(),
-            unread: None,
-        };
-        (saved, described)
+        self.rpc = info.grpc.then(|| Rpc::new(info, rules));
+        self.body = self.first_body.save(&rules.quota, probe);
+        (self.safety, self.is_declared) = (safety, declared.is_some());
+        described
     }
 
     /// The key in the header that the dependency reads.
     pub(super) fn key(&self, rules: &Rules) -> Option<IdempotencyKey> {
-        headers::read_key(&self.head.headers, &rules.key_header).ok()?
+        headers::read_key(self.head.headers(), &rules.key_header).ok()?
     }
 
     pub(super) fn progress(&self) -> RequestProgress {
@@ -99,11 +118,16 @@ impl SavedRequest {
     #[inline]
     pub(super) fn build(&mut self, rules: &Rules, attempt: Attempt<'_>) -> Option<Request<Body>> {
         if let Some(key) = attempt.logged_key {
-            self.head.headers.insert(&rules.key_header, headers::write_key(key, rules.quote_keys));
+            self.head
+                .headers_mut()
+                .insert(&rules.key_header, headers::write_key(key, rules.quote_keys));
         }
-        let mut body = self.first_body.take().or_else(|| self.body.replay())?;
+        let mut body = match attempt.earlier {
+            0 => mem::replace(&mut self.first_body, Body::empty()),
+            _ => self.body.replay()?,
+        };
         body.unread = Some(self.unread.insert(Arc::default()).clone());
-        let mut request = Request::from_parts(self.head.clone(), body);
+        let mut request = self.head.clone().map(|()| body);
         if attempt.earlier > 0 {
             self.info.key_may_be_used = true;
             self.connection.watch(&mut request, attempt.follows_timeout);

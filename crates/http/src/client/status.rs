@@ -87,11 +87,7 @@ pub(super) fn classify(
     let keyed = key != Key::None;
     let refused = matches!(meaning, Meaning::Refused | Meaning::Deferred);
     if keyed && headers::says(headers, IDEMPOTENT_REPLAYED, "true") {
-        return if refused {
-            Verdict::new(Effect::RefusalReplayed)
-        } else {
-            Verdict::unknown().blameless()
-        };
+        return if refused { Verdict::refusal_replayed() } else { Verdict::unknown().blameless() };
     }
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)

@@ -50,8 +50,8 @@ use self::{
 pub struct Credentials {
     tokens: Arc<TokenCache>,
     origins: Origins,
-    /// Whether its token goes only into `authorization`.
-    is_bearer: bool,
+    /// Whether it may set a header that a redirect must not take along, and that reqwest would.
+    forbids_redirects: bool,
 }
 
 impl Credentials {
@@ -61,7 +61,7 @@ impl Credentials {
         F: Future<Output = Result<String, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        Self { is_bearer: true, ..Self::new(fetch, sign_bearer) }
+        Self { forbids_redirects: false, ..Self::new(fetch, sign_bearer) }
     }
 
     /// As [`bearer`](Self::bearer), where `fetch` also gives the token's lifetime. See
@@ -80,14 +80,13 @@ impl Credentials {
         F: Future<Output = Result<(String, Duration), E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        Self { is_bearer: true, ..Self::expiring(fetch, sign_bearer) }
+        Self { forbids_redirects: false, ..Self::expiring(fetch, sign_bearer) }
     }
 
     /// Has `sign` put what `fetch` gives into each attempt's headers.
     ///
-    /// reqwest takes any header but `authorization` and `cookie` along to another host. So where
-    /// `sign` sets another, a redirect that reqwest would follow ends the call with an error. Give
-    /// reqwest `redirect::Policy::none()` to get the redirect as a response.
+    /// If `sign` sets a header other than `authorization` and `cookie`, and the client is reqwest,
+    /// see [`trust_redirects`](Self::trust_redirects).
     ///
     /// ```
     /// # use {http::HeaderValue, tower::BoxError, tower_steady::Credentials};
@@ -132,7 +131,7 @@ impl Credentials {
                 Ok((signer, lifetime))
             })
         }));
-        Self { tokens: Arc::new(tokens), origins: Origins::default(), is_bearer: false }
+        Self { tokens: Arc::new(tokens), origins: Origins::default(), forbids_redirects: true }
     }
 
     /// Signs requests to these origins, in place of that of each client's first request.
@@ -153,6 +152,18 @@ impl Credentials {
         origins: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
         Ok(Self { origins: Origins::declared(origins)?, ..self })
+    }
+
+    /// Declares that reqwest follows no redirect to a host that must not see the token, as when it
+    /// has `redirect::Policy::none()`.
+    ///
+    /// reqwest takes any header but `authorization` and `cookie` along to another host. So without
+    /// this, where the token is in another header, a redirect that reqwest would follow ends the
+    /// call with an error. A streamed or multipart request is not sent at all, since reqwest hides
+    /// its redirect until too late.
+    #[must_use]
+    pub fn trust_redirects(self) -> Self {
+        Self { forbids_redirects: false, ..self }
     }
 
     /// Stops using the current token, as after it has been revoked. The next call fetches another.
@@ -187,7 +198,7 @@ impl Credentials {
         let unsent = |cause| Error::not_sent(cause, Stop::NotRetryable);
         let unfinished = || Err(NoCredentials::new("the token is still being fetched"));
         let token = fetch.peek().cloned().unwrap_or_else(unfinished).map_err(unsent)?;
-        let unsigned = (!self.is_bearer).then(|| head.headers.clone());
+        let unsigned = self.forbids_redirects.then(|| head.headers.clone());
         (token.sign)(&head.method, &head.uri, &mut head.headers)
             .map_err(|cause| unsent(NoCredentials::new(cause)))?;
         if let Some(unsigned) = unsigned {

@@ -52,13 +52,15 @@ where
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(credentials) = &self.credentials {
-            // A fetch that failed is the next call's error. Here it would mean a dead service.
-            let fetch = self.fetch.get_or_insert_with(|| credentials.tokens.current());
+            // The token is looked up at each poll, since it may have been rejected since the last.
+            // A fetch that failed is the next call's error: here it would mean a dead service.
+            let fetch = credentials.tokens.current();
             if fetch.peek().is_none() {
-                let finished = fetch.clone();
-                _ = ready!(fetch.poll_unpin(cx));
-                *fetch = finished;
+                // The waker stays registered only while the clone that was polled is kept.
+                let waiting = self.fetch.insert(fetch.clone());
+                _ = ready!(waiting.poll_unpin(cx));
             }
+            self.fetch = Some(fetch);
         }
         self.transport.poll_ready(cx).map_err(Error::new)
     }

@@ -116,7 +116,8 @@ impl TokenCache {
                 sign,
                 replace_from: Instant::now() + keep_for,
                 renew_at: later(asked_at, lifetime - lifetime / 5),
-                expires_at: later(asked_at, lifetime),
+                // A token that has expired on arrival is still tried, or no call would ever go.
+                expires_at: later(asked_at, lifetime).max(Instant::now() + FETCH_INTERVAL),
                 is_invalid: false.into(),
             }))
         });

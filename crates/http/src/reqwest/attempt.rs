@@ -12,21 +12,22 @@ use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use tower_steady_core::{BoxError, Error, Report};
 use tower_steady_endpoints::Endpoint;
 
-use super::{error::unsendable, hops::Hops, upload::Upload};
+use super::{
+    error::{ForbiddenRedirect, unsendable},
+    hops::Hops,
+    upload::Upload,
+};
 use crate::{Body, credentials::HasCustomCredentials};
 
 /// What an attempt is worth when its result may come from a later hop than the one that applied.
 const MAYBE_REDIRECTED: Report = Report::UNJUDGED;
 
-const FORBIDDEN_REDIRECT: &str = "a redirect was not followed, since reqwest would send the \
-    credentials' header to any host; build the client with `redirect::Policy::none()` to get the \
-    redirect as a response";
-
 pin_project! {
     pub(super) struct Attempt<F> {
-        // `None` if the URL could not be read again.
+        // `None` if the URL could not be read again, or the request is refused.
         #[pin]
         exchange: Option<F>,
+        is_refused: bool,
         uri: Uri,
         hops: Hops,
         upload: Option<Upload>,
@@ -44,6 +45,8 @@ impl<F> Attempt<F> {
         let forbids_redirects = next.extensions().get::<HasCustomCredentials>().is_some();
         let (mut hops, upload) =
             (Hops::of(next.method(), forbids_redirects), Upload::of(next.body()));
+        // reqwest shows no status after a streamed body, so its redirect could not be stopped.
+        let is_refused = forbids_redirects && next.body().to_bytes().is_none();
         let endpoint = next.extensions().get::<Endpoint>().cloned();
         if shell.is_none() || endpoint.is_some() {
             address(shell, &next);
@@ -56,8 +59,11 @@ impl<F> Attempt<F> {
             let body = next.into_body().into_bytes().map_or_else(reqwest::Body::wrap, Into::into);
             *request.body_mut() = Some(body).filter(|body| body.as_bytes() != Some(&[]));
         }
-        let exchange = shell.take().map(|request| hops.watch(|| send(request, endpoint)));
-        Self { exchange, uri, hops, upload }
+        let exchange = shell
+            .take()
+            .filter(|_| !is_refused)
+            .map(|request| hops.watch(|| send(request, endpoint)));
+        Self { exchange, is_refused, uri, hops, upload }
     }
 }
 
@@ -77,11 +83,16 @@ impl<F: Future<Output = Result<Response, BoxError>>> Future for Attempt<F> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let Some(exchange) = this.exchange.as_pin_mut() else {
-            return Poll::Ready(Err(unsendable("the URL is not valid")));
+            let cause: BoxError = if *this.is_refused {
+                ForbiddenRedirect.into()
+            } else {
+                "the URL is not valid".into()
+            };
+            return Poll::Ready(Err(unsendable(cause)));
         };
         let polled = this.hops.watch(|| exchange.poll(cx));
         if polled.is_pending() && this.hops.follows_forbidden_redirect() {
-            return Poll::Ready(Err(Error::new(FORBIDDEN_REDIRECT).with_report(MAYBE_REDIRECTED)));
+            return Poll::Ready(Err(Error::new(ForbiddenRedirect).with_report(MAYBE_REDIRECTED)));
         }
         let mut response = match ready!(polled) {
             Ok(response) => response,

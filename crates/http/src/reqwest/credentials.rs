@@ -5,7 +5,10 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Middleware, Next};
 use tower_steady_endpoints::Endpoint;
 
-use super::{error::unsendable, hops::Hops};
+use super::{
+    error::{ForbiddenRedirect, unsendable},
+    hops::Hops,
+};
 use crate::{Credentials, credentials::HasCustomCredentials};
 
 /// Add it after the stack's middleware. The wait for a token is then part of an attempt, which
@@ -26,6 +29,9 @@ impl Middleware for Credentials {
 
         let signed = self.wait_and_sign(&mut head).await.map_err(Error::middleware)?;
         if head.extensions.get::<HasCustomCredentials>().is_some() {
+            if request.body().is_some_and(|body| body.as_bytes().is_none()) {
+                return Err(Error::middleware(unsendable(ForbiddenRedirect)));
+            }
             Hops::forbid_redirects();
         }
         *request.headers_mut() = head.headers;

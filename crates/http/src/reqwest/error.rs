@@ -15,3 +15,11 @@ pub(super) fn without_url(error: reqwest::Error) -> BoxError {
         _ => error.without_url().into(),
     }
 }
+
+/// The cause of an error when a request's credentials could follow a redirect to another host.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "reqwest would send the credentials' header to any host that it is redirected to; give it \
+     `redirect::Policy::none()`, and call `Credentials::trust_redirects`"
+)]
+pub(super) struct ForbiddenRedirect;

@@ -40,9 +40,9 @@ impl Hops {
     }
 
     /// Whether an attempt that is still pending must be dropped. reqwest yields between a redirect
-    /// and its next request. After a streamed body it shows no status, only that request's start.
+    /// and its next request, so that request has not left.
     pub(super) fn follows_forbidden_redirect(self) -> bool {
-        self.forbids_redirects && (self.got_redirect || self.count > 1)
+        self.forbids_redirects && self.got_redirect
     }
 
     /// Whether the response may be to a GET that took the place of a POST that was not done. With

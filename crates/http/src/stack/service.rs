@@ -21,7 +21,7 @@ use tower_steady_retry::{CloneService, ResponseFuture, internal::start_call};
 use super::{Stack, StackSettings};
 use crate::{
     body::{Body, Buffered, Timed},
-    client::{HeadInfo, Http, SavedRequest},
+    client::{Http, SavedRequest},
 };
 
 impl StackSettings {
@@ -36,7 +36,7 @@ impl StackSettings {
     fn start<S, R>(
         &self,
         transport: S,
-        mut request: Request<Body>,
+        mut request: Box<SavedRequest>,
         scope: CallScope,
         wait: &mut ReadinessWait,
     ) -> CallFuture<S>
@@ -45,9 +45,8 @@ impl StackSettings {
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
     {
         let rules = &self.retry.adapter().rules;
-        let (mut head, mut limits) = (HeadInfo::read(&request, rules), self.limits(scope));
-        head.set_limits(&mut request, rules, &mut limits);
-        let key = head.add_key(&mut request, rules, self.key_source(), &limits.scope);
+        let mut limits = self.limits(scope);
+        let key = request.set_limits_and_key(rules, &mut limits, self.key_source());
 
         let now = Timestamp::now();
         let timing = limits.timing(now, wait.charge(&limits, now));
@@ -57,8 +56,9 @@ impl StackSettings {
             key: key.map(|key| CallKey { key, window: self.dedupe_window, reader: None }),
             budget: Some((self.retry_budget.clone(), None)),
         };
-        let saved = SavedRequest::new(request, head, rules);
-        let driver = start_call(self.retry.clone(), transport, saved, settings, limits.scope);
+        let info = request.start(rules);
+        let driver =
+            start_call(self.retry.clone(), transport, (request, info), settings, limits.scope);
         SteadyFuture { driver, expiry }
     }
 }
@@ -77,7 +77,12 @@ impl Stack {
         S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
     {
-        self.latest_settings().start(transport, request, scope, &mut ReadinessWait::default())
+        self.latest_settings().start(
+            transport,
+            SavedRequest::new(request),
+            scope,
+            &mut ReadinessWait::default(),
+        )
     }
 }
 
@@ -115,7 +120,8 @@ impl<S> Steady<S> {
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send,
     {
         let (settings, scope) = (self.stack.latest_settings(), CallScope::of_caller());
-        let (transport, request) = (self.transport.clone(), request.map(Body::new));
+        let (transport, request) =
+            (self.transport.clone(), SavedRequest::new(request.map(Body::new)));
         async move {
             let no_wait = &mut ReadinessWait::default();
             settings.start(transport, request, scope.or_ambient(), no_wait).await
@@ -156,7 +162,8 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         // The call gets the instance that was made ready, and its clone stays.
         let clone = self.transport.clone();
-        let (ready, request) = (mem::replace(&mut self.transport, clone), request.map(Body::new));
+        let (ready, request) =
+            (mem::replace(&mut self.transport, clone), SavedRequest::new(request.map(Body::new)));
         self.stack.latest_settings().start(ready, request, CallScope::of_caller(), &mut self.wait)
     }
 }

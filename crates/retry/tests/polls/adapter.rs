@@ -1,6 +1,9 @@
 //! What the driver does with an adapter's answers.
 
-use std::task::{Context, Poll};
+use std::{
+    ops::ControlFlow,
+    task::{Context, Poll},
+};
 
 use tower_steady_core::{
     IdempotencyKey,
@@ -44,7 +47,7 @@ impl Judge<Safety, Verdict> for Responses {
         (response, if let Self::Unfinished(wait) = *self { Some(wait) } else { None })
     }
 
-    fn poll_read(&self, _: &mut Verdict, _: &mut Context<'_>) -> Poll<()> {
+    fn poll_read(&self, _: &mut Verdict, _: &mut Context<'_>) -> Poll<ControlFlow<()>> {
         Poll::Pending
     }
 

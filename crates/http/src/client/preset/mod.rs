@@ -99,13 +99,13 @@ impl Preset {
             && headers::text(head, CONTENT_TYPE).is_none_or(|media| media.contains("xml"))
     }
 
-    /// Whether such a body is an `<Error>`, or stops before it has said anything.
-    pub(super) fn hides_error(self, reply: Reply<'_>) -> bool {
+    /// Whether such a body is an `<Error>`, or `has_ended` before it has said anything.
+    pub(super) fn hides_error(self, reply: Reply<'_>, has_ended: bool) -> bool {
         let text = String::from_utf8_lossy(reply.body);
         let root = text.split('<').skip(1).find(|tag| !tag.starts_with(['?', '!']));
         let is_error = |tag: &str| tag.split(['>', ' ']).next() == Some("Error");
         let after_prolog = text.rsplit("?>").next().unwrap_or_default();
-        let is_unfinished = !text.is_empty() && after_prolog.trim().is_empty();
+        let is_unfinished = has_ended && !text.is_empty() && after_prolog.trim().is_empty();
         self.may_hide_error(reply.status, reply.headers) && root.map_or(is_unfinished, is_error)
     }
 
