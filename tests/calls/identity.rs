@@ -15,6 +15,7 @@ use crate::{
 on_each_database! {
     calls_that_differ_in_a_header_keep_their_own_keys,
     an_identical_call_after_an_unknown_is_not_taken_for_its_resend,
+    an_unkeyed_call_that_is_refused_as_a_possible_resend_does_not_stop_the_run,
     naming_a_logged_call_keeps_its_key,
     naming_a_changed_call_does_not_send_it,
     a_rerun_is_given_the_decline_that_it_fell_back_from,
@@ -57,6 +58,24 @@ async fn an_identical_call_after_an_unknown_is_not_taken_for_its_resend<D: Datab
     });
     assert_eq!((&*shop.order().await, bank.applied().len()), ("503 unknown", 1));
     assert_eq!((&*shop.order().await, bank.applied().len()), ("201", 2));
+}
+
+/// No rerun could settle the first, so stopping would leave the operation to an operator.
+async fn an_unkeyed_call_that_is_refused_as_a_possible_resend_does_not_stop_the_run<D: Database>(
+    database: D,
+) {
+    let events = Bank::with(Policy::new("events"));
+    events.script([Turn::LoseReply]);
+    let shop = Shop::new(database.instance().await, &events, async |run| {
+        for outcome in ["unknown", "not-sent"] {
+            assert_eq!(
+                run.bank.post("/events", "seen").await.unwrap_err().outcome().as_str(),
+                outcome
+            );
+        }
+        run.answer(201).await
+    });
+    assert_eq!((&*shop.order().await, events.applied().len()), ("201", 1));
 }
 
 async fn naming_a_logged_call_keeps_its_key<D: Database>(database: D) {

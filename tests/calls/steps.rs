@@ -19,9 +19,12 @@ use crate::{
 on_each_database! {
     a_read_that_changes_is_remembered,
     a_finished_step_is_not_run_again_even_if_its_write_had_no_key,
+    a_renamed_step_does_not_send_its_unkeyed_write_again,
     a_step_that_is_cut_short_waits_for_an_operator,
     a_result_that_cannot_be_read_or_kept_stops_the_run,
     a_harmless_call_leaves_a_decline_certain,
+    a_harmless_call_with_no_key_leaves_a_tasks_refusal_certain,
+    a_step_that_is_tried_again_in_one_run_resends_its_write,
     a_changed_call_goes_on_as_an_operator_says,
     a_failure_that_a_write_followed_is_sent_again_only_when_allowed,
     a_task_is_listed_by_name_and_resolved_in_a_transaction,
@@ -92,6 +95,19 @@ async fn a_finished_step_is_not_run_again_even_if_its_write_had_no_key<D: Databa
     assert_eq!((mail.applied().len(), texts.into_inner()), (1, 1));
 }
 
+async fn a_renamed_step_does_not_send_its_unkeyed_write_again<D: Database>(database: D) {
+    let (billing, mail) =
+        (Billing::new(database.instance().await), Bank::with(Policy::new("mail")));
+    for (name, commit) in [("mail", false), ("welcome", true), ("mail", true)] {
+        let ended = billing.run(commit, async |operation| {
+            Ok(operation
+                .remember(name, async { Ok(mail.post("/mail", "hi").await?.into()) })
+                .await?)
+        });
+        assert_eq!((ended.await.is_ok(), mail.applied().len()), (commit && name == "mail", 1));
+    }
+}
+
 async fn a_step_that_is_cut_short_waits_for_an_operator<D: Database>(database: D) {
     let (billing, texts) = (Billing::new(database.instance().await), AtomicUsize::new(0));
     let text = async |operation: &Operation<_>| {
@@ -155,6 +171,28 @@ async fn a_harmless_call_leaves_a_decline_certain<D: Database>(database: D) {
     }
     check(database.instance().await).await;
     check(Dedupe::leased(MemoryStore::new())).await;
+}
+
+async fn a_harmless_call_with_no_key_leaves_a_tasks_refusal_certain<D: Database>(database: D) {
+    let (billing, crm) = (Billing::new(database.instance().await), Bank::with(Policy::new("crm")));
+    let ended = billing.run(true, async |_| {
+        crm.post_with("/customers", "ada", CallOptions::new().harmless()).await?;
+        Err(Failure::permanent("declined").into())
+    });
+    assert!(matches!(ended.await, Err(Reason::Permanent(_))));
+    assert!(billing.listed().await.is_empty());
+}
+
+async fn a_step_that_is_tried_again_in_one_run_resends_its_write<D: Database>(database: D) {
+    let bank = Bank::with(Policy::new("bank").dedupe_window(secs(3600)).max_attempts(1));
+    bank.script([Turn::LoseReply]);
+    let billing = Billing::new(database.instance().await);
+    let ended = billing.run(true, async |operation| {
+        let pay = || operation.remember("pay", async { Ok(bank.post("/pay", "5").await?.into()) });
+        assert!(pay().await.is_err());
+        Ok(pay().await?)
+    });
+    assert_eq!((ended.await.unwrap(), bank.applied().len()), (201, 1));
 }
 
 async fn a_changed_call_goes_on_as_an_operator_says<D: Database>(database: D) {

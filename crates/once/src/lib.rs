@@ -220,7 +220,7 @@ where
 }
 
 fn has_unkeyed_write(calls: ChildEffects) -> bool {
-    !calls.is_repeatable() && !calls.is_compensated()
+    calls.may_have_applied() && !calls.is_repeatable() && !calls.is_compensated()
 }
 
 /// A success's value as it is stored, or why it is not.

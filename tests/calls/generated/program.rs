@@ -42,6 +42,8 @@ pub(super) enum Node {
     Price,
     /// A write in a step, whose name a deploy may change.
     Wrapped,
+    /// Two identical writes, each in a step of its own, that begin in any order.
+    WrappedTwins,
     /// An effect through an SDK, with a key or without.
     Unseen {
         has_key: bool,
@@ -66,8 +68,15 @@ pub(super) fn leaves() -> Vec<Node> {
     use {Difference::*, Fate::*, Node::*};
     let calls = [Applied, Declined, ThrottledAtFirst].map(Call);
     let fallbacks = [Applied, Declined, DeclinedAtFirst, ThrottledAtFirst].map(Fallback);
-    let others =
-        [Resend, Price, Wrapped, Unseen { has_key: true }, Unseen { has_key: false }, Batch];
+    let others = [
+        Resend,
+        Price,
+        Wrapped,
+        WrappedTwins,
+        Unseen { has_key: true },
+        Unseen { has_key: false },
+        Batch,
+    ];
     calls
         .into_iter()
         .chain(fallbacks)
@@ -102,7 +111,7 @@ impl Node {
     pub(super) fn intended(&self) -> usize {
         match self {
             Self::Call(Fate::Declined) => 0,
-            Self::Pair(_) => 2,
+            Self::Pair(_) | Self::WrappedTwins => 2,
             Self::Batch => 3,
             _ => 1,
         }
@@ -216,6 +225,22 @@ impl Handler {
                 let name = format!("{} {place}", self.name.unwrap_or("step"));
                 let pay = async { Ok(send(&plain, CallOptions::new()).await?[0].1) };
                 Ok(vec![(plain.clone(), operation.remember(&name, pay).await?)])
+            }
+            Node::WrappedTwins => {
+                let twin = async |which| {
+                    self.process.read_price().await?;
+                    let pay = async { Ok(send(&plain, CallOptions::new()).await?[0].1) };
+                    let effect = operation.remember(&format!("{place} {which}"), pay).await?;
+                    Ok(vec![(plain.clone(), effect)])
+                };
+                let late = async {
+                    // Which of the two is late changes with each run.
+                    self.process.read_price().await?;
+                    self.process.read_price().await?;
+                    twin(self.world.run() % 2).await
+                };
+                let (early, late) = tokio::join!(twin((self.world.run() + 1) % 2), late);
+                all([early, late])
             }
             Node::Unseen { has_key } => {
                 let key = has_key.then(|| operation.key(place).as_str().to_owned());

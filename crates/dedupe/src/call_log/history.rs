@@ -121,7 +121,18 @@ impl History {
                 (call.ending, call.ended_at) = (Some(ending), at);
             }
             Event::Renamed { call, name, step } => {
-                let call = self.calls.get_mut(call)?;
+                // If it has moved to a twin in another step, then the result of its old step is of
+                // a write that is no longer that step's. So that step must make a write of its own.
+                let is_left = |it: &usize| {
+                    let old = self.calls[*it].entry.name.as_deref().unwrap_or_default();
+                    !step
+                        .as_deref()
+                        .is_some_and(|new| new == old || new.starts_with(&format!("{old} / ")))
+                };
+                let left: Vec<_> =
+                    self.steps_around(self.calls.get(call)?).filter(is_left).collect();
+                left.into_iter().for_each(|it| self.calls[it].ending = None);
+                let call = &mut self.calls[call];
                 let Entry { name: old_name, step: old_step, .. } = &mut call.entry;
                 call.former_names
                     .push((mem::replace(old_name, name), mem::replace(old_step, step)));

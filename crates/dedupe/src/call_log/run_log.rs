@@ -225,6 +225,7 @@ impl RunLog {
                 let key = state.calls.history.calls[number].entry.key.clone();
                 Ok(Turn::GiveBack { number, key, ending })
             }
+            Decision::Refuse(why) => Err(Halt::Stopped(why)),
             Decision::Stop(why) => {
                 // The reason is left out, since it may quote a path.
                 tracing::error!(dependency, "the call log stopped a run");

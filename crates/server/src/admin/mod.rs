@@ -151,8 +151,11 @@ impl Admin {
             _ => Some(resolution(&asked)?),
         };
         let not_a_number = || Problem::bad_request("`call` must be the number of a call");
-        let call =
-            asked.get("call").map(|call| call.as_u64().ok_or_else(not_a_number)).transpose()?;
+        let call = asked
+            .get("call")
+            .filter(|call| !call.is_null())
+            .map(|call| call.as_u64().ok_or_else(not_a_number))
+            .transpose()?;
         let source = self.sources.iter().find(|source| source.namespace() == id.namespace());
         let source = source.ok_or_else(|| Problem::not_found("no source has that namespace"))?;
         let has_changed = match (found, call) {
