@@ -44,14 +44,13 @@ pub(crate) fn endpoints(count: usize) -> Vec<Entrant> {
     ]
 }
 
-/// The limit is engaged by calls that time out, and would last for twice their deadline.
+/// After calls time out, the limit follows every attempt for twelve deadlines.
 pub(crate) fn limit() -> Vec<Entrant> {
     let budget = Budget::default();
     let silent = service_fn(|_: Request<Body>| pending::<Result<Response<String>, BoxError>>());
     let client = policy().max_attempts(1).budget(budget.clone()).build().unwrap().layer(silent);
     let runtime = Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(join_all((0..8).map(|_| client.send(posts()()))));
-    assert!(budget.snapshot().limit.is_some());
     vec![with("bare", policy()), with("steady", policy().budget(budget))]
 }
 

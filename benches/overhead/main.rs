@@ -47,7 +47,7 @@ fn main() {
         let work = format!("{count} endpoints");
         table.row(&work, ONE, Target::OfFastest(0.5), || features::endpoints(count));
     }
-    table.row("Under the limit", ONE, Target::None, features::limit);
+    table.row("After slow calls", ONE, Target::None, features::limit);
     table.row("A preset", ONE, Target::None, features::preset);
     table.row("Credentials", ONE, Target::None, features::credentials);
     generic::hedging(&mut table, ONE);

@@ -32,12 +32,12 @@ pub fn capacity_scenarios() -> Vec<Scenario> {
         })
         .forcing(0.0),
         Scenario::slowdown(),
-        new("Queue, 1.2× overloaded †", &[Failed(30.0)], |s| s.queue_at(1_000.0 / 1.2))
+        new("Queue, 1.2× overloaded †", &[Failed(20.0)], |s| s.queue_at(1_000.0 / 1.2))
             .traffic(1_000.0, 1, 120.0)
             .without_attempt_timeout()
             .forcing(13.0),
         Scenario::sustained_overload(),
-        new("An 8 s pause †", &[Failed(5.5)], |s| Reply::OK.slow(0.01 + (8.0 - s.now).max(0.0)))
+        new("An 8 s pause †", &[Failed(3.5)], |s| Reply::OK.slow(0.01 + (8.0 - s.now).max(0.0)))
             .traffic(1_000.0, 1, 120.0)
             .without_attempt_timeout()
             .forcing(2.5),
@@ -87,7 +87,7 @@ pub fn varied_scenarios() -> Vec<Scenario> {
         },
         Scenario {
             name: "Queue, 2× overloaded, 500 clients †",
-            bounds: &[Failed(70.0)],
+            bounds: &[Failed(64.9)],
             ..Scenario::sustained_overload().fleet()
         },
         Scenario {
@@ -117,8 +117,7 @@ pub fn varied_scenarios() -> Vec<Scenario> {
             let reply = s.queue_at(500.0);
             reply.slow(reply.after + s.rng.random_range(0.0..1.0))
         }),
-        // A known weakness, which has no bound: the quick answers hide the queue.
-        queue("Queue, 2× overloaded, a tenth bypass it †", &[], |s| {
+        queue("Queue, 2× overloaded, a tenth bypass it †", &[Failed(52.0)], |s| {
             if s.chance(0.1) { Reply::OK } else { s.queue_at(450.0) }
         }),
         queue("Three queues, 2× overloaded †", &[Failed(58.0)], |s| s.queue_at(500.0 / 3.0))

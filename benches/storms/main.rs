@@ -2,6 +2,7 @@
 //!
 //! With a word, it runs only the scenarios whose names contain it, and with `--alone` only this
 //! project's rule. `--quick` uses one seed. The word `clients` runs the tables of whole clients.
+//! `Generated` runs the generated dependencies, and `--misses` describes those that miss a target.
 //! The plot goes to `docs/`.
 
 mod plot;
@@ -9,8 +10,9 @@ mod plot;
 use std::{env, error::Error, path::Path, thread};
 
 use tower_steady_benches::storms::{
-    Rule, Scenario, Tally, capacity_scenarios, core_scenarios, further_scenarios, run,
-    varied_scenarios,
+    Rule, Scenario, Tally, capacity_scenarios, core_scenarios, further_scenarios,
+    generated::{Figures, Trouble},
+    run, varied_scenarios,
 };
 
 const SEEDS: u64 = 5;
@@ -53,6 +55,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
         }
     }
+    if "Generated".contains(&word) {
+        print_generated(&mut targets);
+    }
     if "Hedging".contains(&word) {
         print_hedging(&mut targets);
     }
@@ -83,6 +88,35 @@ fn print_row(scenario: &Scenario, tallies: &[Tally], targets: &mut Vec<bool>) {
         scenario.forced.map(|percent| percent.to_string()).unwrap_or_default(),
         bounds.collect::<Vec<_>>().join(", ")
     );
+}
+
+fn print_generated(targets: &mut Vec<bool>) {
+    println!(
+        "\n| Generated dependencies | Missed | Of | Worst | May miss |\n|---|---|---|---|---|"
+    );
+    let mut row = |name, figures: &Figures, percent: Option<usize>, excess: fn(f64) -> f64| {
+        let (missed, all) = (figures.those(|it| excess(it) > 0.0), figures.0.len());
+        let each = figures.0.iter().map(|&(figure, _)| figure);
+        let worst = each.max_by(|&a, &b| excess(a).total_cmp(&excess(b))).unwrap_or_default();
+        let allowed = percent.map(|percent| percent * all / 100);
+        targets.extend(allowed.map(|allowed| missed.len() <= allowed));
+        let allowed = allowed.map(|count| count.to_string()).unwrap_or_default();
+        println!("| {name} | {} | {all} | {worst:.1} | {allowed} |", missed.len());
+        if env::args().any(|arg| arg == "--misses") && !allowed.is_empty() {
+            missed.iter().for_each(|(figure, it)| eprintln!("{figure:.1}: {it:?}"));
+        }
+    };
+    row("No incident: no refusal", &Figures::refusals(), Some(0), |refused| refused);
+    let harm = Figures::harm(Trouble::Incident);
+    row("After an incident: within 0.5 points of bare", &harm, Some(1), |points| points - 0.5);
+    row("After an incident: within 5 points of bare", &harm, Some(0), |points| points - 5.0);
+    let harm = Figures::harm(Trouble::SlowForGood);
+    row("Slow for good: within 5 points of bare", &harm, Some(2), |points| points - 5.0);
+    let served = Figures::capacity_served();
+    row("Lasting overload: 85% of capacity", &served, Some(5), |percent| 85.0 - percent);
+    row("Lasting overload: 95% of capacity", &served, None, |percent| 95.0 - percent);
+    let served = served.of_busy_clients();
+    row("Lasting overload, busy clients: 85% of capacity", &served, Some(5), |it| 85.0 - it);
 }
 
 fn print_hedging(targets: &mut Vec<bool>) {

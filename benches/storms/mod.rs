@@ -2,6 +2,7 @@
 
 mod capacity;
 mod client;
+pub mod generated;
 mod peers;
 mod rules;
 mod run;
@@ -50,7 +51,7 @@ mod tests {
 
     #[test]
     fn the_limit_holds_at_other_rates_and_deadlines_and_spares_healthy_dependencies() {
-        let words = ["20 calls/s", "0.5 s deadline", "Healthy"];
+        let words = ["20 calls/s", "0.5 s deadline", "bypass", "Healthy"];
         let is_short = |scenario: &Scenario| words.iter().any(|word| scenario.name.contains(word));
         check(varied_scenarios().into_iter().filter(is_short).collect());
     }

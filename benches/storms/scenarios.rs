@@ -141,7 +141,7 @@ impl Scenario {
 
     /// A queue that runs at a third of its speed for ten seconds.
     pub fn slowdown() -> Self {
-        Self::new("Slowdown", &[Failed(9.5)], |s| s.queue(10.0))
+        Self::new("Slowdown", &[Failed(7.0)], |s| s.queue(10.0))
             .traffic(1_000.0, 1, 120.0)
             .forcing(1.0)
     }

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, StreamExt, future::join_all, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, service_fn};
 use tower_steady::{
     Budget, CallOptions, Error, Outcome, Policy, Retrier, Safety, Stop,
@@ -37,28 +37,68 @@ async fn calls(
     join_all((0..count).map(call)).await.into_iter().flatten().collect()
 }
 
+/// 200 calls a second for `seconds`, to a queue that serves 100 a second.
+async fn overload(client: &Retrier, seconds: u64) -> Vec<Error> {
+    let (start, busy_until) = (Instant::now(), AtomicU64::new(0));
+    let queue = |_| {
+        let now = start.elapsed().as_millis() as u64;
+        busy_until.fetch_max(now, Relaxed);
+        busy_until.fetch_add(10, Relaxed) + 10 - now
+    };
+    calls(client, seconds * 200, 5, queue).await
+}
+
 #[tokio::test(start_paused = true)]
-async fn eight_timeouts_in_a_row_engage_it_and_a_refused_call_is_not_sent() {
+async fn a_growing_queue_engages_it_and_a_refused_call_is_not_sent() {
     let client = reads(Budget::builder());
-    calls(&client, 7, 1, |_| NEVER).await;
-    assert_eq!(client.budget().snapshot().limit, None);
-    calls(&client, 1, 1, |_| NEVER).await;
-    assert_eq!(client.budget().snapshot().limit, Some(2));
+    let errors = overload(&client, 30).await;
+    let refused = errors.last().unwrap();
+    assert_eq!((refused.outcome(), refused.report().stop), (Outcome::NotSent, Some(Stop::AtLimit)));
+    assert!(refused.find::<AtLimit>().is_some());
+    assert!(errors.len() < 3_000, "{}", errors.len());
+    assert!(client.budget().snapshot().limit.is_some());
 
-    let refused = calls(&client, 3, 0, |_| 10).await;
-    let [error] = &refused[..] else { panic!("{refused:?}") };
-    assert_eq!((error.outcome(), error.report().stop), (Outcome::NotSent, Some(Stop::AtLimit)));
-    assert!(error.find::<AtLimit>().is_some());
-
-    sleep(ms(10_000)).await;
+    sleep(ms(15_000)).await;
     assert_eq!(client.budget().snapshot().limit, None);
 }
 
 #[tokio::test(start_paused = true)]
 async fn it_can_be_switched_off() {
     let client = reads(Budget::builder().adaptive_limit(false));
-    calls(&client, 20, 1, |_| NEVER).await;
-    assert!(calls(&client, 100, 0, |_| 10).await.is_empty());
+    assert!(overload(&client, 30).await.iter().all(Error::is_timeout));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_too_busy_to_follow_its_attempts_still_finds_a_queue() {
+    let client = reads(Budget::builder());
+    assert!(calls(&client, 6_000, 1, |_| 10).await.is_empty());
+    assert!(overload(&client, 30).await.len() < 3_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_leaves_no_limit_on_a_mix_of_slow_and_quick_replies() {
+    let with_nothing_set = Policy::new("search").retrier(|_| None).unwrap();
+    for (client, slow, apart) in
+        [(reads(Budget::builder()), 3_000, 10), (with_nothing_set, 20_000, 70)]
+    {
+        let pause = 1_000 * apart..2_000 * apart;
+        let latency = |index: u64| {
+            let waits =
+                if pause.contains(&(index * apart)) { pause.end - index * apart } else { 0 };
+            waits + if index.is_multiple_of(10) { 20 } else { slow }
+        };
+        let errors = calls(&client, 6_000, apart, latency).await;
+        assert!(!errors.is_empty() && errors.iter().all(Error::is_timeout));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_hang_do_not_limit_those_that_are_answered_promptly() {
+    for (hung, apart) in [(8, 0), (8, 6_000), (500, 50)] {
+        let client = reads(Budget::builder());
+        assert_eq!(calls(&client, hung, apart, |_| NEVER).await.len() as u64, hung);
+        assert!(calls(&client, 100, 0, |_| 10).await.is_empty());
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -77,20 +117,6 @@ async fn a_healthy_dependency_is_never_limited_however_slow_bursty_or_mixed() {
         assert!(errors.iter().all(Error::is_timeout));
         assert_eq!((errors.len(), client.budget().snapshot().limit), (timeouts, None));
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_slow_dependency_outgrows_the_limit_that_an_outage_left() {
-    let client = reads(Budget::builder());
-    calls(&client, 8, 1, |_| NEVER).await;
-    let last_sent = AtomicU64::new(0);
-    let errors = calls(&client, 2_000, 50, |index| {
-        last_sent.store(index, Relaxed);
-        4_000
-    });
-    let refused = errors.await.len();
-    assert_eq!((client.budget().snapshot().limit, last_sent.into_inner()), (None, 1_999));
-    assert!(refused < 700, "{refused}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -46,8 +46,8 @@ async fn a_callers_stalled_upload_is_no_mark_against_the_dependency_but_a_hang_i
         let client = stack.layer(reads_then_hangs);
         join_all((0..10).map(|_| client.send(Request::put("/").body(body()).unwrap()))).await;
         let now = stack.budget().snapshot();
-        let marks = [now.health != Health::Healthy, now.breaker_open, now.limit.is_some()];
-        assert_eq!(marks, [is_blamed; 3]);
+        let marks = [now.health != Health::Healthy, now.breaker_open];
+        assert_eq!(marks, [is_blamed; 2]);
     }
 }
 

@@ -1,13 +1,16 @@
 //! A client's counters and gauges, in a scrape and on its budget's handle.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, HashSet},
+};
 
 use bytes::Bytes;
 use futures_util::stream;
 use http::{Method, Request};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower::{BoxError, Layer, ServiceExt};
 use tower_steady::{Budget, CallOptions, Hedge, Policy, Stop, http::Body};
 use tower_steady_test::{Fault, Reply};
@@ -131,14 +134,23 @@ async fn every_stop_is_counted_under_its_reason() {
 async fn the_limit_on_attempts_shows_with_the_calls_that_it_refuses() {
     let recorder = recorder();
     let _recording = metrics::set_default_local_recorder(&recorder);
-    let client = bank().deadline(ms(500)).build().unwrap().layer(scripted(vec![HANG; 10]));
-    for count in [8, 3] {
-        let calls = calls(Method::POST, count).into_iter();
-        futures_util::future::join_all(calls.map(|call| client.send(call))).await;
-    }
+    // A queue that serves a call in 10 ms gets one every 5 ms.
+    let busy_until = Cell::new(Instant::now());
+    let client = bank().deadline(ms(500)).retrier(|_| None).unwrap();
+    let call = async |index: u64| {
+        sleep(ms(5 * index)).await;
+        let reply = async |_| {
+            busy_until.set(busy_until.get().max(Instant::now()) + ms(10));
+            sleep_until(busy_until.get()).await;
+            Ok::<_, BoxError>(())
+        };
+        client.run(reply).await.is_err_and(|error| error.report().stop == Some(Stop::AtLimit))
+    };
+    let calls = futures_util::future::join_all((0..1_000).map(call)).await;
+    let refused = calls.into_iter().filter(|&is_refused| is_refused).count() as u64;
     let page = scrape(&recorder);
-    assert_eq!(page[r#"steady_attempt_limit{dependency="bank"}"#], 2);
-    assert_eq!(page[r#"steady_stops_total{dependency="bank",reason="at-limit"}"#], 1);
+    assert!(refused > 0 && page[r#"steady_attempt_limit{dependency="bank"}"#] > 0);
+    assert_eq!(page[r#"steady_stops_total{dependency="bank",reason="at-limit"}"#], refused);
 }
 
 #[tokio::test(start_paused = true)]

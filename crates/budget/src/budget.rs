@@ -169,9 +169,9 @@ impl BudgetBuilder {
         self
     }
 
-    /// Whether to limit attempts in flight once eight in a row have timed out with no later one
-    /// answered. Calls beyond the limit fail at once, unsent, and the rest are answered in time.
-    /// On by default.
+    /// Whether to limit attempts in flight while the dependency's answers show a growing queue.
+    /// Calls beyond the limit fail at once, unsent, and the rest are answered in time. On by
+    /// default. [The crate's page](crate#the-limit-on-attempts) has the rules.
     pub fn adaptive_limit(mut self, adaptive_limit: bool) -> Self {
         self.0.adaptive_limit = adaptive_limit;
         self

@@ -13,7 +13,7 @@ use tower_steady_internal::{Allowance, Timestamp};
 
 use crate::{
     health::HealthMonitor,
-    limit::{Limit, Sample},
+    limit::Limit,
     log::HealthLog,
     release::ReleaseRate,
     settings::{DialSetting, Settings},
@@ -78,7 +78,10 @@ impl Gate {
     /// Takes in what happened while the lock was free. Comes before every other step.
     pub(crate) fn catch_up(&mut self, now: Timestamp) {
         self.monitor.forget_if_idle(now);
-        self.limit.lift_if_unused(now, self.settings.adaptive_limit);
+        if !self.settings.adaptive_limit {
+            self.limit.stop_watching();
+        }
+        self.limit.catch_up(now);
         let successes = self.allowance.deposits().saturating_sub(self.deposits);
         let last_step = mem::replace(&mut self.stepped_at, now);
         if successes > 0 {
@@ -114,7 +117,7 @@ impl Gate {
         if let Some(at) = self.next_probe() {
             self.waiters.wake_first_by(at);
         }
-        self.release.is_some() || self.limit.current().is_some()
+        self.release.is_some() || self.limit.is_watching()
     }
 
     /// Admits a first attempt, unless the breaker is open and no probe is due, or the limit is full.
@@ -125,8 +128,8 @@ impl Gate {
             }
             self.postpone_probe(now);
         }
-        let limited = self.limit.admit(now, false).ok_or(Stop::AtLimit)?;
-        Ok(Permit::first(PermitNote { grant: Grant::Ordinary, limited }.bits()))
+        let cohort = self.limit.admit(now, false)?;
+        Ok(Permit::first(PermitNote { grant: Grant::Ordinary, cohort }.bits()))
     }
 
     /// Takes back a permit. A timeout that was `overtaken` by a later attempt's answer points to
@@ -138,18 +141,12 @@ impl Gate {
         end: &AttemptEnd,
         overtaken: bool,
     ) {
-        let (note, sent_at) = (PermitNote::of(permit), end.sent_at);
-        let sample = end.call_time.map(|call_time| Sample { sent_at, call_time, overtaken });
-        match (end.signal, sample.filter(|_| self.settings.adaptive_limit)) {
-            (Signal::Healthy, Some(sample)) => self.limit.replied(now, sample),
-            (Signal::TimedOut, Some(sample)) => self.limit.timed_out(now, sample),
-            _ => {}
+        let note = PermitNote::of(permit);
+        if self.settings.adaptive_limit {
+            self.limit.attempt_ended(now, note.cohort, end);
         }
         if end.signal == Signal::Healthy {
             self.answered_at = now;
-        }
-        if note.limited {
-            self.limit.release();
         }
         let signal =
             if end.signal == Signal::TimedOut && overtaken { Signal::Failed } else { end.signal };
@@ -215,7 +212,6 @@ impl Gate {
         match signal {
             Signal::Healthy => {
                 self.unanswered_hedges = 0;
-                self.limit.answered();
                 self.monitor.succeeded(now, count);
             }
             Signal::Failed | Signal::Throttled | Signal::TimedOut => {

@@ -28,10 +28,23 @@
 //!
 //! # The limit on attempts
 //!
-//! It starts at 2, and grows while replies queue for under half of the time that a call can spare. A
-//! slower reply cuts it by a fifth, and a timeout by half. Retries may fill three quarters of it, and
-//! one refused call in 100 goes as a probe. It is lifted once it has refused nothing for twice a
-//! call's time.
+//! Attempts are judged in the order that they were sent, by their mean latency with each answer
+//! weighted by its own, so that quick replies hide no queue. The *spare* time is what a deadline
+//! leaves beyond the dependency's usual latency.
+//!
+//! - It engages once answers use 45% of the spare time, if latency is still climbing and more
+//!   attempts are in flight than the dependency answers in a deadline, or if timeouts follow. At
+//!   least 40% of attempts must be slow or late.
+//! - It starts from the throughput that was seen, and is steered to keep answers at that 45%. While
+//!   the queue is longer than the deadline, a quarter of it is in force. Retries may fill three
+//!   quarters of it.
+//! - It must first bring latency well down. If it falls to a fifth of its start instead, it lifts,
+//!   and the slower latency counts as usual.
+//! - It lifts when no attempt sent for 2.75 deadlines has shown a queue. If the queue then comes
+//!   back, so does the limit, and it waits 5 deadlines before it lifts again.
+//!
+//! Following attempts takes the budget's lock twice a call. A client that gets 1,000 answers in a
+//! deadline, each within a 32nd of it, takes no lock.
 
 mod budget;
 mod dial;

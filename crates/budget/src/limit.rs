@@ -1,131 +1,234 @@
 //! The adaptive limit on attempts in flight. Pure: the time is an argument.
 //!
-//! There is none until timeouts show a standing queue. It then follows latency, to keep that queue
-//! between a quarter and a half of the time that calls can spare.
+//! A queue, unlike an outage, a pause or a hung route, makes answers slower before they stop, and
+//! quicker again when it is sent less. So the limit engages only after answers have slowed, and
+//! stays only while it changes their latency.
+//!
+//! Latencies and spans of time are in deadlines: 0.5 is half of the time that a call has.
+
+mod baseline;
+mod cohorts;
+mod control;
+mod symptoms;
 
 use std::time::Duration;
 
+use tower_steady_core::{Stop, budget::AttemptEnd};
 use tower_steady_internal::Timestamp;
 
-/// Timeouts in a row, none of them overtaken, that show a standing queue.
-const TIMEOUTS_TO_ENGAGE: u32 = 8;
-const LOWEST: f64 = 2.0;
+pub(crate) use self::cohorts::CohortId;
+use self::{
+    baseline::Baseline,
+    cohorts::{Cohort, Cohorts, Sample},
+    control::Control,
+    symptoms::Symptoms,
+};
+
+/// An answer within this share of its deadline is quick, and says nothing of a queue.
+const QUICK: f64 = 0.125;
+/// Following attempts takes a lock. A client that has this many answers in one deadline stops…
+const BUSY: u32 = 1_000;
+/// …unless an attempt has taken more than its deadline divided by this…
+const NOTICEABLE: u32 = 32;
+/// …within this long. The next such attempt starts it again.
+const WATCH_FOR: f64 = 12.0;
+/// For this long after a refusal, slow answers are enough to bring back a limit that has lifted.
+const REMEMBER_FOR: f64 = 8.0;
+/// Cohorts are judged together until they hold this many attempts, or span a deadline.
+const BATCH: f64 = 8.0;
 /// The share of the limit that retries may fill, so that they are refused before first attempts.
 const FOR_RETRIES: f64 = 0.75;
-/// One call in this many goes despite the limit. Attempts that hang would otherwise hide a recovery
-/// until their deadline.
-const REFUSALS_PER_PROBE: u32 = 100;
-
-#[derive(Debug, Default)]
-pub(crate) struct Limit {
-    engaged: Option<Engaged>,
-    /// Attempts that were admitted under the limit, and have not ended.
-    in_flight: u32,
-    timeouts_in_a_row: u32,
-}
 
 #[derive(Debug)]
-struct Engaged {
-    limit: f64,
-    /// Attempts sent before this reflect an older limit.
-    cut_at: Timestamp,
-    refused_at: Timestamp,
-    refusals: u32,
-    call_time: Duration,
-    /// The quickest reply so far, which is taken for the dependency's time with no queue.
-    quickest: Duration,
+pub(crate) struct Limit {
+    /// `None` while attempts are not being followed.
+    watch: Option<Watch>,
+    first_sample_at: Option<Timestamp>,
 }
 
-/// An attempt that was answered or timed out.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sample {
-    pub(crate) sent_at: Timestamp,
-    pub(crate) call_time: Duration,
-    /// Whether an attempt that was sent later has been answered.
-    pub(crate) overtaken: bool,
+#[derive(Debug, Default)]
+struct Watch {
+    /// The time that a call has, as the latest noticeable attempt told. Zero before any sample.
+    deadline: Duration,
+    noticed_at: Timestamp,
+    /// Samples since this moment, which is at most a deadline ago.
+    recent: (u32, Timestamp),
+    cohorts: Cohorts,
+    batch: Option<Cohort>,
+    baseline: Baseline,
+    symptoms: Symptoms,
+    control: Option<Control>,
+    refused_at: Option<Timestamp>,
+}
+
+impl Default for Limit {
+    fn default() -> Self {
+        Self { watch: Some(Watch::default()), first_sample_at: None }
+    }
 }
 
 impl Limit {
     pub(crate) fn current(&self) -> Option<u32> {
-        self.engaged.as_ref().map(|engaged| engaged.limit as u32)
+        self.watch.as_ref()?.current().map(|limit| limit as u32)
     }
 
-    /// Lifts the limit once it has refused nothing for twice a call's time, or is switched off.
-    pub(crate) fn lift_if_unused(&mut self, now: Timestamp, enabled: bool) {
-        self.engaged
-            .take_if(|it| !enabled || now - it.refused_at >= it.call_time.saturating_mul(2));
+    /// Whether it needs to hear of every attempt. Otherwise it needs only the noticeable ones.
+    pub(crate) fn is_watching(&self) -> bool {
+        self.watch.is_some()
     }
 
-    /// Whether an attempt may go, and if so whether it counts against the limit.
-    pub(crate) fn admit(&mut self, now: Timestamp, is_retry: bool) -> Option<bool> {
-        let Some(engaged) = &mut self.engaged else { return Some(false) };
-        let room = if is_retry { engaged.limit * FOR_RETRIES } else { engaged.limit };
-        if f64::from(self.in_flight + 1) > room {
-            engaged.refused_at = now;
-            engaged.refusals += u32::from(!is_retry);
-            if engaged.refusals < REFUSALS_PER_PROBE {
-                return None;
-            }
-            engaged.refusals = 0;
-        }
-        self.in_flight += 1;
-        Some(true)
+    /// The latency above which an attempt is noticeable, for a call that has `call_time`.
+    #[inline]
+    pub(crate) fn noticeable(call_time: Duration) -> Duration {
+        call_time / NOTICEABLE
     }
 
-    /// Frees the place of an attempt that counted against the limit.
-    pub(crate) fn release(&mut self) {
-        self.in_flight -= 1;
+    /// Forgets every attempt, and follows none until one is noticeable.
+    pub(crate) fn stop_watching(&mut self) {
+        self.watch = None;
     }
 
-    /// Hears of an answer, at no known latency.
-    pub(crate) fn answered(&mut self) {
-        self.timeouts_in_a_row = 0;
-    }
-
-    pub(crate) fn replied(&mut self, now: Timestamp, sample: Sample) {
-        let Some(engaged) = self.engaged.as_mut().filter(|it| sample.sent_at >= it.cut_at) else {
-            return;
-        };
-        let latency = now - sample.sent_at;
-        engaged.quickest = engaged.quickest.min(latency);
-        let spare = sample.call_time.saturating_sub(engaged.quickest);
-        let queued = latency - engaged.quickest;
-        if queued > spare / 2 {
-            if !sample.overtaken {
-                engaged.cut(now, 0.8);
-            }
-        } else if f64::from(self.in_flight) >= engaged.limit / 2.0 {
-            engaged.limit += if queued <= spare / 4 { 0.5 } else { engaged.limit.recip() };
+    /// Judges the attempts that are over. Comes before every other step.
+    pub(crate) fn catch_up(&mut self, now: Timestamp) {
+        if let Some(watch) = self.watch.as_mut().filter(|it| !it.deadline.is_zero()) {
+            watch.catch_up(now);
         }
     }
 
-    pub(crate) fn timed_out(&mut self, now: Timestamp, sample: Sample) {
-        let Sample { sent_at, call_time, overtaken } = sample;
-        if overtaken {
-            return self.answered();
+    /// Admits an attempt, and names its cohort if attempts are being followed.
+    pub(crate) fn admit(
+        &mut self,
+        now: Timestamp,
+        is_retry: bool,
+    ) -> Result<Option<CohortId>, Stop> {
+        let Some(watch) = &mut self.watch else { return Ok(None) };
+        let limit = watch.current().unwrap_or(f64::INFINITY);
+        let room = if is_retry { limit * FOR_RETRIES } else { limit };
+        if watch.cohorts.in_flight() + 1.0 > room {
+            watch.refused_at = Some(now);
+            return Err(Stop::AtLimit);
         }
-        self.timeouts_in_a_row = self.timeouts_in_a_row.saturating_add(1);
-        match &mut self.engaged {
-            Some(engaged) if sent_at >= engaged.cut_at => engaged.cut(now, 0.5),
-            None if self.timeouts_in_a_row >= TIMEOUTS_TO_ENGAGE => {
-                self.timeouts_in_a_row = 0;
-                let (cut_at, refused_at, quickest) = (now, now, Duration::MAX);
-                self.engaged = Some(Engaged {
-                    limit: LOWEST,
-                    cut_at,
-                    refused_at,
-                    refusals: 0,
-                    call_time,
-                    quickest,
-                });
+        Ok(Some(watch.cohorts.join(now, watch.deadline)))
+    }
+
+    /// Takes back the place of an attempt that was admitted, and then not sent.
+    pub(crate) fn cancel(&mut self, id: Option<CohortId>) {
+        if let Some((watch, id)) = self.watch.as_mut().zip(id) {
+            watch.cohorts.leave(id, None);
+        }
+    }
+
+    pub(crate) fn attempt_ended(&mut self, now: Timestamp, id: Option<CohortId>, end: &AttemptEnd) {
+        // Cohorts are measured in deadlines, so calls that have none cannot be followed.
+        if end.call_time.is_none() {
+            self.watch.take_if(|watch| watch.deadline.is_zero());
+        }
+        let sample = Sample::of(now, end);
+        if let Some(sample) = sample {
+            self.start_or_stop_watching(now, sample);
+        }
+        let Some(watch) = &mut self.watch else { return };
+        match (id, sample) {
+            (Some(id), _) => watch.cohorts.leave(id, sample),
+            // A burst can fill the queue before its first answer is noticed.
+            (None, Some(sample)) if sample.answered && !sample.is_quick() => {
+                let alone = Cohort::of_one(now, sample, watch.cohorts.in_flight() / 2.0 + 1.0);
+                watch.symptoms.add_cohort(&alone, &watch.baseline, watch.deadline);
             }
-            _ => {}
+            (None, _) => {}
+        }
+    }
+
+    fn start_or_stop_watching(&mut self, now: Timestamp, sample: Sample) {
+        let first_sample_at = *self.first_sample_at.get_or_insert(now);
+        if sample.took > Self::noticeable(sample.call_time) {
+            let watch = self.watch.get_or_insert_with(|| {
+                // Slow answers cannot have been missed if there was no time for them to come.
+                let was_quick = now - first_sample_at > sample.call_time;
+                let baseline = if was_quick { Baseline::quick() } else { Baseline::default() };
+                Watch { baseline, ..Watch::default() }
+            });
+            (watch.deadline, watch.noticed_at) = (sample.call_time, now);
+        } else if let Some(watch) = &mut self.watch {
+            if watch.deadline.is_zero() {
+                watch.deadline = sample.call_time;
+            }
+            let (count, since) = watch.recent;
+            watch.recent =
+                if watch.since(since, now) < 1.0 { (count + 1, since) } else { (1, now) };
+            if count >= BUSY && watch.since(watch.noticed_at, now) > WATCH_FOR {
+                self.stop_watching();
+            }
         }
     }
 }
 
-impl Engaged {
-    fn cut(&mut self, now: Timestamp, factor: f64) {
-        (self.limit, self.cut_at) = ((self.limit * factor).max(LOWEST), now);
+impl Watch {
+    fn current(&self) -> Option<f64> {
+        let overflowing = self.symptoms.may_overflow(&self.baseline);
+        self.control.as_ref().map(|control| control.limit(overflowing))
+    }
+
+    /// The time from `then` to `now`, in deadlines.
+    fn since(&self, then: Timestamp, now: Timestamp) -> f64 {
+        (now - then).div_duration_f64(self.deadline)
+    }
+
+    fn catch_up(&mut self, now: Timestamp) {
+        while let Some(cohort) = self.cohorts.pop_ended(now, self.deadline) {
+            self.judge_cohort(now, &cohort);
+        }
+        self.refused_at = self.refused_at.filter(|&at| self.since(at, now) <= REMEMBER_FOR);
+        let calm_for = self.since(self.symptoms.queue_seen_at, now);
+        self.control.take_if(|it| self.refused_at.is_none() || calm_for > it.lifts_after());
+    }
+
+    fn judge_cohort(&mut self, now: Timestamp, cohort: &Cohort) {
+        self.symptoms.add_cohort(cohort, &self.baseline, self.deadline);
+        if self.control.is_none()
+            && let Some(throughput) = self.symptoms.overflow(cohort, &self.baseline, self.deadline)
+        {
+            return self.engage(now, throughput);
+        }
+        let mut batch = self.batch.take().unwrap_or_else(|| Cohort::empty(cohort.opened));
+        batch.merge(cohort);
+        let span = self.since(batch.opened, batch.closed);
+        if batch.samples() >= BATCH || span >= 1.0 {
+            self.judge_batch(now, &batch, span);
+            batch = Cohort::empty(cohort.closed);
+        }
+        self.batch = Some(batch);
+    }
+
+    fn judge_batch(&mut self, now: Timestamp, batch: &Cohort, span: f64) {
+        let is_climbing = self.symptoms.add_batch(batch, span);
+        if batch.answers == 0.0 || self.symptoms.may_overflow(&self.baseline) {
+            return;
+        }
+        let (was_limited, throughput) = (self.refused_at.is_some(), batch.throughput());
+        if let Some(control) = &mut self.control {
+            if !control.adjust(batch, span, &self.baseline) {
+                // Sending far less made answers no quicker, so this is the dependency's own speed.
+                (self.control, self.refused_at) = (None, None);
+                self.baseline = Baseline::default();
+            }
+        } else if batch.is_widely_slow()
+            && batch.latency() > self.baseline.target()
+            && (was_limited || is_climbing && self.cohorts.in_flight() > throughput)
+        {
+            self.engage(now, throughput);
+        }
+        if self.refused_at.is_some() {
+            self.baseline.learn_if_quicker(batch, span);
+        } else {
+            self.baseline.learn(batch, span);
+        }
+    }
+
+    /// Starts from the `throughput` that the dependency was seen to have, in attempts a deadline.
+    fn engage(&mut self, now: Timestamp, throughput: f64) {
+        let is_relapse = self.refused_at.replace(now).is_some();
+        self.control = Some(Control::new(throughput * self.baseline.target(), is_relapse));
+        self.symptoms.queue_seen_at = now;
     }
 }

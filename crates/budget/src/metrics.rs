@@ -16,7 +16,7 @@ use std::{
 
 use metrics::{
     Counter, Gauge, Histogram, IntoF64, Key, Label, Level, Metadata, Unit, describe_counter,
-    describe_gauge, describe_histogram, with_recorder,
+    describe_gauge, describe_histogram, histogram, with_recorder,
 };
 use thread_local::ThreadLocal;
 use tower_steady_core::{Outcome, Report, Stop};
@@ -121,8 +121,10 @@ const GAUGES: [GaugeName; 4] = [
 ];
 
 const HISTOGRAMS: [&str; 2] = ["steady_call_duration_seconds", "steady_attempt_duration_seconds"];
+const WAIT_FOR_TURN: &str = "steady_rate_limit_wait_seconds";
 
 fn describe() {
+    describe_histogram!(WAIT_FOR_TURN, Unit::Seconds, "An attempt's wait for its turn.");
     describe_histogram!(
         HISTOGRAMS[0],
         Unit::Seconds,
@@ -286,6 +288,12 @@ impl Metrics {
         if !was_asked {
             self.untimed.store(true, Relaxed);
         }
+    }
+
+    /// Only a dependency with a rate limit has this series.
+    pub(crate) fn record_wait_for_turn(&self, waited: Duration) {
+        let dependency = self.name.get().cloned().unwrap_or_else(|| "unnamed".into());
+        histogram!(WAIT_FOR_TURN, "dependency" => dependency).record(waited);
     }
 
     pub(crate) fn set_gauges(&self, now: Timestamp, snapshot: impl FnOnce() -> Snapshot) {

@@ -4,8 +4,12 @@
 use std::sync::{Mutex, atomic::AtomicBool};
 use std::{
     fmt, mem,
-    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::Waker,
+    time::Duration,
 };
 
 #[cfg(test)]
@@ -18,6 +22,7 @@ use tower_steady_internal::{Allowance, ShardedLatest, Timestamp};
 
 use crate::{
     gate::Gate,
+    limit::Limit,
     log,
     metrics::{Metrics, Timed},
     settings::{DialSetting, Settings},
@@ -25,11 +30,15 @@ use crate::{
 
 pub(crate) struct BudgetState {
     allowance: Arc<Allowance>,
-    /// Whether the gate is closed, has a backlog or has a limit. While it has none, a success takes no lock.
+    /// Whether the gate is closed, has a backlog, or is following attempts for its limit. Otherwise
+    /// a success takes no lock.
     ///
     /// A success that races with the closing may miss this. It is still deposited, so the gate
     /// learns of it at its next step, which a waiter's timer guarantees.
     gate_needs_successes: AtomicBool,
+    /// Nanoseconds from the distant past to the gate's last step. A success that was sent well
+    /// before that was slow, which it can tell without reading the clock.
+    stepped_at: AtomicU64,
     /// When the latest attempt that has been answered was sent.
     answered_from: ShardedLatest,
     gate: Mutex<Gate>,
@@ -40,11 +49,13 @@ impl BudgetState {
     pub(crate) fn new(settings: Settings) -> Self {
         let allowance = Arc::new(Allowance::new(settings.ratio, settings.reserve));
         let metrics = Metrics::new(settings.name.clone());
+        let gate_needs_successes = settings.adaptive_limit;
         let gate = Mutex::new(Gate::new(settings, allowance.clone()));
         Self {
             allowance,
             answered_from: ShardedLatest::default(),
-            gate_needs_successes: AtomicBool::new(false),
+            gate_needs_successes: AtomicBool::new(gate_needs_successes),
+            stepped_at: AtomicU64::new(0),
             gate,
             metrics,
         }
@@ -60,6 +71,9 @@ impl BudgetState {
         // A store would take the cache line from every thread that is only reading it.
         if self.gate_needs_successes.load(Relaxed) != needs_successes {
             self.gate_needs_successes.store(needs_successes, Relaxed);
+        }
+        if !needs_successes {
+            self.stepped_at.store(nanos(now), Relaxed);
         }
         let health = gate.monitor.health();
         let should_log = gate.log.should_log(now, health);
@@ -85,6 +99,13 @@ impl BudgetState {
             change(gate);
             gate.enforce(DialSetting::strictest(&gate.dials));
         });
+    }
+
+    /// Whether the limit must hear of a success that it is not following.
+    #[inline]
+    fn was_slow(&self, end: &AttemptEnd) -> bool {
+        let noticeable_at = |call_time| nanos(end.sent_at + Limit::noticeable(call_time));
+        end.call_time.is_some_and(|it| noticeable_at(it) < self.stepped_at.load(Relaxed))
     }
 
     #[cold]
@@ -126,6 +147,10 @@ impl RetryBudget for BudgetState {
             && self.with_gate(|gate, now| gate.was_queued_here(now, sent_at, is_unread))
     }
 
+    fn attempt_paced(&self, waited: Duration) {
+        self.metrics.record_wait_for_turn(waited);
+    }
+
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
         self.metrics.time(Timed::Attempt, end.sent_at);
         if end.signal == Signal::Healthy {
@@ -135,6 +160,7 @@ impl RetryBudget for BudgetState {
                 && !self.allowance.deposit(end.sent_at)
                 && !self.gate_needs_successes.load(Relaxed)
                 && permit.note == 0
+                && !self.was_slow(end)
             {
                 return;
             }
@@ -152,6 +178,11 @@ impl RetryBudget for BudgetState {
     fn name(&self) -> Option<&str> {
         self.metrics.name()
     }
+}
+
+#[inline]
+fn nanos(at: Timestamp) -> u64 {
+    (at - Timestamp::default()).as_nanos() as u64
 }
 
 impl fmt::Debug for BudgetState {

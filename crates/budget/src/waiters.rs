@@ -8,6 +8,8 @@ use std::{
 use tower_steady_core::budget::Permit;
 use tower_steady_internal::Timestamp;
 
+use crate::limit::CohortId;
+
 /// A waiter's position in the queue. Those who asked first have the lowest.
 pub(crate) type Ticket = u64;
 
@@ -23,18 +25,18 @@ pub(crate) enum Grant {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PermitNote {
     pub(crate) grant: Grant,
-    /// Whether it counts against the limit on attempts in flight.
-    pub(crate) limited: bool,
+    /// Its cohort, if the limit on attempts in flight is following it.
+    pub(crate) cohort: Option<CohortId>,
 }
 
 impl PermitNote {
     pub(crate) fn of(permit: &Permit) -> Self {
         let grant = if permit.note & 1 == 0 { Grant::Ordinary } else { Grant::Probe };
-        Self { grant, limited: permit.note & 2 != 0 }
+        Self { grant, cohort: CohortId::new((permit.note >> 1) as u16) }
     }
 
     pub(crate) fn bits(self) -> u32 {
-        u32::from(self.grant == Grant::Probe) | u32::from(self.limited) << 1
+        u32::from(self.grant == Grant::Probe) | u32::from(self.cohort.map_or(0, CohortId::get)) << 1
     }
 }
 

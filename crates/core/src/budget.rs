@@ -58,6 +58,9 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
         false
     }
 
+    /// Hears of an attempt that `waited` this long for its turn under a rate limit.
+    fn attempt_paced(&self, _waited: Duration) {}
+
     /// Takes back the permit of an attempt that is over.
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
 

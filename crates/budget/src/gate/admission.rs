@@ -111,14 +111,14 @@ impl Gate {
             return Err(Stop::Budget);
         }
         if going {
-            let limited = self.limit.admit(now, true).ok_or(Stop::AtLimit)?;
+            let cohort = self.limit.admit(now, true)?;
             if charged && !self.allowance.try_withdraw(now) {
-                limited.then(|| self.limit.release());
+                self.limit.cancel(cohort);
                 return Err(Stop::Budget);
             }
             self.unanswered_hedges += u32::from(retry.is_hedge);
             self.in_flight += u32::from(grant.is_none());
-            let note = PermitNote { grant: grant.unwrap_or(Grant::Ordinary), limited };
+            let note = PermitNote { grant: grant.unwrap_or(Grant::Ordinary), cohort };
             return Ok(Admission::Granted(Permit::retry(note.bits())));
         }
 
