@@ -19,6 +19,7 @@ pages! {
     outcomes "../docs/outcomes.md"
     migrating "../docs/migrating.md"
     queues "../docs/queues.md"
+    rate_limits "../docs/rate-limits.md"
     retries "../docs/retries.md"
     servers "../docs/servers.md"
     settings "../docs/settings.md"

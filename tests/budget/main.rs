@@ -2,6 +2,7 @@
 
 mod allowance;
 mod attempt_limit;
+mod backups;
 mod breaker;
 mod by_hand;
 mod dial;
@@ -13,6 +14,8 @@ mod log;
 mod neighbours;
 mod nesting;
 mod orders;
+mod rate_limit;
+mod replica_faults;
 mod replicas;
 mod runtimes;
 mod support;

@@ -19,12 +19,12 @@ use tower_steady_internal::lock;
 
 use crate::support::ms;
 
-const THREE: [&str; 3] = ["http://replica:1", "http://replica:2", "http://replica:3"];
-const REFUSED: (u16, u64) = (0, 1);
-const WELL: (u16, u64) = (200, 10);
+pub(crate) const THREE: [&str; 3] = ["http://replica:1", "http://replica:2", "http://replica:3"];
+pub(crate) const REFUSED: (u16, u64) = (0, 1);
+pub(crate) const WELL: (u16, u64) = (200, 10);
 const HUNG: (u16, u64) = (200, 1_000_000);
 
-fn policy(endpoints: &Endpoints) -> Policy {
+pub(crate) fn policy(endpoints: &Endpoints) -> Policy {
     let refused =
         |error: &Error| error.find::<io::Error>().map(|_| Verdict::not_sent().transient());
     let policy = Policy::new("orders").deadline(ms(5_000)).endpoints(endpoints.clone()).seeded(1);
@@ -37,7 +37,7 @@ fn three() -> Endpoints {
 
 /// Makes `count` calls, 2 ms apart. `replica` gives a port's status and latency. Returns the
 /// reports, and the port of each attempt.
-async fn run(
+pub(crate) async fn run(
     policy: Policy,
     method: Method,
     count: u64,
@@ -62,15 +62,15 @@ async fn run(
     (join_all((0..count).map(call)).await, lock(&ports).clone())
 }
 
-fn failed(reports: &[Report]) -> usize {
+pub(crate) fn failed(reports: &[Report]) -> usize {
     reports.iter().filter(|report| report.outcome != Outcome::Succeeded).count()
 }
 
-fn ejected(endpoints: &Endpoints) -> Vec<bool> {
+pub(crate) fn ejected(endpoints: &Endpoints) -> Vec<bool> {
     endpoints.status().iter().map(|status| status.ejected).collect()
 }
 
-fn sent_to(port: u16, ports: &[u16]) -> usize {
+pub(crate) fn sent_to(port: u16, ports: &[u16]) -> usize {
     ports.iter().filter(|&&each| each == port).count()
 }
 

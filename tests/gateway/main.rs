@@ -13,6 +13,7 @@ mod peers;
 mod pool;
 mod prometheus;
 mod protocols;
+mod rate_limit;
 mod registry;
 mod settings;
 mod support;

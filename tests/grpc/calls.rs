@@ -6,7 +6,7 @@ use tokio::time::sleep;
 use tonic::{Code, Request, Response, Status, service::Routes, transport::Server};
 use tower_steady::{
     Budget, CallOptions, Classifier, IdempotencyKey, InboundLayer, Outcome, OutcomeExt, Policy,
-    Route, Safety, Scope, Stop, Verdict,
+    RateLimit, Route, Safety, Scope, Stop, Verdict,
     dedupe::{Dedupe, MemoryStore},
     server::DedupeLayer,
 };
@@ -215,6 +215,21 @@ async fn a_shed_call_is_not_sent_and_not_retried() {
     let shedding = Script::new([]).routes().layer(InboundLayer::new(LONG).shed_above(0));
     let result = Client::new(policy().internal(), listen(shedding)).call(SEND).await;
     assert_eq!(summary(&result), (Outcome::NotSent, 1, Some(Stop::ServerSaidNo)));
+}
+
+#[tokio::test]
+async fn pushback_pauses_the_calls_that_share_a_rate_limit_and_no_others() {
+    let pushback = [("grpc-retry-pushback-ms", "600000")];
+    let script = Script::new([Step::Fail(status(Code::ResourceExhausted, &pushback))]);
+    let limit = RateLimit::per_second(1_000).unwrap();
+    let client =
+        |tenant| script.client(policy().deadline(ms(20_000)).rate_limit(limit.for_key(tenant)));
+    client("a").call(GET).await.unwrap_err();
+
+    let refused = client("a").call(GET).await.unwrap_err();
+    assert_eq!(summary(&refused), (Outcome::NotSent, 0, Some(Stop::RateLimited)));
+    client("b").call(GET).await.unwrap();
+    assert_eq!(script.seen().len(), 2);
 }
 
 #[tokio::test]

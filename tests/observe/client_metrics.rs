@@ -12,7 +12,7 @@ use http_body_util::StreamBody;
 use hyper::body::Frame;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower::{BoxError, Layer, ServiceExt};
-use tower_steady::{Budget, CallOptions, Hedge, Policy, Stop, http::Body};
+use tower_steady::{Budget, CallOptions, Hedge, Policy, RateLimit, Stop, http::Body};
 use tower_steady_test::{Fault, Reply};
 
 use crate::support::{HANG, keyed_policy, ms, recorder, scrape, scripted};
@@ -118,6 +118,8 @@ async fn every_stop_is_counted_under_its_reason() {
             "unknown=1 attempts=1 stop:body-not-replayable=1"),
         (bank().budget(breaker).max_attempts(1), calls(Method::GET, 9), statuses(&[503; 8]),
             "not-sent=1 failed=8 attempts=8 stop:attempts=8 stop:breaker-open=1"),
+        (bank().deadline(ms(500)).rate_limit(RateLimit::per_second(1).unwrap()), calls(Method::GET, 2), vec![],
+            "succeeded=1 not-sent=1 attempts=1 stop:rate-limited=1"),
         (bank(), post(), vec![HANG], "unknown=1 attempts=1 stop:cancelled=1"),
         (bank(), get(), vec![Fault::retry_after(503, ms(20_000))],
             "failed=1 attempts=1 stop:cancelled=1"),

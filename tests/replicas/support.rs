@@ -163,12 +163,8 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, counts: Arc<Counts>)
 pub(crate) async fn resolved(scheme: &str, addresses: Vec<SocketAddr>) -> Endpoints {
     let endpoints = Endpoints::new([format!("{scheme}://{NAME}")]).unwrap();
     let endpoints = endpoints.resolving_with(move |_, _| ready(Ok(addresses.clone())));
-    drop(tower_steady::retry::Balancer::choose(
-        &endpoints,
-        &[],
-        true,
-        tower_steady::retry::Timestamp::now(),
-    ));
+    // This starts the lookup, as a call would.
+    std::future::poll_fn(|cx| tower_steady::retry::Balancer::poll_ready(&endpoints, cx)).await;
     while !endpoints.status()[0].endpoint.is_resolved() {
         sleep(ms(1)).await;
     }

@@ -68,6 +68,8 @@ pub enum Stop {
     Cancelled,
     /// The dependency has a standing queue, and as many attempts in flight as it can answer in time.
     AtLimit,
+    /// The dependency's declared rate limit had no turn for an attempt in time.
+    RateLimited,
 }
 
 impl Stop {
@@ -84,6 +86,7 @@ impl Stop {
         Self::BreakerOpen,
         Self::Cancelled,
         Self::AtLimit,
+        Self::RateLimited,
     ];
 
     /// The name used in metrics and logs.
@@ -99,6 +102,7 @@ impl Stop {
             Self::BodyNotReplayable => "body-not-replayable",
             Self::BreakerOpen => "breaker-open",
             Self::AtLimit => "at-limit",
+            Self::RateLimited => "rate-limited",
             Self::Cancelled => "cancelled",
         }
     }
@@ -163,6 +167,8 @@ impl Report {
                 | Stop::BodyNotReplayable
                 | Stop::Cancelled,
             ) => self.attempts > 1,
+            // A call that got no turn added no load, and may come back when there is one.
+            Some(Stop::RateLimited) => self.attempts > 0,
         }
     }
 }

@@ -8,13 +8,15 @@ use std::{
 };
 
 use rand::{RngExt, rngs::SmallRng, seq::IndexedRandom};
-use tower_steady_core::budget::Signal;
+use tower_steady_core::{Effect, budget::Signal};
 use tower_steady_internal::Timestamp;
 
 use crate::{
     endpoint::{Endpoint, Target},
     replica::{Replica, average},
 };
+
+mod standby;
 
 /// A run of failures ejects its endpoint if, at the rate that the others fail, it would be this
 /// unlikely. Beside others that never fail, that is a run of five.
@@ -49,11 +51,13 @@ pub struct EndpointStatus {
 #[derive(Debug)]
 pub(crate) struct Balancer {
     replicas: Vec<Replica>,
-    /// Indexes of those that are not ejected.
+    /// Indexes of those that are not ejected, and have the lowest rank of any such.
     in_use: Vec<usize>,
+    /// Those of higher ranks, lowest first.
+    standby: Vec<usize>,
     /// The others, by when their probe is due.
     ejected: BTreeSet<(Timestamp, usize)>,
-    /// The average over all endpoints, in seconds.
+    /// The average of successes over all endpoints, in seconds.
     pub(crate) latency: f64,
     /// Fading counts, which leave out runs of failures that have not ended.
     attempts: f64,
@@ -62,7 +66,17 @@ pub(crate) struct Balancer {
     run: u32,
     /// When the latest attempt that was answered had been sent.
     answered_from: Timestamp,
+    /// The same, of the endpoints in use alone.
+    in_use_answered_from: Timestamp,
     pub(crate) rng: SmallRng,
+}
+
+/// What an attempt showed.
+pub(crate) struct Ended {
+    pub(crate) signal: Signal,
+    pub(crate) effect: Effect,
+    pub(crate) sent_at: Timestamp,
+    pub(crate) latency: Duration,
 }
 
 /// A change that the log should hear of.
@@ -73,9 +87,22 @@ pub(crate) enum Change {
 
 impl Balancer {
     pub(crate) fn new(rng: SmallRng) -> Self {
-        let (replicas, in_use, ejected, run, answered_from) = Default::default();
+        let (replicas, in_use, standby, ejected) = Default::default();
+        let (run, answered_from, in_use_answered_from) = Default::default();
         let (latency, attempts, failures) = (0.0, 0.0, 0.0);
-        Self { replicas, in_use, ejected, latency, attempts, failures, run, answered_from, rng }
+        Self {
+            replicas,
+            in_use,
+            standby,
+            ejected,
+            latency,
+            attempts,
+            failures,
+            run,
+            answered_from,
+            in_use_answered_from,
+            rng,
+        }
     }
 
     /// Replaces the list. An endpoint that stays keeps its figures.
@@ -88,14 +115,8 @@ impl Balancer {
             // One that is listed twice has already been taken.
             self.replicas.extend(known.entry(target.clone()).or_insert_with(new).take());
         }
-        (self.in_use, self.ejected) = Default::default();
-        for (index, replica) in self.replicas.iter().enumerate() {
-            replica.endpoint.set_index(index);
-            match replica.probe_at {
-                Some(at) => _ = self.ejected.insert((at, index)),
-                None => self.in_use.push(index),
-            }
-        }
+        self.replicas.iter().enumerate().for_each(|(index, it)| it.endpoint.set_index(index));
+        self.regroup();
     }
 
     /// The endpoint for an attempt, and whether that is a probe.
@@ -106,7 +127,7 @@ impl Balancer {
         now: Timestamp,
     ) -> Option<(Endpoint, bool)> {
         let probe = self.due_probe(now, repeatable).filter(|_| tried.is_empty());
-        let index = match probe {
+        let index = match probe.or_else(|| self.standby_for_retry(tried, now)) {
             Some(index) => index,
             None if self.has_untried(tried) => self.better_of_two(tried, repeatable, now)?,
             None => self.when_all_tried(tried, repeatable, now)?,
@@ -137,8 +158,13 @@ impl Balancer {
         best.or_else(|| self.better_of_two(&[], repeatable, now)).or(last_resort)
     }
 
+    /// Whether a call that has `tried` these could go to one that it has not.
+    pub(crate) fn has_another(&self, tried: &[Endpoint], now: Timestamp) -> bool {
+        self.has_untried(tried) || self.standby_for_retry(tried, now).is_some()
+    }
+
     /// Whether an endpoint in use is not among `tried`.
-    pub(crate) fn has_untried(&self, tried: &[Endpoint]) -> bool {
+    fn has_untried(&self, tried: &[Endpoint]) -> bool {
         self.in_use.len() > tried.len()
             || self.in_use.iter().any(|&index| !tried.contains(&self.replicas[index].endpoint))
     }
@@ -197,7 +223,7 @@ impl Balancer {
             // With none in use, the ejected ones are all that there is.
             return self.in_use.is_empty();
         }
-        self.in_use.len() == 1
+        self.in_use.len() + self.standby.len() == 1
             || self.run > WIDESPREAD_RUN
             || self.failures > WIDESPREAD_SHARE * self.attempts
     }
@@ -208,23 +234,23 @@ impl Balancer {
         }
     }
 
-    /// Takes in what an attempt showed. `refused` says that it never reached the endpoint.
     pub(crate) fn record(
         &mut self,
         endpoint: &Endpoint,
-        (signal, refused): (Signal, bool),
-        sent_at: Timestamp,
+        ended: Ended,
         now: Timestamp,
     ) -> Option<Change> {
-        let (index, latency) = (self.find(endpoint)?, (now - sent_at).as_secs_f64());
+        let Ended { signal, effect, sent_at, .. } = ended;
+        let (index, latency) = (self.find(endpoint)?, ended.latency.as_secs_f64());
         if signal == Signal::Healthy {
-            return self.succeeded(index, latency, sent_at, now);
+            self.answered(endpoint, sent_at);
+            return self.record_answer(index, &ended, now);
         }
         // An attempt with no answer shows only that an answer takes at least this long.
         let replica = &mut self.replicas[index];
-        replica.measure(latency.max(replica.latency).max(self.latency), now);
+        replica.measure(latency.max(replica.latency).max(self.latency), self.latency, now);
         let waited_in_vain =
-            signal == Signal::TimedOut || signal == Signal::Neutral && now - sent_at >= LONG_WAIT;
+            signal == Signal::TimedOut || signal == Signal::Neutral && ended.latency >= LONG_WAIT;
         if waited_in_vain && replica.answered_at <= sent_at {
             endpoint.record_silence();
         }
@@ -235,38 +261,47 @@ impl Balancer {
         if replica.failures == 0 {
             replica.failing_since = now;
         }
-        (replica.failures, replica.was_refused) = (replica.failures.saturating_add(1), refused);
+        (replica.failures, replica.was_refused) =
+            (replica.failures.saturating_add(1), effect == Effect::NotSent);
         let rate = (self.failures + 1.0) / (self.attempts + 2.0) + LEAST_FAILURE_RATE;
-        let is_outlier = self.answered_from >= replica.failing_since
-            && rate.powf(replica.failures.into()) < CHANCE;
-        (is_outlier && replica.probe_at.is_none() && self.in_use.len() > 1).then(|| {
-            self.in_use.retain(|&other| other != index);
-            self.postpone_probe(index, now);
-            Change::Ejected
-        })
+        let is_unlikely = rate.powf(replica.failures.into()) < CHANCE;
+        let is_outlier = self.answered_from >= replica.failing_since && self.in_use.len() > 1;
+        if !is_unlikely || replica.probe_at.is_some() || !self.is_in_use(index) {
+            return None;
+        }
+        if !is_outlier && self.standby_for(index, &[], now).is_none() {
+            self.recall_lower_ranks();
+            return None;
+        }
+        self.postpone_probe(index, now);
+        self.regroup();
+        Some(Change::Ejected)
     }
 
-    fn succeeded(
-        &mut self,
-        index: usize,
-        latency: f64,
-        sent_at: Timestamp,
-        now: Timestamp,
-    ) -> Option<Change> {
-        (self.latency, self.answered_from, self.run) =
-            (average(self.latency, latency), self.answered_from.max(sent_at), 0);
+    /// Notes that the dependency is answering, though this exchange may yet fail.
+    pub(crate) fn answered(&mut self, endpoint: &Endpoint, sent_at: Timestamp) {
+        (self.answered_from, self.run) = (self.answered_from.max(sent_at), 0);
+        if self.find(endpoint).is_some_and(|index| self.is_in_use(index)) {
+            self.in_use_answered_from = self.in_use_answered_from.max(sent_at);
+        }
+    }
+
+    fn record_answer(&mut self, index: usize, ended: &Ended, now: Timestamp) -> Option<Change> {
+        let (sent_at, is_refusal) = (ended.sent_at, ended.effect != Effect::Succeeded);
+        if !is_refusal {
+            self.latency = average(self.latency, ended.latency.as_secs_f64());
+        }
         let replica = &mut self.replicas[index];
-        replica.measure(latency, now);
-        replica.answered_at = now;
-        if let Some(at) = replica.probe_at {
+        let latency = replica.answered(ended.latency.as_secs_f64(), is_refusal, self.latency, now);
+        if replica.probe_at.is_some() {
             // An answer to an attempt from before the failures does not show that they are over.
-            return (sent_at >= replica.failing_since).then(|| {
-                replica.failures = 0;
-                replica.reinstate(latency, now);
-                self.ejected.remove(&(at, index));
-                self.in_use.push(index);
-                Change::Returned
-            });
+            if sent_at < replica.failing_since {
+                return None;
+            }
+            replica.failures = 0;
+            replica.reinstate(latency, now);
+            self.regroup();
+            return Some(Change::Returned);
         }
         let run = f64::from(mem::take(&mut replica.failures)).min(MEMORY);
         let kept = (1.0 - (run + 1.0) / MEMORY).max(0.0);

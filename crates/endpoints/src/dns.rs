@@ -6,18 +6,24 @@ use std::{
     net::{SocketAddr, ToSocketAddrs},
     pin::Pin,
     sync::Arc,
+    task::Waker,
     time::Duration,
 };
 
 use tokio::{task::spawn_blocking, time::timeout};
 use tower_steady_internal::Timestamp;
 
-use crate::endpoint::Target;
+use crate::endpoint::{Rank, Target};
 
 /// The system's resolver does not say how long an answer holds.
 const REFRESH: Duration = Duration::from_secs(10);
 /// After a failure, of a lookup or of an attempt, addresses may have changed.
 const REFRESH_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// While calls are made, no answer gets this old before its next lookup begins. After a quiet spell
+/// one has, and calls wait for that lookup…
+const STALE: Duration = Duration::from_secs(11);
+/// …for at most this long.
+pub(crate) const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) type Lookup = Pin<Box<dyn Future<Output = io::Result<Vec<SocketAddr>>> + Send>>;
@@ -35,6 +41,17 @@ pub(crate) struct Names {
     /// Those that are being looked up, or have been.
     lookups: HashMap<Target, Answer>,
     next_check: Timestamp,
+    /// Lookups that calls must wait for, and those calls.
+    pub(crate) holds: usize,
+    pub(crate) held: Vec<Waker>,
+}
+
+/// A lookup that the caller must run and [record](Names::record).
+pub(crate) struct DueLookup {
+    pub(crate) name: Target,
+    pub(crate) lookup: Lookup,
+    /// Whether it is counted in [`Names::holds`].
+    pub(crate) holds_calls: bool,
 }
 
 #[derive(Default)]
@@ -42,10 +59,15 @@ struct Answer {
     addresses: Vec<SocketAddr>,
     /// `None` while a lookup is under way.
     looked_up_at: Option<Timestamp>,
+    /// Whether the last lookup found any. A resolver that is down is not waited for.
+    was_found: bool,
 }
 
 impl Names {
-    pub(crate) fn set(&mut self, entries: Vec<Target>) {
+    /// Replaces either the backups or the other entries.
+    pub(crate) fn set(&mut self, mut entries: Vec<Target>, are_backups: bool) {
+        entries.extend(self.entries.drain(..).filter(|it| it.rank.is_backup != are_backups));
+        entries.sort_by_key(|entry| entry.rank);
         let mut old = std::mem::take(&mut self.lookups);
         self.lookups = entries.iter().filter_map(|entry| old.remove_entry(entry)).collect();
         (self.entries, self.next_check) = (entries, Timestamp::default());
@@ -56,16 +78,21 @@ impl Names {
     pub(crate) fn targets(&self) -> Vec<Target> {
         let each = |entry: &Target| match self.lookups.get(entry).map(|it| &it.addresses[..]) {
             None | Some([]) => vec![entry.clone()],
-            Some(addresses) => addresses
-                .iter()
-                .map(|&it| Target { address: Some(it), is_resolved: true, ..entry.clone() })
-                .collect(),
+            Some(addresses) => {
+                let has_ipv4 = addresses.iter().any(SocketAddr::is_ipv4);
+                let target = |&address: &SocketAddr| Target {
+                    uri: entry.uri.clone(),
+                    address: Some(address),
+                    is_resolved: true,
+                    rank: Rank { is_second_family: has_ipv4 && address.is_ipv6(), ..entry.rank },
+                };
+                addresses.iter().map(target).collect()
+            }
         };
         self.entries.iter().flat_map(each).collect()
     }
 
-    /// The lookups that are due, which the caller must run and [record](Self::record).
-    pub(crate) fn due(&mut self, now: Timestamp, after_failure: bool) -> Vec<(Target, Lookup)> {
+    pub(crate) fn due(&mut self, now: Timestamp, after_failure: bool) -> Vec<DueLookup> {
         let Some(resolver) = self.resolver.as_ref().filter(|_| now >= self.next_check) else {
             return Vec::new();
         };
@@ -77,10 +104,12 @@ impl Names {
             let answer = self.lookups.entry(entry.clone()).or_insert_with(never);
             let is_doubtful = after_failure || answer.addresses.is_empty();
             let age = if is_doubtful { REFRESH_AFTER_FAILURE } else { REFRESH };
-            answer.looked_up_at.take_if(|at| now - *at >= age)?;
+            let looked_up_at = answer.looked_up_at.take_if(|at| now - *at >= age)?;
+            let holds_calls = answer.was_found && now - looked_up_at >= STALE;
+            self.holds += usize::from(holds_calls);
             let (resolver, host) = (resolver.clone(), host.to_owned());
             let lookup = async move { timeout(LOOKUP_TIMEOUT, resolver(host, port)).await? };
-            Some((entry.clone(), Box::pin(lookup) as Lookup))
+            Some(DueLookup { name: entry.clone(), lookup: Box::pin(lookup), holds_calls })
         });
         due.collect()
     }
@@ -94,7 +123,7 @@ impl Names {
         now: Timestamp,
     ) -> bool {
         let Some(answer) = self.lookups.get_mut(name) else { return false };
-        answer.looked_up_at = Some(now);
+        (answer.looked_up_at, answer.was_found) = (Some(now), !found.is_empty());
         found.sort();
         let changed = !found.is_empty() && found != answer.addresses;
         if changed {

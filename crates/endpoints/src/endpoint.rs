@@ -35,6 +35,16 @@ pub(crate) struct Target {
     pub(crate) uri: Uri,
     pub(crate) address: Option<SocketAddr>,
     pub(crate) is_resolved: bool,
+    pub(crate) rank: Rank,
+}
+
+/// Endpoints are in use only while all those of a lower rank are ejected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Rank {
+    pub(crate) is_backup: bool,
+    /// It is an IPv6 address of a name that has IPv4 addresses too. Many hosts that have an IPv6
+    /// route cannot use it, and there a connection hangs where a missing route would fail at once.
+    pub(crate) is_second_family: bool,
 }
 
 impl Endpoint {
@@ -62,6 +72,15 @@ impl Endpoint {
     /// Whether its address was found by looking its name up.
     pub fn is_resolved(&self) -> bool {
         self.0.target.is_resolved
+    }
+
+    /// Whether it is one of the backups.
+    pub fn is_backup(&self) -> bool {
+        self.rank().is_backup
+    }
+
+    pub(crate) fn rank(&self) -> Rank {
+        self.0.target.rank
     }
 
     pub(crate) fn target(&self) -> &Target {
@@ -123,11 +142,18 @@ impl fmt::Debug for Endpoint {
     }
 }
 
+impl Rank {
+    /// The name of the list that it belongs to.
+    pub(crate) fn setting(self) -> &'static str {
+        if self.is_backup { "backup_urls" } else { "urls" }
+    }
+}
+
 impl Target {
     /// Reads entry number `position`. No message repeats it, since it may hold a credential.
-    pub(crate) fn parse(position: usize, text: &str) -> Result<Self, ConfigError> {
+    pub(crate) fn parse(position: usize, text: &str, rank: Rank) -> Result<Self, ConfigError> {
         let check = |holds, problem| {
-            ConfigError::check(holds, "urls", format_args!("entry {position} {problem}"))
+            ConfigError::check(holds, rank.setting(), format_args!("entry {position} {problem}"))
         };
         let uri: Uri = text.trim().parse().unwrap_or_default();
         let (host, authority) = (uri.host().unwrap_or(""), uri.authority().map(Authority::as_str));
@@ -145,7 +171,7 @@ impl Target {
         )?;
         let bare = matches!(uri.path(), "" | "/") && uri.query().is_none();
         check(bare, "must have no path or query, since each request keeps its own")?;
-        let mut target = Self { uri, address: None, is_resolved: false };
+        let mut target = Self { uri, address: None, is_resolved: false, rank };
         target.address = target.host_and_port().and_then(|(host, port)| {
             Some(SocketAddr::new(host.trim_matches(['[', ']']).parse::<IpAddr>().ok()?, port))
         });

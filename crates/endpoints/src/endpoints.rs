@@ -2,18 +2,19 @@ use std::{
     io, mem,
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use rand::{SeedableRng, rngs::SmallRng};
-use tokio::runtime::Handle;
-use tower_steady_core::{ConfigError, budget::Signal};
+use tokio::{runtime::Handle, time::timeout};
+use tower_steady_core::{ConfigError, Effect, budget::Signal};
 use tower_steady_internal::{Timestamp, lock};
 
 use crate::{
-    balancer::{Balancer, Change, EndpointStatus},
-    dns::{self, Names},
-    endpoint::{Endpoint, Target},
+    balancer::{Balancer, Change, Ended, EndpointStatus},
+    dns::{self, DueLookup, Lookup, Names},
+    endpoint::{Endpoint, Rank, Target},
 };
 
 const MAX_ENTRIES: usize = 100_000;
@@ -60,7 +61,8 @@ impl Endpoints {
     }
 
     /// Makes each name stand for all its addresses. While calls are made, names are looked up
-    /// again every 10 seconds, and every second while attempts fail.
+    /// again every 10 seconds, and every second while attempts fail. After a quiet spell, calls wait
+    /// up to 2 seconds for a new answer.
     #[must_use]
     pub fn resolving(self) -> Self {
         self.resolving_with(dns::ask_system)
@@ -94,13 +96,43 @@ impl Endpoints {
     ///
     /// As [`new`](Self::new). Nothing is changed.
     pub fn set(&self, entries: impl IntoIterator<Item: AsRef<str>>) -> Result<(), ConfigError> {
+        self.replace(entries, Rank::default())
+    }
+
+    /// Replaces the list of backups, which is empty at first. A backup gets calls only while every
+    /// other endpoint is ejected, and retries only when those are failing.
+    ///
+    /// ```
+    /// # use tower_steady_endpoints::Endpoints;
+    /// let orders = Endpoints::new(["http://10.0.0.1:7001", "http://10.0.0.2:7001"])?;
+    /// orders.set_backups(["http://10.8.0.1:7001"])?;
+    /// assert!(orders.status()[2].endpoint.is_backup());
+    /// # Ok::<_, tower_steady_core::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new). Nothing is changed.
+    pub fn set_backups(
+        &self,
+        entries: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<(), ConfigError> {
+        self.replace(entries, Rank { is_backup: true, ..Rank::default() })
+    }
+
+    fn replace(
+        &self,
+        entries: impl IntoIterator<Item: AsRef<str>>,
+        rank: Rank,
+    ) -> Result<(), ConfigError> {
         let parse = |(position, text): (usize, _)| {
-            ConfigError::check(position <= MAX_ENTRIES, "urls", "has more than 100,000 entries")?;
-            Target::parse(position, AsRef::<str>::as_ref(&text))
+            let fits = position <= MAX_ENTRIES;
+            ConfigError::check(fits, rank.setting(), "has more than 100,000 entries")?;
+            Target::parse(position, AsRef::<str>::as_ref(&text), rank)
         };
         let entries = (1..).zip(entries).map(parse).collect::<Result<_, _>>()?;
         let EndpointList { balancer, names, .. } = &mut *lock(&self.0);
-        names.set(entries);
+        names.set(entries, rank.is_backup);
         balancer.set(names.targets(), Timestamp::now());
         Ok(())
     }
@@ -108,6 +140,30 @@ impl Endpoints {
     /// Each endpoint's figures, as they are now.
     pub fn status(&self) -> Vec<EndpointStatus> {
         lock(&self.0).balancer.status()
+    }
+
+    /// Starts the lookups that are due. Ready unless one of them replaces a stale answer.
+    pub(crate) fn poll_names(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut list = lock(&self.0);
+        if list.names.resolver.is_none() {
+            return Poll::Ready(());
+        }
+        let had_failure = list.had_failure;
+        let lookups = list.names.due(Timestamp::now(), had_failure);
+        list.had_failure &= lookups.is_empty();
+        let is_held = list.names.holds > 0;
+        if is_held {
+            list.names.held.push(cx.waker().clone());
+        }
+        drop(list);
+        for DueLookup { name, lookup, holds_calls } in lookups {
+            let list = Arc::downgrade(&self.0);
+            let pending = PendingLookup { list, name, found: Vec::new(), holds_calls };
+            if let Ok(runtime) = Handle::try_current() {
+                runtime.spawn(pending.run(lookup));
+            }
+        }
+        if is_held { Poll::Pending } else { Poll::Ready(()) }
     }
 
     /// Chooses the endpoint of an attempt that is sent `now`, whose call has
@@ -126,24 +182,14 @@ impl Endpoints {
         let (endpoint, is_probe) =
             list.balancer.choose(tried, repeatable, now).ok_or(NoEndpoints)?;
         let usual = Duration::from_secs_f64(list.balancer.latency * PROBE_PATIENCE);
-        let had_failure = list.had_failure;
-        let lookups = list.names.due(now, had_failure);
-        list.had_failure &= lookups.is_empty();
         drop(list);
-        for (name, lookup) in lookups {
-            let mut pending =
-                PendingLookup { list: Arc::downgrade(&self.0), name, found: Vec::new() };
-            if let Ok(runtime) = Handle::try_current() {
-                runtime.spawn(async move { pending.finish(lookup.await) });
-            }
-        }
         let probe_timeout = is_probe.then(|| usual.max(LEAST_PROBE_TIMEOUT));
         Ok(Lease { list: Some(self.clone()), endpoint, sent_at: now, probe_timeout, judged: false })
     }
 
     /// Whether a call that has `tried` these could go to another endpoint that is in use.
     pub(crate) fn has_untried_endpoint(&self, tried: &[Endpoint]) -> bool {
-        lock(&self.0).balancer.has_untried(tried)
+        lock(&self.0).balancer.has_another(tried, Timestamp::now())
     }
 }
 
@@ -152,10 +198,18 @@ struct PendingLookup {
     list: Weak<Mutex<EndpointList>>,
     name: Target,
     found: Vec<SocketAddr>,
+    holds_calls: bool,
 }
 
 impl PendingLookup {
-    fn finish(&mut self, result: io::Result<Vec<SocketAddr>>) {
+    async fn run(mut self, mut lookup: Lookup) {
+        let result = match timeout(dns::LONGEST_HOLD, &mut lookup).await {
+            Ok(result) => result,
+            Err(_) => {
+                self.release_calls();
+                lookup.await
+            }
+        };
         match result {
             Ok(found) => self.found = found,
             Err(error) => {
@@ -163,15 +217,28 @@ impl PendingLookup {
             }
         }
     }
+
+    fn release_calls(&mut self) {
+        if let Some(list) = self.list.upgrade().filter(|_| mem::take(&mut self.holds_calls)) {
+            let mut locked = lock(&list);
+            locked.names.holds -= 1;
+            let held = mem::take(&mut locked.names.held);
+            drop(locked);
+            held.into_iter().for_each(Waker::wake);
+        }
+    }
 }
 
 impl Drop for PendingLookup {
     fn drop(&mut self) {
         let (Some(list), now) = (self.list.upgrade(), Timestamp::now()) else { return };
-        let EndpointList { balancer, names, .. } = &mut *lock(&list);
+        let mut locked = lock(&list);
+        let EndpointList { balancer, names, .. } = &mut *locked;
         if names.record(&self.name, mem::take(&mut self.found), now) {
             balancer.set(names.targets(), now);
         }
+        drop(locked);
+        self.release_calls();
     }
 }
 
@@ -188,14 +255,33 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(crate) fn record(&mut self, mut signal: Signal, refused: bool, is_end: bool) -> bool {
+    pub(crate) fn note_head(&self) {
+        if let Some(Endpoints(list)) = &self.list {
+            lock(list).balancer.answered(&self.endpoint, self.sent_at);
+        }
+    }
+
+    /// Counts an attempt that has had no answer so far.
+    pub(crate) fn record_silence(&mut self, signal: Signal, is_end: bool) -> bool {
+        self.list.is_some()
+            && self.record(signal, Effect::Unknown, Timestamp::now() - self.sent_at, is_end)
+    }
+
+    pub(crate) fn record(
+        &mut self,
+        mut signal: Signal,
+        effect: Effect,
+        latency: Duration,
+        is_end: bool,
+    ) -> bool {
         let Some(Endpoints(list)) = &self.list else { return false };
         if mem::replace(&mut self.judged, true) && signal != Signal::Healthy {
             signal = Signal::Neutral;
         }
         let (mut locked, now) = (lock(list), Timestamp::now());
         locked.had_failure |= !matches!(signal, Signal::Healthy | Signal::Neutral);
-        let change = locked.balancer.record(&self.endpoint, (signal, refused), self.sent_at, now);
+        let ended = Ended { signal, effect, sent_at: self.sent_at, latency };
+        let change = locked.balancer.record(&self.endpoint, ended, now);
         let speaks_for_all = locked.balancer.speaks_for_all(&self.endpoint);
         if is_end {
             locked.balancer.release(&self.endpoint);
@@ -215,7 +301,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.record(Signal::Neutral, false, true);
+        self.record_silence(Signal::Neutral, true);
     }
 }
 

@@ -6,8 +6,11 @@
 //!
 //! # Choosing and ejecting
 //!
-//! - Choice is the better of two at random, by attempts in flight times latency. A failure never
-//!   makes an endpoint look quicker. After a refused connection, the retry goes at once.
+//! - Choice is the better of two at random, by attempts in flight times latency. Neither a failure
+//!   nor a refusal, such as a 404, makes an endpoint look quicker or less busy than a success would.
+//!   After a refused connection, the retry goes at once.
+//! - An attempt lasts until its response's body ends, and fails if that breaks or runs out of time.
+//!   The time that the caller takes to read is left out. A declared stream is judged by its head.
 //! - Ejection follows a run of failures that the others' failure rate makes very unlikely: five,
 //!   beside others that never fail. Nothing is ejected for what all do alike, nor is the last.
 //! - A write that cannot be repeated avoids an endpoint from its first failure, until that endpoint
@@ -16,6 +19,15 @@
 //!   connections. A probe waits up to 10 s for a call that is safe to repeat, and that call is also
 //!   sent elsewhere if the probe is slow. After a success, the endpoint's share grows back over 10 s.
 //! - The budget judges the dependency by the endpoints in use.
+//!
+//! # Backups
+//!
+//! - [Backups](Endpoints::set_backups) are in use only while every other endpoint is ejected. While
+//!   a backup stands by, a run of failures ejects even the last of the others.
+//! - Before that, a retry goes to a backup if all the others are failing, or if its call has failed
+//!   at two and none has answered since.
+//! - If the backups all fail too, calls go back to the others.
+//! - A name's IPv6 addresses stand by for its IPv4 ones in the same way, for connections that fail.
 //!
 //! A name that stops resolving keeps its last addresses. An empty list, a name that never resolved
 //! and a list whose endpoints all refuse each give `Outcome::NotSent`, with the cause, and recover by

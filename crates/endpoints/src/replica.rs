@@ -25,6 +25,10 @@ pub(crate) struct Replica {
     pub(crate) in_flight: u32,
     /// A moving average, in seconds.
     pub(crate) latency: f64,
+    /// The moving share of its answers that were refusals, such as a 404.
+    refusals: f64,
+    /// The attempts that it would still have in flight, had its quick refusals taken the usual time.
+    spared: f64,
     /// When its latest attempt ended.
     pub(crate) measured_at: Timestamp,
     pub(crate) answered_at: Timestamp,
@@ -44,10 +48,12 @@ impl Replica {
             endpoint,
             in_flight: 0,
             latency,
+            refusals: 0.0,
+            spared: 0.0,
             measured_at: now,
             answered_at: Timestamp::default(),
             failures: 0,
-            failing_since: now,
+            failing_since: Timestamp::default(),
             probe_at: None,
             was_refused: false,
             pause: Duration::ZERO,
@@ -60,8 +66,40 @@ impl Replica {
     pub(crate) fn cost(&self, now: Timestamp, usual: f64) -> f64 {
         let latency = if self.latency == 0.0 { usual } else { self.latency };
         let faded = latency / (1.0 + (now - self.measured_at).as_secs_f64() / FADE_SECONDS);
-        // Failing fast keeps an endpoint's load low, which must not win it more calls.
-        (faded + 1e-6) * f64::from(self.in_flight + 1) * f64::from(self.failures.min(3) + 1)
+        // Failing or refusing fast keeps an endpoint's load low, which must not win it more calls.
+        let load = f64::from(self.in_flight + 1) + self.spared_at(now, usual);
+        (faded + 1e-6) * load * (f64::from(self.failures.min(3) + 1) + self.refusals)
+    }
+
+    fn spared_at(&self, now: Timestamp, usual: f64) -> f64 {
+        if self.spared == 0.0 {
+            return 0.0;
+        }
+        self.spared * (-(now - self.measured_at).as_secs_f64() / usual).exp()
+    }
+
+    /// Takes in an answer, and returns the latency that it counts as. A refusal does no work, so it
+    /// is never quicker than the `usual` success.
+    pub(crate) fn answered(
+        &mut self,
+        latency: f64,
+        is_refusal: bool,
+        usual: f64,
+        now: Timestamp,
+    ) -> f64 {
+        let counted = if is_refusal { latency.max(usual) } else { latency };
+        self.measure(counted, usual, now);
+        if counted > latency {
+            self.spared += 1.0 - latency / counted;
+        }
+        self.refusals += SMOOTHING * (f64::from(is_refusal) - self.refusals);
+        self.answered_at = now;
+        counted
+    }
+
+    /// Whether it has not failed lately.
+    pub(crate) fn is_promising(&self, now: Timestamp) -> bool {
+        self.failures == 0 || now - self.measured_at >= RAMP
     }
 
     /// The part of its full share that it gets, from 0.1 to 1.
@@ -69,7 +107,8 @@ impl Replica {
         (now - self.returned_at).div_duration_f64(RAMP).clamp(0.1, 1.0)
     }
 
-    pub(crate) fn measure(&mut self, latency: f64, now: Timestamp) {
+    pub(crate) fn measure(&mut self, latency: f64, usual: f64, now: Timestamp) {
+        self.spared = self.spared_at(now, usual);
         self.latency = average(self.latency, latency);
         self.measured_at = now;
     }

@@ -1,8 +1,12 @@
 //! [`Endpoints`] as the retry layer's balancer.
 
-use std::{any::Any, time::Duration};
+use std::{
+    any::Any,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use tower_steady_core::{BoxError, budget::Signal};
+use tower_steady_core::{BoxError, Effect, budget::Signal};
 use tower_steady_internal::Timestamp;
 use tower_steady_retry::Balancer;
 
@@ -12,6 +16,10 @@ use crate::{
 };
 
 impl Balancer for Endpoints {
+    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.poll_names(cx)
+    }
+
     fn choose(
         &self,
         tried: &[&dyn Any],
@@ -40,10 +48,14 @@ impl tower_steady_retry::Lease for Lease {
     }
 
     fn overdue(&mut self) -> bool {
-        self.record(Signal::TimedOut, false, false)
+        self.record_silence(Signal::TimedOut, false)
     }
 
-    fn end(&mut self, signal: Signal, refused: bool) -> bool {
-        self.record(signal, refused, true)
+    fn head_arrived(&mut self) {
+        self.note_head();
+    }
+
+    fn end(&mut self, signal: Signal, effect: Effect, latency: Duration) -> bool {
+        self.record(signal, effect, latency, true)
     }
 }

@@ -199,10 +199,13 @@ impl Upstream {
         let is_tls = |url: &Uri| url.scheme_str() == Some("https");
         match (&self.url, dependency.urls()) {
             (Some(_), Some(_)) => Err(("url", "cannot be set beside `urls`".into())),
+            (Some(_), None) if !dependency.backup_urls().is_empty() => {
+                Err(("backup_urls", "needs `urls` in place of `url`".into()))
+            }
             (None, None | Some([])) => Err(("url", "is missing, and there are no `urls`".into())),
             (None, Some(urls)) => Ok((
                 ProxyLayer::to_endpoints(),
-                urls.iter().flat_map(parse).any(|url| is_tls(&url)),
+                urls.iter().chain(dependency.backup_urls()).flat_map(parse).any(|url| is_tls(&url)),
             )),
             (Some(text), None) => {
                 let url = parse(text).map_err(|error| ("url", error.into()))?;

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use tower_steady_budget::Budget;
 use tower_steady_core::budget::RetryBudget;
 use tower_steady_endpoints::Endpoints;
-use tower_steady_retry::RetryLayer;
+use tower_steady_retry::{RateLimit, RetryLayer};
 
 pub use self::{
     reload::Reloadable,
@@ -76,8 +76,13 @@ impl Stack {
         self.settings.endpoints.as_ref()
     }
 
+    /// The dependency's rate limit, if it has one.
+    pub fn rate_limit(&self) -> Option<&RateLimit> {
+        self.settings.retry.declared_rate_limit()
+    }
+
     /// The same stack for one of the many hosts that a dependency stands for, with its own
-    /// `budget`. The host goes into its child keys.
+    /// `budget`. Each request's host goes into its child keys, and has its own part of any rate limit.
     #[must_use]
     pub fn for_host(&self, budget: Budget) -> Self {
         Self { settings: self.settings.for_host(budget), reloads: self.reloads.clone() }

@@ -14,7 +14,7 @@ use tower_steady_core::{
 };
 use tracing::{Span, field::Empty};
 
-use crate::{policy::RetryPolicy, stream::StreamCompletion};
+use crate::{policy::RetryPolicy, rate_limit::RateLimitKey, stream::StreamCompletion};
 
 /// How to send a request type more than once. [`Cloned`](crate::Cloned) serves any that is `Clone`.
 ///
@@ -179,8 +179,9 @@ pub trait Judge<Req, Res>: Replay<Req> {
     /// Hands over the call's last response, which may be a failure.
     fn finish(&self, saved: &Self::Saved, held: Self::Held, report: Report) -> Self::Response;
 
-    /// Hands over a response that was judged to be [a stream](Judgement::is_stream). The response
-    /// keeps `completion`, and gives it the verdict when it ends.
+    /// Hands over a response whose end the layer needs to hear of: [a stream](Judgement::is_stream),
+    /// or [a body](Judgement::has_body) that an endpoint is judged by. The response keeps
+    /// `completion`, and gives it the verdict when it ends.
     fn finish_stream(
         &self,
         saved: &Self::Saved,
@@ -209,6 +210,8 @@ pub struct RequestInfo {
     pub is_harmless: bool,
     /// The context that it carries, in place of the one that it is sent in.
     pub context: Option<tower_steady_core::Context>,
+    /// The part of the layer's rate limit that it uses, if that is split.
+    pub rate_limit_key: Option<RateLimitKey>,
     /// A policy for it, in place of the layer's.
     pub policy: Option<Box<RetryPolicy>>,
 }
@@ -229,6 +232,8 @@ pub struct Attempt<'a> {
     pub earlier: u32,
     /// Whether the one before it timed out.
     pub follows_timeout: bool,
+    /// Whether the layer has a rate limit, and so a use for [`Judgement::quota_reset`].
+    pub is_paced: bool,
     /// When it is sent.
     pub sent_at: Timestamp,
     /// How long it will be waited for, if that is fixed.
@@ -269,14 +274,26 @@ pub struct Judgement {
     /// The response has succeeded so far, and its real verdict comes at its end. It goes to
     /// [`Judge::finish_stream`].
     pub is_stream: bool,
+    /// The response is a success whose body is still to come. If the layer has endpoints it goes to
+    /// [`Judge::finish_stream`], so that its endpoint is judged by the whole exchange.
+    pub has_body: bool,
     /// The failure came from this process's own stale state. Up to eight such failures count
     /// against neither the call's attempts nor the dependency's health.
     pub is_excused: bool,
+    /// How long until the quota resets, if the response says that it is spent.
+    pub quota_reset: Option<Duration>,
 }
 
 impl From<Verdict> for Judgement {
     #[inline]
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, is_replay: false, is_stream: false, is_excused: false }
+        Self {
+            verdict,
+            is_replay: false,
+            is_stream: false,
+            has_body: false,
+            is_excused: false,
+            quota_reset: None,
+        }
     }
 }

@@ -1,9 +1,14 @@
 //! How the retry layer asks where each attempt should go.
 
-use std::{any::Any, fmt::Debug, time::Duration};
+use std::{
+    any::Any,
+    fmt::Debug,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use tower_steady_core::{
-    BoxError,
+    BoxError, Effect,
     budget::{Signal, Timestamp},
 };
 
@@ -11,6 +16,11 @@ use tower_steady_core::{
 ///
 /// An endpoint can be of any type. The adapter gets it in [`Attempt::endpoint`](crate::Attempt).
 pub trait Balancer: Debug + Send + Sync + 'static {
+    /// Holds an attempt back while the list is known to be out of date.
+    fn poll_ready(&self, _cx: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
     /// Chooses the endpoint of an attempt that is sent `now`, whose call has `tried` some already.
     /// `can_retry` says that the call would survive a failure or a stall there.
     ///
@@ -40,7 +50,11 @@ pub trait Lease: Debug + Send + Sync {
     /// Hears that the attempt has timed out, though it goes on. Answers as [`end`](Self::end) does.
     fn overdue(&mut self) -> bool;
 
-    /// Hears that the attempt is over. It was `refused` if it never reached the endpoint. Says
-    /// whether a failure there counts against the whole dependency, and not just this endpoint.
-    fn end(&mut self, signal: Signal, refused: bool) -> bool;
+    /// Hears that a successful response has begun, and that its body is still to come.
+    fn head_arrived(&mut self) {}
+
+    /// Hears that the attempt is over, after waiting `latency` for the endpoint. Its `effect` is
+    /// `NotSent` only if it never got there. Says whether a failure there counts against the whole
+    /// dependency, and not just this endpoint.
+    fn end(&mut self, signal: Signal, effect: Effect, latency: Duration) -> bool;
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tower_steady_core::{
-    IdempotencyKey, Report, Safety, Stop, TimedOut, Verdict,
+    Effect, IdempotencyKey, Report, Safety, Stop, TimedOut, Verdict,
     budget::{AttemptEnd, Permit, RetryBudget, Signal},
     internal::{CallScope, CallSettings, ChildCall, LogEntry},
 };
@@ -143,12 +143,13 @@ impl Call {
         }
     }
 
-    /// Tells its endpoint and the budget that an attempt is over. It was `refused` if it never
-    /// arrived.
+    /// Tells its endpoint and the budget that an attempt is over.
     #[inline]
-    pub(crate) fn end_attempt(&mut self, mut attempt: SentAttempt, signal: Signal, refused: bool) {
+    pub(crate) fn end_attempt(&mut self, mut attempt: SentAttempt, signal: Signal, effect: Effect) {
         // The dependency is judged by the endpoints that are in use.
-        let counts = attempt.lease.as_mut().is_none_or(|lease| lease.end(signal, refused));
+        let end =
+            |lease: &mut Box<dyn Lease>| lease.end(signal, effect, Timestamp::now() - attempt.at);
+        let counts = attempt.lease.as_mut().is_none_or(end);
         self.ended_leases.extend(attempt.lease);
         let signal = if counts || signal == Signal::Healthy { signal } else { Signal::Neutral };
         self.return_permit(attempt.permit, signal, attempt.at);
@@ -157,7 +158,7 @@ impl Call {
     /// Gives up an attempt, which may still apply.
     pub(crate) fn cancel_attempt(&mut self, attempt: SentAttempt) {
         self.facts.record_doubt();
-        self.end_attempt(attempt, Signal::Neutral, false);
+        self.end_attempt(attempt, Signal::Neutral, Effect::Unknown);
     }
 
     /// Takes in an attempt that did not succeed, and says what it means for health.

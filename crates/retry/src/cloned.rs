@@ -2,7 +2,10 @@ use std::{any::Any, fmt, marker::PhantomData, time::Duration};
 
 use tower_steady_core::{Error, Report, Reported, Safety, Verdict};
 
-use crate::adapter::{Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress};
+use crate::{
+    adapter::{Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress},
+    rate_limit::RateLimitKey,
+};
 
 type Classifier<Res> = Box<dyn Fn(Result<&Res, &Error>) -> Option<Verdict> + Send + Sync>;
 /// Points a request at an endpoint, or returns `None` if the endpoint is of another type.
@@ -14,6 +17,7 @@ type Address<Req> = Box<dyn Fn(&mut Req, &dyn Any) -> Option<()> + Send + Sync>;
 /// error for a transient failure that may have applied. So only keyed requests are retried.
 pub struct Cloned<Req, Res, Out = Res> {
     safety: fn(&Req) -> Safety,
+    rate_limit_key: Option<fn(&Req) -> RateLimitKey>,
     classifiers: Vec<Classifier<Res>>,
     address: Option<Address<Req>>,
     overlaps: bool,
@@ -45,6 +49,7 @@ impl<Req, Res> Cloned<Req, Res> {
     pub fn new() -> Self {
         Self {
             safety: |_| Safety::Write,
+            rate_limit_key: None,
             classifiers: Vec::new(),
             address: None,
             overlaps: true,
@@ -54,8 +59,8 @@ impl<Req, Res> Cloned<Req, Res> {
 
     /// Returns each response beside its report, as errors always are.
     pub fn reported(self) -> Cloned<Req, Res, Reported<Res>> {
-        let Self { safety, classifiers, address, overlaps, .. } = self;
-        Cloned { safety, classifiers, address, overlaps, out: PhantomData }
+        let Self { safety, rate_limit_key, classifiers, address, overlaps, .. } = self;
+        Cloned { safety, rate_limit_key, classifiers, address, overlaps, out: PhantomData }
     }
 }
 
@@ -63,6 +68,11 @@ impl<Req, Res, Out> Cloned<Req, Res, Out> {
     /// Says which requests are reads or are safe to repeat.
     pub fn safety(self, safety: fn(&Req) -> Safety) -> Self {
         Self { safety, ..self }
+    }
+
+    /// Splits the layer's [`RateLimit`](crate::RateLimit) by each request's `key`.
+    pub fn rate_limit_key(self, key: fn(&Req) -> RateLimitKey) -> Self {
+        Self { rate_limit_key: Some(key), ..self }
     }
 
     /// Says how to point a request at the endpoint that was chosen for it. With `Endpoints`, `E` is
@@ -98,7 +108,8 @@ impl<Req: Clone, Res, Out> Replay<Req> for Cloned<Req, Res, Out> {
 
     #[inline]
     fn save(&self, request: Req) -> (Req, RequestInfo) {
-        let info = RequestInfo::new((self.safety)(&request));
+        let mut info = RequestInfo::new((self.safety)(&request));
+        info.rate_limit_key = self.rate_limit_key.map(|key| key(&request));
         (request, info)
     }
 

@@ -2,6 +2,8 @@
 //!
 //! The rules are in `decision.rs`. This file only acts on them.
 
+mod turn;
+
 use std::{
     any::Any,
     mem,
@@ -29,6 +31,7 @@ use crate::{
     decision::FailedAttempt,
     layer::RetryLayer,
     policy::RetryPolicy,
+    rate_limit::PacedCall,
     stream::StreamCompletion,
     trace::OptionalSpan,
 };
@@ -45,6 +48,8 @@ where
     /// The request's own policy, if it has one.
     policy: Option<Box<RetryPolicy>>,
     pub(crate) call: Call,
+    /// The call's use of the rate limit, if one is declared.
+    paced: Option<Box<PacedCall>>,
     state: State,
     /// The attempts in flight, oldest first.
     attempts: SmallVec<[OpenAttempt<S::Future, P::Held>; 1]>,
@@ -56,11 +61,15 @@ where
 /// What the call's next attempt is waiting for.
 ///
 /// A call starts in `Logging` or `Readiness`. A failure leads from `Attempts` through `Admission`
-/// and `Readiness` back to `Attempts`, and any state can lead to `Stopped`.
+/// and `Readiness` back to `Attempts`, and any state can lead to `Stopped`. Under a rate limit,
+/// `Turn` comes before each `Readiness`.
 enum State {
     /// The write's entry in the call log. The lock only keeps the call's future `Sync`.
     Logging(Mutex<PendingEntry>),
-    /// The service. A retry or hedge has its permit by now, and the first attempt has none.
+    /// Its turn under the rate limit. A retry or hedge has its permit by now, and the first attempt
+    /// has none.
+    Turn { retry: Option<(PendingRetry, Permit)>, ask_again_at: Option<Timestamp> },
+    /// The service.
     Readiness(Option<(PendingRetry, Permit)>),
     /// The attempts in flight: one must fail or time out, unless a hedge comes due first.
     Attempts { hedge_at: Option<Timestamp> },
@@ -78,7 +87,7 @@ impl State {
             Self::Admission { mut retry, ask_again_at: Some(_) } => {
                 call.budget().abandon_retry(&mut retry);
             }
-            Self::Readiness(Some((_, permit))) => {
+            Self::Turn { retry: Some((_, permit)), .. } | Self::Readiness(Some((_, permit))) => {
                 call.return_permit(permit, Signal::Neutral, Timestamp::now());
             }
             _ => {}
@@ -106,6 +115,7 @@ where
             request,
             policy: None,
             call: Call::default(),
+            paced: None,
             state: State::Readiness(None),
             attempts: SmallVec::new(),
             last: None,
@@ -113,6 +123,10 @@ where
         });
         this.call.open(&info, settings, &this.layer.fallback, scope);
         this.policy = info.policy;
+        if let Some(limit) = &this.layer.rate_limit {
+            this.paced = Some(Box::new(PacedCall::new(limit, info.rate_limit_key)));
+            this.state = this.before_sending(None);
+        }
         if let Some(entry) = this.call.start_logging(|| this.layer.adapter.summarize(&this.request))
         {
             this.state = State::Logging(Mutex::new(entry));
@@ -125,6 +139,10 @@ where
         assert!(self.call.is_open(), "polled after completion");
         loop {
             if let Some(ended) = self.poll_attempts(cx) {
+                if let Some(paced) = &self.paced {
+                    let is_timeout = ended.result.as_ref().is_err_and(Error::is_timeout);
+                    paced.attempt_ended(ended.sent.at, &ended.judgement, is_timeout);
+                }
                 if ended.judgement.verdict.effect == Effect::Succeeded {
                     return Poll::Ready(self.succeed(ended));
                 }
@@ -173,7 +191,7 @@ where
         match &mut self.state {
             State::Logging(entry) => {
                 let logged = ready!(lock(entry).as_mut().poll(cx));
-                self.state = State::Readiness(None);
+                self.state = self.before_sending(None);
                 match logged {
                     Ok(logged) => self.call.logged(logged),
                     Err(cause) => {
@@ -183,7 +201,11 @@ where
                     }
                 }
             }
+            State::Turn { .. } => return self.poll_turn(cx),
             State::Readiness(_) => {
+                if let Some(balancer) = &self.layer.balancer {
+                    ready!(balancer.poll_ready(cx));
+                }
                 let mut scope = self.call.scope_between_attempts();
                 let entered = scope.enter();
                 let readiness = self.service.poll_ready(cx);
@@ -204,7 +226,10 @@ where
             }
             State::Admission { retry, ask_again_at } => {
                 self.state = match self.call.budget().admit_retry(retry, cx.waker()) {
-                    Admission::Granted(permit) => State::Readiness(Some((*retry, permit))),
+                    Admission::Granted(permit) => {
+                        let retry = *retry;
+                        self.before_sending(Some((retry, permit)))
+                    }
                     Admission::Refused(stop) => State::Stopped(stop),
                     Admission::Wait(until) => {
                         *ask_again_at = Some(until);
@@ -230,6 +255,9 @@ where
         let now = Timestamp::now();
         if let Some(limit) = self.call.passed_deadline(now) {
             return Err(Error::not_sent(limit, Stop::Deadline));
+        }
+        if self.paced.is_some() && !self.take_turn(now) {
+            return Ok(());
         }
         if self.call.facts.history.attempts > 0 {
             let may_retry = self.call.facts.check_retry(self.call.scope.child_effects(), now);
@@ -272,6 +300,7 @@ where
         let attempt = Attempt {
             earlier: call.facts.history.attempts,
             follows_timeout: call.facts.history.timed_out,
+            is_paced: self.paced.is_some(),
             sent_at: now,
             time: call.fixed_deadline().or(give_up_at).map(|until| until - now),
             endpoint: lease.as_deref().map(Lease::endpoint),
@@ -306,8 +335,12 @@ where
             (judgement.verdict, result.as_ref().is_err_and(Error::is_timeout));
         verdict.blameless |= timed_out && self.was_queued_here(sent.at);
         verdict.blameless |= judgement.is_excused && self.call.facts.excuse_attempt();
+        verdict.blameless |=
+            !timed_out && self.paced.as_ref().is_some_and(|it| it.is_one_keys_quota(&judgement));
         let (failed, signal) = self.call.record_failure(verdict, sent.at, result.is_ok());
-        self.call.end_attempt(sent, signal, verdict.effect == Effect::NotSent && result.is_err());
+        let was_turned_away = verdict.effect == Effect::NotSent && result.is_ok();
+        let effect = if was_turned_away { Effect::Refused } else { verdict.effect };
+        self.call.end_attempt(sent, signal, effect);
         let record = || self.layer.adapter.record(&self.request, result.as_ref().ok()?);
         self.call.log_failure(verdict, record);
         // Another attempt's response tells the caller more than this one's timeout.
@@ -351,7 +384,9 @@ where
         let state = match self.state {
             State::Readiness(Some((retry, _))) => Some(retry.not_after),
             State::Attempts { hedge_at } => hedge_at,
-            State::Admission { ask_again_at, .. } => ask_again_at,
+            State::Turn { ask_again_at, .. } | State::Admission { ask_again_at, .. } => {
+                ask_again_at
+            }
             State::Logging(_) | State::Readiness(None) | State::Stopped(_) => None,
         };
         let silence = self.call.silence.filter(|_| !self.attempts.is_empty());
@@ -452,8 +487,12 @@ where
                 let completion = StreamCompletion::new(mem::take(&mut self.call), sent);
                 Ok(self.layer.adapter.finish_stream(&self.request, held, completion))
             }
+            Ok(held) if judgement.has_body && sent.lease.is_some() => {
+                let completion = StreamCompletion::for_body(mem::take(&mut self.call), sent);
+                Ok(self.layer.adapter.finish_stream(&self.request, held, completion))
+            }
             result => {
-                self.call.end_attempt(sent, Signal::Healthy, false);
+                self.call.end_attempt(sent, Signal::Healthy, Effect::Succeeded);
                 self.finish(result, None)
             }
         }
@@ -489,6 +528,9 @@ where
         if matches!(self.state, State::Readiness(_)) {
             // A clone holds none of the capacity that `poll_ready` reserved.
             self.service = self.service.clone();
+        }
+        if let Some(paced) = &mut self.paced {
+            paced.leave();
         }
         mem::replace(&mut self.state, next).release(&self.call);
     }

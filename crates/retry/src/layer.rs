@@ -5,7 +5,10 @@ use std::sync::{Arc, Mutex};
 use rand::{SeedableRng, rngs::SmallRng};
 use tower_steady_core::{ConfigError, budget::RetryBudget};
 
-use crate::{balancer::Balancer, cloned::Cloned, fallback::Fallback, policy::RetryPolicy};
+use crate::{
+    balancer::Balancer, cloned::Cloned, fallback::Fallback, policy::RetryPolicy,
+    rate_limit::RateLimit,
+};
 
 /// Retries a request that failed transiently and is safe to repeat.
 ///
@@ -19,6 +22,7 @@ pub struct RetryLayer<P> {
     pub(crate) adapter: Arc<P>,
     pub(crate) policy: RetryPolicy,
     pub(crate) balancer: Option<Arc<dyn Balancer>>,
+    pub(crate) rate_limit: Option<RateLimit>,
     /// For calls whose settings have no budget.
     pub(crate) fallback: Arc<dyn RetryBudget>,
     pub(crate) jitter: Arc<Mutex<SmallRng>>,
@@ -31,6 +35,7 @@ impl<P> RetryLayer<P> {
             adapter: Arc::new(adapter),
             policy: RetryPolicy::default(),
             balancer: None,
+            rate_limit: None,
             fallback: Arc::new(Fallback::default()),
             jitter: Arc::new(Mutex::new(rand::make_rng())),
         }
@@ -61,6 +66,17 @@ impl<P> RetryLayer<P> {
         Self { balancer: Some(Arc::new(endpoints)), fallback, ..self }
     }
 
+    /// Paces attempts to keep within `limit`. [`RateLimit`] has an example.
+    #[must_use]
+    pub fn rate_limit(self, limit: RateLimit) -> Self {
+        Self { rate_limit: Some(limit), ..self }
+    }
+
+    /// The limit that [`rate_limit`](Self::rate_limit) was given.
+    pub fn declared_rate_limit(&self) -> Option<&RateLimit> {
+        self.rate_limit.as_ref()
+    }
+
     /// The adapter.
     #[inline]
     pub fn adapter(&self) -> &P {
@@ -80,6 +96,7 @@ impl<P> Clone for RetryLayer<P> {
             adapter: self.adapter.clone(),
             policy: self.policy.clone(),
             balancer: self.balancer.clone(),
+            rate_limit: self.rate_limit.clone(),
             fallback: self.fallback.clone(),
             jitter: self.jitter.clone(),
         }

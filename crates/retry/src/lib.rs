@@ -32,6 +32,7 @@ mod hedge;
 mod layer;
 mod logging;
 mod policy;
+mod rate_limit;
 mod service;
 mod stream;
 mod trace;
@@ -43,6 +44,7 @@ pub use cloned::{Cloned, Finish};
 pub use hedge::Hedge;
 pub use layer::RetryLayer;
 pub use policy::RetryPolicy;
+pub use rate_limit::{RateLimit, RateLimitKey, RateLimited};
 pub use service::{CloneService, ResponseFuture, RetryService};
 pub use stream::StreamCompletion;
 pub use tower_steady_core::{

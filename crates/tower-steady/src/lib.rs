@@ -86,7 +86,9 @@ pub use tower_steady_http::{
 pub use tower_steady_idempotency::{self as idempotency, IdempotencyKeyLayer};
 #[cfg(feature = "dedupe")]
 pub use tower_steady_once as once;
-pub use tower_steady_retry::{Backoff, Hedge, Jitter, RetryLayer, RetryPolicy};
+pub use tower_steady_retry::{
+    Backoff, Hedge, Jitter, RateLimit, RateLimitKey, RateLimited, RetryLayer, RetryPolicy,
+};
 #[cfg(feature = "http")]
 pub use tower_steady_server::{
     Caller, InboundBody, InboundFuture, InboundLayer, InboundService, Proxied, ProxyBody,
@@ -123,7 +125,8 @@ pub mod http {
 pub mod retry {
     pub use tower_steady_retry::{
         Attempt, Backoff, Balancer, CloneService, Cloned, Finish, Hedge, Jitter, Judge, Judgement,
-        Lease, Replay, RequestInfo, RequestProgress, RequestSummary, ResponseFuture, RetryLayer,
-        RetryPolicy, RetryService, Signal, StreamCompletion, Timestamp,
+        Lease, RateLimit, RateLimitKey, RateLimited, Replay, RequestInfo, RequestProgress,
+        RequestSummary, ResponseFuture, RetryLayer, RetryPolicy, RetryService, Signal,
+        StreamCompletion, Timestamp,
     };
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tower_steady_budget::Budget;
 use tower_steady_core::ConfigError;
-use tower_steady_retry::{Backoff, Hedge, RetryLayer, RetryPolicy};
+use tower_steady_retry::{Backoff, Hedge, RateLimit, RetryLayer, RetryPolicy};
 
 pub use self::retrier::Retrier;
 #[cfg(feature = "service-config")]
@@ -28,6 +28,7 @@ pub struct Policy {
     idle_timeout: Option<Duration>,
     dedupe_window: Option<Duration>,
     budget: Option<Budget>,
+    rate_limit: Option<RateLimit>,
     #[cfg(feature = "http")]
     endpoints: Option<tower_steady_endpoints::Endpoints>,
     seed: Option<u64>,
@@ -58,6 +59,7 @@ impl Policy {
             idle_timeout: None,
             dedupe_window: None,
             budget: None,
+            rate_limit: None,
             #[cfg(feature = "http")]
             endpoints: None,
             seed: None,
@@ -212,6 +214,18 @@ impl Policy {
         Self { budget: Some(budget), ..self }
     }
 
+    /// Paces attempts to the rate that the dependency allows, and pauses them all when it says to
+    /// wait. With none declared, nothing is paced or paused.
+    ///
+    /// ```
+    /// # use tower_steady::{Policy, RateLimit};
+    /// let search = Policy::new("search").rate_limit(RateLimit::per_second(50)?);
+    /// # Ok::<_, tower_steady::ConfigError>(())
+    /// ```
+    pub fn rate_limit(self, limit: RateLimit) -> Self {
+        Self { rate_limit: Some(limit), ..self }
+    }
+
     /// Declares that the dependency applies each key once, and remembers it for `window`. Writes
     /// are then given keys, and are safe to repeat.
     ///
@@ -251,6 +265,7 @@ impl Policy {
     /// The retry layer for `adapter`, and the dependency's budget.
     fn retries<P>(&self, adapter: P) -> Result<(RetryLayer<P>, Budget), ConfigError> {
         let retry = RetryLayer::with_policy(adapter, self.retry.clone())?;
+        let retry = self.rate_limit.clone().into_iter().fold(retry, RetryLayer::rate_limit);
         let budget = self.budget.clone().unwrap_or_default().or_named(&self.name);
         Ok((self.seed.into_iter().fold(retry, RetryLayer::seeded), budget))
     }
@@ -266,6 +281,11 @@ impl Policy {
         }
         #[cfg(feature = "http")]
         self.check_routes()?;
+        #[cfg(feature = "http")]
+        if self.rules.rate_limit_header.is_some() {
+            let is_declared = self.rate_limit.is_some();
+            ConfigError::check(is_declared, "rate_limit_header", "needs a `rate_limit`")?;
+        }
         self.check_within_window(self.deadline)
     }
 

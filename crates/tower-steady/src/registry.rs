@@ -12,7 +12,7 @@ use tower_steady_http::Reloadable;
 use tower_steady_internal::lock;
 
 use crate::{
-    Endpoints, Policy, Stack,
+    Endpoints, Policy, RateLimit, Stack,
     settings::{Dependency, SettingsError},
 };
 
@@ -61,6 +61,11 @@ impl Entry {
     fn listed_endpoints(&self) -> Option<&Endpoints> {
         self.stack.endpoints().filter(|_| self.settings.urls().is_some())
     }
+
+    /// The limit of its `rate_limit`, whose pauses and waiting calls outlast a reload.
+    fn listed_rate_limit(&self) -> Option<&RateLimit> {
+        self.stack.rate_limit().filter(|_| self.settings.rate_limit().is_some())
+    }
 }
 
 #[derive(Default)]
@@ -102,6 +107,9 @@ impl Registry {
                 let kept =
                     old.and_then(Entry::listed_endpoints).filter(|_| settings.urls().is_some());
                 let policy = kept.cloned().into_iter().fold(policy, Policy::endpoints);
+                let kept = old.and_then(Entry::listed_rate_limit);
+                let kept = kept.filter(|_| settings.rate_limit().is_some());
+                let policy = kept.cloned().into_iter().fold(policy, Policy::rate_limit);
                 let live = match old {
                     Some(old) => old.stack.budget().clone(),
                     None => budget.clone().build()?,
@@ -120,6 +128,12 @@ impl Registry {
                 (old.as_ref().and_then(Entry::listed_endpoints), settings.urls())
             {
                 kept.set(urls).expect("they were checked");
+                kept.set_backups(settings.backup_urls()).expect("they were checked");
+            }
+            if let (Some(kept), Some(new)) =
+                (old.as_ref().and_then(Entry::listed_rate_limit), settings.rate_limit())
+            {
+                kept.set(&new);
             }
             let (reloadable, authorities) = match old {
                 Some(old) => (old.reloadable, old.authorities),

@@ -13,6 +13,9 @@ use tower_steady_core::BoxError;
 /// Sees each frame, error or end that a body's reader gets.
 pub(crate) trait FrameObserver: Send + Sync {
     fn see(&mut self, next: Option<&Result<Frame<Bytes>, BoxError>>);
+
+    /// Hears that the reader has to wait for the next frame.
+    fn pending(&mut self) {}
 }
 
 pin_project! {
@@ -134,18 +137,20 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.project();
         let next = match (this.ahead.as_deref_mut(), this.untouched.as_pin_mut()) {
-            (None, Some(body)) => ready!(body.poll_frame(cx).map_err(Into::into)),
-            (None, None) => None,
+            (None, Some(body)) => body.poll_frame(cx).map_err(Into::into),
+            (None, None) => Poll::Ready(None),
             (Some(Ahead { data, rest, end, .. }), _) => match rest {
-                _ if !data.is_empty() => Some(Ok(Frame::data(data.split().freeze()))),
-                Some(rest) => ready!(rest.as_mut().poll_frame(cx).map_err(Into::into)),
-                None => end.take().map(|end| end.map(Frame::trailers)),
+                _ if !data.is_empty() => Poll::Ready(Some(Ok(Frame::data(data.split().freeze())))),
+                Some(rest) => rest.as_mut().poll_frame(cx).map_err(Into::into),
+                None => Poll::Ready(end.take().map(|end| end.map(Frame::trailers))),
             },
         };
-        if let Some(observer) = this.observer {
-            observer.see(next.as_ref());
+        match (this.observer, &next) {
+            (Some(observer), Poll::Ready(next)) => observer.see(next.as_ref()),
+            (Some(observer), Poll::Pending) => observer.pending(),
+            (None, _) => {}
         }
-        Poll::Ready(next)
+        next
     }
 
     #[inline]

@@ -1,15 +1,20 @@
-//! Pointing a request at the endpoint that was chosen for it.
+//! Pointing a request at the endpoint that was chosen for it, and following the response's body.
 
 use std::mem;
 
+use bytes::Bytes;
 use http::{
     HeaderValue, Request, Uri, Version,
     header::HOST,
     uri::{PathAndQuery, Scheme},
 };
+use http_body::Frame;
+use tower_steady_core::{BoxError, Verdict};
 use tower_steady_endpoints::Endpoint;
-
+use tower_steady_retry::StreamCompletion;
 use tower_steady_wire::headers;
+
+use crate::body::FrameObserver;
 
 /// Replaces the request's origin, and leaves the endpoint in its extensions.
 ///
@@ -30,4 +35,21 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
         headers::set(request.headers_mut(), HOST, host);
     }
     request.extensions_mut().insert(endpoint.clone());
+}
+
+/// Tells a successful response's endpoint how its body goes.
+pub(super) struct BodyObserver(pub(super) StreamCompletion);
+
+impl FrameObserver for BodyObserver {
+    fn see(&mut self, next: Option<&Result<Frame<Bytes>, BoxError>>) {
+        match next {
+            Some(Ok(_)) => self.0.data_arrived(),
+            Some(Err(_)) => self.0.end(Verdict::unknown()),
+            None => self.0.end(Verdict::succeeded()),
+        }
+    }
+
+    fn pending(&mut self) {
+        self.0.waiting();
+    }
 }

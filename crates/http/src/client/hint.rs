@@ -3,11 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use http::{
-    Extensions, HeaderMap, HeaderName,
+    Extensions, HeaderMap, HeaderName, StatusCode,
     header::{DATE, RETRY_AFTER},
 };
 use tower_steady_core::{ChildEffects, Effect, Verdict};
-use tower_steady_wire::headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY};
+use tower_steady_wire::{
+    grpc,
+    headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY},
+};
 
 use super::{rate_limit, rules::Reply};
 
@@ -62,6 +65,15 @@ fn until(then: SystemTime, headers: &HeaderMap) -> Duration {
     then.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default()
 }
 
+/// How long until the quota resets, if the reply says that it is spent. This holds whether or not
+/// the request itself may be sent again.
+pub(super) fn quota_reset(reply: Reply<'_>) -> Option<Duration> {
+    let is_spent = reply.status == StatusCode::TOO_MANY_REQUESTS
+        || grpc::code(reply.headers) == Some(grpc::RESOURCE_EXHAUSTED);
+    let wait = retry_after(reply.headers).filter(|_| is_spent);
+    wait.or_else(|| rate_limit::reset(reply, |then| until(then, reply.headers)))
+}
+
 /// Adds what the server said of a failure, which holds whoever judged it.
 pub(super) fn add_server_advice(mut verdict: Verdict, reply: Reply<'_>) -> Verdict {
     let headers = reply.headers;
@@ -70,9 +82,7 @@ pub(super) fn add_server_advice(mut verdict: Verdict, reply: Reply<'_>) -> Verdi
             verdict = verdict.in_doubt();
         }
         verdict.vetoed |= forbids_retry(headers);
-        verdict.hint = verdict.hint.max(
-            retry_after(headers).or_else(|| rate_limit::reset(reply, |then| until(then, headers))),
-        );
+        verdict.hint = verdict.hint.max(retry_after(headers).or_else(|| quota_reset(reply)));
     }
     verdict
 }

@@ -1,6 +1,7 @@
-use std::{borrow::Cow, time::Duration};
+use std::{borrow::Cow, fmt::Display, time::Duration};
 
 use tower_steady_core::{Context, IdempotencyKey, Safety};
+use tower_steady_retry::RateLimitKey;
 
 /// Settings for one call, put in the request's extensions.
 ///
@@ -24,6 +25,7 @@ pub struct CallOptions {
     pub(crate) harmless: bool,
     pub(crate) resend: bool,
     pub(crate) safety: Option<Safety>,
+    pub(crate) rate_limit_key: Option<RateLimitKey>,
 }
 
 impl CallOptions {
@@ -73,6 +75,12 @@ impl CallOptions {
     /// customer with no subscription may. It is not listed, and a refusal after it is certain.
     pub fn harmless(self) -> Self {
         Self { harmless: true, ..self }
+    }
+
+    /// Uses the part of the dependency's rate limit that belongs to `key`, such as one tenant's.
+    /// This wins over the policy's `rate_limit_header`.
+    pub fn rate_limit_key(self, key: impl Display) -> Self {
+        Self { rate_limit_key: Some(RateLimitKey::new(key)), ..self }
     }
 
     /// Says what a repeat would do, whatever the method.

@@ -2,16 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::{HeaderMap, Response};
-use tower_steady_core::{Effect, Error, Outcome, Report, Safety, Verdict};
+use http_body::Body;
+use tower_steady_core::{BoxError, Effect, Error, Outcome, Report, Safety, Verdict};
 use tower_steady_retry::{Judgement, StreamCompletion};
 use tower_steady_wire::{headers, status::Meaning};
 
 use super::{
     collect,
+    endpoint::BodyObserver,
     evidence::{self, BodyEvidence},
     grpc::{self, Rpc},
-    hint::{add_inner_report, add_server_advice},
+    hint::{add_inner_report, add_server_advice, quota_reset},
     rules::{Reply, Rules},
     saved::SavedRequest,
     status::{self, Key},
@@ -43,15 +46,19 @@ pub(super) fn hold<R>(
     (response.map(Buffered::new), read_time)
 }
 
-/// Hands over a gRPC response whose status is still to come.
+/// Hands over a gRPC response whose status is still to come, or a success whose body is.
 pub(super) fn finish_stream<R>(
     rules: &Arc<Rules>,
     saved: &SavedRequest,
     mut held: Response<Buffered<R>>,
     completion: StreamCompletion,
 ) -> Response<Buffered<R>> {
-    let mut rpc =
-        saved.rpc.expect("only gRPC is streamed").answered(&saved.info, &saved.body, &held);
+    let Some(rpc) = saved.rpc else {
+        attach_report(rules, saved, &mut held, completion.report());
+        held.body_mut().observe(BodyObserver(completion));
+        return held;
+    };
+    let mut rpc = rpc.answered(&saved.info, &saved.body, &held);
     // An open request may send more messages before the status comes.
     rpc.partial |= !saved.body.is_complete();
     let watcher = TrailerWatcher::start(completion, rules.clone(), rpc, held.extensions_mut());
@@ -85,7 +92,7 @@ pub(super) fn attach_report<R>(
 
 /// Judges an attempt that got a response.
 #[inline]
-pub(super) fn classify<R>(
+pub(super) fn classify<R: Body<Data = Bytes, Error: Into<BoxError>>>(
     rules: &Rules,
     saved: &SavedRequest,
     held: &Response<Buffered<R>>,
@@ -100,7 +107,16 @@ pub(super) fn classify<R>(
         classify_fully(rules, saved, held)
     });
     judgement.is_replay = saved.info.has_key && is_replay(held.headers());
+    // A replayed reply describes the quota as it was.
+    if saved.is_paced && !judgement.is_replay {
+        let head = Reply { status: held.status(), headers: held.headers(), body: &[] };
+        let last = saved.rpc.and_then(|_| grpc::ending(held)).unwrap_or(head);
+        judgement.quota_reset = quota_reset(last);
+    }
     judgement.is_stream = saved.rpc.is_some() && grpc::ending(held).is_none();
+    // A declared stream may stay silent for as long as it likes.
+    let is_over = held.body().is_drained() || held.body().is_end_stream();
+    judgement.has_body = !is_over && saved.rpc.is_none() && !saved.info.endless;
     judgement
 }
 

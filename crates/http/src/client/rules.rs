@@ -27,6 +27,8 @@ pub struct Rules {
     pub honours_refused_stream: bool,
     /// The header that carries the key.
     pub key_header: HeaderName,
+    /// The header whose value splits the rate limit, if any does.
+    pub rate_limit_header: Option<HeaderName>,
     /// Keys are sent in quotes, as the IETF draft asks.
     pub quote_keys: bool,
     /// The most bytes of one streamed request body kept for replay: 1 MiB.
@@ -57,6 +59,7 @@ impl Default for Rules {
             refuses_before_work: false,
             honours_refused_stream: false,
             key_header: IDEMPOTENCY_KEY,
+            rate_limit_header: None,
             quote_keys: false,
             replay_per_request: 1 << 20,
             replay_total: 64 << 20,

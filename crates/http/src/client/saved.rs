@@ -8,7 +8,7 @@ use http::{
 };
 use tower_steady_core::{IdempotencyKey, Safety};
 use tower_steady_deadline::CallLimits;
-use tower_steady_retry::{Attempt, RequestInfo, RequestProgress};
+use tower_steady_retry::{Attempt, RateLimitKey, RequestInfo, RequestProgress};
 use tower_steady_wire::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
 
 use super::{
@@ -32,6 +32,8 @@ pub struct SavedRequest {
     pub(super) safety: Safety,
     /// Whether `safety` is the user's word, and not a guess from the method.
     pub(super) is_declared: bool,
+    /// Whether the retry layer has a rate limit.
+    pub(super) is_paced: bool,
     pub(super) connection: RetryConnection,
     /// Shared with the latest attempt's body until that is read or dropped.
     unread: Option<Arc<()>>,
@@ -50,6 +52,7 @@ impl SavedRequest {
             rpc: None,
             safety: Safety::Write,
             is_declared: false,
+            is_paced: false,
             connection: RetryConnection::default(),
             unread: None,
         })
@@ -78,6 +81,10 @@ impl SavedRequest {
         let options = head.extensions().get::<CallOptions>();
         let (by_call, is_harmless) = options.map_or((None, false), |it| (it.safety, it.harmless));
         let declared = by_call.or_else(by_route);
+        let rate_limit_key = options.and_then(|it| it.rate_limit_key).or_else(|| {
+            let value = head.headers().get(rules.rate_limit_header.as_ref()?)?;
+            Some(RateLimitKey::new(String::from_utf8_lossy(value.as_bytes())))
+        });
         let safety = declared.unwrap_or_else(|| match head.method() {
             method if method.is_safe() => Safety::Read,
             method if method.is_idempotent() => Safety::Repeatable,
@@ -87,6 +94,7 @@ impl SavedRequest {
         let mut described = RequestInfo::new(safety);
         described.is_resend = info.is_resend;
         described.is_harmless = is_harmless;
+        described.rate_limit_key = rate_limit_key;
         described.key_may_be_used = Some(info.key_may_be_used);
         described.policy = info.route.and_then(|it| rules.routes[it].retry.clone()).map(Box::new);
 
@@ -96,6 +104,13 @@ impl SavedRequest {
         self.body = self.first_body.save(&rules.quota, probe);
         (self.safety, self.is_declared) = (safety, declared.is_some());
         described
+    }
+
+    /// Names the part of a rate limit that belongs to the request's host.
+    pub(crate) fn host_key(&self) -> RateLimitKey {
+        let uri = self.head.uri();
+        let host = uri.host().unwrap_or_default().to_ascii_lowercase();
+        RateLimitKey::new(format_args!("{host}:{}", uri.port_u16().unwrap_or_default()))
     }
 
     /// The key in the header that the dependency reads.
@@ -122,6 +137,7 @@ impl SavedRequest {
                 .headers_mut()
                 .insert(&rules.key_header, headers::write_key(key, rules.quote_keys));
         }
+        self.is_paced = attempt.is_paced;
         let mut body = match attempt.earlier {
             0 => mem::replace(&mut self.first_body, Body::empty()),
             _ => self.body.replay()?,

@@ -56,7 +56,11 @@ impl StackSettings {
             key: key.map(|key| CallKey { key, window: self.dedupe_window, reader: None }),
             budget: Some((self.retry_budget.clone(), None)),
         };
-        let info = request.start(rules);
+        let mut info = request.start(rules);
+        if self.is_for_host && self.retry.declared_rate_limit().is_some() {
+            let host = request.host_key();
+            info.rate_limit_key = Some(info.rate_limit_key.map_or(host, |key| key.within(host)));
+        }
         let driver =
             start_call(self.retry.clone(), transport, (request, info), settings, limits.scope);
         SteadyFuture { driver, expiry }

@@ -3,9 +3,10 @@
 use std::io;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
 use tower_steady_core::{Error, Outcome, Report, Stop};
 use tower_steady_http::internal::is_timeout;
+use tower_steady_retry::RateLimited;
 use tower_steady_wire::{
     Problem,
     headers::{self, IDEMPOTENCY_KEY, REQUEST_OUTCOME},
@@ -23,6 +24,15 @@ pub(super) fn error_response(error: &Error, report: &Report, grpc: bool) -> Resp
     if let Some(coding) = error.find::<UnsupportedCoding>() {
         let (status, detail) = (StatusCode::NOT_IMPLEMENTED, coding.to_string());
         return Problem::UnreadableRequest.response_with_status(status, grpc, &detail);
+    }
+    if let Some(limited) = error.find::<RateLimited>() {
+        let detail = format!("The dependency's rate limit had no turn for this call ({report}).");
+        let mut response =
+            Problem::Overloaded.response_with_status(StatusCode::TOO_MANY_REQUESTS, grpc, &detail);
+        if let RateLimited::NoTurnFor(wait) = limited {
+            response.headers_mut().insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
+        }
+        return response;
     }
     let timed_out = is_timeout(error)
         || error.find::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::TimedOut);

@@ -27,6 +27,14 @@ impl Policy {
         Self { endpoints: Some(endpoints), ..self }
     }
 
+    /// Splits the [`rate_limit`](Self::rate_limit) by this request header, such as a tenant's name
+    /// or `authorization`. Requests without it share one part. A header that a layer inside the
+    /// stack adds is not seen.
+    pub fn rate_limit_header(mut self, name: HeaderName) -> Self {
+        self.rules.rate_limit_header = Some(name);
+        self
+    }
+
     /// Follows what a vendor documents of its API: its failures, its keys and how long it may be
     /// silent. Your own settings and classifiers come first.
     ///

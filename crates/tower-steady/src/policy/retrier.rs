@@ -1,4 +1,5 @@
 use std::{
+    fmt::Display,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -72,6 +73,8 @@ impl Policy {
             ConfigError::check(self.endpoints.is_none(), "endpoints", http_only)?;
             ConfigError::check(self.rules.routes.is_empty(), "route", http_only)?;
             ConfigError::check(self.rules.preset.is_none(), "preset", http_only)?;
+            let is_whole = self.rules.rate_limit_header.is_none();
+            ConfigError::check(is_whole, "rate_limit_header", http_only)?;
         }
         let adapter =
             Cloned::new().one_at_a_time().classifier(move |result| classify(result.err()?));
@@ -94,6 +97,15 @@ impl Retrier {
     #[must_use]
     pub fn safety(&self, safety: Safety) -> Self {
         Self { safety, ..self.clone() }
+    }
+
+    /// A retrier on the same budget that uses the part of the rate limit which belongs to `key`,
+    /// such as one tenant's.
+    #[must_use]
+    pub fn rate_limit_key(&self, key: impl Display) -> Self {
+        let part = self.retry.declared_rate_limit().map(|limit| limit.for_key(key));
+        let retry = part.into_iter().fold(RetryLayer::clone(&self.retry), RetryLayer::rate_limit);
+        Self { retry: Arc::new(retry), ..self.clone() }
     }
 
     /// The dependency's budget, with its health and its dial.

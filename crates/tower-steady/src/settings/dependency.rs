@@ -11,12 +11,15 @@ use tower_steady_budget::{Budget, BudgetBuilder};
 use tower_steady_core::ConfigError;
 use tower_steady_endpoints::Endpoints;
 use tower_steady_http::{Route, Rules};
-use tower_steady_retry::RetryPolicy;
+use tower_steady_retry::{RateLimit, RetryPolicy};
 
 use super::{
     SettingsError,
     source::Source,
-    values::{BackoffTable, BudgetTable, HedgeTable, Limit, ReplayTable, SafetyName, Span, bytes},
+    values::{
+        BackoffTable, BudgetTable, HedgeTable, Limit, RateLimitTable, ReplayTable, SafetyName,
+        Span, bytes,
+    },
 };
 use crate::{Policy, ServiceConfig, grpc_code::Code};
 
@@ -32,7 +35,9 @@ pub struct Dependency {
     backoff: Option<BackoffTable>,
     hedge: Option<HedgeTable>,
     budget: Option<BudgetTable>,
+    rate_limit: Option<RateLimitTable>,
     urls: Option<Vec<String>>,
+    backup_urls: Option<Vec<String>>,
     preset: Option<String>,
     dedupe_window: Option<Span>,
     key_header: Option<String>,
@@ -80,6 +85,16 @@ impl Dependency {
     /// Its `urls`, each of which stands for all the addresses of its host.
     pub fn urls(&self) -> Option<&[String]> {
         self.urls.as_deref()
+    }
+
+    /// Its `backup_urls`, which are used only while its `urls` are out.
+    pub fn backup_urls(&self) -> &[String] {
+        self.backup_urls.as_deref().unwrap_or_default()
+    }
+
+    /// A new limit with its `rate_limit`, once it has been checked.
+    pub(crate) fn rate_limit(&self) -> Option<RateLimit> {
+        self.rate_limit.as_ref()?.limit().ok()
     }
 
     /// Sets its `urls`, for an application that keeps them in a field of its own.
@@ -156,11 +171,22 @@ impl Dependency {
             }
         }
         if let Some(urls) = &self.urls {
-            let position = urls.iter().position(|url| !is_http_url(url)).map(|index| index + 1);
-            let problem =
-                format!("entry {} must start with http:// or https://", position.unwrap_or(0));
-            ConfigError::check(position.is_none(), "urls", problem)?;
-            policy = policy.endpoints(Endpoints::new(urls)?.resolving());
+            check_schemes("urls", urls)?;
+            check_schemes("backup_urls", self.backup_urls())?;
+            let endpoints = Endpoints::new(urls)?.resolving();
+            endpoints.set_backups(self.backup_urls())?;
+            policy = policy.endpoints(endpoints);
+        } else {
+            ConfigError::check(self.backup_urls.is_none(), "backup_urls", "needs `urls`")?;
+        }
+        if let Some(table) = &self.rate_limit {
+            let limit = table.limit().map_err(|e| SettingsError::from(e).under(&["rate_limit"]))?;
+            policy = policy.rate_limit(limit);
+            if let Some(name) = &table.header {
+                let name = HeaderName::try_from(name.trim());
+                let name = name.map_err(|e| SettingsError::new(&["rate_limit", "header"], e))?;
+                policy = policy.rate_limit_header(name);
+            }
         }
         if let Some(name) = &self.preset {
             policy = policy.preset(name.parse()?);
@@ -183,6 +209,12 @@ impl Dependency {
         }
         Ok(self.collect_up_to.map(bytes).into_iter().fold(policy, Policy::collect_up_to))
     }
+}
+
+fn check_schemes(setting: &'static str, urls: &[String]) -> Result<(), ConfigError> {
+    let position = urls.iter().position(|url| !is_http_url(url)).map(|index| index + 1);
+    let problem = format!("entry {} must start with http:// or https://", position.unwrap_or(0));
+    ConfigError::check(position.is_none(), setting, problem)
 }
 
 fn is_http_url(text: &str) -> bool {

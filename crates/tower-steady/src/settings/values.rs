@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use tower_steady_budget::BudgetBuilder;
 use tower_steady_core::{ConfigError, Safety};
-use tower_steady_retry::{Backoff, Hedge, Jitter};
+use tower_steady_retry::{Backoff, Hedge, Jitter, RateLimit};
 
 /// A duration, such as `"1m 30s"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -135,6 +135,21 @@ impl BudgetTable {
 pub(super) struct ReplayTable {
     pub(super) per_request: Option<ByteSize>,
     pub(super) total: Option<ByteSize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as `{ calls = 50, per = \"1s\" }`")]
+pub(super) struct RateLimitTable {
+    calls: u32,
+    per: Span,
+    burst: Option<u32>,
+    pub(super) header: Option<String>,
+}
+
+impl RateLimitTable {
+    pub(super) fn limit(&self) -> Result<RateLimit, ConfigError> {
+        RateLimit::new(self.calls, self.per.0)?.with_burst(self.burst.unwrap_or(1))
+    }
 }
 
 pub(super) fn bytes(size: ByteSize) -> usize {

@@ -1,0 +1,83 @@
+//! The driver's part in a rate limit. An attempt waits for its turn before it readies the service,
+//! and uses the turn up only as it is sent, so that a slow service cannot bunch attempts.
+
+use std::task::{Context, Poll};
+
+use tower::Service;
+use tower_steady_core::{
+    BoxError, Error, Stop,
+    budget::{PendingRetry, Permit},
+};
+use tower_steady_internal::Timestamp;
+
+use super::{Driver, State};
+use crate::{
+    adapter::{Judge, Replay},
+    call::Call,
+    rate_limit::{Asking, Turn},
+};
+
+impl<S, P, Req> Driver<S, P, Req>
+where
+    P: Replay<Req> + Judge<Req, S::Response>,
+    S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
+{
+    /// The state of an attempt that nothing but the rate limit and the service now holds back.
+    #[inline]
+    pub(super) fn before_sending(&self, retry: Option<(PendingRetry, Permit)>) -> State {
+        match self.paced {
+            Some(_) => State::Turn { retry, ask_again_at: None },
+            None => State::Readiness(retry),
+        }
+    }
+
+    /// Asks the rate limit for the next attempt's turn. Ready if the state has changed.
+    #[cold]
+    pub(super) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let (State::Turn { retry, ask_again_at }, Some(paced)) = (&mut self.state, &mut self.paced)
+        else {
+            unreachable!("only a call under a rate limit waits for a turn")
+        };
+        let (now, is_first) = (Timestamp::now(), retry.is_none());
+        let turn = paced.ask(asking(&self.call, retry), now, cx.waker());
+        // A first attempt's wait is ours, and no silence of the dependency's.
+        if let Some(limit) = self.call.facts.deadline.as_mut().filter(|it| it.is_idle() && is_first)
+        {
+            limit.restart(if let Turn::WaitUntil(at) = turn { at } else { now });
+        }
+        match turn {
+            Turn::Now => self.state = State::Readiness(retry.take()),
+            Turn::Refused(cause) => self.stop(Error::not_sent(cause, Stop::RateLimited)),
+            Turn::WaitUntil(at) => {
+                if ask_again_at.replace(at).is_none() {
+                    // Capacity that `poll_ready` has reserved must stay free for other calls.
+                    self.service = self.service.clone();
+                }
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Uses up the turn of an attempt whose service is ready, and says whether it still had one.
+    /// If not, the attempt goes back to waiting.
+    #[cold]
+    pub(super) fn take_turn(&mut self, now: Timestamp) -> bool {
+        let (State::Readiness(retry), Some(paced)) = (&mut self.state, &mut self.paced) else {
+            unreachable!("only a call under a rate limit takes a turn")
+        };
+        let waited = paced.take(asking(&self.call, retry), now);
+        match waited {
+            Some(waited) => self.call.budget().attempt_paced(waited),
+            None => self.state = State::Turn { retry: retry.take(), ask_again_at: None },
+        }
+        waited.is_some()
+    }
+}
+
+fn asking(call: &Call, retry: &Option<(PendingRetry, Permit)>) -> Asking {
+    match retry {
+        Some((retry, _)) => Asking::Retry(retry.not_after),
+        None => Asking::First(call.facts.deadline.filter(|deadline| !deadline.is_idle())),
+    }
+}

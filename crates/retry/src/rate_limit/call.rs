@@ -1,0 +1,90 @@
+//! One call's use of a rate limit.
+
+use std::{mem, task::Waker, time::Duration};
+
+use tower_steady_core::{Advice, Verdict};
+use tower_steady_internal::Timestamp;
+
+use super::{
+    RateLimit, RateLimitKey,
+    pacer::{Asking, Place, Turn},
+};
+use crate::adapter::Judgement;
+
+/// Dropping it takes the call out of the limit's queue.
+#[derive(Debug)]
+pub(crate) struct PacedCall {
+    limit: RateLimit,
+    place: Place,
+    waiting_since: Option<Timestamp>,
+    /// How long the next attempt has waited for the limit, and not for the service.
+    waited: Duration,
+}
+
+impl PacedCall {
+    /// Starts a call within the part of `limit` that belongs to its request's `key`.
+    pub(crate) fn new(limit: &RateLimit, key: Option<RateLimitKey>) -> Self {
+        let key = key.map_or(limit.key, |key| key.within(limit.key));
+        let place = Place { key, ticket: None };
+        Self { limit: limit.clone(), place, waiting_since: None, waited: Duration::ZERO }
+    }
+
+    /// Says when the next attempt may go, and queues it if that is later.
+    pub(crate) fn ask(&mut self, asking: Asking, now: Timestamp, waker: &Waker) -> Turn {
+        let turn = self.limit.with_pacer(|pacer| pacer.ask(&mut self.place, asking, now, waker));
+        self.waited += now - self.waiting_since.unwrap_or(now);
+        self.waiting_since = matches!(turn, Turn::WaitUntil(_)).then_some(now);
+        turn
+    }
+
+    /// Uses up the attempt's turn, and returns how long it waited. `None` if the turn has gone,
+    /// to another call or to a pause.
+    pub(crate) fn take(&mut self, asking: Asking, now: Timestamp) -> Option<Duration> {
+        let has_turn = self.limit.with_pacer(|pacer| pacer.take(&mut self.place, asking, now));
+        has_turn.then(|| mem::take(&mut self.waited))
+    }
+
+    /// Takes an attempt that is no longer wanted out of the queue.
+    pub(crate) fn leave(&mut self) {
+        (self.waiting_since, self.waited) = (None, Duration::ZERO);
+        if self.place.ticket.is_some() {
+            self.limit.with_pacer(|pacer| pacer.leave(&mut self.place));
+        }
+    }
+
+    /// Tells the limit how long an attempt took, and of any pause that its reply asked for.
+    pub(crate) fn attempt_ended(
+        &self,
+        sent_at: Timestamp,
+        judgement: &Judgement,
+        is_timeout: bool,
+    ) {
+        let (now, Verdict { advice, hint, .. }) = (Timestamp::now(), judgement.verdict);
+        let is_throttled = advice == Advice::Throttled && !is_timeout;
+        // `Retry-After` is the more exact of the two.
+        let pause = hint.filter(|wait| is_throttled && !wait.is_zero()).or(judgement.quota_reset);
+        self.limit.with_pacer(|pacer| {
+            if let Some(wait) = pause {
+                pacer.pause(self.place.key, now, wait);
+            }
+            // A refusal does no work, so it says nothing of how long an answer takes.
+            if !is_throttled {
+                pacer.measure(now - sent_at);
+            }
+        });
+    }
+
+    /// Whether a failure is about one key's part of the limit. That says nothing of the dependency's
+    /// health, and must not hold back the other keys' calls.
+    pub(crate) fn is_one_keys_quota(&self, judgement: &Judgement) -> bool {
+        let is_throttled = judgement.verdict.advice == Advice::Throttled;
+        (is_throttled || judgement.quota_reset.is_some())
+            && self.place.key != RateLimitKey::default()
+    }
+}
+
+impl Drop for PacedCall {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
