@@ -31,6 +31,14 @@ pub(crate) fn reserve(port: u16) -> TcpSocket {
     socket
 }
 
+/// Serves `app` on a port of its own, until the process ends.
+pub(crate) fn serve(app: Router) -> SocketAddr {
+    let listener = reserve(0).listen(1_024).expect("it is bound");
+    let address = listener.local_addr().expect("it is bound");
+    tokio::spawn(axum::serve(listener, app).into_future());
+    address
+}
+
 /// Fixed workers behind an unbounded queue. They also do the work whose caller has gone.
 pub(crate) struct Workers {
     pub(crate) address: SocketAddr,
@@ -46,10 +54,7 @@ impl Workers {
             *soonest = Instant::now().max(*soonest) + work;
             sleep_until(*soonest)
         });
-        let listener = reserve(0).listen(1_024).expect("it is bound");
-        let address = listener.local_addr().expect("it is bound");
-        tokio::spawn(axum::serve(listener, app).into_future());
-        Self { address }
+        Self { address: serve(app) }
     }
 }
 

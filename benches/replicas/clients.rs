@@ -147,7 +147,7 @@ impl Client {
     }
 }
 
-fn transport() -> legacy::Client<HttpConnector, Body> {
+pub(crate) fn transport() -> legacy::Client<HttpConnector, Body> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     connector.set_connect_timeout(Some(Duration::from_millis(CONNECT_MS)));

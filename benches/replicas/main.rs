@@ -1,12 +1,15 @@
 //! A stack beside nginx and HAProxy, on loopback sockets: `cargo bench --bench replicas`.
+//! `-- recovery` and `-- quota` run those measurements instead.
 //!
 //! Each client has backends of its own, and all run at once. The rates are low, so that the
 //! machine's speed does not decide the result.
 
 mod backend;
 mod clients;
+mod quota;
+mod recovery;
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use futures_util::future::join_all;
 use http::Method;
@@ -31,6 +34,14 @@ const CALLS: [(Method, &str); 3] =
 
 #[tokio::main]
 async fn main() {
+    match env::args().skip(1).find(|arg| !arg.starts_with('-')).as_deref() {
+        Some("recovery") => recovery::print().await,
+        Some("quota") => quota::print().await,
+        _ => beside_proxies().await,
+    }
+}
+
+async fn beside_proxies() {
     println!("A backend that serves {CAPACITY} calls a second is offered twice that.\n");
     println!("| Client | Served, whole run | Served from {SETTLED} s on | Median latency |");
     println!("|---|--:|--:|--:|");
