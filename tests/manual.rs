@@ -25,4 +25,5 @@ pages! {
     settings "../docs/settings.md"
     stores "../docs/stores.md"
     testing "../docs/testing.md"
+    webhooks "../docs/webhooks.md"
 }

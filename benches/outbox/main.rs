@@ -7,11 +7,11 @@
 #[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
 mod services;
 
-use std::{hint::black_box, time::Duration};
+use std::{future::pending, hint::black_box, sync::Arc, time::Duration};
 
 use sqlx::{Executor, PgConnection, PgPool, query, query_as};
 use tokio::{
-    sync::mpsc,
+    sync::{Semaphore, mpsc},
     time::{Instant, sleep},
 };
 use tower_steady_core::{BoxError, Effect};
@@ -46,6 +46,37 @@ impl Bench {
         self.outbox.relay(async |_, _: String| Effect::Succeeded).drain(DAY).await;
         let rate = f64::from(entries) / start.elapsed().as_secs_f64();
         assert_eq!(self.outbox.backlog().stats().await?, Default::default());
+        Ok(rate)
+    }
+
+    /// Entries a second that are delivered to 10,000 destinations, or to as many as there are
+    /// entries, beside the tenth that hang or refuse.
+    async fn with_dead_destinations(&self, entries: u32) -> Result<f64, BoxError> {
+        self.pool.execute("TRUNCATE steady_outbox").await?;
+        for first in (0..entries).step_by(1000) {
+            let mut tx = self.pool.begin().await?;
+            for number in first..entries.min(first + 1000) {
+                self.outbox.entry(&self.payload).to(number % 10_000).add(&mut tx).await?;
+            }
+            tx.commit().await?;
+        }
+        let (healthy, delivered) = (entries - entries.div_ceil(10), Arc::new(Semaphore::new(0)));
+        let (counted, start) = (delivered.clone(), Instant::now());
+        let relay = self.outbox.relay_with(move |delivery, _: String| {
+            let kind = delivery.destination.parse::<u32>().expect("a number") % 20;
+            counted.add_permits(usize::from(kind % 10 != 0));
+            async move {
+                match kind {
+                    0 => pending().await,
+                    10 => Effect::NotSent,
+                    _ => Effect::Succeeded,
+                }
+            }
+        });
+        drop(delivered.acquire_many(healthy).await?);
+        let rate = f64::from(healthy) / start.elapsed().as_secs_f64();
+        relay.drain(Duration::from_secs(1)).await;
+        self.pool.execute("TRUNCATE steady_outbox").await?;
         Ok(rate)
     }
 
@@ -106,24 +137,31 @@ async fn main() -> Result<(), BoxError> {
     let outbox = Outbox::new(PgStore::new(pool.clone()).await?, "mail", DAY)?;
     let bench = Bench { pool, outbox, payload: "x".repeat(200) };
 
-    let mut rates: [Vec<f64>; 5] = Default::default();
+    let mut rates: [Vec<f64>; 6] = Default::default();
     for _ in 0..ROUNDS {
         rates[0].push(bench.row_at_a_time(entries).await?);
         rates[1].push(bench.relay(entries, false).await?);
         rates[2].push(bench.relay(entries * 10, false).await?);
         rates[3].push(bench.relay(entries, true).await?);
         rates[4].push(bench.relay(entries * 10, true).await?);
+        rates[5].push(bench.with_dead_destinations(entries * 10).await?);
     }
-    let [plain, short, long, ordered, long_ordered] = rates.map(|mut it| percentile(&mut it, 50));
+    let [plain, short, long, ordered, long_ordered, spread] =
+        rates.map(|mut it| percentile(&mut it, 50));
     let mut latencies = bench.latencies().await?;
     let [median, slow] = [50, 95].map(|percent| percentile(&mut latencies, percent));
 
     let verdict = |met| if met { "met" } else { "**missed**" };
-    let met = [short >= 2.0 * plain, slow < 20.0];
+    let met = [short >= 2.0 * plain, slow < 20.0, spread >= long / 2.0];
     println!("| Entries/s, backlog | {entries} | {} |\n|---|--:|--:|", entries * 10);
     println!("| Row by row | {plain:.0} | |");
     println!("| The relay | {short:.0} ({:.0}×), {} | {long:.0} |", short / plain, verdict(met[0]));
     println!("| With ordering keys | {ordered:.0} | {long_ordered:.0} |");
+    let share = 100.0 * spread / long;
+    println!(
+        "| 10,000 destinations, a tenth dead | | {spread:.0} ({share:.0}%), {} |",
+        verdict(met[2])
+    );
     println!(
         "\nCommit to send, idle: median {median:.1} ms, p95 {slow:.1} ms, {}.",
         verdict(met[1])

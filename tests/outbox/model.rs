@@ -1,26 +1,30 @@
 //! One outbox's table in memory, on tokio's clock, behind a link that can fail.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use tokio::time::{Instant, sleep};
+use itertools::Itertools;
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{Instant, sleep},
+};
 use tower_steady::{
     dedupe::StoreError,
-    outbox::{BacklogStats, OutboxEntry, store::*},
+    outbox::{BacklogStats, store::*},
 };
 
-/// What happens to one round on its way to the table and back.
+/// What happens to one commit on its way to the table and back.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Link {
     Up,
     Down,
     LostReply,
-    /// The caller gets an error, and the round is made this much later.
+    /// The caller gets an error, and the commit is made this much later.
     LateRequest(Duration),
     LateReply(Duration),
 }
@@ -33,143 +37,252 @@ pub(crate) enum Plant {
     RemovesRetries,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Model {
     table: Arc<Mutex<Table>>,
-    link: Option<Arc<dyn Fn() -> Link + Send + Sync>>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+    link: Arc<dyn Fn() -> Link + Send + Sync>,
+    plant: Option<Plant>,
+    epoch: Instant,
 }
 
 #[derive(Default)]
 struct Table {
     rows: BTreeMap<i64, Row>,
+    pauses: HashMap<String, i64>,
     last_id: i64,
     rounds: usize,
-    plant: Option<Plant>,
 }
 
-struct Row {
-    entry: OutboxEntry,
-    ordering: Option<String>,
-    added: Instant,
-    due: Instant,
-    claimed: Option<Instant>,
-    doubted: Option<Instant>,
+impl Default for Model {
+    fn default() -> Self {
+        Self::with_plant(None)
+    }
 }
 
 impl Model {
     pub(crate) fn with_plant(plant: Option<Plant>) -> Self {
-        Self { table: Arc::new(Mutex::new(Table { plant, ..Table::default() })), link: None }
+        let (table, turn) = Default::default();
+        Self { table, turn, link: Arc::new(|| Link::Up), plant, epoch: Instant::now() }
     }
 
     /// The same table, as one process reaches it.
     pub(crate) fn behind(&self, link: impl Fn() -> Link + Send + Sync + 'static) -> Self {
-        Self { table: self.table.clone(), link: Some(Arc::new(link)) }
+        Self { link: Arc::new(link), ..self.clone() }
     }
 
     pub(crate) fn rounds(&self) -> usize {
         self.table.lock().unwrap().rounds
     }
+
+    fn now(&self) -> i64 {
+        1 + self.epoch.elapsed().as_millis() as i64
+    }
 }
 
-impl Table {
-    fn settle(&mut self, settlement: &Settlement) {
-        let Settlement { id, token, key, action } = settlement.clone();
-        let Some(row) = self.rows.get_mut(&id) else { return };
-        match action {
-            Action::Remove if row.entry.key == key => drop(self.rows.remove(&id)),
-            _ if action == Action::Remove || row.entry.token != token => {}
-            Action::Renew(lease) => row.due = Instant::now() + lease,
-            Action::Retry { .. } if self.plant == Some(Plant::RemovesRetries) => {
-                self.rows.remove(&id);
-            }
-            Action::Retry { after, in_doubt } => {
-                row.doubted = row.doubted.or(row.claimed.take().filter(|_| in_doubt));
-                row.due = Instant::now() + after;
-                (row.entry.token, row.entry.key, row.entry.reason) = (token + 1, key, None);
-            }
-            Action::SetAside(reason) => {
-                (row.claimed, row.doubted) = (None, None);
-                (row.entry.token, row.entry.reason) = (token + 1, Some(reason));
-            }
-            Action::Remove => unreachable!(),
-        }
+struct Transaction {
+    model: Model,
+    now: i64,
+    /// Each row that it has written, or `None` for one that it has deleted.
+    written: BTreeMap<i64, Option<Row>>,
+    pauses: HashMap<String, i64>,
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Transaction {
+    fn select(&self, wanted: impl Fn(&Row) -> bool) -> Vec<Row> {
+        let table = self.model.table.lock().unwrap();
+        let rows = table.rows.values();
+        let seen =
+            rows.filter_map(|row| self.written.get(&row.id).map_or(Some(row), Option::as_ref));
+        seen.filter(|row| wanted(row)).cloned().collect()
     }
 
-    fn round(&mut self, settlements: &[Settlement], claim: ClaimRequest) -> Claimed {
-        self.rounds += 1;
-        settlements.iter().for_each(|settlement| self.settle(settlement));
-        let (now, mut taken, mut due) = (Instant::now(), Vec::new(), Vec::new());
-        for row in self.rows.values_mut() {
-            if Some(row.entry.token) == claim.lost {
-                (row.due, row.claimed) = (now, None);
+    fn get(&self, id: i64) -> Option<Row> {
+        let committed = || self.model.table.lock().unwrap().rows.get(&id).cloned();
+        self.written.get(&id).cloned().unwrap_or_else(committed)
+    }
+
+    fn publish(self) {
+        let mut table = self.model.table.lock().unwrap();
+        for (id, row) in self.written {
+            match row {
+                Some(row) => table.rows.insert(id, row),
+                None => table.rows.remove(&id),
+            };
+        }
+        table.pauses = self.pauses;
+        table.rounds += 1;
+    }
+}
+
+fn is_in(queue: Queue, row: &Row) -> bool {
+    row.state == State::Ready && (row.attempts == 0) == (queue == Queue::New)
+}
+
+#[async_trait]
+impl OutboxTransaction for Transaction {
+    fn now(&self) -> i64 {
+        self.now
+    }
+
+    async fn rows(&mut self, ids: &[i64]) -> Result<Vec<Row>, StoreError> {
+        Ok(ids.iter().filter_map(|&id| self.get(id)).collect())
+    }
+
+    async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError> {
+        let due = self.select(|row| row.state == State::Scheduled && row.due_at <= self.now);
+        Ok(due.into_iter().sorted_by_key(|row| row.due_at).take(limit as usize).collect())
+    }
+
+    async fn destinations(
+        &mut self,
+        queue: Queue,
+        from: &str,
+        limit: u32,
+    ) -> Result<Vec<String>, StoreError> {
+        let rows = self.select(|row| is_in(queue, row) && *row.destination >= *from);
+        Ok(rows
+            .into_iter()
+            .map(|row| row.destination)
+            .sorted()
+            .dedup()
+            .take(limit as usize)
+            .collect())
+    }
+
+    async fn ready(&mut self, queue: Queue, asked: &[(&str, u32)]) -> Result<Vec<Row>, StoreError> {
+        let mut rows = self.select(|row| is_in(queue, row));
+        if queue == Queue::Repeats {
+            rows.sort_by_key(|row| (row.attempts, -row.id));
+        }
+        let is_open = |name: &str| self.pauses.get(name).is_none_or(|&until| until <= self.now);
+        let mut room = HashMap::<_, _>::from_iter(asked.iter().copied().filter(|it| is_open(it.0)));
+        rows.retain(|row| {
+            room.get_mut(&*row.destination)
+                .filter(|left| **left > 0)
+                .map(|left| *left -= 1)
+                .is_some()
+        });
+        Ok(rows)
+    }
+
+    async fn behind_uncommitted(&mut self, _: &[i64]) -> Result<Vec<i64>, StoreError> {
+        Ok(Vec::new())
+    }
+
+    async fn firsts(&mut self, orderings: &[&str]) -> Result<Vec<Row>, StoreError> {
+        let rows =
+            self.select(|row| row.ordering.as_deref().is_some_and(|it| orderings.contains(&it)));
+        if self.model.plant == Some(Plant::IgnoresOrder) {
+            return Ok(rows);
+        }
+        let in_order = rows.into_iter().sorted_by_key(|row| row.attempts == 0);
+        Ok(in_order.unique_by(|row| row.ordering.clone()).collect())
+    }
+
+    async fn update(&mut self, rows: &[(i64, Row)]) -> Result<(), StoreError> {
+        for (fence, row) in rows {
+            let Some(stored) = self.get(row.id).filter(|it| it.token == *fence) else { continue };
+            let mut row = Row { payload: stored.payload, ..row.clone() };
+            if self.model.plant == Some(Plant::ForgetsCrashedClaims) && row.state == State::Ready {
+                row.claimed_at = None;
             }
-            let is_first = row.ordering.as_ref().is_none_or(|key| !taken.contains(key));
-            taken.extend(row.ordering.clone().filter(|_| is_first));
-            let may_go = is_first || self.plant == Some(Plant::IgnoresOrder);
-            if may_go && row.entry.reason.is_none() && row.due <= now {
-                due.push(row);
+            let is_retry = row.state == State::Scheduled && row.claimed_at.is_none();
+            let is_lost = is_retry && self.model.plant == Some(Plant::RemovesRetries);
+            self.written.insert(row.id, (!is_lost).then_some(row));
+        }
+        Ok(())
+    }
+
+    async fn delete(&mut self, rows: &[&Row]) -> Result<(), StoreError> {
+        for row in rows {
+            if self.get(row.id).is_some_and(|stored| stored.key == row.key) {
+                self.written.insert(row.id, None);
             }
         }
-        due.sort_by_key(|row| row.due);
-        let (new, retries): (Vec<_>, Vec<_>) =
-            due.into_iter().partition(|it| it.entry.attempts == 0);
-        let chosen = retries.into_iter().take(claim.retries as usize).chain(new);
-        let entries = chosen.take(claim.limit as usize).map(|row| {
-            if self.plant != Some(Plant::ForgetsCrashedClaims) {
-                row.doubted = row.doubted.or(row.claimed);
+        Ok(())
+    }
+
+    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError> {
+        Ok(self.pauses.get(destination).copied().unwrap_or(0))
+    }
+
+    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError> {
+        self.pauses.insert(destination.into(), until);
+        Ok(())
+    }
+
+    async fn commit(self: Box<Self>) -> Result<(), StoreError> {
+        sleep(Duration::from_millis(1)).await;
+        match (self.model.link)() {
+            Link::Up => {
+                self.publish();
+                return Ok(());
             }
-            (row.due, row.claimed) = (now + claim.lease, Some(now));
-            (row.entry.token, row.entry.attempts) = (claim.token, row.entry.attempts + 1);
-            OutboxEntry { in_doubt_for: row.doubted.map(|at| now - at), ..row.entry.clone() }
-        });
-        Claimed { entries: entries.collect(), more: false }
+            Link::Down => {}
+            Link::LostReply => self.publish(),
+            Link::LateRequest(delay) => drop(tokio::spawn(async move {
+                sleep(delay).await;
+                self.publish();
+            })),
+            Link::LateReply(delay) => {
+                self.publish();
+                sleep(delay).await;
+                return Ok(());
+            }
+        }
+        Err(StoreError::new("no reply"))
     }
 }
 
 #[async_trait]
 impl OutboxStore for Model {
-    async fn settle_and_claim(
+    async fn lock(&self, _: &str) -> Result<Box<dyn OutboxTransaction>, StoreError> {
+        let _turn = self.turn.clone().lock_owned().await;
+        let (model, pauses) = (self.clone(), self.table.lock().unwrap().pauses.clone());
+        Ok(Box::new(Transaction {
+            model,
+            now: self.now(),
+            written: BTreeMap::new(),
+            pauses,
+            _turn,
+        }))
+    }
+
+    async fn stats(
         &self,
         _: &str,
-        settlements: &[Settlement],
-        claim: ClaimRequest,
-    ) -> Result<Claimed, StoreError> {
-        let (table, settlements) = (self.table.clone(), settlements.to_vec());
-        let round = move || table.lock().unwrap().round(&settlements, claim);
-        sleep(Duration::from_millis(1)).await;
-        match self.link.as_ref().map_or(Link::Up, |link| link()) {
-            Link::Up => return Ok(round()),
-            Link::Down => {}
-            Link::LostReply => drop(round()),
-            Link::LateRequest(delay) => drop(tokio::spawn(async move {
-                sleep(delay).await;
-                round();
-            })),
-            Link::LateReply(delay) => {
-                let claimed = round();
-                sleep(delay).await;
-                return Ok(claimed);
-            }
-        }
-        Err(StoreError::new("no reply"))
-    }
-
-    async fn stats(&self, _: &str) -> Result<BacklogStats, StoreError> {
-        let mut stats = BacklogStats::default();
+        destination: Option<&str>,
+    ) -> Result<Vec<(String, BacklogStats)>, StoreError> {
+        let mut counts = BTreeMap::<_, BacklogStats>::new();
         for row in self.table.lock().unwrap().rows.values() {
-            let (count, age) = match row.entry.reason {
-                None => (&mut stats.waiting, &mut stats.lag),
-                Some(_) => (&mut stats.set_aside, &mut stats.set_aside_age),
+            let stats = counts.entry(row.destination.clone()).or_default();
+            let (count, age) = match row.state {
+                State::SetAside => (&mut stats.set_aside, &mut stats.set_aside_age),
+                _ => (&mut stats.waiting, &mut stats.lag),
             };
-            (*count, *age) = (*count + 1, row.added.elapsed().max(*age));
+            let own_age = Duration::from_millis((self.now() - row.added_at).max(0) as u64);
+            (*count, *age) = (*count + 1, own_age.max(*age));
         }
-        Ok(stats)
+        counts.retain(|name, _| destination.is_none_or(|it| it == name));
+        Ok(counts.into_iter().collect())
     }
 
-    async fn set_aside(&self, _: &str, after: i64) -> Result<Vec<OutboxEntry>, StoreError> {
-        let table = self.table.lock().unwrap();
-        let entries = table.rows.range(after + 1..).map(|(_, row)| row.entry.clone());
-        Ok(entries.filter(|entry| entry.reason.is_some()).collect())
+    async fn list(
+        &self,
+        _: &str,
+        destination: Option<&str>,
+        filter: Filter,
+        after: i64,
+    ) -> Result<Page, StoreError> {
+        let (table, now) = (self.table.lock().unwrap(), self.now());
+        let rows = table.rows.range(after + 1..).map(|(_, row)| row).filter(|row| {
+            destination.is_none_or(|it| it == row.destination)
+                && (row.state == State::SetAside) == (filter == Filter::SetAside)
+                && (filter != Filter::Expired || row.expires_at.is_some_and(|at| at <= now))
+        });
+        Ok(Page { now, rows: rows.take(32).cloned().collect() })
     }
 
     fn wakeups(&self, _: &str) -> BoxStream<'static, ()> {
@@ -182,21 +295,28 @@ impl OutboxWriter for Model {
     type Connection = ();
 
     async fn add(&self, _: &mut (), new: NewEntry<'_>, _: u32) -> Result<bool, StoreError> {
-        let (mut table, now) = (self.table.lock().unwrap(), Instant::now());
+        let mut table = self.table.lock().unwrap();
+        let due_at = self.now() + new.delay.as_millis() as i64;
         table.last_id += 1;
-        let entry = OutboxEntry {
+        let row = Row {
             id: table.last_id,
-            token: 0,
             key: new.key.clone(),
+            destination: new.destination.into(),
+            ordering: new.ordering.map(Into::into),
+            label: new.label.map(Into::into),
+            trace: new.trace.map(Into::into),
+            payload: new.payload.to_vec().into(),
+            added_at: due_at,
+            state: new.state,
+            token: 0,
             attempts: 0,
-            age: Duration::ZERO,
-            in_doubt_for: None,
             reason: None,
-            data: new.payload.to_vec().into(),
+            due_at,
+            claimed_at: None,
+            doubted_at: None,
+            expires_at: Some(due_at + new.max_age.as_millis() as i64),
         };
-        let ordering = new.ordering.map(Into::into);
-        let row = Row { entry, ordering, added: now, due: now, claimed: None, doubted: None };
-        table.rows.insert(row.entry.id, row);
+        table.rows.insert(row.id, row);
         Ok(true)
     }
 }

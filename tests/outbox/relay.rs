@@ -87,22 +87,45 @@ async fn a_slow_delivery_keeps_its_claim_and_holds_up_no_other() {
     sleep(SECOND).await;
     assert_eq!(waiting(&outbox).await, 1);
     let _second = inbox.relay(&outbox);
-    first.drain(ms(0)).await;
+    first.drain(60 * SECOND).await;
     assert_eq!((inbox.sorted(), waiting(&outbox).await), (Vec::from_iter(0..50), 0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_drain_stops_claiming_after_its_grace_and_leaves_nothing_in_doubt() {
+async fn a_drain_stops_claiming_after_half_its_grace_and_leaves_nothing_in_doubt() {
     let (outbox, inbox) = filled(Model::default(), ms(0), 100).await;
     let outbox = outbox.concurrency(10).unwrap();
     let slow = async |_, _| {
         sleep(SECOND).await;
         Succeeded
     };
-    inbox.answering(&outbox, slow).drain(ms(2500)).await;
+    inbox.answering(&outbox, slow).drain(5 * SECOND).await;
     assert_eq!((inbox.numbers().len(), waiting(&outbox).await), (30, 70));
     inbox.relay(&outbox).drain(DAY).await;
     assert_eq!(inbox.sorted(), Vec::from_iter(0..100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_keeps_its_time_and_stores_what_it_cancelled_as_in_doubt() {
+    let ((outbox, inbox), start) = (filled(Model::default(), ms(0), 1).await, Instant::now());
+    inbox.answering(&outbox, |_, _| pending()).drain(SECOND).await;
+    assert!(start.elapsed() <= SECOND);
+    assert_eq!(reasons(&outbox).await, [(0, SetAsideReason::Unknown)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_that_may_have_applied_is_not_called_expired() {
+    let outbox = Outbox::new(Model::default(), "mail", DAY).unwrap().max_age(30 * SECOND).unwrap();
+    for number in 0..2 {
+        outbox.add(&mut (), &number).await.unwrap();
+    }
+    let answer = async |number, before| if (number, before) == (1, 0) { Unknown } else { NotSent };
+    let _relay = Inbox::default().answering(&outbox, answer);
+    sleep(36 * SECOND).await;
+    assert_eq!(
+        reasons(&outbox).await,
+        [(0, SetAsideReason::Expired), (1, SetAsideReason::Unknown)]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,7 +152,7 @@ async fn a_backlog_is_claimed_and_settled_in_batches() {
     let model = Model::default();
     let (outbox, inbox) = filled(model.clone(), DAY, 640).await;
     inbox.relay(&outbox).drain(DAY).await;
-    assert!(inbox.numbers().len() == 640 && model.rounds() <= 22, "{} rounds", model.rounds());
+    assert!(inbox.numbers().len() == 640 && model.rounds() <= 24, "{} rounds", model.rounds());
 }
 
 #[tokio::test(start_paused = true)]

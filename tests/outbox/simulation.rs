@@ -113,7 +113,7 @@ impl Process {
 
     fn stop(self, crash: bool) {
         self.dead.store(crash, SeqCst);
-        tokio::spawn(self.relay.drain(Duration::ZERO));
+        tokio::spawn(self.relay.drain(SECOND));
     }
 }
 
@@ -135,11 +135,12 @@ async fn reconcile(world: &Shared, outbox: &Outbox<()>) -> Result<(), Broken> {
         let (number, reason) = (entry.payload().unwrap(), entry.reason.unwrap());
         *world.lock().unwrap().tally.entry(reason.as_str()).or_default() += 1;
         let applied = world.lock().unwrap().applied.contains(&number);
-        match applied {
+        // This fails if a late commit keeps the turn. The entry is then listed again.
+        let _result = match applied {
             true if reason != SetAsideReason::Unknown => return Err(Broken::FalseReason(number)),
-            true => outbox.backlog().discard(&entry).await.unwrap(),
-            false => outbox.backlog().redrive(&entry).await.unwrap(),
-        }
+            true => outbox.backlog().discard(&entry).await,
+            false => outbox.backlog().redrive(&entry).await,
+        };
     }
     Ok(())
 }
@@ -149,11 +150,11 @@ async fn play(world: &Shared, model: Model) -> Result<(), Broken> {
     let keys = Context::detached().with_keys(b"", &"seeded".parse().unwrap());
     let mut processes = Vec::from_iter((0..3).map(|_| Process::start(world, &model)));
     for number in 0..ENTRIES {
-        let added = match number % LANES {
-            0 => keys.scope(outbox.add(&mut (), &number)).await,
-            lane => keys.scope(outbox.add_ordered(&mut (), [lane as u8], &number)).await,
-        };
-        added.unwrap();
+        let lane = number % LANES;
+        let delay = world.lock().unwrap().time(3000).saturating_sub(2 * SECOND);
+        let entry = outbox.entry(&number).to(["", "a"][lane as usize / 2]).after(delay);
+        let entry = if lane == 0 { entry } else { entry.ordered_by([lane as u8]) };
+        keys.scope(entry.add(&mut ())).await.unwrap();
         let (pause, crash, restart) = {
             let mut world = world.lock().unwrap();
             (world.time(1000), world.happens("crash", 0.15), world.happens("restart", 0.05))

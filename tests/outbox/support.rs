@@ -22,6 +22,10 @@ pub(crate) trait OutboxDatabase:
 {
     /// Entries as the first release with an outbox stored them.
     const ENTRIES: &str;
+    /// Begins a transaction that will write.
+    const BEGIN: &str;
+    /// How many milliseconds a generated transaction may stay open. On SQLite it stops all others.
+    const LONGEST_TRANSACTION: u64;
 
     async fn connect(&self) -> Self::Connection;
 
@@ -50,6 +54,8 @@ pub(crate) trait OutboxDatabase:
 
 impl OutboxDatabase for Sqlite {
     const ENTRIES: &str = include_str!("fixtures/sqlite-2.sql");
+    const BEGIN: &str = "BEGIN IMMEDIATE";
+    const LONGEST_TRANSACTION: u64 = 2;
 
     async fn connect(&self) -> Self::Connection {
         self.pool.acquire().await.unwrap().detach()
@@ -58,6 +64,8 @@ impl OutboxDatabase for Sqlite {
 
 impl OutboxDatabase for Postgres {
     const ENTRIES: &str = include_str!("fixtures/postgres-3.sql");
+    const BEGIN: &str = "BEGIN";
+    const LONGEST_TRANSACTION: u64 = 80;
 
     async fn connect(&self) -> Self::Connection {
         self.pool.acquire().await.unwrap().detach()

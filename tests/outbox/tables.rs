@@ -1,99 +1,109 @@
-//! Claims, fences and order in each store, and in the simulation's model of them.
+//! Each store's statements, beside the model that the simulations run on.
 
 use futures_util::{FutureExt, StreamExt};
+use itertools::Itertools;
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use sqlx::Connection;
 use tokio::time::{sleep, timeout};
-use tower_steady::outbox::{
-    Outbox, OutboxEntry, SetAsideReason,
-    store::{Action, ClaimRequest, OutboxStore, Settlement},
+use tower_steady::{
+    Context,
+    outbox::{Outbox, SetAsideReason, store::*},
 };
 
-use crate::{
-    databases::{Database, Postgres, on_each_database},
-    model::Model,
-    support::*,
-};
+use crate::{databases::on_each_database, model::Model, support::*};
 
 on_each_database! {
-    claims_are_fenced_and_remember_doubt,
+    generated_reads_and_writes_match_the_model,
     adding_an_entry_wakes_the_relay,
-    stored_entries_still_open,
+    a_transaction_that_is_dropped_changes_nothing_and_gives_up_its_turn,
 }
 
-async fn round(
-    store: &impl OutboxStore,
-    settled: &[(&OutboxEntry, Action)],
-    claim: ClaimRequest,
-) -> Vec<OutboxEntry> {
-    let settle = |&(entry, action): &(&OutboxEntry, _)| Settlement {
-        id: entry.id,
-        token: entry.token,
-        key: entry.key.clone(),
-        action,
-    };
-    let settlements: Vec<_> = settled.iter().map(settle).collect();
-    store.settle_and_claim("mail", &settlements, claim).await.unwrap().entries
+const DESTINATIONS: [&str; 4] = ["", "a", "b \"é'\\", "c"];
+const FAR_OFF: i64 = 1 << 50;
+
+/// What a row holds, apart from its payload and the times that its store's clock gave it.
+fn fields(row: &Row) -> String {
+    let Row { id, key, destination, ordering, label, state, token, attempts, reason, .. } = row;
+    let times = (row.due_at, row.claimed_at, row.doubted_at, row.expires_at);
+    format!(
+        "{:?}",
+        (id, key.as_str(), destination, ordering, label, state, token, attempts, reason, times)
+    )
 }
 
-fn claim(token: i64) -> ClaimRequest {
-    ClaimRequest { token, lease: DAY, limit: 9, retries: 9, lost: None }
-}
-
-fn only(mut entries: Vec<OutboxEntry>) -> OutboxEntry {
-    assert_eq!(entries.len(), 1, "{entries:?}");
-    entries.remove(0)
-}
-
-/// The store has the entries 1 and 2, under one ordering key.
-async fn check_claims(store: &impl OutboxStore) {
-    let retry = |in_doubt| Action::Retry { after: ms(0), in_doubt };
-    let first = only(round(store, &[], claim(10)).await);
-    assert_eq!((first.payload(), first.attempts, first.in_doubt_for), (Ok(1), 1, None));
-    assert!(round(store, &[], claim(20)).await.is_empty());
-
-    let unsent = only(round(store, &[], ClaimRequest { lost: Some(10), ..claim(30) }).await);
-    assert!(round(store, &[(&first, retry(false))], claim(40)).await.is_empty(), "fenced");
-    let no_retries = ClaimRequest { retries: 0, ..claim(50) };
-    assert!(round(store, &[(&unsent, retry(false))], no_retries).await.is_empty());
-    let lapsing = only(round(store, &[], ClaimRequest { lease: ms(1), ..claim(60) }).await);
-    assert_eq!(lapsing.in_doubt_for, None);
-
-    sleep(ms(30)).await;
-    assert!(round(store, &[(&lapsing, Action::Renew(DAY))], claim(70)).await.is_empty());
-    let taken = only(round(store, &[(&lapsing, Action::Renew(ms(0)))], claim(80)).await);
-    assert!(taken.in_doubt_for >= Some(ms(25)), "{:?}", taken.in_doubt_for);
-    let again = only(round(store, &[(&taken, retry(false))], claim(90)).await);
-    assert!(again.in_doubt_for >= taken.in_doubt_for);
-
-    let aside = Action::SetAside(SetAsideReason::Unknown);
-    assert!(round(store, &[(&again, aside)], claim(100)).await.is_empty());
-    assert!(round(store, &[(&again, Action::Renew(ms(0)))], claim(110)).await.is_empty());
-    let listed = only(store.set_aside("mail", 0).await.unwrap());
-    let redriven = only(round(store, &[(&listed, retry(false))], claim(120)).await);
-    assert_eq!((redriven.in_doubt_for, redriven.reason), (None, None));
-    assert!(
-        only(round(store, &[(&redriven, retry(true))], claim(130)).await).in_doubt_for.is_some()
-    );
-
-    let stranger = OutboxEntry { key: "other".parse().unwrap(), ..first.clone() };
-    assert!(round(store, &[(&stranger, Action::Remove)], claim(140)).await.is_empty());
-    let next = only(round(store, &[(&first, Action::Remove)], claim(150)).await);
-    assert_eq!(next.payload(), Ok(2), "a success counts, however late");
-}
-
-async fn claims_are_fenced_and_remember_doubt<D: OutboxDatabase>(database: D) {
-    database.commit(&database.outbox(DAY).await, [(Some("a"), 1), (Some("a"), 2)]).await;
-    check_claims(&database.store().await.unwrap()).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_model_does_as_the_databases_do() {
-    let model = Model::default();
-    let outbox = Outbox::new(model.clone(), "mail", DAY).unwrap();
-    for number in [1, 2] {
-        outbox.add_ordered(&mut (), "a", &number).await.unwrap();
+/// Makes the same calls on any store, and returns what they read.
+async fn play<C: Send + 'static>(
+    store: impl OutboxWriter<Connection = C> + Clone,
+    connection: &mut C,
+) -> Vec<Vec<String>> {
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(28);
+    let outbox = Outbox::new(store.clone(), "mail", DAY).unwrap();
+    let keys = Context::detached().with_keys(b"", &"seeded".parse().unwrap());
+    for number in 0..60 {
+        let entry = outbox.entry(&number).to(DESTINATIONS[number % 4]).label(number);
+        let entry = if number % 5 == 0 { entry } else { entry.ordered_by([number as u8 % 2]) };
+        keys.scope(entry.add(connection)).await.unwrap();
     }
-    check_claims(&model).await;
+    let (ids, mut read) = (Vec::from_iter(1..=60), Vec::new());
+    let mut note = |rows: &[Row]| read.push(rows.iter().map(fields).sorted().collect_vec());
+    for round in 0..40 {
+        let mut transaction = store.lock("mail").await.unwrap();
+        let mut rows = transaction.rows(&ids).await.unwrap();
+        rows.sort_by_key(|row| row.id);
+        let changed = rows.iter().filter_map(|row| {
+            let mut time = || random.random_bool(0.7).then(|| random.random_range(0..2) * FAR_OFF);
+            let (claimed_at, doubted_at, expires_at) = (time(), time(), time());
+            let state = State::from_number(*[0, 1, 2, 2, 2, 3].choose(&mut random)?)?;
+            let is_aside = state == State::SetAside;
+            let next = Row {
+                key: row.key.child("next"),
+                state,
+                token: random.random_range(1..1 << 62),
+                attempts: *[0, 0, 1, 2].choose(&mut random)?,
+                reason: is_aside.then(|| SetAsideReason::from_number(row.id % 4)),
+                due_at: if is_aside { 0 } else { random.random_range(0..2) * FAR_OFF },
+                claimed_at,
+                doubted_at,
+                expires_at,
+                ..row.clone()
+            };
+            let is_stale = round > 0 && random.random_bool(0.2);
+            (round == 0 || random.random_bool(0.5))
+                .then_some((row.token + i64::from(is_stale), next))
+        });
+        transaction.update(&changed.collect_vec()).await.unwrap();
+        // A row that has just had its key changed is not deleted.
+        transaction.delete(&[rows.choose(&mut random).unwrap()]).await.unwrap();
+        let paused = DESTINATIONS.choose(&mut random).unwrap();
+        transaction.pause(paused, random.random_range(0..2) * FAR_OFF).await.unwrap();
+
+        note(&transaction.rows(&ids).await.unwrap());
+        note(&transaction.due(3).await.unwrap());
+        let orderings =
+            rows.iter().filter_map(|row| row.ordering.as_deref()).unique().collect_vec();
+        note(&transaction.firsts(&orderings).await.unwrap());
+        for queue in [Queue::New, Queue::Repeats] {
+            let from = DESTINATIONS.choose(&mut random).unwrap();
+            let names = transaction.destinations(queue, from, 3).await.unwrap();
+            let asked = names.iter().map(|name| (&**name, random.random_range(1..4))).collect_vec();
+            note(&transaction.ready(queue, &asked).await.unwrap());
+        }
+        transaction.commit().await.unwrap();
+        let destination = DESTINATIONS.get(random.random_range(0..6)).copied();
+        for filter in [Filter::SetAside, Filter::Waiting, Filter::Expired] {
+            note(&store.list("mail", destination, filter, round).await.unwrap().rows);
+        }
+    }
+    read
+}
+
+async fn generated_reads_and_writes_match_the_model<D: OutboxDatabase>(database: D) {
+    let expected = play(Model::default(), &mut ()).await;
+    let found = play(database.store().await.unwrap(), &mut database.connect().await).await;
+    assert!(expected.iter().filter(|rows| !rows.is_empty()).count() > 250);
+    for (place, (found, expected)) in found.iter().zip_eq(&expected).enumerate() {
+        assert_eq!(found, expected, "read {place}");
+    }
 }
 
 /// With no pause and no poll, the round that follows the wake-up finds the entry.
@@ -113,37 +123,20 @@ async fn adding_an_entry_wakes_the_relay<D: OutboxDatabase>(database: D) {
     };
     let relay = async {
         timeout(20 * SECOND, wakeups.next()).await.unwrap();
-        round(&store, &[], claim(10)).await
+        store.lock("mail").await.unwrap().ready(Queue::New, &[("", 9)]).await.unwrap()
     };
-    assert_eq!(only(tokio::join!(commit, relay).1).payload(), Ok(1));
+    assert_eq!(tokio::join!(commit, relay).1.len(), 1);
 }
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn an_entry_that_commits_late_waits_for_the_one_being_delivered() {
-    let database = Postgres::new().await;
-    let (store, outbox) = (database.store().await.unwrap(), database.outbox(DAY).await);
-    let mut slow = database.pool.begin().await.unwrap();
-    outbox.add_ordered(&mut slow, "a", &1).await.unwrap();
-    database.commit(&outbox, [(Some("a"), 2)]).await;
-    let first = only(round(&store, &[], claim(10)).await);
-    slow.commit().await.unwrap();
-    assert!(round(&store, &[], claim(20)).await.is_empty());
-    assert_eq!(only(round(&store, &[(&first, Action::Remove)], claim(30)).await).payload(), Ok(1));
-}
-
-async fn stored_entries_still_open<D: OutboxDatabase>(database: D) {
-    database.execute(D::ENTRIES).await;
-    let (outbox, inbox) = (database.outbox(ms(0)).await, Inbox::default());
-    // It waits only if ordering keys are hashed as they were.
-    database.commit(&outbox, [(Some("order-17"), 5)]).await;
-    inbox.relay(&outbox).drain(DAY).await;
-    assert_eq!((inbox.numbers(), inbox.keys_of(1)), (vec![1], vec!["new".parse().unwrap()]));
-    assert_eq!(
-        reasons(&outbox).await,
-        [(2, SetAsideReason::Unknown), (3, SetAsideReason::Refused)]
-    );
-    outbox.backlog().discard(&set_aside(&outbox).await[1]).await.unwrap();
-    inbox.relay(&outbox).drain(DAY).await;
-    assert_eq!(inbox.numbers(), [1, 4, 5]);
+async fn a_transaction_that_is_dropped_changes_nothing_and_gives_up_its_turn<D: OutboxDatabase>(
+    database: D,
+) {
+    let (store, other) = (database.store().await.unwrap(), database.store().await.unwrap());
+    let mut first = store.lock("mail").await.unwrap();
+    first.pause("a", FAR_OFF).await.unwrap();
+    let mut second = other.lock("mail");
+    assert!(timeout(ms(100), &mut second).await.is_err(), "two had the turn at once");
+    drop(first);
+    assert_eq!(second.await.unwrap().paused_until("a").await.unwrap(), 0);
+    assert_eq!(store.lock("mail").await.unwrap().paused_until("a").await.unwrap(), 0);
 }

@@ -1,11 +1,14 @@
 //! A client's durable log of the operations that it has begun.
+//!
+//! A journal sends by the outbox's rules. It keeps its entries as the dedupe engine's records, since
+//! it must remember an operation's outcome by its key, and on any store.
 
-use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{fmt, future::pending, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tower_steady_core::{ConfigError, Context, Effect, IdempotencyKey, Outcome};
 
 use tower_steady_dedupe::{
@@ -13,9 +16,14 @@ use tower_steady_dedupe::{
     RecordId, State, Store, StoreError, Unreadable, internal::typed,
 };
 
+use crate::send::Attempt;
+
 /// Short enough that a restarted client can wait out its own claim from before the crash.
 const LEASE: Duration = Duration::from_secs(2);
 const MONTH: Duration = Duration::from_secs(30 * 86_400);
+
+/// How an operation has ended, and what the closure that sent it returned, if it did.
+type Learned<R> = (Ending, Option<(Effect, R)>);
 
 /// Stores each operation's key and payload before it is sent, and its outcome after.
 ///
@@ -87,7 +95,8 @@ pub enum JournalError {
 
 impl Journal {
     /// The journal of the dependency and account called `name`, which remembers each key for
-    /// `window`. Give a window of zero if it ignores keys: then nothing is ever sent twice.
+    /// `window`. Give a window of zero if it ignores keys: then nothing is ever sent twice. The
+    /// window also binds any stack that sends for it, as an [`Outbox`](crate::Outbox::new)'s does.
     ///
     /// # Errors
     ///
@@ -138,11 +147,7 @@ impl Journal {
         let note = typed::encode(payload)?;
         let fingerprint = Fingerprint::builder().json(&note[1..]).finish();
         let asked = Instant::now();
-        self.run(key, fingerprint, note, async |earlier| match earlier {
-            Some(age) => self.resend(age + asked.elapsed(), send).await,
-            None => Some(send().await),
-        })
-        .await
+        self.run(key, fingerprint, note, |doubt| self.attempt(key, doubt, asked, send)).await
     }
 
     /// The operations that are unresolved or being sent now, oldest first.
@@ -171,7 +176,7 @@ impl Journal {
         send: impl FnOnce() -> F,
     ) -> Result<Sent<R>, JournalError> {
         let asked = Instant::now();
-        self.run_existing(entry, async |age| self.resend(age + asked.elapsed(), send).await).await
+        self.run_existing(entry, |age| self.attempt(&entry.key, Some(age), asked, send)).await
     }
 
     /// Resolves the entry, at any age, by what `ask` finds out. `Failed` and `NotSent` both close
@@ -185,10 +190,14 @@ impl Journal {
         entry: &Entry,
         ask: impl FnOnce() -> F,
     ) -> Result<Outcome, JournalError> {
-        let ask = async |_| match ask().await {
-            Outcome::Succeeded => Some((Effect::Succeeded, ())),
-            Outcome::Failed | Outcome::NotSent => Some((Effect::RefusalReplayed, ())),
-            Outcome::Unknown { .. } => None,
+        let ask = async |_| {
+            // The engine would record a panic, and the entry would no longer be listed.
+            let ending = match AssertUnwindSafe(async { ask().await }).catch_unwind().await {
+                Ok(Outcome::Succeeded) => Ending::Success,
+                Ok(Outcome::Failed | Outcome::NotSent) => Ending::Refusal,
+                Ok(Outcome::Unknown { .. }) | Err(_) => Ending::Unknown,
+            };
+            (ending, None::<(Effect, ())>)
         };
         Ok(self.run_existing(entry, ask).await?.outcome)
     }
@@ -206,18 +215,20 @@ impl Journal {
         RecordId::new(&self.namespace, "", key)
     }
 
-    async fn resend<F: Future>(
+    async fn attempt<R, F: Future<Output = (Effect, R)>>(
         &self,
-        age: Duration,
+        key: &IdempotencyKey,
+        doubt: Option<Duration>,
+        asked: Instant,
         send: impl FnOnce() -> F,
-    ) -> Option<F::Output> {
-        let left = time_to_resend(self.window, age)?;
-        let sending = Context::current().with_deadline(left).scope(async { send().await });
-        timeout(left, sending).await.ok()
+    ) -> Learned<R> {
+        let attempt = Attempt::new(key, self.window, doubt, asked);
+        let judged = attempt.run(Context::current(), async { send().await }, pending::<()>()).await;
+        (judged.ending, judged.returned)
     }
 
     /// Runs `work` on an existing entry. One that has been removed since it was listed is not sent.
-    async fn run_existing<R, F: Future<Output = Option<(Effect, R)>>>(
+    async fn run_existing<R, F: Future<Output = Learned<R>>>(
         &self,
         entry: &Entry,
         work: impl FnOnce(Duration) -> F,
@@ -226,21 +237,19 @@ impl Journal {
         let Record { fingerprint, data, .. } = entry.record.clone();
         let work = async |earlier: Option<Duration>| {
             gone = earlier.is_none();
-            let done = match earlier {
+            match earlier {
                 Some(age) => work(age).await,
-                None => return Some((Effect::NotSent, None)),
-            };
-            done.map(|(effect, response)| (effect, Some(response)))
+                None => (Ending::NotApplied, None),
+            }
         };
-        let Sent { outcome, response } = self.run(&entry.key, fingerprint, data, work).await?;
+        let sent = self.run(&entry.key, fingerprint, data, work).await?;
         // It may have been settled long ago and forgotten, so nothing is known of it.
-        let outcome = if gone { outcome_of(State::Running, &entry.key) } else { outcome };
-        Ok(Sent { outcome, response: response.flatten() })
+        let outcome = if gone { outcome_of(State::Running, &entry.key) } else { sent.outcome };
+        Ok(Sent { outcome, ..sent })
     }
 
-    /// `work` is given the age of an earlier send that is in doubt, and returns `None` if it
-    /// learned nothing.
-    async fn run<R, F: Future<Output = Option<(Effect, R)>>>(
+    /// `work` is given the age of an earlier send that is in doubt.
+    async fn run<R, F: Future<Output = Learned<R>>>(
         &self,
         key: &IdempotencyKey,
         fingerprint: Fingerprint,
@@ -249,15 +258,8 @@ impl Journal {
     ) -> Result<Sent<R>, JournalError> {
         let unknown = || outcome_of(State::Running, key);
         let work = async |operation: Operation| {
-            let earlier = operation.abandoned().map(|record| record.age);
-            let calls = Context::current();
-            // The engine would record a panic, and the entry would no longer be listed.
-            let done =
-                AssertUnwindSafe(calls.scope(async { work(earlier).await })).catch_unwind().await;
-            let (effect, response) = done.ok().flatten().unzip();
-            // The effect describes the closure's last call, and not one that it made before.
-            let in_doubt = earlier.is_some() || calls.may_have_applied();
-            let ending = ending_of(effect.unwrap_or(Effect::Unknown), in_doubt);
+            let (ending, returned) = work(operation.abandoned().map(|record| record.age)).await;
+            let (effect, response) = returned.unzip();
             if ending == Ending::Refusal {
                 operation.mark_compensated();
             }
@@ -282,22 +284,6 @@ impl Journal {
             _ => unknown(),
         };
         Ok(Sent { outcome, response: None })
-    }
-}
-
-/// How long a send may take if the first that may have applied is `age` old. The dependency must
-/// still remember the key when the request arrives.
-pub(crate) fn time_to_resend(window: Duration, age: Duration) -> Option<Duration> {
-    tower_steady_internal::usable_window(window).checked_sub(age).filter(|left| !left.is_zero())
-}
-
-/// What one send's `effect` says of its operation, which other writes may have left `in_doubt`.
-pub(crate) fn ending_of(effect: Effect, in_doubt: bool) -> Ending {
-    match (effect, in_doubt) {
-        (Effect::Succeeded, _) => Ending::Success,
-        (Effect::RefusalReplayed, _) | (Effect::Refused, false) => Ending::Refusal,
-        (Effect::NotApplied | Effect::NotSent, false) => Ending::NotApplied,
-        _ => Ending::Unknown,
     }
 }
 

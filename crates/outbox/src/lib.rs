@@ -1,31 +1,38 @@
 //! Entries that commit with a transaction, and are delivered after it.
 //!
-//! An [`Outbox`] is a [`Journal`](crate::journal::Journal) whose entries are written in your own
-//! transaction. A [`Relay`] sends them by the journal's rules, and the [`Backlog`] shows what is left.
+//! An [`Outbox`] stores entries in your own transaction. A [`Relay`] sends them, fairly among their
+//! destinations, and the [`Backlog`] shows what is left. A [`Journal`](journal::Journal) sends an
+//! entry at once, by the same rules, and returns the reply.
 
 mod backlog;
-mod delivery;
+mod builder;
+mod entry;
 pub mod journal;
 mod relay;
-mod retries;
+mod send;
+mod state;
 pub mod store;
+mod trace;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
-use tower_steady_core::{ConfigError, Effect, IdempotencyKey, internal::next_key};
+use tower_steady_core::{ConfigError, Effect, IdempotencyKey};
+use tower_steady_dedupe::internal::typed;
 
-use self::store::{NewEntry, OutboxWriter};
+use self::store::OutboxWriter;
 pub use self::{
-    backlog::{Backlog, BacklogStats},
-    relay::Relay,
-    store::{OutboxEntry, SetAsideReason},
+    backlog::{Backlog, BacklogStats, Destination},
+    builder::{EntryBuilder, OutboxError},
+    entry::{OutboxEntry, SetAsideReason},
+    relay::{Delivery, Relay},
 };
-use tower_steady_dedupe::{StoreError, Unreadable, internal::typed};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+const DAY: Duration = Duration::from_secs(86_400);
+const LONGEST_TIME: Duration = DAY.saturating_mul(36_525);
 
-/// What is to be sent to one dependency once a transaction has committed. `C` is the database's
+/// What is to be sent once a transaction has committed. `C` is the database's
 /// connection, such as `sqlx::PgConnection`. Make one and clone it.
 ///
 /// ```
@@ -47,7 +54,6 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Outbox<C> {
     writer: Arc<dyn OutboxWriter<Connection = C>>,
     backlog: Backlog,
-    settings: Settings,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,33 +61,19 @@ struct Settings {
     window: Duration,
     work_limit: Duration,
     lease: Duration,
+    max_age: Duration,
     concurrency: u32,
+    total_concurrency: Option<u32>,
     max_backlog: u64,
     max_per_transaction: u32,
 }
 
-/// Why an entry was not added. Roll the transaction back, so that it does not commit without it.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum OutboxError {
-    /// The database failed.
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    /// The payload cannot be stored.
-    #[error("the payload cannot be added to the outbox: {0}")]
-    Payload(#[from] Unreadable),
-    /// The outbox holds this many entries.
-    #[error("the outbox is full: `max_backlog` is {0}, and that many are waiting or set aside")]
-    Full(u64),
-    /// The transaction has added this many entries.
-    #[error("the transaction has added {0} outbox entries, which is `max_per_transaction`")]
-    TooManyEntries(u32),
-}
-
 impl<C: Send + 'static> Outbox<C> {
-    /// The outbox for the dependency called `name`, which remembers each key for `window`. Give a
-    /// window of zero if it ignores keys: then the relay sends nothing again that may have applied.
-    /// The stack that it sends through must then have no `dedupe_window` either.
+    /// The outbox called `name`, whose destinations remember each key for `window`. Give a window of
+    /// zero if they ignore keys: then nothing that may have applied is sent again.
+    ///
+    /// The window also binds any stack that a delivery sends through, so its policy needs no
+    /// `dedupe_window`. If the policy has one, the shorter of the two holds.
     ///
     /// # Errors
     ///
@@ -97,12 +89,14 @@ impl<C: Send + 'static> Outbox<C> {
             window,
             work_limit: Duration::from_secs(60),
             lease: Duration::from_secs(10),
+            max_age: 7 * DAY,
             concurrency: 64,
+            total_concurrency: None,
             max_backlog: 1_000_000,
             max_per_transaction: 10_000,
         };
         let writer = Arc::new(store);
-        Ok(Self { backlog: Backlog::new(writer.clone(), name), writer, settings })
+        Ok(Self { backlog: Backlog::new(writer.clone(), name, settings), writer })
     }
 
     /// How long a delivery may run before it is cancelled: 60 s unless set.
@@ -111,7 +105,7 @@ impl<C: Send + 'static> Outbox<C> {
     ///
     /// If it is not from 1 ms to a day.
     pub fn work_limit(mut self, limit: Duration) -> Result<Self, ConfigError> {
-        self.settings.work_limit = checked_time("work_limit", limit)?;
+        self.backlog.settings.work_limit = checked_time("work_limit", limit)?;
         Ok(self)
     }
 
@@ -121,30 +115,60 @@ impl<C: Send + 'static> Outbox<C> {
     ///
     /// If it is not from 1 ms to a day.
     pub fn lease(mut self, lease: Duration) -> Result<Self, ConfigError> {
-        self.settings.lease = checked_time("lease", lease)?;
+        self.backlog.settings.lease = checked_time("lease", lease)?;
         Ok(self)
     }
 
-    /// How many entries one relay delivers at once: 64 unless set.
+    /// How long an entry may wait, from when it is first due, before it is set aside: 7 days unless
+    /// set. The limit is stored with each entry, when that is added or redriven.
+    ///
+    /// # Errors
+    ///
+    /// If it is under 1 ms.
+    pub fn max_age(mut self, age: Duration) -> Result<Self, ConfigError> {
+        ConfigError::check(age.as_millis() > 0, "max_age", "must be at least 1 ms")?;
+        self.backlog.settings.max_age = age.min(LONGEST_TIME);
+        Ok(self)
+    }
+
+    /// How many entries one relay delivers to one destination at once: 64 unless set. A named
+    /// destination starts at two. Each success adds one, and each failure halves the number.
     ///
     /// # Errors
     ///
     /// If it is not from 1 to 10,000.
     pub fn concurrency(mut self, max: u32) -> Result<Self, ConfigError> {
         ConfigError::check((1..=10_000).contains(&max), "concurrency", "must be from 1 to 10,000")?;
-        self.settings.concurrency = max;
+        self.backlog.settings.concurrency = max;
         Ok(self)
     }
 
-    /// How many entries may be waiting or set aside: a million unless set. Those of open
-    /// transactions, and those that other processes added in the last 15 s, may come on top.
+    /// How many entries one relay delivers at once to all destinations together: 4,096 or twice
+    /// [`concurrency`](Self::concurrency), unless set. The last quarter is kept for destinations
+    /// with no delivery running.
+    ///
+    /// Keep it above the number of destinations that may hang at once, and below the process's
+    /// limit on open files.
+    ///
+    /// # Errors
+    ///
+    /// If it is not from 1 to 100,000.
+    pub fn total_concurrency(mut self, max: u32) -> Result<Self, ConfigError> {
+        let is_valid = (1..=100_000).contains(&max);
+        ConfigError::check(is_valid, "total_concurrency", "must be from 1 to 100,000")?;
+        self.backlog.settings.total_concurrency = Some(max);
+        Ok(self)
+    }
+
+    /// How many entries of one destination may be waiting or set aside: a million unless set. Those
+    /// of open transactions, and those that other processes added in the last 15 s, may come on top.
     ///
     /// # Errors
     ///
     /// If it is zero.
     pub fn max_backlog(mut self, max: u64) -> Result<Self, ConfigError> {
         ConfigError::check(max > 0, "max_backlog", "must be at least 1")?;
-        self.settings.max_backlog = max;
+        self.backlog.settings.max_backlog = max;
         Ok(self)
     }
 
@@ -156,7 +180,7 @@ impl<C: Send + 'static> Outbox<C> {
     /// If it is zero.
     pub fn max_per_transaction(mut self, max: u32) -> Result<Self, ConfigError> {
         ConfigError::check(max > 0, "max_per_transaction", "must be at least 1")?;
-        self.settings.max_per_transaction = max;
+        self.backlog.settings.max_per_transaction = max;
         Ok(self)
     }
 
@@ -172,7 +196,7 @@ impl<C: Send + 'static> Outbox<C> {
         transaction: &mut C,
         payload: &impl Serialize,
     ) -> Result<IdempotencyKey, OutboxError> {
-        self.insert(transaction, None, &typed::encode(payload)?).await
+        self.entry(payload).add(transaction).await
     }
 
     /// As [`add`](Self::add), but entries with the same `ordering_key` are delivered one at a time,
@@ -187,26 +211,20 @@ impl<C: Send + 'static> Outbox<C> {
         ordering_key: impl AsRef<[u8]>,
         payload: &impl Serialize,
     ) -> Result<IdempotencyKey, OutboxError> {
-        let ordering = IdempotencyKey::derive(self.backlog.name(), ordering_key);
-        self.insert(transaction, Some(ordering.as_str()), &typed::encode(payload)?).await
+        self.entry(payload).ordered_by(ordering_key).add(transaction).await
     }
 
-    async fn insert(
-        &self,
-        transaction: &mut C,
-        ordering: Option<&str>,
-        payload: &[u8],
-    ) -> Result<IdempotencyKey, OutboxError> {
-        let Settings { max_backlog, max_per_transaction, .. } = self.settings;
-        if !self.backlog.make_room(max_backlog).await? {
-            return Err(OutboxError::Full(max_backlog));
-        }
-        // A failover can lose a commit whose entry was delivered. The rerun then has the same key.
-        let outbox = self.backlog.name();
-        let key = next_key(&[b"outbox", outbox.as_bytes(), payload]);
-        let entry = NewEntry { outbox, key: &key, ordering, payload };
-        let added = self.writer.add(transaction, entry, max_per_transaction).await?;
-        added.then_some(key).ok_or(OutboxError::TooManyEntries(max_per_transaction))
+    /// Begins an entry that has a destination, an ordering key, a delay or a label.
+    ///
+    /// ```
+    /// # use {std::time::Duration, tower_steady_outbox::{Outbox, OutboxError}};
+    /// # async fn example<C: Send + 'static>(outbox: Outbox<C>, tx: &mut C) -> Result<(), OutboxError> {
+    /// let entry = outbox.entry(&"your trial ends tomorrow").to("tenant-17").label("reminder");
+    /// entry.after(Duration::from_secs(13 * 86_400)).add(tx).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn entry(&self, payload: &(impl Serialize + ?Sized)) -> EntryBuilder<'_, C> {
+        EntryBuilder::new(self, typed::encode(&payload))
     }
 
     /// Spawns a relay, which calls `deliver` with each entry's key and payload. Any number of
@@ -215,7 +233,7 @@ impl<C: Send + 'static> Outbox<C> {
     /// | Effect | The entry is |
     /// |---|---|
     /// | `Succeeded` | Deleted |
-    /// | `NotSent`, `NotApplied` | Sent again later |
+    /// | `NotSent`, `NotApplied` | Sent again later, until its [`max_age`](Self::max_age) |
     /// | `Refused`, `RefusalReplayed` | Set aside |
     /// | `Unknown`, a panic, a timeout, a crash | Sent again within the window, and then set aside |
     ///
@@ -230,10 +248,27 @@ impl<C: Send + 'static> Outbox<C> {
         P: DeserializeOwned,
         F: Future<Output = Effect> + Send + 'static,
     {
-        let deliver = move |entry: &OutboxEntry| {
-            Ok(Box::pin(deliver(entry.key.clone(), entry.payload()?)) as _)
+        self.relay_with(move |delivery, payload| deliver(delivery.key, payload))
+    }
+
+    /// As [`relay`](Self::relay), but `deliver` is given the whole [`Delivery`]: the key, the
+    /// destination, the attempt's number and more.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn relay_with<P, F>(
+        &self,
+        deliver: impl Fn(Delivery, P) -> F + Send + Sync + 'static,
+    ) -> Relay
+    where
+        P: DeserializeOwned,
+        F: Future<Output = Effect> + Send + 'static,
+    {
+        let deliver = move |delivery, payload: &[u8]| {
+            Ok(Box::pin(deliver(delivery, typed::decode(payload)?)) as _)
         };
-        Relay::spawn(self.backlog.clone(), self.settings, Arc::new(deliver))
+        Relay::spawn(self.backlog.clone(), Box::new(deliver))
     }
 
     /// The entries that are waiting or set aside.
@@ -243,18 +278,18 @@ impl<C: Send + 'static> Outbox<C> {
 }
 
 fn checked_time(setting: &'static str, time: Duration) -> Result<Duration, ConfigError> {
-    let range = Duration::from_millis(1)..=Duration::from_secs(86_400);
+    let range = Duration::from_millis(1)..=DAY;
     ConfigError::check(range.contains(&time), setting, "must be from 1 ms to a day").map(|()| time)
 }
 
 impl<C> Clone for Outbox<C> {
     fn clone(&self) -> Self {
-        Self { writer: self.writer.clone(), backlog: self.backlog.clone(), settings: self.settings }
+        Self { writer: self.writer.clone(), backlog: self.backlog.clone() }
     }
 }
 
 impl<C> fmt::Debug for Outbox<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Outbox").field(&self.backlog.name()).field(&self.settings).finish()
+        f.debug_tuple("Outbox").field(&self.backlog.name()).field(&self.backlog.settings).finish()
     }
 }

@@ -1,35 +1,93 @@
-//! What an outbox needs of a database.
+//! What an outbox needs of a database: rows to read and write. The outbox itself decides what
+//! becomes of each row.
+//!
+//! Times are milliseconds since 1970, by the store's own clock.
 
 use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-use serde::de::DeserializeOwned;
 use tower_steady_core::IdempotencyKey;
+use tower_steady_dedupe::StoreError;
 
-use super::BacklogStats;
-use tower_steady_dedupe::{StoreError, Unreadable, internal::typed};
+use crate::{BacklogStats, SetAsideReason};
 
-/// The entries of any number of outboxes, with time judged by the store's own clock.
+/// The entries of any number of outboxes.
 #[async_trait]
 pub trait OutboxStore: fmt::Debug + Send + Sync + 'static {
-    /// Applies the settlements and then makes the claim, with one commit.
-    async fn settle_and_claim(
+    /// Begins a transaction, once no other such transaction on this outbox is open.
+    async fn lock(&self, outbox: &str) -> Result<Box<dyn OutboxTransaction>, StoreError>;
+
+    /// Counts the entries of each destination that has any, or of only one.
+    async fn stats(
         &self,
         outbox: &str,
-        settlements: &[Settlement],
-        claim: ClaimRequest,
-    ) -> Result<Claimed, StoreError>;
+        destination: Option<&str>,
+    ) -> Result<Vec<(String, BacklogStats)>, StoreError>;
 
-    /// Counts the entries.
-    async fn stats(&self, outbox: &str) -> Result<BacklogStats, StoreError>;
+    /// Reads the next few rows that match, by rising id, from the first above `after`.
+    async fn list(
+        &self,
+        outbox: &str,
+        destination: Option<&str>,
+        filter: Filter,
+        after: i64,
+    ) -> Result<Page, StoreError>;
 
-    /// Reads the next few entries that are set aside, by rising id, from the first above `after`.
-    async fn set_aside(&self, outbox: &str, after: i64) -> Result<Vec<OutboxEntry>, StoreError>;
-
-    /// Yields whenever a claim may find something new. It may miss some, since relays also poll.
+    /// Yields whenever an entry may have been added. It may miss some, since relays also poll.
     fn wakeups(&self, outbox: &str) -> BoxStream<'static, ()>;
+}
+
+/// A transaction on one outbox. Each call sees all that was committed before the call. Dropping the
+/// transaction rolls it back.
+#[async_trait]
+pub trait OutboxTransaction: Send {
+    /// The time at which it began.
+    fn now(&self) -> i64;
+
+    /// Reads the rows with these ids, without their payloads.
+    async fn rows(&mut self, ids: &[i64]) -> Result<Vec<Row>, StoreError>;
+
+    /// Reads up to `limit` scheduled rows whose `due_at` has come, earliest first, without their
+    /// payloads.
+    async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError>;
+
+    /// Names up to `limit` destinations that have a row in `queue`, in the store's order of names,
+    /// from the first that is not before `from`.
+    async fn destinations(
+        &mut self,
+        queue: Queue,
+        from: &str,
+        limit: u32,
+    ) -> Result<Vec<String>, StoreError>;
+
+    /// Reads up to the given number of rows from the front of each destination's `queue`, unless
+    /// that destination is paused.
+    async fn ready(&mut self, queue: Queue, asked: &[(&str, u32)]) -> Result<Vec<Row>, StoreError>;
+
+    /// Of these ordered rows, the ids of those that may follow a row which is not yet committed.
+    async fn behind_uncommitted(&mut self, ids: &[i64]) -> Result<Vec<i64>, StoreError>;
+
+    /// Reads the first row of each ordering key, without its payload. That is the row with an
+    /// attempt, or else the one with the lowest id.
+    async fn firsts(&mut self, orderings: &[&str]) -> Result<Vec<Row>, StoreError>;
+
+    /// Writes each row's `key`, and its fields from `state` on, if the stored row has the token
+    /// that is given beside it.
+    async fn update(&mut self, rows: &[(i64, Row)]) -> Result<(), StoreError>;
+
+    /// Deletes each row, if the stored row has its id and key.
+    async fn delete(&mut self, rows: &[&Row]) -> Result<(), StoreError>;
+
+    /// When the destination's last pause ends, or zero.
+    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError>;
+
+    /// Sets when the destination's pause ends.
+    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError>;
+
+    /// Commits.
+    async fn commit(self: Box<Self>) -> Result<(), StoreError>;
 }
 
 /// A store that can add entries in a transaction of the application's.
@@ -47,138 +105,110 @@ pub trait OutboxWriter: OutboxStore {
     ) -> Result<bool, StoreError>;
 }
 
-/// An entry to be added.
+/// An entry to be added. Its fields are those of a [`Row`].
 #[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "`Row` documents them")]
 pub struct NewEntry<'a> {
     /// The outbox's name.
     pub outbox: &'a str,
-    /// The key to send it under.
     pub key: &'a IdempotencyKey,
-    /// A hash of the outbox's name and the ordering key. Of the entries that share one, only the
-    /// first may be claimed, and no other until that is removed.
+    pub destination: &'a str,
     pub ordering: Option<&'a str>,
-    /// The payload, with its format's version.
+    pub label: Option<&'a str>,
+    pub trace: Option<&'a str>,
     pub payload: &'a [u8],
+    pub state: State,
+    /// The time from now to its `added_at` and its `due_at`.
+    pub delay: Duration,
+    /// The time from then to its `expires_at`.
+    pub max_age: Duration,
 }
 
-/// An entry that has not been delivered.
+/// An entry as it is stored.
 #[derive(Clone)]
-pub struct OutboxEntry {
-    /// Its place in the store.
+pub struct Row {
+    /// Ids rise as entries are added.
     pub id: i64,
-    /// The fencing token. It changes with each claim, and each settlement but a renewal.
-    pub token: i64,
     /// The key that it is sent under.
     pub key: IdempotencyKey,
+    /// Its destination's name, which is empty for the outbox's own.
+    pub destination: String,
+    /// A hash of the outbox's name, the destination and the ordering key.
+    pub ordering: Option<String>,
+    /// What people know it by.
+    pub label: Option<String>,
+    /// The trace context that it was added in, as header lines.
+    pub trace: Option<String>,
+    /// The payload, with its format's version.
+    pub payload: Bytes,
+    /// When it was first due.
+    pub added_at: i64,
+    /// Where it waits.
+    pub state: State,
+    /// The fencing token. It changes with each claim, and when a claim ends.
+    pub token: i64,
     /// How many times a relay has claimed it.
     pub attempts: u32,
-    /// The time since it was added.
-    pub age: Duration,
-    /// The time since the first claim that may have led to an effect, apart from the present one.
-    pub in_doubt_for: Option<Duration>,
     /// Why it is set aside, if it is.
     pub reason: Option<SetAsideReason>,
-    /// The payload as it is stored.
-    pub data: Bytes,
+    /// The end of its delay, lease or pause. It is zero if the row is set aside.
+    pub due_at: i64,
+    /// When it was claimed, until that claim is settled.
+    pub claimed_at: Option<i64>,
+    /// The time of the first claim that may have led to an effect.
+    pub doubted_at: Option<i64>,
+    /// When it is too old to send.
+    pub expires_at: Option<i64>,
 }
 
-impl OutboxEntry {
-    /// The payload that it was added with.
-    ///
-    /// # Errors
-    ///
-    /// If that is not a `P`.
-    pub fn payload<P: DeserializeOwned>(&self) -> Result<P, Unreadable> {
-        typed::decode(&self.data)
-    }
-
-    pub(super) fn settlement(&self, action: Action) -> Settlement {
-        Settlement { id: self.id, token: self.token, key: self.key.clone(), action }
-    }
-}
-
-/// Why no relay will send an entry again by itself. Stores keep the number, which never changes.
+/// Where a row waits. Stores keep the number, which never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SetAsideReason {
-    /// It may have applied, and sending it again is unsafe or of no use.
-    Unknown = 0,
-    /// The dependency refused it, and it had no effect.
-    Refused = 1,
-    /// Its payload does not fit the relay's type, and it had no effect.
-    Unreadable = 2,
+pub enum State {
+    /// It waits for an operator.
+    SetAside = 0,
+    /// It waits for its `due_at`: it is delayed, claimed, or to be retried.
+    Scheduled = 1,
+    /// It waits in one of its destination's two [queues](Queue).
+    Ready = 2,
+    /// It waits for an earlier row of its ordering key.
+    Behind = 3,
 }
 
-impl SetAsideReason {
-    /// The reason with this number. A later release's counts as unknown.
-    pub fn from_number(number: i64) -> Self {
-        let known = [Self::Refused, Self::Unreadable].into_iter().find(|&it| it as i64 == number);
-        known.unwrap_or(Self::Unknown)
-    }
-
-    /// The name used in metrics and logs.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Unknown => "unknown",
-            Self::Refused => "refused",
-            Self::Unreadable => "unreadable",
-        }
+impl State {
+    /// The state with this number.
+    pub fn from_number(number: i64) -> Option<Self> {
+        let all = [Self::SetAside, Self::Scheduled, Self::Ready, Self::Behind];
+        all.into_iter().find(|&state| state as i64 == number)
     }
 }
 
-/// A change to an entry that is claimed or set aside.
-#[derive(Clone, Debug)]
-pub struct Settlement {
-    /// The entry.
-    pub id: i64,
-    /// Only a removal applies if the entry has another token.
-    pub token: i64,
-    /// A removal applies only if the entry has this key. Any other action gives it this key.
-    pub key: IdempotencyKey,
-    /// What to do.
-    pub action: Action,
-}
-
-/// What a [`Settlement`] does.
+/// One part of a destination's ready rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Deletes the entry.
-    Remove,
-    /// Makes its claim last for this long from now.
-    Renew(Duration),
-    /// Ends its claim, or puts it back if it was set aside.
-    Retry {
-        /// When it may be claimed again.
-        after: Duration,
-        /// Whether this claim may have led to an effect. An earlier doubt stays either way.
-        in_doubt: bool,
-    },
-    /// Sets it aside. The reason takes the place of any doubt.
-    SetAside(SetAsideReason),
+pub enum Queue {
+    /// Those with no attempt, by rising id.
+    New = 0,
+    /// The rest, by rising attempts and then by falling id, so that old failures go last.
+    Repeats = 1,
 }
 
-/// Which entries to claim. An entry whose lease has lapsed is due, and in doubt since that claim.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ClaimRequest {
-    /// The token to give them, from 1 to 2^62.
-    pub token: i64,
-    /// How long the claim lasts.
-    pub lease: Duration,
-    /// The most entries to claim.
-    pub limit: u32,
-    /// How many of those may have been claimed before. They go first.
-    pub retries: u32,
-    /// The token of a claim whose reply was lost. Its entries were not sent, and are due again.
-    pub lost: Option<i64>,
+/// Which rows to list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// Those that are set aside.
+    SetAside = 0,
+    /// Those that are not.
+    Waiting = 1,
+    /// Those that are waiting, and whose `expires_at` has come.
+    Expired = 2,
 }
 
-/// The result of a [`ClaimRequest`].
+/// Some rows of a listing.
 #[derive(Clone, Debug, Default)]
-pub struct Claimed {
-    /// The entries to deliver.
-    pub entries: Vec<OutboxEntry>,
-    /// Whether some of the limit went on entries that must wait their turn, so more may be due.
-    pub more: bool,
+pub struct Page {
+    /// When they were read.
+    pub now: i64,
+    /// It is empty at the end of the listing.
+    pub rows: Vec<Row>,
 }
 
 impl fmt::Debug for NewEntry<'_> {
@@ -187,9 +217,9 @@ impl fmt::Debug for NewEntry<'_> {
     }
 }
 
-impl fmt::Debug for OutboxEntry {
+impl fmt::Debug for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (operation, Self { attempts, age, reason, .. }) = (self.key.operation_id(), self);
-        write!(f, "OutboxEntry(operation {operation}, {attempts} attempts, {age:?}, {reason:?})")
+        let Self { id, state, attempts, .. } = self;
+        write!(f, "Row({id}, {state:?}, {attempts} attempts)")
     }
 }

@@ -41,7 +41,7 @@ pub(crate) struct Call {
     upload: Option<Activity>,
     /// `None` once the call is closed.
     budget: Option<Arc<dyn RetryBudget>>,
-    child: ChildCall,
+    pub(crate) child: ChildCall,
 }
 
 /// What an attempt holds from its sending until the budget hears of its end.

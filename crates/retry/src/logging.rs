@@ -29,6 +29,9 @@ impl Call {
     /// Takes in what the log knows of earlier runs, now that the entry is durable.
     pub(crate) fn logged(&mut self, LoggedWrite { key, window, is_resend, entry }: LoggedWrite) {
         (self.log_entry, self.facts.window) = (Some(entry), window);
+        if window.is_some() {
+            self.child.set_repeatable();
+        }
         if is_resend {
             self.facts.record_doubt();
         }
@@ -71,5 +74,6 @@ impl Call {
             && verdict.advice == Advice::Final
             && reply.as_ref().is_none_or(|reply| !reply.is_deferral);
         entry.failed(is_final, reply);
+        verdict.hint.into_iter().for_each(|wait| entry.asked_to_wait(wait));
     }
 }

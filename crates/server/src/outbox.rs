@@ -28,7 +28,8 @@ pub fn effect_of<B>(result: Result<impl Into<Response<B>>, Error>) -> Effect {
     effect
 }
 
-/// Lists the entries that are set aside, each with its id as its scope.
+/// Lists the entries that are set aside, each with its id as its scope, and its label and
+/// destination as its name.
 #[async_trait]
 impl<C: Send + 'static> Source for Outbox<C> {
     fn namespace(&self) -> &str {
@@ -40,10 +41,17 @@ impl<C: Send + 'static> Source for Outbox<C> {
             let reason = match entry.reason {
                 Some(SetAsideReason::Refused) => "the dependency refused it",
                 Some(SetAsideReason::Unreadable) => "the relay could not read its payload",
+                Some(SetAsideReason::Expired) => "it was not delivered within its age limit",
                 _ => "it may have been delivered, so it is not sent again",
             };
             let id = RecordId::new(self.namespace(), entry.id.to_string(), &entry.key);
-            Unresolved::new(id, entry.age, reason)
+            let mut listed = Unresolved::new(id, entry.age, reason);
+            listed.name = match (entry.label, entry.destination) {
+                (label, destination) if destination.is_empty() => label,
+                (Some(label), destination) => Some(format!("{label}, to {destination}")),
+                (None, destination) => Some(format!("to {destination}")),
+            };
+            listed
         });
         entries.boxed()
     }

@@ -97,6 +97,9 @@ pub trait LogEntry: fmt::Debug + Send + Sync {
     /// dependency refused the request, and would again.
     fn failed(&mut self, is_final: bool, reply: Option<RecordedReply>);
 
+    /// Reports that the dependency asked for no request before `wait` has passed.
+    fn asked_to_wait(&mut self, _wait: Duration) {}
+
     /// Reports the call's outcome. If this is never called, the write may have applied.
     fn end(self: Box<Self>, outcome: &Outcome);
 }

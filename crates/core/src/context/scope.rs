@@ -243,6 +243,14 @@ impl ChildCall {
         }
     }
 
+    /// Says that the call has turned out to be safe to repeat.
+    pub fn set_repeatable(&mut self) {
+        if let Some(parent) = self.parent.as_ref().filter(|_| !self.repeatable) {
+            parent.record(|effects| effects.unrepeatable -= 1);
+        }
+        self.repeatable = true;
+    }
+
     /// Says that the call ended without a success.
     pub fn failed(&self, outcome: &Outcome) {
         let Some(parent) = &self.parent else { return };

@@ -11,6 +11,9 @@ use super::{layer::Settings, messages};
 impl Settings {
     /// The request's fingerprint, by the user's function if that gives one.
     pub(super) fn fingerprint(&self, head: &Parts, body: &[u8]) -> Fingerprint {
+        if self.event_id.is_some() {
+            return Fingerprint::builder().bytes(uri_as_sent(head).path()).finish();
+        }
         self.custom_fingerprint(head, body).unwrap_or_else(|| of(head, body))
     }
 

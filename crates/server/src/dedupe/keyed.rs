@@ -17,6 +17,7 @@ use tower_steady_wire::{
 use super::{
     DedupeLayer, KeyRule, classify,
     content::{AnyBody, Content},
+    inbox,
     layer::{Reconcile, Settings},
     messages, resolution,
     respond::{self, Rejection},
@@ -61,7 +62,7 @@ impl<S> Keyed<S> {
     }
 }
 
-type HandlerResult<E> = Finished<Result<Box<Response<Content>>, E>>;
+pub(super) type HandlerResult<E> = Finished<Result<Box<Response<Content>>, E>>;
 
 impl<S, Out> Keyed<S>
 where
@@ -81,7 +82,9 @@ where
         if let Some(refusal) = respond::unsupported_protocol(&self.head.headers) {
             return Ok(refusal);
         }
-        let id = settings.key_from_body.is_none().then(|| settings.identify(&self.head, None));
+        let is_inbox = settings.event_id.is_some();
+        let key_is_in_head = settings.key_from_body.is_none() && !is_inbox;
+        let id = key_is_in_head.then(|| settings.identify(&self.head, None));
         let id = match id.transpose() {
             Ok(id) => id,
             Err(rejection) => return Ok(rejection.response(grpc)),
@@ -115,7 +118,13 @@ where
         // The engine keeps the work and then its value, so the permit lasts until the commit.
         let permit = Permit::of(&self.head);
         let work = move |operation| {
-            Box::pin(async move { self.handle(operation).await.map(|reply| (reply, permit)) })
+            Box::pin(async move {
+                let mut finished = self.handle(operation).await;
+                if is_inbox {
+                    inbox::record_only_success(&mut finished);
+                }
+                finished.map(|reply| (reply, permit))
+            })
         };
         respond::to_answer(layer.0.dedupe.run(intent, work).await, grpc)
     }

@@ -56,6 +56,9 @@ impl Settings {
     }
 
     fn key(&self, head: &Parts, body: Option<&[u8]>) -> Result<Option<IdempotencyKey>, Rejection> {
+        if let Some(id) = &self.event_id {
+            return id.key(head, body.unwrap_or_default()).map(Some);
+        }
         match body.map_or(Ok(None), |body| self.key_in_body(head, body))? {
             Some(key) => key.parse().map(Some).map_err(malformed),
             None => read_key(&head.headers, &self.key_header).map_err(malformed),
@@ -92,7 +95,7 @@ fn malformed(why: impl ToString) -> Rejection {
     Rejection(Problem::MalformedKey, why.to_string())
 }
 
-fn is_compressed(head: &Parts) -> bool {
+pub(super) fn is_compressed(head: &Parts) -> bool {
     let coding = headers::text(&head.headers, CONTENT_ENCODING).unwrap_or_default();
     !(coding.is_empty() || coding.eq_ignore_ascii_case("identity"))
 }

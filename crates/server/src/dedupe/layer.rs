@@ -10,7 +10,7 @@ use tower_steady_dedupe::{
 };
 use tower_steady_wire::headers::IDEMPOTENCY_KEY;
 
-use super::{DedupeService, KeyRule, Resolution, Scope, StatusRoute, resolution};
+use super::{DedupeService, EventId, KeyRule, Resolution, Scope, StatusRoute, resolution};
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 type FingerprintBody = dyn Fn(&Parts, &[u8]) -> Option<Fingerprint> + Send + Sync;
@@ -87,6 +87,8 @@ pub(super) struct Settings {
     pub(super) key_header: HeaderName,
     pub(super) key_rule: Arc<dyn Fn(&Parts) -> KeyRule + Send + Sync>,
     pub(super) key_from_body: Option<Arc<KeyFromBody>>,
+    /// Set for an inbox.
+    pub(super) event_id: Option<EventId>,
     pub(super) fingerprint: Option<Arc<FingerprintBody>>,
     pub(super) max_request: usize,
     pub(super) max_reply: usize,
@@ -107,6 +109,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
             key_header: IDEMPOTENCY_KEY,
             key_rule: Arc::new(KeyRule::by_method),
             key_from_body: None,
+            event_id: None,
             fingerprint: None,
             max_request: 2 << 20,
             max_reply: 2 << 20,
@@ -115,7 +118,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
         Self(Arc::new(Shared { dedupe, settings }))
     }
 
-    fn with(self, change: impl FnOnce(&mut Shared<C>)) -> Self {
+    pub(super) fn with(self, change: impl FnOnce(&mut Shared<C>)) -> Self {
         let mut shared =
             Shared { dedupe: self.0.dedupe.clone(), settings: self.0.settings.clone() };
         change(&mut shared);

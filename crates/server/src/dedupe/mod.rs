@@ -8,6 +8,7 @@ mod axum;
 mod classify;
 mod content;
 mod fingerprint;
+mod inbox;
 mod keyed;
 mod keys;
 mod layer;
@@ -23,6 +24,7 @@ mod transaction;
 
 pub use crate::Scope;
 pub use classify::NotApplied;
+pub use inbox::EventId;
 pub use keys::KeyRule;
 pub use layer::DedupeLayer;
 pub use operation::Operation;

@@ -45,8 +45,11 @@ where
         let (mut head, body) = request.into_parts();
         let settings = &self.layer.0.settings;
         let rule = (settings.key_rule)(&head);
-        let may_have_key =
-            || settings.key_from_body.is_some() || head.headers.contains_key(&settings.key_header);
+        let may_have_key = || {
+            settings.key_from_body.is_some()
+                || settings.event_id.is_some()
+                || head.headers.contains_key(&settings.key_header)
+        };
         if rule == KeyRule::Ignored || (rule == KeyRule::Optional && !may_have_key()) {
             if rule == KeyRule::Optional {
                 head.extensions.insert(Unkeyed);

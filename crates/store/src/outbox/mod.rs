@@ -1,100 +1,210 @@
-//! What the outbox's tables in SQLite and PostgreSQL share. The migrations explain their columns.
+//! The outbox's store, written once for both SQL databases over a [`Session`] that runs statements.
 
-use std::time::Duration;
+mod statements;
+mod values;
 
-use sqlx::{FromRow, Row};
-use tower_steady_dedupe::StoreError;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde_json::json;
+use sqlx::SqlStr;
+use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
-    BacklogStats, OutboxEntry, SetAsideReason,
-    store::{Action, Claimed},
+    BacklogStats, SetAsideReason,
+    store::{Filter, NewEntry, OutboxTransaction, Page, Queue, Row, State},
 };
 
+pub(crate) use self::{
+    statements::{Dialect, Statements},
+    values::{Columns, Value, bind},
+};
 use crate::format::{damaged, millis};
 
-/// Few, since each may have 2 MiB of payload.
-const PAGE: usize = 32;
+/// A connection that runs the outbox's statements.
+pub(crate) trait Session: Send {
+    type Row: Columns + Send;
 
-type EntryColumns = (i64, i64, String, i64, i64, Option<i64>, Option<i64>, Option<Vec<u8>>);
-type StatsColumns = (i64, i64, i64, i64);
+    fn run(
+        &mut self,
+        sql: &SqlStr,
+        values: &[Value<'_>],
+    ) -> impl Future<Output = Result<Vec<Self::Row>, StoreError>> + Send;
 
-/// The payload is null for an entry that is behind another.
-pub(crate) fn entry_columns(now: &str) -> String {
-    format!(
-        "id, token, key, attempts, {now} - added_at, coalesce(claimed_at, {now}) - doubted_at, \
-         reason, CASE WHEN state <> 3 THEN payload END"
-    )
+    /// Commits the transaction that the session is in, if any.
+    fn finish(self) -> impl Future<Output = Result<(), StoreError>> + Send;
 }
 
-/// Takes the outbox, the key, the ordering and the payload. A `WHERE` may follow.
-pub(crate) fn insert_sql(table: &str, now: &str) -> String {
-    format!(
-        "INSERT INTO {table} (outbox, key, ordering, payload, added_at, due_at) \
-         SELECT $1, $2, $3, $4, {now}, {now}"
-    )
+/// The values for [`Statements::insert`].
+pub(crate) fn new_entry(entry: NewEntry<'_>) -> [Value<'_>; 10] {
+    let whole_millis = |time: Duration| time.as_nanos().div_ceil(1_000_000).min(1 << 60) as i64;
+    [
+        entry.outbox.into(),
+        entry.key.as_str().into(),
+        entry.destination.into(),
+        Value::Text(entry.ordering),
+        Value::Text(entry.label),
+        Value::Text(entry.trace),
+        Value::Bytes(entry.payload),
+        Value::Integer(entry.state as i64),
+        Value::Integer(whole_millis(entry.delay)),
+        Value::Integer(whole_millis(entry.max_age)),
+    ]
 }
 
-/// Takes the outbox.
-pub(crate) fn stats_sql(table: &str, now: &str) -> String {
-    let [waiting, set_aside] = ["state > 0", "state = 0"].map(|which| {
-        format!("count(*) FILTER (WHERE {which}), coalesce({now} - min(added_at) FILTER (WHERE {which}), 0)")
+pub(crate) async fn stats(
+    mut session: impl Session,
+    statements: &Statements,
+    outbox: &str,
+    destination: Option<&str>,
+) -> Result<Vec<(String, BacklogStats)>, StoreError> {
+    let rows = session.run(&statements.stats, &[outbox.into(), Value::Text(destination)]).await?;
+    session.finish().await?;
+    let counts = rows.iter().map(|row| {
+        let stats = BacklogStats {
+            waiting: row.integer(1)?.unsigned_abs(),
+            lag: millis(row.integer(2)?),
+            set_aside: row.integer(3)?.unsigned_abs(),
+            set_aside_age: millis(row.integer(4)?),
+        };
+        Ok((row.text(0)?, stats))
     });
-    format!("SELECT {waiting}, {set_aside} FROM {table} WHERE outbox = $1")
+    counts.collect()
 }
 
-/// Takes the outbox, and the id to start after.
-pub(crate) fn set_aside_sql(table: &str, now: &str) -> String {
-    format!(
-        "SELECT {} FROM {table} WHERE outbox = $1 AND state = 0 AND due_at = 0 AND id > $2 \
-         ORDER BY id LIMIT {PAGE}",
-        entry_columns(now)
-    )
+pub(crate) async fn list(
+    mut session: impl Session,
+    statements: &Statements,
+    outbox: &str,
+    destination: Option<&str>,
+    filter: Filter,
+    after: i64,
+) -> Result<Page, StoreError> {
+    let values = [outbox.into(), Value::Text(destination), Value::Integer(after)];
+    let rows = session.run(&statements.list[filter as usize], &values).await?;
+    session.finish().await?;
+    let now = rows.first().map_or(Ok(0), |row| row.integer(16))?;
+    Ok(Page { now, rows: entries(&rows)? })
 }
 
-/// An action's number and its argument.
-pub(crate) fn encode(action: Action) -> (i64, i64) {
-    match action {
-        Action::Remove => (0, 0),
-        Action::Renew(lease) => (1, whole_millis(lease)),
-        Action::Retry { after, in_doubt } => (2 + i64::from(in_doubt), whole_millis(after)),
-        Action::SetAside(reason) => (4, reason as i64),
+/// A session that has begun a transaction, and has its turn on `outbox`.
+pub(crate) struct Transaction<S> {
+    pub(crate) session: S,
+    pub(crate) statements: Arc<Statements>,
+    pub(crate) outbox: String,
+    pub(crate) now: i64,
+}
+
+impl<S: Session> Transaction<S> {
+    /// Runs the statement that `choose` picks, on the outbox's name and then `values`.
+    async fn run(
+        &mut self,
+        choose: impl FnOnce(&Statements) -> &SqlStr,
+        values: &[Value<'_>],
+    ) -> Result<Vec<S::Row>, StoreError> {
+        let values = [&[self.outbox.as_str().into()], values].concat();
+        self.session.run(choose(&self.statements), &values).await
     }
 }
 
-pub(crate) fn whole_millis(time: Duration) -> i64 {
-    time.as_millis().min(u32::MAX.into()) as i64
-}
-
-/// Reads rows of [`entry_columns`].
-pub(crate) fn entries<R: Row>(rows: &[R]) -> Result<Claimed, StoreError>
-where
-    EntryColumns: for<'r> FromRow<'r, R>,
-{
-    let mut entries = Vec::with_capacity(rows.len());
-    for row in rows {
-        let (id, token, key, attempts, age, doubt, reason, payload) =
-            EntryColumns::from_row(row).map_err(StoreError::new)?;
-        let Some(payload) = payload else { continue };
-        entries.push(OutboxEntry {
-            id,
-            token,
-            key: key.parse().map_err(|_| damaged())?,
-            attempts: attempts.try_into().unwrap_or(u32::MAX),
-            age: millis(age),
-            in_doubt_for: doubt.map(millis),
-            reason: reason.map(SetAsideReason::from_number),
-            data: payload.into(),
-        });
+#[async_trait]
+impl<S: Session> OutboxTransaction for Transaction<S> {
+    fn now(&self) -> i64 {
+        self.now
     }
-    Ok(Claimed { more: entries.len() < rows.len(), entries })
+
+    async fn rows(&mut self, ids: &[i64]) -> Result<Vec<Row>, StoreError> {
+        entries(&self.run(|all| &all.rows, &[(&*json!(ids).to_string()).into()]).await?)
+    }
+
+    async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError> {
+        let values = [self.now, limit.into()].map(Value::Integer);
+        entries(&self.run(|all| &all.due, &values).await?)
+    }
+
+    async fn destinations(
+        &mut self,
+        queue: Queue,
+        from: &str,
+        limit: u32,
+    ) -> Result<Vec<String>, StoreError> {
+        let values = [from.into(), Value::Integer(limit.into())];
+        let rows = self.run(|all| &all.destinations[queue as usize], &values).await?;
+        rows.iter().map(|row| row.text(0)).collect()
+    }
+
+    async fn ready(&mut self, queue: Queue, asked: &[(&str, u32)]) -> Result<Vec<Row>, StoreError> {
+        let largest = asked.iter().map(|&(_, limit)| limit).max().unwrap_or(0);
+        let batch = json!(BTreeMap::from_iter(asked.iter().copied())).to_string();
+        let values = [(&*batch).into(), Value::Integer(largest.into()), Value::Integer(self.now)];
+        entries(&self.run(|all| &all.ready[queue as usize], &values).await?)
+    }
+
+    async fn behind_uncommitted(&mut self, ids: &[i64]) -> Result<Vec<i64>, StoreError> {
+        let Some(sql) = &self.statements.behind_uncommitted else { return Ok(Vec::new()) };
+        let batch = json!(ids).to_string();
+        let rows = self.session.run(sql, &[(&*self.outbox).into(), (&*batch).into()]).await?;
+        rows.iter().map(|row| row.integer(0)).collect()
+    }
+
+    async fn firsts(&mut self, orderings: &[&str]) -> Result<Vec<Row>, StoreError> {
+        entries(&self.run(|all| &all.firsts, &[(&*json!(orderings).to_string()).into()]).await?)
+    }
+
+    async fn update(&mut self, rows: &[(i64, Row)]) -> Result<(), StoreError> {
+        let batch = BTreeMap::from_iter(rows.iter().map(|(fence, row)| {
+            let Row { token, attempts, due_at, claimed_at, doubted_at, expires_at, .. } = row;
+            let (key, state) = (row.key.as_str(), row.state as i64);
+            let reason = row.reason.map(|reason| reason as i64);
+            let fields = (
+                fence, key, state, token, attempts, reason, due_at, claimed_at, doubted_at,
+                expires_at,
+            );
+            (row.id, fields)
+        }));
+        let batch = serde_json::to_string(&batch).map_err(StoreError::unwritten)?;
+        self.run(|all| &all.update, &[(&*batch).into()]).await.map(drop)
+    }
+
+    async fn delete(&mut self, rows: &[&Row]) -> Result<(), StoreError> {
+        let batch = BTreeMap::from_iter(rows.iter().map(|row| (row.id, row.key.as_str())));
+        let batch = serde_json::to_string(&batch).map_err(StoreError::unwritten)?;
+        self.run(|all| &all.delete, &[(&*batch).into()]).await.map(drop)
+    }
+
+    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError> {
+        let rows = self.run(|all| &all.paused_until, &[destination.into()]).await?;
+        rows.first().map_or(Ok(0), |row| row.integer(0))
+    }
+
+    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError> {
+        self.run(|all| &all.pause, &[destination.into(), Value::Integer(until)]).await.map(drop)
+    }
+
+    async fn commit(self: Box<Self>) -> Result<(), StoreError> {
+        self.session.finish().await
+    }
 }
 
-/// Reads the row of [`stats_sql`].
-pub(crate) fn stats<R: Row>(rows: &[R]) -> Result<BacklogStats, StoreError>
-where
-    StatsColumns: for<'r> FromRow<'r, R>,
-{
-    let (waiting, lag, set_aside, age) =
-        StatsColumns::from_row(rows.first().ok_or_else(damaged)?).map_err(StoreError::unwritten)?;
-    let [waiting, set_aside] = [waiting, set_aside].map(i64::unsigned_abs);
-    Ok(BacklogStats { waiting, lag: millis(lag), set_aside, set_aside_age: millis(age) })
+fn entries(rows: &[impl Columns]) -> Result<Vec<Row>, StoreError> {
+    rows.iter().map(entry).collect()
+}
+
+fn entry(row: &impl Columns) -> Result<Row, StoreError> {
+    Ok(Row {
+        id: row.integer(0)?,
+        key: row.text(1)?.parse().map_err(|_| damaged())?,
+        destination: row.text(2)?,
+        ordering: row.optional_text(3)?,
+        label: row.optional_text(4)?,
+        trace: row.optional_text(5)?,
+        added_at: row.integer(6)?,
+        state: State::from_number(row.integer(7)?).ok_or_else(damaged)?,
+        token: row.integer(8)?,
+        attempts: row.integer(9)?.try_into().unwrap_or(u32::MAX),
+        reason: row.optional_integer(10)?.map(SetAsideReason::from_number),
+        due_at: row.integer(11)?,
+        claimed_at: row.optional_integer(12)?,
+        doubted_at: row.optional_integer(13)?,
+        expires_at: row.optional_integer(14)?,
+        payload: row.optional_bytes(15)?.unwrap_or_default().into(),
+    })
 }

@@ -86,7 +86,8 @@ impl Connections {
             drop(ScopeGuard::into_inner(connect));
             connected?
         };
-        Ok(Connection { held: Some(held), owner: self.clone(), generation, reused, sound: true })
+        let (held, owner) = (Some(held), self.clone());
+        Ok(Connection { held, owner, generation, reused, sound: true, in_own_transaction: false })
     }
 
     fn pool(&self, purpose: Use) -> (PgPool, u64) {
@@ -136,6 +137,8 @@ pub(super) struct Connection {
     reused: bool,
     /// Whether its last call was answered, by a server that is staying.
     sound: bool,
+    /// Whether it is in a transaction that was begun by a plain statement, which sqlx does not see.
+    pub(super) in_own_transaction: bool,
 }
 
 impl Connection {
@@ -165,7 +168,7 @@ impl Connection {
 
     /// Whether the server may still hold a transaction for it.
     pub(super) fn is_unfinished(&self) -> bool {
-        !self.sound || self.raw().is_in_transaction()
+        !self.sound || self.in_own_transaction || self.raw().is_in_transaction()
     }
 
     /// Whether it had been idle and is now given up, so that a new one may do better.

@@ -81,6 +81,7 @@ impl PgStore {
         include_str!("../../migrations/postgres/0002_isolation_and_batches.sql"),
         include_str!("../../migrations/postgres/0003_outbox.sql"),
         include_str!("../../migrations/postgres/0004_call_logs.sql"),
+        include_str!("../../migrations/postgres/0005_destinations.sql"),
     ];
 
     /// Keeps records in the first schema of the pool's `search_path`, and creates or updates the

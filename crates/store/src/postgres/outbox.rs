@@ -1,4 +1,4 @@
-//! The outbox on PostgreSQL. Its migration has the statements that settle and claim.
+//! The outbox on PostgreSQL.
 
 use std::time::Duration;
 
@@ -6,17 +6,21 @@ use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use sqlx::{PgConnection, PgPool, postgres::PgListener, query};
+use sqlx::{
+    AssertSqlSafe, Executor, PgConnection, PgPool, SqlStr,
+    postgres::{PgListener, PgRow},
+};
 use tokio::time::{sleep, timeout};
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
-    BacklogStats, OutboxEntry,
-    store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
+    BacklogStats,
+    store::{Filter, NewEntry, OutboxStore, OutboxTransaction, OutboxWriter, Page},
 };
 
-use super::{PgStore, schema::NOW};
+use super::{PgStore, connections::Connection};
 use crate::{
-    outbox::{self, encode, whole_millis},
+    format::damaged,
+    outbox::{self, Columns, Session, Transaction, Value, bind},
     sql::{failed, statement},
 };
 
@@ -24,52 +28,71 @@ use crate::{
 const LISTEN_FOR: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
+/// A connection in a transaction that sqlx does not know of. Unless that is committed, the
+/// connection is closed, which rolls it back.
+struct PgSession(Connection);
+
+impl Session for PgSession {
+    type Row = PgRow;
+
+    async fn run(&mut self, sql: &SqlStr, values: &[Value<'_>]) -> Result<Vec<PgRow>, StoreError> {
+        self.0.call(|raw| bind(sql, values).fetch_all(raw)).await.map_err(failed)
+    }
+
+    async fn finish(mut self) -> Result<(), StoreError> {
+        self.0.call(|raw| raw.execute("COMMIT")).await.map_err(failed)?;
+        self.0.in_own_transaction = false;
+        Ok(())
+    }
+}
+
 impl PgStore {
-    fn outbox_table(&self) -> String {
-        format!("{}.steady_outbox", self.schema.name)
+    /// Begins a transaction, takes the turn on `outbox` if one is given, and reads the time, all in
+    /// one round trip. That allows no parameters, so the names are written in hexadecimal.
+    async fn begin_outbox(&self, outbox: Option<&str>) -> Result<(PgSession, i64), StoreError> {
+        let text =
+            |text: &str| format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex::encode(text));
+        let schema = &self.schema.name;
+        let begin = AssertSqlSafe(format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; \
+             SELECT {schema}.steady_outbox_begin({}::regclass, {})",
+            text(&format!("{schema}.steady_outbox")),
+            outbox.map_or_else(|| "NULL".into(), text),
+        ));
+        let mut connection = self.connection().await?;
+        connection.in_own_transaction = true;
+        let rows =
+            connection.call(|raw| raw.fetch_all(begin)).await.map_err(StoreError::unwritten)?;
+        Ok((PgSession(connection), rows.first().ok_or_else(damaged)?.integer(0)?))
     }
 }
 
 #[async_trait]
 impl OutboxStore for PgStore {
-    async fn settle_and_claim(
+    async fn lock(&self, outbox: &str) -> Result<Box<dyn OutboxTransaction>, StoreError> {
+        let (session, now) = self.begin_outbox(Some(outbox)).await?;
+        let statements = self.schema.outbox.clone();
+        Ok(Box::new(Transaction { session, statements, outbox: outbox.into(), now }))
+    }
+
+    async fn stats(
         &self,
         outbox: &str,
-        settlements: &[Settlement],
-        claim: ClaimRequest,
-    ) -> Result<Claimed, StoreError> {
-        let sql = statement(format!(
-            "SELECT {} FROM {}.steady_outbox_round($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-            outbox::entry_columns(NOW),
-            self.schema.name,
-        ));
-        let (ids, tokens, keys): (Vec<_>, Vec<_>, Vec<_>) =
-            settlements.iter().map(|it| (it.id, it.token, it.key.as_str())).collect();
-        let (actions, arguments): (Vec<_>, Vec<_>) =
-            settlements.iter().map(|it| encode(it.action)).collect();
-        let round = query(sql)
-            .bind(outbox)
-            .bind(ids)
-            .bind(tokens)
-            .bind(keys)
-            .bind(actions)
-            .bind(arguments)
-            .bind(claim.token)
-            .bind(whole_millis(claim.lease))
-            .bind(i64::from(claim.limit))
-            .bind(i64::from(claim.retries))
-            .bind(claim.lost);
-        outbox::entries(&self.change(round).await?)
+        destination: Option<&str>,
+    ) -> Result<Vec<(String, BacklogStats)>, StoreError> {
+        outbox::stats(self.begin_outbox(None).await?.0, &self.schema.outbox, outbox, destination)
+            .await
     }
 
-    async fn stats(&self, outbox: &str) -> Result<BacklogStats, StoreError> {
-        let sql = statement(outbox::stats_sql(&self.outbox_table(), NOW));
-        outbox::stats(&self.read(query(sql).bind(outbox)).await?)
-    }
-
-    async fn set_aside(&self, outbox: &str, after: i64) -> Result<Vec<OutboxEntry>, StoreError> {
-        let sql = statement(outbox::set_aside_sql(&self.outbox_table(), NOW));
-        Ok(outbox::entries(&self.read(query(sql).bind(outbox).bind(after)).await?)?.entries)
+    async fn list(
+        &self,
+        outbox: &str,
+        destination: Option<&str>,
+        filter: Filter,
+        after: i64,
+    ) -> Result<Page, StoreError> {
+        let session = self.begin_outbox(None).await?.0;
+        outbox::list(session, &self.schema.outbox, outbox, destination, filter, after).await
     }
 
     fn wakeups(&self, outbox: &str) -> BoxStream<'static, ()> {
@@ -115,12 +138,11 @@ impl OutboxWriter for PgStore {
         // The count is a setting that ends with the transaction, so no table is read.
         let sql = statement(format!(
             "{} WHERE set_config('steady.outbox_added', (coalesce(nullif(current_setting(\
-             'steady.outbox_added', true), ''), '0')::bigint + 1)::text, true)::bigint <= $5",
-            outbox::insert_sql(&self.outbox_table(), NOW)
+             'steady.outbox_added', true), ''), '0')::bigint + 1)::text, true)::bigint <= $11",
+            self.schema.outbox.insert.as_str()
         ));
-        let NewEntry { outbox, key, ordering, payload } = entry;
-        let insert = query(sql).bind(outbox).bind(key.as_str()).bind(ordering).bind(payload);
-        let done = insert.bind(i64::from(limit)).execute(transaction).await.map_err(failed)?;
+        let insert = bind(&sql, &outbox::new_entry(entry)).bind(i64::from(limit));
+        let done = insert.execute(transaction).await.map_err(failed)?;
         Ok(done.rows_affected() == 1)
     }
 }

@@ -1,11 +1,16 @@
 //! Finding and migrating the store's schema. Every statement names it, so `search_path` matters
 //! only here.
 
+use std::sync::Arc;
+
 use sqlx::{Connection, Executor, PgConnection, SqlStr, query_as, query_scalar};
 use tower_steady_dedupe::StoreError;
 
 use super::PgStore;
-use crate::sql::{Statements, failed, pending, statement};
+use crate::{
+    outbox::{self, Dialect},
+    sql::{Statements, failed, pending, statement},
+};
 
 /// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
 /// compared against an index.
@@ -18,6 +23,7 @@ pub(super) struct Schema {
     /// Whether connections start at READ COMMITTED.
     pub(super) reads_committed: bool,
     pub(super) statements: Statements,
+    pub(super) outbox: Arc<outbox::Statements>,
     pub(super) write: SqlStr,
     pub(super) is_held: SqlStr,
     /// These two end the work's part of a transaction, and go back to the role that opened the
@@ -56,6 +62,7 @@ impl Schema {
         Ok(Self {
             reads_committed,
             statements: Statements::new(&records, NOW, "FOR UPDATE SKIP LOCKED"),
+            outbox: Arc::new(outbox::Statements::new(Dialect::Postgres(&name), NOW)),
             write: statement(format!(
                 "SELECT * FROM {name}.steady_write($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
             )),

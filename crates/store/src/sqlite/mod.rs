@@ -72,6 +72,7 @@ impl SqliteStore {
         include_str!("../../migrations/sqlite/0001_records.sql"),
         include_str!("../../migrations/sqlite/0002_outbox.sql"),
         include_str!("../../migrations/sqlite/0003_call_logs.sql"),
+        include_str!("../../migrations/sqlite/0004_destinations.sql"),
     ];
 
     /// Opens the database at `path`, and creates it if it is absent.

@@ -1,66 +1,36 @@
 //! The outbox on SQLite.
 
 use std::sync::{
-    LazyLock,
-    atomic::{AtomicI64, Ordering::Relaxed},
+    Arc, LazyLock,
+    atomic::{
+        AtomicI64,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use sqlx::{Row, SqlStr, SqliteConnection, query, sqlite::SqliteRow};
-use tokio::sync::watch;
+use sqlx::{Executor, Row, SqlStr, SqliteConnection, query, sqlite::SqliteRow};
+use tokio::sync::{OwnedMutexGuard, watch};
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
-    BacklogStats, OutboxEntry,
-    store::{ClaimRequest, Claimed, NewEntry, OutboxStore, OutboxWriter, Settlement},
+    BacklogStats,
+    store::{Filter, NewEntry, OutboxStore, OutboxTransaction, OutboxWriter, Page},
 };
 
 use super::{NOW, Query, SqliteStore};
 use crate::{
-    outbox::{self, encode, whole_millis},
+    format::damaged,
+    outbox::{self, Columns, Dialect, Session, Statements, Transaction, Value, bind},
     sql::{failed, statement},
 };
 
-const TABLE: &str = "steady_outbox";
-
-/// Does what `steady_outbox_round` does on PostgreSQL. The settlements are one array of [`to_json`].
-static ROUND: LazyLock<SqlStr> = LazyLock::new(|| {
-    let settlements = "(SELECT value->>0 AS s_id, value->>1 AS s_token, \
-        CAST(unhex(value->>2) AS TEXT) AS s_key, value->>3 AS s_action, value->>4 AS s_argument \
-        FROM json_each($2))";
-    let removed = format!(
-        "{settlements} CROSS JOIN {TABLE} AS removed WHERE s_action = 0 AND id = s_id AND key = s_key"
-    );
-    let columns = outbox::entry_columns(NOW);
-    statement(format!(
-        "BEGIN IMMEDIATE; \
-         UPDATE {TABLE} SET state = 2 WHERE id IN (SELECT (SELECT id FROM {TABLE} \
-             WHERE ordering = removed.ordering AND state = 3 ORDER BY id LIMIT 1) FROM {removed}); \
-         DELETE FROM {TABLE} WHERE id IN (SELECT id FROM {removed}); \
-         UPDATE {TABLE} SET key = s_key, state = s_action <> 4, token = s_token + (s_action <> 1), \
-             reason = CASE s_action WHEN 4 THEN s_argument END, \
-             due_at = CASE s_action WHEN 4 THEN 0 ELSE {NOW} + s_argument END, \
-             claimed_at = CASE s_action WHEN 1 THEN claimed_at END, \
-             doubted_at = CASE s_action WHEN 4 THEN NULL \
-                 WHEN 3 THEN coalesce(doubted_at, claimed_at) ELSE doubted_at END \
-         FROM {settlements} WHERE s_action > 0 AND id = s_id AND token = s_token; \
-         UPDATE {TABLE} SET due_at = {NOW}, claimed_at = NULL \
-         WHERE $7 IS NOT NULL AND outbox = $1 AND state = 1 AND token = $7; \
-         UPDATE {TABLE} SET state = iif(goes, 1, 3), token = iif(goes, $3, 0), \
-             attempts = attempts + goes, due_at = iif(goes, {NOW} + $4, due_at), \
-             claimed_at = iif(goes, {NOW}, NULL), doubted_at = coalesce(doubted_at, claimed_at) \
-         FROM (SELECT * FROM (SELECT id AS due_id, 1 AS goes FROM {TABLE} \
-                 WHERE outbox = $1 AND state = 1 AND due_at <= {NOW} ORDER BY due_at, id LIMIT $6) \
-             UNION ALL SELECT * FROM (SELECT id, ordering IS NULL OR id = (SELECT id FROM {TABLE} \
-                     WHERE ordering = fresh.ordering ORDER BY state, id LIMIT 1) \
-                 FROM {TABLE} AS fresh WHERE outbox = $1 AND state = 2 ORDER BY due_at, id LIMIT $5) \
-             LIMIT $5) \
-         WHERE id = due_id RETURNING {columns}; \
-         COMMIT"
-    ))
-});
+static STATEMENTS: LazyLock<Arc<Statements>> =
+    LazyLock::new(|| Arc::new(Statements::new(Dialect::Sqlite, NOW)));
+static BEGIN: LazyLock<SqlStr> =
+    LazyLock::new(|| statement(format!("BEGIN IMMEDIATE; SELECT {NOW}")));
 
 /// What a store's clones know of the entries that they add.
 #[derive(Default)]
@@ -71,11 +41,48 @@ pub(super) struct Additions {
     committed: AtomicI64,
 }
 
-/// An array of numbers and a hexadecimal string, so nothing in it needs escaping.
-fn to_json(settlement: &Settlement) -> String {
-    let Settlement { id, token, key, action } = settlement;
-    let (key, (action, argument)) = (hex::encode(key.as_bytes()), encode(*action));
-    format!(r#"[{id},{token},"{key}",{action},{argument}]"#)
+/// The store's writer, in a transaction. Unless that is committed, the connection is closed, which
+/// rolls it back.
+struct Writing {
+    connection: SqliteConnection,
+    place: OwnedMutexGuard<Option<SqliteConnection>>,
+}
+
+impl Session for Writing {
+    type Row = SqliteRow;
+
+    async fn run(
+        &mut self,
+        sql: &SqlStr,
+        values: &[Value<'_>],
+    ) -> Result<Vec<SqliteRow>, StoreError> {
+        bind(sql, values).fetch_all(&mut self.connection).await.map_err(failed)
+    }
+
+    async fn finish(mut self) -> Result<(), StoreError> {
+        self.connection.execute("COMMIT").await.map_err(failed)?;
+        *self.place = Some(self.connection);
+        Ok(())
+    }
+}
+
+/// The store's reader.
+struct Reading<'a>(&'a SqliteStore);
+
+impl Session for Reading<'_> {
+    type Row = SqliteRow;
+
+    async fn run(
+        &mut self,
+        sql: &SqlStr,
+        values: &[Value<'_>],
+    ) -> Result<Vec<SqliteRow>, StoreError> {
+        self.0.read_committed(bind(sql, values)).await
+    }
+
+    async fn finish(self) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
 
 impl SqliteStore {
@@ -100,32 +107,33 @@ impl SqliteStore {
 
 #[async_trait]
 impl OutboxStore for SqliteStore {
-    async fn settle_and_claim(
+    async fn lock(&self, outbox: &str) -> Result<Box<dyn OutboxTransaction>, StoreError> {
+        let mut place = self.writer.clone().lock_owned().await;
+        let connection = self.take_or_connect(&mut place).await?;
+        self.working.store(false, SeqCst);
+        let mut session = Writing { connection, place };
+        let now = session.run(&BEGIN, &[]).await?.first().ok_or_else(damaged)?.integer(0)?;
+        let statements = STATEMENTS.clone();
+        Ok(Box::new(Transaction { session, statements, outbox: outbox.into(), now }))
+    }
+
+    async fn stats(
         &self,
         outbox: &str,
-        settlements: &[Settlement],
-        claim: ClaimRequest,
-    ) -> Result<Claimed, StoreError> {
-        let settlements: Vec<_> = settlements.iter().map(to_json).collect();
-        let round = query(ROUND.clone())
-            .bind(outbox)
-            .bind(format!("[{}]", settlements.join(",")))
-            .bind(claim.token)
-            .bind(whole_millis(claim.lease))
-            .bind(claim.limit)
-            .bind(claim.retries)
-            .bind(claim.lost);
-        outbox::entries(&self.change(round).await?)
+        destination: Option<&str>,
+    ) -> Result<Vec<(String, BacklogStats)>, StoreError> {
+        outbox::stats(Reading(self), &STATEMENTS, outbox, destination).await
     }
 
-    async fn stats(&self, outbox: &str) -> Result<BacklogStats, StoreError> {
-        let count = query(statement(outbox::stats_sql(TABLE, NOW))).bind(outbox);
-        outbox::stats(&self.read_committed(count).await?)
-    }
-
-    async fn set_aside(&self, outbox: &str, after: i64) -> Result<Vec<OutboxEntry>, StoreError> {
-        let page = query(statement(outbox::set_aside_sql(TABLE, NOW))).bind(outbox).bind(after);
-        Ok(outbox::entries(&self.read_committed(page).await?)?.entries)
+    async fn list(
+        &self,
+        outbox: &str,
+        destination: Option<&str>,
+        filter: Filter,
+        after: i64,
+    ) -> Result<Page, StoreError> {
+        let session = Reading(self);
+        outbox::list(session, &STATEMENTS, outbox, destination, filter, after).await
     }
 
     fn wakeups(&self, _: &str) -> BoxStream<'static, ()> {
@@ -146,9 +154,7 @@ impl OutboxWriter for SqliteStore {
         entry: NewEntry<'_>,
         limit: u32,
     ) -> Result<bool, StoreError> {
-        let NewEntry { outbox, key, ordering, payload } = entry;
-        let sql = statement(outbox::insert_sql(TABLE, NOW));
-        let insert = query(sql).bind(outbox).bind(key.as_str()).bind(ordering).bind(payload);
+        let insert = bind(&STATEMENTS.insert, &outbox::new_entry(entry));
         // The insert comes first, since it takes the write lock that keeps the count still.
         let id = insert.execute(&mut *transaction).await.map_err(failed)?.last_insert_rowid();
         let within = self.is_within(limit, id).await;

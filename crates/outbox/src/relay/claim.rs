@@ -1,0 +1,138 @@
+//! Finding the destinations that have work, and claiming their entries.
+
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tower_steady_dedupe::{StoreError, internal::Backoff};
+
+use super::shares::Shares;
+use crate::{
+    state::{Action, apply, orderings},
+    store::{OutboxTransaction, Queue, Row, State},
+};
+
+const QUEUES: [Queue; 2] = [Queue::New, Queue::Repeats];
+/// The most rows that one search makes ready, and the most destinations that it reads of a queue.
+const MOST_DUE: u32 = 1000;
+const MOST_DESTINATIONS: u32 = 4096;
+/// The range of the rest after a search, which otherwise is four times as long as the search.
+const SHORTEST_REST: Duration = Duration::from_millis(10);
+const LONGEST_REST: Duration = Duration::from_millis(250);
+/// How soon an entry looks again whether an earlier one is still to commit.
+const COMMIT_POLL: Duration = Duration::from_millis(50);
+
+/// The repeated search for destinations with ready entries. It takes one step in an index for each
+/// such destination, however many entries that has.
+pub(super) struct Search {
+    /// When the next search is to be.
+    pub(super) due: Instant,
+    earliest: Instant,
+    polling: Backoff,
+    /// Where to go on from, if the last search stopped short.
+    cursor: Option<(Queue, String)>,
+    /// Whether nothing has happened since the latest pass over the destinations began.
+    is_quiet: bool,
+}
+
+impl Search {
+    pub(super) fn new() -> Self {
+        let now = Instant::now();
+        Self { due: now, earliest: now, polling: Backoff::default(), cursor: None, is_quiet: false }
+    }
+
+    /// Has the next few searches come quickly, since a wake-up may stand for several commits.
+    pub(super) fn hurry(&mut self) {
+        (self.due, self.polling, self.is_quiet) = (self.earliest, Backoff::default(), false);
+    }
+
+    /// Whether a whole pass has been made since the last call of [`hurry`](Self::hurry).
+    pub(super) fn is_complete(&self) -> bool {
+        self.is_quiet && self.cursor.is_none()
+    }
+
+    pub(super) async fn run(
+        &mut self,
+        transaction: &mut dyn OutboxTransaction,
+        shares: &mut Shares,
+    ) -> Result<(), StoreError> {
+        let began = Instant::now();
+        let due = transaction.due(MOST_DUE).await?;
+        let more_are_due = due.len() == MOST_DUE as usize;
+        apply(transaction, &Vec::from_iter(due.into_iter().map(|row| (row, Action::MakeReady))))
+            .await?;
+
+        let is_new_pass = self.cursor.is_none();
+        let (first, mut from) = self.cursor.take().unwrap_or((Queue::New, String::new()));
+        for &queue in &QUEUES[first as usize..] {
+            let from = mem::take(&mut from);
+            let mut names = transaction.destinations(queue, &from, MOST_DESTINATIONS).await?;
+            names.iter().for_each(|name| shares.set_ready(name, queue, true));
+            if names.len() == MOST_DESTINATIONS as usize {
+                self.cursor = names.pop().map(|last| (queue, last));
+                break;
+            }
+        }
+        shares.forget_idle();
+
+        let now = Instant::now();
+        self.is_quiet = (self.is_quiet || is_new_pass) && !more_are_due;
+        self.earliest = now + (4 * (now - began)).clamp(SHORTEST_REST, LONGEST_REST);
+        self.due = match self.cursor.is_some() || more_are_due {
+            true => self.earliest,
+            false => self.earliest.max(now + self.polling.next_pause()),
+        };
+        Ok(())
+    }
+}
+
+/// Takes entries from the front of the queues, as far as `shares` allow, and says what to do with
+/// each: claim it for `lease`, or take it out of its queue.
+pub(super) async fn choose(
+    transaction: &mut dyn OutboxTransaction,
+    shares: &mut Shares,
+    lease: Duration,
+) -> Result<Vec<(Row, Action)>, StoreError> {
+    let (plan, mut rows) = (shares.plan(), Vec::new());
+    shares.served(&plan);
+    for queue in QUEUES {
+        let asked = plan.iter().map(|(name, limits)| (name.as_str(), limits[queue as usize]));
+        let asked = Vec::from_iter(asked.filter(|&(_, limit)| limit > 0));
+        if asked.is_empty() {
+            continue;
+        }
+        let found = transaction.ready(queue, &asked).await?;
+        let mut counts = HashMap::<&str, u32>::new();
+        found.iter().for_each(|row| *counts.entry(&row.destination).or_default() += 1);
+        for (name, limit) in asked {
+            shares.set_ready(name, queue, counts.get(name) == Some(&limit));
+        }
+        rows.extend(found);
+    }
+    rows.sort_by_key(|row| row.id);
+
+    // In this order, an earlier entry that commits meanwhile is seen by one of the two reads.
+    let unsent = rows.iter().filter(|row| row.ordering.is_some() && row.attempts == 0);
+    let (unsent, keys) = (Vec::from_iter(unsent.map(|row| row.id)), orderings(&rows));
+    let early =
+        if unsent.is_empty() { unsent } else { transaction.behind_uncommitted(&unsent).await? };
+    let firsts = if keys.is_empty() { Vec::new() } else { transaction.firsts(&keys).await? };
+    let (early, first_ids): (HashSet<_>, HashSet<_>) =
+        (early.into_iter().collect(), firsts.iter().map(|row| row.id).collect());
+
+    let (now, token) = (transaction.now(), rand::random_range(1..1 << 62));
+    let chosen = rows.into_iter().map(|row| {
+        let action = row.expiry(now).unwrap_or(match row.ordering {
+            Some(_) if !first_ids.contains(&row.id) => Action::PutBehind,
+            Some(_) if early.contains(&row.id) => Action::Postpone(COMMIT_POLL),
+            _ => Action::Claim(token, lease),
+        });
+        (row, action)
+    });
+    // No key may be left with all of its entries behind another.
+    let stranded = firsts.into_iter().filter(|row| row.state == State::Behind);
+    Ok(chosen.chain(stranded.map(|row| (row, Action::MakeReady))).collect())
+}

@@ -1,0 +1,176 @@
+//! Sending one claimed entry, and deciding what becomes of it.
+
+use std::{
+    fmt,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+use tower_steady_core::{Context, Effect, IdempotencyKey};
+use tower_steady_dedupe::{Ending, Unreadable};
+use tracing::Instrument;
+
+use crate::{
+    Backlog, SetAsideReason, Settings,
+    send::{Attempt, Judged},
+    state::{Action, between},
+    store::Row,
+    trace,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
+
+/// The user's closure, after the reading of its payload.
+pub(crate) type Deliver =
+    dyn Fn(Delivery, &[u8]) -> Result<BoxFuture<'static, Effect>, Unreadable> + Send + Sync;
+
+/// One attempt to deliver an entry, as [`Outbox::relay_with`](crate::Outbox::relay_with) gives it
+/// to its closure.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The key to send. It is the same in each attempt.
+    pub key: IdempotencyKey,
+    /// The destination's name, which is empty if the entry was given none.
+    pub destination: String,
+    /// The label that the entry was added with.
+    pub label: Option<String>,
+    /// The attempt's number, from 1.
+    pub attempt: u32,
+    /// The time since the entry was first due.
+    pub age: Duration,
+    send: Attempt,
+}
+
+impl Delivery {
+    /// Says that the destination asked for a pause, which counts if this attempt fails. A write
+    /// through a stack reports its `Retry-After` without this.
+    pub fn retry_after(&self, wait: Duration) {
+        self.send.note_retry_after(wait);
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (operation, Self { destination, attempt, .. }) = (self.key.operation_id(), self);
+        write!(f, "Delivery(operation {operation}, to {destination:?}, attempt {attempt})")
+    }
+}
+
+/// What a delivery leads to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settlement {
+    pub(super) action: Action,
+    /// How long its whole destination is to be left alone.
+    pub(super) pause: Option<Duration>,
+}
+
+impl From<Action> for Settlement {
+    fn from(action: Action) -> Self {
+        Self { action, pause: None }
+    }
+}
+
+/// What all of a relay's deliveries share.
+pub(super) struct Sender {
+    pub(super) backlog: Backlog,
+    pub(super) deliver: Box<Deliver>,
+    /// True once a drain has run out of time.
+    pub(super) cancelled: watch::Receiver<bool>,
+}
+
+impl Sender {
+    /// Delivers a row whose claim was `asked` for then.
+    pub(super) async fn run(self: Arc<Self>, mut row: Row, asked: Instant) -> Settlement {
+        let span = tracing::info_span!(
+            "steady.outbox",
+            outbox = self.backlog.name(),
+            destination = Some(&*row.destination).filter(|name| !name.is_empty()),
+            label = row.label.as_deref(),
+            operation_id = %row.key.operation_id(),
+            attempt = row.attempts,
+        );
+        row.trace.iter().for_each(|lines| trace::resume(&span, lines));
+        let settlement = self.send(&mut row, asked).instrument(span.clone()).await;
+        match settlement.action {
+            Action::Remove => self.backlog.count_delivery("delivered"),
+            Action::Retry { .. } => self.backlog.count_delivery("retried"),
+            action => span.in_scope(|| self.backlog.report_set_aside(&row, action)),
+        }
+        settlement
+    }
+
+    async fn send(&self, row: &mut Row, asked: Instant) -> Settlement {
+        let Settings { window, work_limit, lease, .. } = self.backlog.settings;
+        let mut cancelled = self.cancelled.clone();
+        if asked.elapsed() >= lease {
+            tracing::warn!(?lease, "a claim took longer than its lease, so nothing was sent");
+            return Action::Release.into();
+        } else if *cancelled.borrow() {
+            return Action::Release.into();
+        }
+
+        let claimed_at = row.claimed_at.unwrap_or(row.added_at);
+        let doubt = row.doubted_at.map(|doubted_at| between(doubted_at, claimed_at));
+        let attempt = Attempt::new(&row.key, window, doubt, asked);
+        let delivery = Delivery {
+            key: row.key.clone(),
+            destination: row.destination.clone(),
+            label: row.label.clone(),
+            attempt: row.attempts,
+            age: between(row.added_at, claimed_at),
+            send: attempt.clone(),
+        };
+        let payload = mem::take(&mut row.payload);
+        let send = async {
+            let sending = (self.deliver)(delivery, &payload);
+            drop(payload);
+            match sending {
+                Ok(sending) => (sending.await, None),
+                Err(problem) => (Effect::Refused, Some(problem)),
+            }
+        };
+        let context = Context::detached()
+            .with_deadline(work_limit)
+            .with_keys(self.backlog.namespace().as_bytes(), &row.key);
+        let stop = timeout(work_limit, async { cancelled.wait_for(|&it| it).await.is_ok() });
+        settle(row, attempt.run(context, send, stop).await)
+    }
+}
+
+fn settle(row: &Row, judged: Judged<Option<Unreadable>>) -> Settlement {
+    let unreadable = judged.returned.and_then(|(_, problem)| problem);
+    if let Some(problem) = unreadable {
+        tracing::warn!(%problem, "an entry's payload cannot be read");
+    }
+    // Entries that name no destination may be for many, so one entry's wait binds no other.
+    let asked_for = judged.retry_after.map(|wait| wait.min(LONGEST_RETRY_AFTER));
+    let (own, shared) =
+        if row.destination.is_empty() { (asked_for, None) } else { (None, asked_for) };
+    let after = backoff(row).max(own.unwrap_or_default());
+    let action = match judged.ending {
+        Ending::Success => return Action::Remove.into(),
+        Ending::Refusal if unreadable.is_some() => Action::SetAside(SetAsideReason::Unreadable),
+        Ending::Refusal => Action::SetAside(SetAsideReason::Refused),
+        Ending::NotApplied => Action::Retry { after, in_doubt: false },
+        _ if judged.may_repeat => Action::Retry { after, in_doubt: true },
+        _ => Action::SetAside(SetAsideReason::Unknown),
+    };
+    Settlement { action, pause: shared }
+}
+
+/// A pause that doubles with each attempt. The row's key spreads it over the upper half of its range.
+fn backoff(row: &Row) -> Duration {
+    let doubled = FIRST_PAUSE * 2u32.pow(row.attempts.saturating_sub(1).min(16));
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((&row.key, row.attempts));
+    doubled.min(LONGEST_PAUSE).mul_f64(0.5 + hash as f64 / u64::MAX as f64 / 2.0)
+}

@@ -1,0 +1,180 @@
+//! The rules of one send, which are the same for a relay and a journal: whether it may go, how long
+//! it may take, and what its result says of the operation.
+//!
+//! The closure runs under a [`CallLog`] that stores nothing. Through it, each stack that the closure
+//! uses tells of its own window and of the server's `Retry-After`, and is held to the shorter window.
+
+use std::{
+    future::{pending, ready},
+    panic::AssertUnwindSafe,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+use tower_steady_core::{
+    BoxError, Context, Effect, IdempotencyKey, Outcome, Safety,
+    internal::{CallLog, LogEntry, LoggedWrite, OutboundWrite, PendingEntry, RecordedReply},
+};
+use tower_steady_dedupe::Ending;
+use tower_steady_internal::{lock, usable_window};
+
+/// One send of an operation.
+#[derive(Clone, Debug)]
+pub(crate) struct Attempt(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    key: IdempotencyKey,
+    /// How long the dependency remembers `key`.
+    window: Duration,
+    /// How old the first send that may have applied was at `began`, if there was one.
+    doubt: Option<Duration>,
+    began: Instant,
+    learned: Mutex<Learned>,
+}
+
+/// What the closure's writes have shown.
+#[derive(Debug, Default)]
+struct Learned {
+    has_written: bool,
+    was_stopped: bool,
+    shortest_window: Option<Duration>,
+    retry_after: Option<Duration>,
+}
+
+/// What one send says of its operation.
+pub(crate) struct Judged<R> {
+    /// `Success`, `Refusal`, `NotApplied` or `Unknown`.
+    pub(crate) ending: Ending,
+    /// What the closure returned, unless it was not called, panicked or was cancelled.
+    pub(crate) returned: Option<(Effect, R)>,
+    /// After `Unknown`, whether another send would be safe and of use.
+    pub(crate) may_repeat: bool,
+    pub(crate) retry_after: Option<Duration>,
+}
+
+impl Attempt {
+    /// `doubt` is the age of an earlier send that may have applied, as read no earlier than `began`.
+    pub(crate) fn new(
+        key: &IdempotencyKey,
+        window: Duration,
+        doubt: Option<Duration>,
+        began: Instant,
+    ) -> Self {
+        Self(Arc::new(Shared { key: key.clone(), window, doubt, began, learned: Mutex::default() }))
+    }
+
+    /// Awaits `send` in `context`, unless the window has passed. It is cancelled when the window
+    /// passes, or `cancelled` ends.
+    pub(crate) async fn run<R>(
+        &self,
+        mut context: Context,
+        send: impl Future<Output = (Effect, R)>,
+        cancelled: impl Future,
+    ) -> Judged<R> {
+        let limit = self.0.doubt.map(|_| self.time_to_resend(self.0.window));
+        if limit == Some(Duration::ZERO) {
+            return self.judge(&context, None);
+        } else if let Some(limit) = limit {
+            context = context.with_deadline(limit);
+        }
+        let window_passed = async {
+            let Some(limit) = limit else { return pending().await };
+            sleep(limit).await;
+        };
+        let context = context.with_call_log(Some(Arc::new(self.clone())));
+        let returned = tokio::select! {
+            biased;
+            returned = AssertUnwindSafe(context.scope(send)).catch_unwind() => returned.ok(),
+            () = window_passed => None,
+            _ = cancelled => None,
+        };
+        if returned.is_none() {
+            tracing::warn!("a send panicked or ran out of time");
+        }
+        self.judge(&context, returned)
+    }
+
+    pub(crate) fn note_retry_after(&self, wait: Duration) {
+        let learned = &mut *lock(&self.0.learned);
+        learned.retry_after = learned.retry_after.max(Some(wait));
+    }
+
+    fn judge<R>(&self, context: &Context, returned: Option<(Effect, R)>) -> Judged<R> {
+        // The effect describes the closure's last call, and not one that it made before.
+        let (effect, calls) = (returned.as_ref().map(|it| it.0), context.child_effects());
+        let is_clear = !calls.may_have_applied();
+        let ending = match effect {
+            Some(Effect::Succeeded) => Ending::Success,
+            // Only the dependency's record of the key speaks for earlier sends too.
+            Some(Effect::RefusalReplayed) if is_clear => Ending::Refusal,
+            _ if !is_clear || self.0.doubt.is_some() => Ending::Unknown,
+            Some(Effect::Refused) => Ending::Refusal,
+            Some(Effect::NotApplied | Effect::NotSent) => Ending::NotApplied,
+            _ => Ending::Unknown,
+        };
+        let learned = lock(&self.0.learned);
+        let may_repeat = !matches!(effect, Some(Effect::Refused | Effect::RefusalReplayed))
+            && calls.is_repeatable()
+            && !learned.was_stopped
+            && !self.time_to_resend(learned.shortest_window.unwrap_or(self.0.window)).is_zero();
+        Judged { ending, returned, may_repeat, retry_after: learned.retry_after }
+    }
+
+    /// The time since the first send that may have applied, counting this one.
+    fn age(&self) -> Duration {
+        self.0.doubt.unwrap_or_default() + self.0.began.elapsed()
+    }
+
+    /// The dependency must still remember the key when a request arrives.
+    fn time_to_resend(&self, window: Duration) -> Duration {
+        usable_window(window).saturating_sub(self.age())
+    }
+
+    /// How much longer the stack may repeat `write` under its key, or why it must not send it.
+    fn admit(&self, write: &OutboundWrite) -> Result<Option<Duration>, BoxError> {
+        let own = (write.key.as_ref() == Some(&self.0.key)).then_some(self.0.window);
+        let window = write.window.or(own).map(|window| window.min(self.0.window));
+        let learned = &mut *lock(&self.0.learned);
+        let is_first = !std::mem::replace(&mut learned.has_written, true);
+        if write.safety == Safety::Write {
+            learned.shortest_window = window.into_iter().chain(learned.shortest_window).min();
+            // The earlier send made the closure's first write. It may not have reached the others.
+            let is_unsafe = window.map_or(is_first, |it| self.time_to_resend(it).is_zero());
+            if self.0.doubt.is_some() && is_unsafe {
+                learned.was_stopped = true;
+                return Err("an earlier send may have applied this write, and the dependency is \
+                    not declared to still remember its key"
+                    .into());
+            }
+        }
+        let left = window.map(|window| window.saturating_sub(self.0.doubt.unwrap_or_default()));
+        Ok(left.filter(|left| !left.is_zero()))
+    }
+}
+
+impl CallLog for Attempt {
+    fn key_derived(&self, _: &IdempotencyKey) {}
+
+    fn step(&self) -> Option<&str> {
+        None
+    }
+
+    fn append(&self, write: OutboundWrite) -> PendingEntry {
+        let entry = Box::new(self.clone());
+        let logged = |window| LoggedWrite { key: None, window, is_resend: false, entry };
+        Box::pin(ready(self.admit(&write).map(logged)))
+    }
+}
+
+impl LogEntry for Attempt {
+    fn failed(&mut self, _: bool, _: Option<RecordedReply>) {}
+
+    fn asked_to_wait(&mut self, wait: Duration) {
+        self.note_retry_after(wait);
+    }
+
+    fn end(self: Box<Self>, _: &Outcome) {}
+}

@@ -1,0 +1,258 @@
+//! The outbox's statements. The migrations explain their columns.
+//!
+//! Each takes the outbox's name as `$1`. A batch is one JSON text, so a driver binds only integers,
+//! texts and bytes.
+
+use sqlx::SqlStr;
+
+use crate::sql::statement;
+
+/// Few, since each may have 2 MiB of payload.
+const PAGE: usize = 32;
+
+/// The columns of a row, apart from the last, which is its payload.
+const COLUMNS: &str = "id, key, destination, ordering, label, trace, added_at, \
+    CAST(state AS bigint), token, attempts, reason, due_at, claimed_at, doubted_at, expires_at";
+
+/// The integer columns that an update sets. In its batch they follow the fence and the key.
+const UPDATED: [&str; 8] =
+    ["state", "token", "attempts", "reason", "due_at", "claimed_at", "doubted_at", "expires_at"];
+
+/// The index, the condition and the order of each `Queue`.
+const QUEUES: [(&str, &str, &str); 2] = [
+    ("steady_outbox_new", "state = 2 AND attempts = 0", "id + 0"),
+    ("steady_outbox_repeats", "state = 2 AND attempts > 0", "attempts, id DESC"),
+];
+
+pub(crate) struct Statements {
+    /// Takes the values of `new_entry`. A `WHERE` may follow.
+    pub(crate) insert: SqlStr,
+    /// Takes a destination, or null for all.
+    pub(super) stats: SqlStr,
+    /// By `Filter`. Takes a destination or null, and the id to start after. Ends each row with the time.
+    pub(super) list: [SqlStr; 3],
+    /// Takes an array of ids.
+    pub(super) rows: SqlStr,
+    /// Takes the time and a limit.
+    pub(super) due: SqlStr,
+    /// By `Queue`. Takes the name to start from, and a limit.
+    pub(super) destinations: [SqlStr; 2],
+    /// By `Queue`. Takes an object of limits by destination, the largest of them, and the time.
+    pub(super) ready: [SqlStr; 2],
+    /// Takes an array of ids. A database with one writer needs none.
+    pub(super) behind_uncommitted: Option<SqlStr>,
+    /// Takes an array of orderings.
+    pub(super) firsts: SqlStr,
+    /// Takes an object by id of arrays: the fence, the key, and the values of [`UPDATED`].
+    pub(super) update: SqlStr,
+    /// Takes an object of keys by id.
+    pub(super) delete: SqlStr,
+    /// Takes a destination.
+    pub(super) paused_until: SqlStr,
+    /// Takes a destination and a time.
+    pub(super) pause: SqlStr,
+}
+
+/// What the databases spell differently.
+#[derive(Clone, Copy)]
+#[allow(dead_code, reason = "each variant is used under one feature")]
+pub(crate) enum Dialect<'a> {
+    /// With its schema, as a quoted identifier.
+    Postgres(&'a str),
+    Sqlite,
+}
+
+impl Statements {
+    /// `now` is the expression for the time.
+    pub(crate) fn new(dialect: Dialect<'_>, now: &str) -> Self {
+        let (table, pauses) = (dialect.name("steady_outbox"), dialect.name("steady_outbox_pauses"));
+        let select = format!("SELECT {COLUMNS}, CAST(NULL AS bytea) FROM");
+        let items = dialect.items();
+        let [waiting, set_aside] = ["state > 0", "state = 0"].map(|which| {
+            format!(
+                "count(*) FILTER (WHERE {which}), \
+                 coalesce({now} - min(added_at) FILTER (WHERE {which}), 0)"
+            )
+        });
+        // `outbox || ''` matches no index, which keeps a query to the primary key.
+        let filters = [
+            "outbox = $1 AND state = 0 AND due_at = 0".to_owned(),
+            "outbox || '' = $1 AND state > 0".to_owned(),
+            format!("outbox || '' = $1 AND state > 0 AND expires_at <= {now}"),
+        ];
+        let first = format!(
+            "SELECT (SELECT id FROM {} WHERE ordering = value ORDER BY attempts = 0, id LIMIT 1) \
+             FROM {items}",
+            dialect.table_by("steady_outbox_first")
+        );
+        Self {
+            insert: statement(format!(
+                "INSERT INTO {table} (outbox, key, destination, ordering, label, trace, payload, \
+                     state, added_at, due_at, expires_at) \
+                 SELECT $1, $2, $3, $4, $5, $6, $7, $8, {now} + $9, {now} + $9, {now} + $9 + $10"
+            )),
+            stats: statement(format!(
+                "SELECT destination, {waiting}, {set_aside} FROM {table} \
+                 WHERE outbox = $1 AND ($2 IS NULL OR destination = $2) GROUP BY destination"
+            )),
+            list: filters.map(|filter| {
+                statement(format!(
+                    "SELECT {COLUMNS}, payload, {now} FROM {table} WHERE {filter} \
+                     AND ($2 IS NULL OR destination = $2) AND id > $3 ORDER BY id LIMIT {PAGE}"
+                ))
+            }),
+            rows: statement(format!(
+                "{select} {table} WHERE outbox || '' = $1 AND {}",
+                dialect.id_in(&format!("SELECT CAST(value AS bigint) FROM {items}"))
+            )),
+            due: statement(format!(
+                "{select} {table} WHERE outbox = $1 AND state = 1 AND due_at <= $2 \
+                 ORDER BY due_at, id LIMIT $3"
+            )),
+            destinations: QUEUES.map(|queue| statement(dialect.destinations(queue))),
+            ready: QUEUES.map(|queue| statement(dialect.ready(queue))),
+            behind_uncommitted: dialect.behind_uncommitted().map(statement),
+            firsts: statement(format!("{select} {table} WHERE {}", dialect.id_in(&first))),
+            update: statement(dialect.update()),
+            delete: statement(dialect.delete()),
+            paused_until: statement(format!(
+                "SELECT until FROM {pauses} WHERE outbox = $1 AND destination = $2"
+            )),
+            pause: statement(format!(
+                "INSERT INTO {pauses} VALUES ($1, $2, $3) \
+                 ON CONFLICT (outbox, destination) DO UPDATE SET until = $3"
+            )),
+        }
+    }
+}
+
+impl Dialect<'_> {
+    fn name(self, name: &str) -> String {
+        match self {
+            Self::Postgres(schema) => format!("{schema}.{name}"),
+            Self::Sqlite => name.into(),
+        }
+    }
+
+    /// The table, to be read by `index`. PostgreSQL is held to it by the query's order.
+    fn table_by(self, index: &str) -> String {
+        match self {
+            Self::Postgres(_) => self.name("steady_outbox"),
+            Self::Sqlite => format!("steady_outbox INDEXED BY {index}"),
+        }
+    }
+
+    /// The items of the JSON array in `$2`, as the column `value`.
+    fn items(self) -> &'static str {
+        match self {
+            Self::Postgres(_) => "jsonb_array_elements_text($2::jsonb) AS items (value)",
+            Self::Sqlite => "json_each($2)",
+        }
+    }
+
+    /// PostgreSQL might plan `IN` as a join that reads the whole table, if that was lately empty.
+    fn id_in(self, query: &str) -> String {
+        match self {
+            Self::Postgres(_) => format!("id = ANY (ARRAY({query}))"),
+            Self::Sqlite => format!("id IN ({query})"),
+        }
+    }
+
+    /// Steps through the index from each destination to the next.
+    fn destinations(self, (index, queued, _): (&str, &str, &str)) -> String {
+        let table = self.table_by(index);
+        let next = |bound| {
+            format!(
+                "(SELECT destination FROM {table} WHERE outbox = $1 AND {queued} \
+                 AND destination {bound} ORDER BY destination LIMIT 1)"
+            )
+        };
+        format!(
+            "WITH RECURSIVE found (name) AS (SELECT {} \
+                 UNION ALL SELECT {} FROM found WHERE name IS NOT NULL) \
+             SELECT name FROM found WHERE name IS NOT NULL LIMIT $3",
+            next(">= $2"),
+            next("> name"),
+        )
+    }
+
+    fn ready(self, (index, queued, order): (&str, &str, &str)) -> String {
+        let (table, pauses) = (self.table_by(index), self.name("steady_outbox_pauses"));
+        let front = format!(
+            "FROM {table} WHERE outbox = $1 AND destination = name AND {queued} ORDER BY {order}"
+        );
+        let is_open = format!(
+            "coalesce((SELECT until FROM {pauses} WHERE outbox = $1 AND destination = name), 0) <= $4"
+        );
+        match self {
+            Self::Postgres(_) => format!(
+                "SELECT front.* FROM jsonb_each_text($2::jsonb) AS asked (name, most), \
+                 LATERAL (SELECT {COLUMNS}, payload {front} LIMIT most::bigint) AS front \
+                 WHERE {is_open}"
+            ),
+            // SQLite's `LIMIT` cannot be a column.
+            Self::Sqlite => format!(
+                "SELECT {COLUMNS}, payload \
+                 FROM (SELECT key AS name, value AS most FROM json_each($2) WHERE {is_open}) \
+                 CROSS JOIN steady_outbox WHERE id IN (SELECT id FROM ( \
+                     SELECT id, row_number() OVER (ORDER BY {order}) AS place \
+                     FROM (SELECT id, attempts {front} LIMIT $3)) WHERE place <= most)"
+            ),
+        }
+    }
+
+    /// Reads the locks of `steady_outbox_announce`. Ids are compared by their low 32 bits.
+    fn behind_uncommitted(self) -> Option<String> {
+        let Self::Postgres(schema) = self else { return None };
+        Some(format!(
+            "WITH open AS MATERIALIZED ( \
+                 SELECT classid::int AS scope, objid::bigint AS first FROM pg_locks \
+                 WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'ShareLock' AND database = \
+                     (SELECT oid FROM pg_database WHERE datname = current_database())) \
+             SELECT id FROM {schema}.steady_outbox WHERE EXISTS (SELECT FROM open) AND {} AND EXISTS ( \
+                 SELECT FROM open WHERE (id - first) & 4294967295 BETWEEN 1 AND 2147483647 AND scope = \
+                     ANY ({schema}.steady_outbox_scopes(steady_outbox.tableoid, outbox, destination, ordering)))",
+            self.id_in(&format!("SELECT value::bigint FROM {}", self.items()))
+        ))
+    }
+
+    fn update(self) -> String {
+        let field = |place: usize| match self {
+            Self::Postgres(_) => format!("({BATCH} -> id::text ->> {place})"),
+            Self::Sqlite => format!("(value ->> {place})"),
+        };
+        let set = UPDATED.iter().zip(2..);
+        let set =
+            set.map(|(column, place)| format!(", {column} = CAST({} AS bigint)", field(place)));
+        let set = format!("key = {}{}", field(1), set.collect::<String>());
+        let fenced = format!("token = CAST({} AS bigint)", field(0));
+        match self {
+            Self::Postgres(schema) => format!(
+                "{WITH_BATCH} UPDATE {schema}.steady_outbox SET {set} WHERE {IN_BATCH} AND {fenced}"
+            ),
+            Self::Sqlite => format!(
+                "UPDATE steady_outbox SET {set} \
+                 FROM (SELECT CAST(key AS bigint) AS wanted, value FROM json_each($2)) \
+                 WHERE id = wanted AND {fenced}"
+            ),
+        }
+    }
+
+    fn delete(self) -> String {
+        match self {
+            Self::Postgres(schema) => format!(
+                "{WITH_BATCH} DELETE FROM {schema}.steady_outbox \
+                 WHERE {IN_BATCH} AND key = {BATCH} ->> id::text"
+            ),
+            Self::Sqlite => "DELETE FROM steady_outbox WHERE id IN (SELECT entry.id \
+                FROM json_each($2) AS item CROSS JOIN steady_outbox AS entry \
+                WHERE entry.id = CAST(item.key AS bigint) AND entry.key = item.value)"
+                .into(),
+        }
+    }
+}
+
+/// On PostgreSQL each row looks itself up in its batch, so the planner has no join to get wrong.
+const WITH_BATCH: &str = "WITH input AS MATERIALIZED (SELECT $2::jsonb AS batch)";
+const BATCH: &str = "(SELECT batch FROM input)";
+const IN_BATCH: &str = "id = ANY (ARRAY(SELECT jsonb_object_keys(batch)::bigint FROM input))";

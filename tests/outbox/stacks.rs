@@ -1,0 +1,100 @@
+//! What a relay and a journal learn from the stack that they send through, and what they hold it to.
+
+use std::time::Duration;
+
+use http::Request;
+use tokio::time::sleep;
+use tower::Layer;
+use tower_steady::{
+    Effect, IdempotencyKey, Policy,
+    dedupe::MemoryStore,
+    http::Body,
+    journal::{Journal, judge},
+    outbox::{Outbox, SetAsideReason, effect_of},
+};
+use tower_steady_test::{Fault, Mock, Reply};
+
+use crate::{model::Model, support::*};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn post(key: Option<&IdempotencyKey>) -> Request<Body> {
+    let keys =
+        key.iter().fold(Request::post("/"), |it, key| it.header("idempotency-key", key.as_str()));
+    keys.body(Body::empty()).unwrap()
+}
+
+fn policy(window: Option<Duration>) -> Policy {
+    window.into_iter().fold(Policy::new("mail"), Policy::dedupe_window)
+}
+
+/// Relays one entry to `server` for `time`, and returns why it was set aside, if it was.
+async fn relay(
+    (outbox_window, policy): (Duration, Policy),
+    destination: &str,
+    server: &Mock,
+    time: Duration,
+) -> Option<SetAsideReason> {
+    let outbox = Outbox::new(Model::default(), "mail", outbox_window).unwrap();
+    outbox.entry(&1).to(destination).add(&mut ()).await.unwrap();
+    let client = policy.build().unwrap().layer(server.clone());
+    let relay = outbox.relay(move |key, _: i64| {
+        let sending = client.send(post(Some(&key)));
+        async { effect_of(sending.await) }
+    });
+    sleep(time).await;
+    relay.drain(DAY).await;
+    set_aside(&outbox).await.pop().and_then(|entry| entry.reason)
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_a_zero_window_a_keyed_stack_sends_once() {
+    let server = Mock::new([Fault::DropReply]);
+    let reason = relay((ms(0), policy(Some(DAY))), "", &server, 10 * SECOND).await;
+    assert_eq!((server.seen().len(), reason), (1, Some(SetAsideReason::Unknown)));
+
+    let server = Mock::new([Fault::DropReply]);
+    let client = policy(Some(DAY)).build().unwrap().layer(server.clone());
+    let (journal, key) =
+        (Journal::new(MemoryStore::new(), "mail", ms(0)).unwrap(), IdempotencyKey::random());
+    let sent = journal.send(&key, &1, async || judge(client.send(post(Some(&key))).await)).await;
+    assert!(sent.unwrap().outcome.is_unknown() && server.seen().len() == 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_outboxs_window_is_enough_for_a_write_under_the_entrys_key() {
+    let server = Mock::new(vec![Fault::DropReply; 4]);
+    let reason = relay((DAY, policy(None)), "", &server, 60 * SECOND).await;
+    assert_eq!((server.seen().len(), reason), (5, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stacks_shorter_window_holds_across_deliveries() {
+    let later = Reply::new(503).with_header("retry-after", "60");
+    let server = Mock::new([Fault::ReplaceReply(later)]);
+    let reason = relay((DAY, policy(Some(30 * SECOND))), "", &server, 90 * SECOND).await;
+    assert_eq!((server.seen().len(), reason), (1, Some(SetAsideReason::Unknown)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_sent_until_a_retry_after_has_passed() {
+    for destination in ["", "a"] {
+        for (time, requests) in [(119 * SECOND, 1), (125 * SECOND, 2)] {
+            let later = Reply::new(429).with_header("retry-after", "120");
+            let server = Mock::new([Fault::ReplaceReply(later)]);
+            let reason = relay((DAY, policy(None)), destination, &server, time).await;
+            assert_eq!((server.seen().len(), reason), (requests, None), "{destination:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_is_unsafe_to_repeat_is_not_sent_after_a_send_in_doubt() {
+    let (journal, key) =
+        (Journal::new(MemoryStore::new(), "mail", HOUR).unwrap(), IdempotencyKey::random());
+    journal.send(&key, &1, async || (Effect::Unknown, ())).await.unwrap();
+    let server = Mock::new([]);
+    let client = policy(None).build().unwrap().layer(server.clone());
+    let sent = journal.send(&key, &1, async || judge(client.send(post(None)).await)).await;
+    assert!(sent.unwrap().outcome.is_unknown() && server.seen().is_empty());
+}
