@@ -110,7 +110,8 @@ where
         let request = self.layer.cover.prepare(request, &mut limits);
         let timing = limits.timing(now, self.wait.charge(&limits, now));
         let expiry = Some(limits.expiry(&timing));
-        let mut scope = limits.scope.with_deadline(Some(timing.deadline));
+        let mut scope = limits.scope;
+        scope.add_deadline(Some(timing.deadline));
         if now >= timing.deadline.at {
             let report = Timing::unsent_report(Some(&timing), Stop::Deadline);
             scope.record_refused_call(&report);

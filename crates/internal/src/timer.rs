@@ -26,12 +26,12 @@ use crate::time::Timestamp;
 const POOL_SIZE: usize = 1024;
 
 thread_local! {
-    static POOL: RefCell<Vec<Registration>> = const { RefCell::new(Vec::new()) };
+    static POOL: RefCell<Vec<Box<Registration>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A timer that costs nothing until it is first polled. Dropping it returns it to the pool.
 #[derive(Debug, Default)]
-pub struct Timer(Option<Registration>);
+pub struct Timer(Option<Box<Registration>>);
 
 #[derive(Debug)]
 struct Registration {
@@ -81,7 +81,7 @@ impl Drop for Timer {
 
 impl Registration {
     #[inline]
-    fn from_pool() -> Self {
+    fn from_pool() -> Box<Self> {
         POOL.try_with(|pool| pool.borrow_mut().pop()).ok().flatten().unwrap_or_default()
     }
 

@@ -90,7 +90,8 @@ impl Call {
                 facts.window.and(facts.key.as_ref()).is_some_and(is_own)
             });
         }
-        self.scope = scope.with_deadline(facts.deadline);
+        self.scope = scope;
+        self.scope.add_deadline(facts.deadline);
         self.child =
             self.scope.begin_call(facts.safety, request.is_harmless, || facts.is_repeatable());
         self.span = OptionalSpan::call(|| budget.name(), facts.key.as_ref());
@@ -111,7 +112,7 @@ impl Call {
     /// service ready.
     #[inline]
     pub(crate) fn scope_between_attempts(&self) -> CallScope {
-        self.child.parent_scope().with_deadline(self.scope.deadline())
+        self.child.parent_scope(&self.scope)
     }
 
     /// The deadline, unless it is only an idle limit.

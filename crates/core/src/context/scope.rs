@@ -63,16 +63,17 @@ impl CallScope {
     }
 
     fn unless_ambient_is_inside(self) -> Self {
-        let ambient = Self::current();
-        if ambient.is_inside(&self) { ambient.with_deadline(self.deadline) } else { self }
+        let mut ambient = Self::current();
+        ambient.add_deadline(self.deadline);
+        if ambient.is_inside(&self) { ambient } else { self }
     }
 
-    /// For a call that captured this scope and is now first polled: the ambient scope, which the
-    /// caller may have put around the call's future, or else this one.
+    /// For a call that captured this scope and is now first polled: changes to the ambient scope,
+    /// if the caller has put one around the call's future.
     #[inline]
-    pub fn or_ambient(self) -> Self {
+    pub fn prefer_ambient(&mut self) {
         let ambient = Self::current();
-        if ambient.node.is_some() { ambient } else { self.with_deadline(ambient.deadline) }
+        if ambient.node.is_some() { *self = ambient } else { self.add_deadline(ambient.deadline) }
     }
 
     /// The deadline that binds calls made in this scope.
@@ -83,11 +84,10 @@ impl CallScope {
 
     /// Also binds calls by `deadline`, unless that is only an idle limit.
     #[inline]
-    pub fn with_deadline(mut self, deadline: Option<Deadline>) -> Self {
+    pub fn add_deadline(&mut self, deadline: Option<Deadline>) {
         if let Some(deadline) = deadline.filter(|deadline| !deadline.is_idle()) {
             self.deadline = Some(deadline.for_children().soonest(self.deadline));
         }
-        self
     }
 
     /// Makes this scope the ambient one, until the guard is dropped.
@@ -225,9 +225,10 @@ pub struct ChildCall {
 }
 
 impl ChildCall {
-    /// The scope that the call was made in, less its deadline.
-    pub fn parent_scope(&self) -> CallScope {
-        CallScope { node: self.parent.clone(), ..CallScope::EMPTY }
+    /// The scope that the call was made in, with the deadline of the call's `own` scope.
+    #[inline]
+    pub fn parent_scope(&self, own: &CallScope) -> CallScope {
+        CallScope { deadline: own.deadline, node: self.parent.clone(), ..CallScope::EMPTY }
     }
 
     /// Says whether the call is retrying, so that its parent's callers add no retries.

@@ -82,10 +82,11 @@ impl RequestBuilder {
         if let Some(key) = key {
             options = Some(options.unwrap_or_default().idempotency_key(key));
         }
-        let scope = CallScope::of_caller();
+        let mut scope = CallScope::of_caller();
         async move {
             let request = inner.build().map_err(|error| unsendable(without_url(error)))?;
-            client.execute_in(scope.or_ambient(), request, options).await
+            scope.prefer_ambient();
+            client.execute_in(scope, request, options).await
         }
     }
 }

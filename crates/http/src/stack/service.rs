@@ -123,12 +123,12 @@ impl<S> Steady<S> {
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send,
     {
-        let (settings, scope) = (self.stack.latest_settings(), CallScope::of_caller());
+        let (settings, mut scope) = (self.stack.latest_settings(), CallScope::of_caller());
         let (transport, request) =
             (self.transport.clone(), SavedRequest::new(request.map(Body::new)));
         async move {
-            let no_wait = &mut ReadinessWait::default();
-            settings.start(transport, request, scope.or_ambient(), no_wait).await
+            scope.prefer_ambient();
+            settings.start(transport, request, scope, &mut ReadinessWait::default()).await
         }
     }
 
