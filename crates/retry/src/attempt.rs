@@ -20,7 +20,7 @@ use crate::{
 pub(crate) struct OpenAttempt<F, H> {
     pub(crate) sent: SentAttempt,
     /// The scope of the calls that it makes in turn. The first attempt has the call's own.
-    pub(crate) scope: Option<CallScope>,
+    pub(crate) scope: Option<Box<CallScope>>,
     pub(crate) timeout: AttemptTimeout,
     /// The limit that it has passed. Its next poll ends it, with whatever has arrived by then.
     pub(crate) expired: Option<TimedOut>,
@@ -31,10 +31,9 @@ pub(crate) struct OpenAttempt<F, H> {
 }
 
 /// An attempt that is over.
-pub(crate) struct EndedAttempt<H> {
+pub(crate) struct EndedAttempt {
     pub(crate) sent: SentAttempt,
     pub(crate) was_overdue: bool,
-    pub(crate) result: Result<H, Error>,
     pub(crate) judgement: Judgement,
 }
 
@@ -54,7 +53,7 @@ impl<F, H> OpenAttempt<F, H> {
     #[inline]
     pub(crate) fn new(
         sent: SentAttempt,
-        scope: Option<CallScope>,
+        scope: Option<Box<CallScope>>,
         timeout: AttemptTimeout,
         future: F,
     ) -> Self {
@@ -86,7 +85,7 @@ impl<F, H> OpenAttempt<F, H> {
         }
     }
 
-    /// Drives the attempt to its result, and judges that.
+    /// Drives the attempt until it has a result that can be judged.
     #[inline]
     pub(crate) fn poll<P, Req, Res, E: Into<BoxError>>(
         &mut self,
@@ -94,30 +93,25 @@ impl<F, H> OpenAttempt<F, H> {
         saved: &mut P::Saved,
         call: &mut Call,
         cx: &mut Context<'_>,
-    ) -> Poll<(Result<H, Error>, Judgement)>
+    ) -> Poll<Result<H, Error>>
     where
         F: Future<Output = Result<Res, E>>,
         P: Judge<Req, Res, Held = H>,
     {
         let Call { scope, facts, silence, .. } = call;
-        let _scope = self.scope.as_mut().unwrap_or(scope).enter();
+        let _scope = self.scope.as_deref_mut().unwrap_or(scope).enter();
         let _span = self.sent.span.enter();
         if self.reading.is_none() {
             let polled = self.future.as_mut().poll(cx);
             if !mem::replace(&mut self.was_polled, true) {
                 adapter.sent(saved);
             }
-            match polled.map_ok(|response| adapter.hold(saved, response)) {
-                Poll::Ready(Ok((held, None))) => return Poll::Ready(judge(adapter, saved, held)),
-                Poll::Ready(Ok((held, Some(read_time)))) => {
-                    self.reading = Some(Box::new((held, Timestamp::now() + read_time)));
-                }
-                Poll::Ready(Err(error)) => {
-                    let error = Error::new(error);
-                    let judgement = judge_error(adapter, saved, &error);
-                    return Poll::Ready((Err(error), judgement));
-                }
-                Poll::Pending => {}
+            if let Poll::Ready(result) = polled {
+                // An error that came in time is judged for what it is, and not as a timeout.
+                let response = result.map_err(Error::new).inspect_err(|_| self.expired = None)?;
+                let (held, read_time) = adapter.hold(saved, response);
+                let Some(read_time) = read_time else { return Poll::Ready(Ok(held)) };
+                self.reading = Some(Box::new((held, Timestamp::now() + read_time)));
             }
         }
         let is_read = |reading: &mut Box<(H, _)>| loop {
@@ -131,23 +125,33 @@ impl<F, H> OpenAttempt<F, H> {
             }
         };
         if let Some(reading) = self.reading.take_if(is_read) {
-            return Poll::Ready(judge(adapter, saved, reading.0));
+            return Poll::Ready(Ok(reading.0));
         }
-        let Some(limit) = self.expired else { return Poll::Pending };
-        let mut verdict = Verdict::unknown().throttled();
-        verdict.blameless = adapter.progress(saved).awaits_caller;
-        Poll::Ready((Err(Error::new(limit)), verdict.into()))
+        self.expired.map_or(Poll::Pending, |limit| Poll::Ready(Err(Error::new(limit))))
     }
-}
 
-#[inline]
-fn judge<P: Judge<Req, Res>, Req, Res>(
-    adapter: &P,
-    saved: &P::Saved,
-    held: P::Held,
-) -> (Result<P::Held, Error>, Judgement) {
-    let judgement = adapter.classify(saved, Ok(&held));
-    (Ok(held), judgement)
+    /// Judges the `result` that [`poll`](Self::poll) gave.
+    #[inline]
+    pub(crate) fn end<P: Judge<Req, Res, Held = H>, Req, Res>(
+        self,
+        adapter: &P,
+        saved: &P::Saved,
+        result: &Result<H, Error>,
+    ) -> EndedAttempt {
+        let (was_overdue, mut sent) = (self.is_overdue(), self.sent);
+        let judgement = match result {
+            Ok(held) => adapter.classify(saved, Ok(held)),
+            Err(_) if self.expired.is_some() => {
+                let mut verdict = Verdict::unknown().throttled();
+                verdict.blameless = adapter.progress(saved).awaits_caller;
+                verdict.into()
+            }
+            Err(error) => judge_error(adapter, saved, error),
+        };
+        let describe = |span: &_| result.as_ref().is_ok_and(|held| adapter.describe(held, span));
+        sent.span.close_attempt(judgement.verdict, describe);
+        EndedAttempt { sent, was_overdue, judgement }
+    }
 }
 
 #[cold]

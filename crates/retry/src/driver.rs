@@ -109,18 +109,22 @@ where
         settings: CallSettings,
         scope: CallScope,
     ) -> Box<Self> {
-        let mut this = Box::new(Self {
-            layer,
-            service,
-            request,
-            policy: None,
-            call: Call::default(),
-            paced: None,
-            state: State::Readiness(None),
-            attempts: SmallVec::new(),
-            last: None,
-            timer: Timer::default(),
-        });
+        // Allocating first lets the compiler build it in place.
+        let mut this = Box::write(
+            Box::new_uninit(),
+            Self {
+                layer,
+                service,
+                request,
+                policy: None,
+                call: Call::default(),
+                paced: None,
+                state: State::Readiness(None),
+                attempts: SmallVec::new(),
+                last: None,
+                timer: Timer::default(),
+            },
+        );
         this.call.open(&info, settings, &this.layer.fallback, scope);
         this.policy = info.policy;
         if let Some(limit) = &this.layer.rate_limit {
@@ -138,15 +142,17 @@ where
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<P::Response, Error>> {
         assert!(self.call.is_open(), "polled after completion");
         loop {
-            if let Some(ended) = self.poll_attempts(cx) {
+            if let Poll::Ready(result) = self.poll_attempts(cx) {
+                let attempt = self.attempts.pop().expect("it gave the result");
+                let ended = attempt.end(&*self.layer.adapter, &self.request, &result);
                 if let Some(paced) = &self.paced {
-                    let is_timeout = ended.result.as_ref().is_err_and(Error::is_timeout);
+                    let is_timeout = result.as_ref().is_err_and(Error::is_timeout);
                     paced.attempt_ended(ended.sent.at, &ended.judgement, is_timeout);
                 }
                 if ended.judgement.verdict.effect == Effect::Succeeded {
-                    return Poll::Ready(self.succeed(ended));
+                    return Poll::Ready(self.succeed(ended, result));
                 }
-                self.fail(ended);
+                self.fail(ended, result);
             } else if let (&State::Stopped(stop), []) = (&self.state, &*self.attempts) {
                 let last = *self.last.take().expect("a call stops only after a failure");
                 return Poll::Ready(self.finish(last, Some(stop)));
@@ -158,9 +164,9 @@ where
         }
     }
 
-    /// Polls the attempts in flight, and removes the first that is over.
+    /// Polls the attempts in flight, until one has a result. That one is then last in the list.
     #[inline]
-    fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Option<EndedAttempt<P::Held>> {
+    fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Poll<Result<P::Held, Error>> {
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {
             let polled = attempt.poll(&*self.layer.adapter, &mut self.request, &mut self.call, cx);
@@ -171,18 +177,13 @@ where
                 self.attempts.push(only);
                 index = 0;
             }
-            if let Poll::Ready((result, judgement)) = polled {
-                let attempt = self.attempts.remove(index);
-                let (was_overdue, mut sent) = (attempt.is_overdue(), attempt.sent);
-                let describe = |span: &_| {
-                    result.as_ref().is_ok_and(|it| self.layer.adapter.describe(it, span))
-                };
-                sent.span.close_attempt(judgement.verdict, describe);
-                return Some(EndedAttempt { sent, was_overdue, result, judgement });
+            if polled.is_ready() {
+                self.attempts[index..].rotate_left(1);
+                return polled;
             }
             index += 1;
         }
-        None
+        Poll::Pending
     }
 
     /// Moves the next attempt towards sending. Ready if the state has changed.
@@ -315,8 +316,9 @@ where
             silence.restart(now);
         }
         call.facts.history.attempts += 1;
-        let mut scope = (call.facts.history.attempts > 1).then(|| call.scope.for_later_attempt());
-        let entered = scope.as_mut().unwrap_or(&mut call.scope).enter();
+        let mut scope =
+            (call.facts.history.attempts > 1).then(|| Box::new(call.scope.for_later_attempt()));
+        let entered = scope.as_deref_mut().unwrap_or(&mut call.scope).enter();
         let future = self.service.call(request);
         drop((entered, in_span));
         if self.attempts.is_empty() {
@@ -330,7 +332,11 @@ where
 
     /// Takes in an attempt's failure, and decides what follows.
     #[cold]
-    fn fail(&mut self, EndedAttempt { sent, result, judgement, .. }: EndedAttempt<P::Held>) {
+    fn fail(
+        &mut self,
+        EndedAttempt { sent, judgement, .. }: EndedAttempt,
+        result: Result<P::Held, Error>,
+    ) {
         let (mut verdict, timed_out) =
             (judgement.verdict, result.as_ref().is_err_and(Error::is_timeout));
         verdict.blameless |= timed_out && self.was_queued_here(sent.at);
@@ -468,8 +474,12 @@ where
 
     /// Ends the call with an attempt's success, and gives up any others.
     #[inline]
-    fn succeed(&mut self, ended: EndedAttempt<P::Held>) -> Result<P::Response, Error> {
-        let EndedAttempt { sent, was_overdue, result, judgement } = ended;
+    fn succeed(
+        &mut self,
+        ended: EndedAttempt,
+        result: Result<P::Held, Error>,
+    ) -> Result<P::Response, Error> {
+        let EndedAttempt { sent, was_overdue, judgement } = ended;
         self.set_state(State::Attempts { hedge_at: None });
         self.cancel_attempts();
         // A late answer is no sign that the queue has gone.
