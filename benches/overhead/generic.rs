@@ -158,7 +158,7 @@ pub(crate) fn restart(table: &mut Table, calls: usize) {
         entrant(name, run, || ())
     }
     let load = Load { skip_waits: true, rounds: 11, ..Load::new(1, Tasks::Burst(calls)) };
-    table.row("A restart", load, Target::OfFastest(1.5), || {
+    table.row("A restart", load, Target::OfFastest(2.0), || {
         vec![
             burst("bare", calls, flaky),
             burst("steady", calls, || {

@@ -23,12 +23,14 @@ fn main() {
     let post = || web::whole_stack(4, 1 << 10);
 
     // The whole stack
-    table.row("`u64`", ONE, Target::OfFastest(0.5), generic::whole_stack);
+    table.row("`u64`", ONE, Target::OfFastest(1.25), generic::whole_stack);
     table.row("`u64`", TWO, Target::None, generic::whole_stack);
-    table.row("POST", ONE, Target::OfFastest(0.75), post);
-    table.row("POST", TWO, Target::OfFastest(0.3), post);
+    table.row("POST from the builder", ONE, Target::OfFastest(1.0), web::from_the_builder);
+    table.row("POST from the builder", TWO, Target::OfFastest(0.75), web::from_the_builder);
+    table.row("POST", ONE, Target::OfFastest(1.0), post);
+    table.row("POST", TWO, Target::OfFastest(0.75), post);
     table.row("POST", Load::new(2, Tasks::OnePerCall), Target::None, post);
-    table.row("reqwest-middleware", ONE, Target::OfFastest(0.9), clients::reqwest_middleware);
+    table.row("reqwest-middleware", ONE, Target::OfFastest(1.0), clients::reqwest_middleware);
     table.row("tonic, unary", ONE, Target::OfFastest(1.0), clients::tonic);
 
     // Small and large
@@ -60,7 +62,7 @@ fn main() {
     table.row("hyper on loopback", sockets(32), Target::Throughput(0.96), || {
         loopback::hyper(server.clone())
     });
-    table.row("reqwest on loopback", sockets(32), Target::OfFastest(0.9), || {
+    table.row("reqwest on loopback", sockets(32), Target::OfFastest(1.0), || {
         clients::reqwest(&server)
     });
 

@@ -85,7 +85,23 @@ where
 }
 
 pub(crate) fn whole_stack(headers: usize, body: usize) -> Vec<Entrant> {
-    let post = posts(Uri::from_static(URI), headers, body);
+    beside_peers(posts(Uri::from_static(URI), headers, body))
+}
+
+/// A POST from `Request::builder`, which copies each value that it is given as text.
+pub(crate) fn from_the_builder() -> Vec<Entrant> {
+    beside_peers(|| {
+        Request::post(URI)
+            .header("authorization", "Bearer 0123456789abcdef0123456789abcdef")
+            .header("content-type", "application/json")
+            .header("accept", "application/json")
+            .header("user-agent", "shop/1.0")
+            .body(Full::from(r#"{"amount": 1200, "currency": "eur"}"#.to_owned()))
+            .unwrap()
+    })
+}
+
+fn beside_peers(post: impl Fn() -> Post + Clone + Send + 'static) -> Vec<Entrant> {
     let ours = sending("steady", stack().layer(accept()), post.clone());
     [entrant("bare", accept(), post.clone()), ours]
         .into_iter()

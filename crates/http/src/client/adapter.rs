@@ -120,12 +120,13 @@ where
 
     fn save(&self, mut request: Request<B>) -> (Self::Saved, RequestInfo) {
         let has_new_key = request.extensions_mut().remove::<NewKey>().is_some();
+        let mut head = HeadInfo::read(&request, &self.rules);
+        head.key_may_be_used &= !has_new_key || head.is_resend;
+        let (key, context) = (self.key(&mut request), request::context_in(request.extensions()));
         let mut saved = SavedRequest::new(request.map(Body::new));
-        saved.info = HeadInfo::read(&saved.head, &self.rules);
-        saved.info.key_may_be_used &= !has_new_key || saved.info.is_resend;
+        saved.info = head;
         let mut info = saved.start(&self.rules);
-        info.key = saved.key(&self.rules);
-        info.context = request::context_in(saved.head.extensions());
+        (info.key, info.context) = (key, context);
         (saved, info)
     }
 

@@ -69,8 +69,8 @@ fn sort_headers(all: &HeaderMap, skip: impl Fn(&HeaderName) -> bool) -> [Vec<u8>
 
 impl SavedRequest {
     pub(super) fn summarize(&self, rules: &Rules) -> RequestSummary {
-        let (method, uri, headers) = (self.head.method(), self.head.uri(), self.head.headers());
-        let options = self.head.extensions().get::<CallOptions>();
+        let (method, uri, headers) = (&self.head.method, self.head.uri(), &self.head.headers());
+        let options = self.head.extensions.get::<CallOptions>();
         let mask = |part| if str::len(part) < SECRET_LENGTH || self.info.grpc { part } else { "*" };
         let masked = uri.path().split('/').map(mask).collect::<Vec<_>>().join("/");
         // Its boundary is random.
@@ -127,8 +127,8 @@ impl SavedRequest {
 
     /// Whether `text` has any of the request's credentials in it.
     fn is_quoted_in(&self, text: &[u8]) -> bool {
-        let credentials =
-            self.head.headers().iter().filter(|(name, value)| is_credential(name, value));
+        let headers = self.head.headers();
+        let credentials = headers.iter().filter(|(name, value)| is_credential(name, value));
         let mut words = credentials.flat_map(|(_, value)| value.as_bytes().split(|&it| it == b' '));
         words.any(|word| {
             word.len() >= LEAST_QUOTED_LENGTH && text.windows(word.len()).any(|it| it == word)

@@ -7,6 +7,7 @@ mod connection;
 mod endpoint;
 mod evidence;
 mod grpc;
+mod head_copy;
 mod hint;
 mod options;
 mod outcome;

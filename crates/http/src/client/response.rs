@@ -188,7 +188,7 @@ fn judge_failure(rules: &Rules, saved: &SavedRequest, reply: Reply<'_>) -> Verdi
     let (meaning, key) = (Meaning::of_status(reply.status), Key::of(saved.info.has_key, used));
     let usual = status::classify(reply, meaning, status::advice(reply), rules, key);
     let Some(preset) = rules.preset.filter(|_| !is_replay(reply.headers)) else { return usual };
-    let mut verdict = preset.amend(usual, reply, saved.head.uri());
+    let mut verdict = preset.amend(usual, reply, &saved.head.uri());
     // A vendor's "send it again" gives way to the user's word that this request could apply twice.
     verdict.repeatable &= !(saved.is_declared && saved.safety == Safety::Write);
     verdict

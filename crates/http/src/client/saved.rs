@@ -1,6 +1,6 @@
 //! Saving an HTTP request, and making each attempt from it.
 
-use std::{fmt, mem, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use http::{
     HeaderMap, Request,
@@ -15,6 +15,7 @@ use super::{
     connection::RetryConnection,
     endpoint,
     grpc::{Rpc, less_margin},
+    head_copy::HeadCopy,
     options::CallOptions,
     request::{HeadInfo, KeySource},
     rules::Rules,
@@ -23,10 +24,10 @@ use crate::body::{Body, SavedBody};
 
 /// A request, kept for all the attempts of its call.
 pub struct SavedRequest {
-    pub(super) head: Request<()>,
+    /// The next attempt's request, until that is sent. The first is the caller's own.
+    next: Option<Request<Body>>,
+    pub(super) head: HeadCopy,
     pub(super) info: HeadInfo,
-    /// The caller's own body, until the first attempt takes it.
-    first_body: Body,
     pub(super) body: SavedBody,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
@@ -40,22 +41,24 @@ pub struct SavedRequest {
 }
 
 impl SavedRequest {
-    /// Takes in the caller's request. It is boxed at once, since a request is costly to move.
+    /// Takes in the caller's request. It is built in its box, since a request is costly to move.
     #[inline]
     pub(crate) fn new(request: Request<Body>) -> Box<Self> {
-        let (head, body) = request.into_parts();
-        Box::new(Self {
-            head: Request::from_parts(head, ()),
-            info: HeadInfo::default(),
-            first_body: body,
-            body: SavedBody::default(),
-            rpc: None,
-            safety: Safety::Write,
-            is_declared: false,
-            is_paced: false,
-            connection: RetryConnection::default(),
-            unread: None,
-        })
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                next: Some(request),
+                head: HeadCopy::default(),
+                info: HeadInfo::default(),
+                body: SavedBody::default(),
+                rpc: None,
+                safety: Safety::Write,
+                is_declared: false,
+                is_paced: false,
+                connection: RetryConnection::default(),
+                unread: None,
+            },
+        )
     }
 
     /// Does for a `Stack` what the deadline and key layers do to a request. Returns any key that the
@@ -67,28 +70,31 @@ impl SavedRequest {
         limits: &mut CallLimits,
         source: KeySource,
     ) -> Option<IdempotencyKey> {
-        self.info = HeadInfo::read(&self.head, rules);
-        self.info.set_limits(&self.head, rules, limits);
-        self.first_body.watch(|| limits.watch_upload());
-        self.info.add_key(&mut self.head, rules, source, &limits.scope)
+        let request = self.next.as_mut().expect("the call has not started");
+        self.info = HeadInfo::read(request, rules);
+        self.info.set_limits(request, rules, limits);
+        request.body_mut().watch(|| limits.watch_upload());
+        self.info.add_key(request, rules, source, &limits.scope)
     }
 
     /// Starts keeping the body of a request that has its key, and describes it for the retry layer.
     #[inline]
     pub(crate) fn start(&mut self, rules: &Rules) -> RequestInfo {
-        let Self { head, info, .. } = &*self;
-        let by_route = || rules.declared(head, info.route?, |route| route.safety, Safety::Write);
-        let options = head.extensions().get::<CallOptions>();
+        let (request, info) = (self.next.as_mut().expect("the call has not started"), &self.info);
+        let by_route = || rules.declared(request, info.route?, |route| route.safety, Safety::Write);
+        let options = request.extensions().get::<CallOptions>();
         let (by_call, is_harmless) = options.map_or((None, false), |it| (it.safety, it.harmless));
         let declared = by_call.or_else(by_route);
         let rate_limit_key = options.and_then(|it| it.rate_limit_key).or_else(|| {
-            let value = head.headers().get(rules.rate_limit_header.as_ref()?)?;
+            let value = request.headers().get(rules.rate_limit_header.as_ref()?)?;
             Some(RateLimitKey::new(String::from_utf8_lossy(value.as_bytes())))
         });
-        let safety = declared.unwrap_or_else(|| match head.method() {
+        let safety = declared.unwrap_or_else(|| match request.method() {
             method if method.is_safe() => Safety::Read,
             method if method.is_idempotent() => Safety::Repeatable,
-            _ if rules.honours_preconditions && applies_once(head.headers()) => Safety::Repeatable,
+            _ if rules.honours_preconditions && applies_once(request.headers()) => {
+                Safety::Repeatable
+            }
             _ => Safety::Write,
         });
         let mut described = RequestInfo::new(safety);
@@ -101,7 +107,8 @@ impl SavedRequest {
         // Only a write that is never hedged or repeated in doubt needs proof that it was not sent.
         let probe = safety == Safety::Write && !info.has_key;
         self.rpc = info.grpc.then(|| Rpc::new(info, rules));
-        self.body = self.first_body.save(&rules.quota, probe);
+        self.body = request.body_mut().save(&rules.quota, probe);
+        self.head = HeadCopy::of(request);
         (self.safety, self.is_declared) = (safety, declared.is_some());
         described
     }
@@ -114,8 +121,9 @@ impl SavedRequest {
     }
 
     /// The key in the header that the dependency reads.
+    #[cfg(feature = "reqwest")]
     pub(super) fn key(&self, rules: &Rules) -> Option<IdempotencyKey> {
-        headers::read_key(self.head.headers(), &rules.key_header).ok()?
+        headers::read_key(&self.head.headers(), &rules.key_header).ok()?
     }
 
     pub(super) fn progress(&self) -> RequestProgress {
@@ -132,32 +140,32 @@ impl SavedRequest {
     /// The request for `attempt`, unless its body was not kept whole.
     #[inline]
     pub(super) fn build(&mut self, rules: &Rules, attempt: Attempt<'_>) -> Option<Request<Body>> {
-        if let Some(key) = attempt.logged_key {
-            self.head
-                .headers_mut()
-                .insert(&rules.key_header, headers::write_key(key, rules.quote_keys));
+        if attempt.earlier > 0 {
+            self.next = Some(self.head.with_body(self.body.replay()?));
         }
         self.is_paced = attempt.is_paced;
-        let mut body = match attempt.earlier {
-            0 => mem::replace(&mut self.first_body, Body::empty()),
-            _ => self.body.replay()?,
-        };
-        body.unread = Some(self.unread.insert(Arc::default()).clone());
-        let mut request = self.head.clone().map(|()| body);
+        let request = self.next.as_mut()?;
+        if let Some(key) = attempt.logged_key {
+            let value = headers::write_key(key, rules.quote_keys);
+            request.headers_mut().insert(&rules.key_header, value);
+            self.head = HeadCopy::of(request);
+        }
+        request.body_mut().unread = Some(self.unread.insert(Arc::default()).clone());
         if attempt.earlier > 0 {
             self.info.key_may_be_used = true;
-            self.connection.watch(&mut request, attempt.follows_timeout);
+            self.connection.watch(request, attempt.follows_timeout);
         }
         if let Some(endpoint) = attempt.endpoint {
-            endpoint::address(&mut request, endpoint.downcast_ref()?);
+            endpoint::address(request, endpoint.downcast_ref()?);
         }
-        self.describe_attempt(request.headers_mut(), rules, attempt);
-        Some(request)
+        self.describe_attempt(rules, attempt);
+        self.next.take()
     }
 
     /// Writes the attempt's trace context, and its number and time if the dependency reads them.
     #[inline]
-    fn describe_attempt(&mut self, headers: &mut HeaderMap, rules: &Rules, attempt: Attempt<'_>) {
+    fn describe_attempt(&mut self, rules: &Rules, attempt: Attempt<'_>) {
+        let Some(headers) = self.next.as_mut().map(Request::headers_mut) else { return };
         #[cfg(feature = "opentelemetry")]
         if tracing::level_filters::LevelFilter::current() > tracing::level_filters::LevelFilter::OFF
         {
