@@ -82,7 +82,9 @@ where
     calls.iter_mut().for_each(|call| assert!(call.now_or_never().is_none()));
     all_waiting.add_permits(1);
     let reports = join_all(calls.into_iter().map(tokio::spawn)).await;
-    assert!(reports.into_iter().all(|report| report.unwrap().outcome == Outcome::Succeeded));
+    for report in reports.into_iter().map(Result::unwrap) {
+        assert_eq!(report.outcome, Outcome::Succeeded, "{report}");
+    }
     assert_eq!(fetches.load(SeqCst), 2, "the first token, and one refresh");
     let attempts = attempts.lock().unwrap();
     assert_eq!(attempts.len(), CALLS);

@@ -9,7 +9,7 @@ use tokio::{
     time::Instant,
 };
 use tonic::{Code, Response, service::Routes, transport::Server};
-use tower_steady::{InboundLayer, Outcome, Policy, Stop};
+use tower_steady::{InboundLayer, Outcome, Policy, Safety, Stop};
 use tower_steady_tests::services::variable;
 
 use crate::support::*;
@@ -48,8 +48,9 @@ async fn a_grpcio_server_agrees_on_deadlines_pushback_and_attempts() {
         assert_eq!((status.code(), summary(&status)), (code, (UNKNOWN, 1, Some(stop))), "{script}");
     }
 
-    let patient =
-        policy().deadline(LONG).attempt_timeout(ms(400)).collect_up_to(1024).max_attempts(4);
+    // Only a read is sent again beside an attempt that is still open.
+    let reads = Policy::new("ledger").safety(PUT, Safety::Read);
+    let patient = reads.deadline(LONG).attempt_timeout(ms(400)).collect_up_to(1024).max_attempts(4);
     assert_eq!(summary(&call(patient, "hang stall late").await), (Outcome::Succeeded, 4, None));
 }
 
