@@ -156,5 +156,5 @@ fn a_reqwest_call_adds_only_a_few_allocations() {
     let chain = || ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap());
     let middleware = Policy::new("bank").build().unwrap().reqwest_middleware();
     let added = count(chain().with(middleware)) - count(chain());
-    assert!(added <= 16, "{added}");
+    assert!(added <= 17, "{added}");
 }

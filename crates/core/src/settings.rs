@@ -93,6 +93,9 @@ pub struct Timing {
     pub upload: Option<Activity>,
     /// Whether it repeats an earlier call, which may have applied.
     pub is_resend: bool,
+    /// Whether it is awaited as soon as it is made, so that its first attempt need not read the
+    /// clock again.
+    pub is_awaited: bool,
 }
 
 impl Timing {

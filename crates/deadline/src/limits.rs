@@ -88,7 +88,7 @@ impl CallLimits {
     pub fn timing(&self, now: Timestamp, deadline: Deadline) -> Timing {
         let silence = self.silence(now).filter(|_| !deadline.is_idle());
         let (upload, is_resend) = (self.upload.clone(), self.is_resend);
-        Timing { started: now, deadline, silence, upload, is_resend }
+        Timing { started: now, deadline, silence, upload, is_resend, is_awaited: false }
     }
 
     /// The limits of a call with this timing, running.

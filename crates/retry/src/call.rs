@@ -38,6 +38,8 @@ pub(crate) struct Call {
     pub(crate) is_replay: bool,
     /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
     pub(crate) silence: Option<Deadline>,
+    /// When it was opened, if that was in the poll that will first drive it.
+    pub(crate) opened_in_this_poll: Option<Timestamp>,
     upload: Option<Activity>,
     /// `None` once the call is closed.
     budget: Option<Arc<dyn RetryBudget>>,
@@ -76,6 +78,7 @@ impl Call {
             Some(timing) => {
                 (facts.started, facts.deadline) = (timing.started, Some(timing.deadline));
                 (self.silence, self.upload) = (timing.silence, timing.upload);
+                self.opened_in_this_poll = timing.is_awaited.then_some(timing.started);
             }
             None => facts.started = Timestamp::now(),
         }

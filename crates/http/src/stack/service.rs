@@ -12,7 +12,7 @@ use pin_project_lite::pin_project;
 use tower::{Layer, Service, ServiceExt, util::Ready};
 use tower_steady_core::{
     BoxError, Error, Stop,
-    internal::{CallKey, CallScope, CallSettings},
+    internal::{CallKey, CallScope, CallSettings, Timing},
 };
 use tower_steady_deadline::{CallLimits, Expiry, internal::ReadinessWait};
 use tower_steady_internal::Timestamp;
@@ -30,15 +30,15 @@ impl StackSettings {
         CallLimits::new(self.deadline, self.retry.adapter().rules.idle.unwrap_or_default(), scope)
     }
 
-    /// Does to a request what the deadline, key and budget layers would, and starts its call. The
-    /// call pays for any `wait` for readiness that its caller has already had.
+    /// Does to a request what the deadline, key and budget layers would, and starts its call. A
+    /// `Service`'s call pays for its `wait` for readiness. A call with none must be awaited at once.
     #[inline]
     fn start<S, R>(
         &self,
         transport: S,
         mut request: Box<SavedRequest>,
         scope: CallScope,
-        wait: &mut ReadinessWait,
+        wait: Option<&mut ReadinessWait>,
     ) -> CallFuture<S>
     where
         S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
@@ -49,7 +49,10 @@ impl StackSettings {
         let key = request.set_limits_and_key(rules, &mut limits, self.key_source());
 
         let now = Timestamp::now();
-        let timing = limits.timing(now, wait.charge(&limits, now));
+        let timing = match wait {
+            Some(wait) => limits.timing(now, wait.charge(&limits, now)),
+            None => Timing { is_awaited: true, ..limits.timing(now, limits.deadline(now)) },
+        };
         let expiry = limits.expiry(&timing).for_body();
         let settings = CallSettings {
             timing: Some(timing),
@@ -69,7 +72,7 @@ impl StackSettings {
 
 #[cfg(feature = "reqwest")]
 impl Stack {
-    /// Starts one call in `scope`.
+    /// Starts one call in `scope`, which must be awaited at once.
     #[inline]
     pub(crate) fn call<S, R>(
         &self,
@@ -81,12 +84,7 @@ impl Stack {
         S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
     {
-        self.latest_settings().start(
-            transport,
-            SavedRequest::new(request),
-            scope,
-            &mut ReadinessWait::default(),
-        )
+        self.latest_settings().start(transport, SavedRequest::new(request), scope, None)
     }
 }
 
@@ -128,7 +126,7 @@ impl<S> Steady<S> {
             (self.transport.clone(), SavedRequest::new(request.map(Body::new)));
         async move {
             scope.prefer_ambient();
-            settings.start(transport, request, scope, &mut ReadinessWait::default()).await
+            settings.start(transport, request, scope, None).await
         }
     }
 
@@ -168,7 +166,12 @@ where
         let clone = self.transport.clone();
         let (ready, request) =
             (mem::replace(&mut self.transport, clone), SavedRequest::new(request.map(Body::new)));
-        self.stack.latest_settings().start(ready, request, CallScope::of_caller(), &mut self.wait)
+        self.stack.latest_settings().start(
+            ready,
+            request,
+            CallScope::of_caller(),
+            Some(&mut self.wait),
+        )
     }
 }
 
