@@ -26,6 +26,7 @@ use crate::time::Timestamp;
 const POOL_SIZE: usize = 1024;
 
 thread_local! {
+    #[expect(clippy::vec_box, reason = "a timer moves in and out of the pool as one pointer")]
     static POOL: RefCell<Vec<Box<Registration>>> = const { RefCell::new(Vec::new()) };
 }
 
