@@ -1,6 +1,6 @@
 mod around;
 
-use std::{fmt, sync::atomic::Ordering::Relaxed};
+use std::fmt;
 
 pub use self::around::with_report;
 use crate::{IdempotencyKey, Safety};
@@ -143,9 +143,7 @@ impl Report {
     /// Tells any [`with_report`] around it that a call has ended. A retry layer does this.
     #[inline]
     pub fn announce(&self, safety: Safety) {
-        if around::IN_USE.load(Relaxed) {
-            around::hear(self, safety);
-        }
+        around::hear(self, safety);
     }
 
     /// Whether this call's retries were used up or refused, so that its own callers should not

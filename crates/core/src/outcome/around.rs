@@ -1,15 +1,9 @@
 //! Hearing of the calls that some other code makes, such as an SDK that keeps no report.
 
-use std::{
-    cell::RefCell,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::cell::RefCell;
 
 use super::{Outcome, Report, Reported};
 use crate::{Context, Safety};
-
-/// Whether anything has ever listened. Until then, a call does not look for a listener.
-pub(super) static IN_USE: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {
     // Not in the `Context`: an SDK's `Buffer` starts a call in another task, but ends it in this one.
@@ -40,9 +34,6 @@ struct Calls {
 /// # Ok(()) }
 /// ```
 pub async fn with_report<F: IntoFuture>(work: F) -> Reported<F::Output> {
-    if !IN_USE.load(Relaxed) {
-        IN_USE.store(true, Relaxed);
-    }
     let context = Context::current();
     let listen = async { (context.scope(work.into_future()).await, CALLS.with(RefCell::take)) };
     let (response, Calls { reads, writes }) = CALLS.scope(RefCell::default(), listen).await;
@@ -61,6 +52,7 @@ pub async fn with_report<F: IntoFuture>(work: F) -> Reported<F::Output> {
     Reported { response, report }
 }
 
+#[inline]
 pub(super) fn hear(report: &Report, safety: Safety) {
     _ = CALLS.try_with(|calls| {
         let Calls { reads, writes } = &mut *calls.borrow_mut();

@@ -56,16 +56,23 @@ impl Stack {
     ///
     /// If reqwest cannot build the client.
     pub fn reqwest(&self, builder: ClientBuilder) -> reqwest::Result<Client> {
-        Ok(Client(Arc::new((self.clone(), transport(builder)?, None)), None))
+        Ok(Client::new(self, transport(builder)?, None))
     }
 }
 
 /// A reqwest client inside a [`Stack`], made by [`Stack::reqwest`]. Clones share both.
 #[derive(Clone)]
-pub struct Client(
-    Arc<(Stack, reqwest::Client, Option<PerEndpoint<reqwest::Client>>)>,
-    Option<Arc<Credentials>>,
-);
+pub struct Client {
+    shared: Arc<Shared>,
+    credentials: Option<Arc<Credentials>>,
+}
+
+struct Shared {
+    stack: Stack,
+    transport: reqwest::Client,
+    /// What sends each attempt in place of `transport`, if each endpoint has a client of its own.
+    per_endpoint: Option<PerEndpoint<reqwest::Client>>,
+}
 
 macro_rules! methods {
     ($($name:ident $method:ident),+) => {$(
@@ -77,18 +84,26 @@ macro_rules! methods {
 }
 
 impl Client {
+    fn new(
+        stack: &Stack,
+        transport: reqwest::Client,
+        per_endpoint: Option<PerEndpoint<reqwest::Client>>,
+    ) -> Self {
+        let shared = Shared { stack: stack.clone(), transport, per_endpoint };
+        Self { shared: Arc::new(shared), credentials: None }
+    }
+
     methods!(get GET, head HEAD, post POST, put PUT, patch PATCH, delete DELETE);
 
     /// The same client, with `credentials` on each attempt.
     #[must_use]
     pub fn credentials(self, credentials: Credentials) -> Self {
-        Self(self.0, Some(Arc::new(credentials)))
+        Self { credentials: Some(Arc::new(credentials)), ..self }
     }
 
     /// Starts a request.
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
-        let (_, transport, _) = &*self.0;
-        RequestBuilder::new(self.clone(), transport.request(method, url))
+        RequestBuilder::new(self.clone(), self.shared.transport.request(method, url))
     }
 
     /// Sends a request that was built elsewhere.
@@ -110,7 +125,7 @@ impl Client {
         request: Request,
         options: Option<CallOptions>,
     ) -> Result<Response, Error> {
-        let (stack, transport, per_endpoint) = &*self.0;
+        let Shared { stack, transport, per_endpoint } = &*self.shared;
         let send = |request, endpoint: Option<Endpoint>| match per_endpoint.as_ref().zip(endpoint) {
             None => Either::Left(transport.execute(request).map_err(error::without_url)),
             // Boxed, so that a client with one transport carries no room for it.
@@ -119,7 +134,7 @@ impl Client {
             }
         };
         let mut shell = Mutex::new(Some(request));
-        call::through(stack, self.1.clone(), &mut shell, options, scope, &send)?.await
+        call::through(stack, self.credentials.clone(), &mut shell, options, scope, &send)?.await
     }
 }
 

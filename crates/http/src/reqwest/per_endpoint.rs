@@ -1,7 +1,5 @@
 //! One reqwest client for each endpoint.
 
-use std::sync::Arc;
-
 use reqwest::{ClientBuilder, Request, Response};
 use tower_steady_core::BoxError;
 use tower_steady_endpoints::{Endpoint, PerEndpoint};
@@ -39,7 +37,7 @@ impl Stack {
                 None => builder(),
             })?)
         });
-        Ok(Client(Arc::new((self.clone(), for_requests, Some(clients))), None))
+        Ok(Client::new(self, for_requests, Some(clients)))
     }
 }
 
