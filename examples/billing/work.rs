@@ -41,7 +41,8 @@ impl Bank {
         Ok(Self { client, url: url.into(), sends_currency })
     }
 
-    async fn get<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, BoxError> {
+    /// Sends a GET, checks its status, and reads its JSON.
+    async fn fetch_json<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, BoxError> {
         let reply = self.client.get(format!("{}{path}", self.url)).send().await?;
         Ok(reply.error_for_status()?.json().await?)
     }
@@ -59,7 +60,7 @@ pub(crate) async fn renew<C: Ledger>(
     bank: &Bank,
     subscription: &Subscription,
 ) -> Result<(), BoxError> {
-    let price: i64 = operation.remember("price", bank.get("/price")).await?;
+    let price: i64 = operation.remember("price", bank.fetch_json("/price")).await?;
 
     for card in subscription.cards.split(',') {
         let charge = json!({ "subscription": subscription.id, "card": card, "amount": price });
@@ -81,7 +82,8 @@ pub(crate) async fn pay_out<C>(
     operation: Operation<C>,
     bank: &Bank,
 ) -> Result<Vec<String>, BoxError> {
-    let payouts: Vec<Payout> = operation.remember("payouts", bank.get("/payouts-due")).await?;
+    let payouts: Vec<Payout> =
+        operation.remember("payouts", bank.fetch_json("/payouts-due")).await?;
 
     let pay = async |(line, payout): (usize, Payout)| {
         let name = CallOptions::new().step(format!("line {line}, to {}", payout.seller));

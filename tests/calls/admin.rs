@@ -109,6 +109,28 @@ async fn a_task_that_is_found_not_to_have_applied_runs_again() {
 }
 
 #[tokio::test]
+async fn an_operators_slip_changes_nothing() {
+    let (database, bank) = (crate::databases::Sqlite::new().await, Bank::new());
+    let (shop, admin) = failing_shop(database.instance().await, &bank);
+    shop.order().await;
+    let id = listed(&admin, "").await[0]["id"].take();
+    for (found, status, words) in [
+        (json!({ "id": id, "calls": 0, "outcome": "succeeded" }), 400, "`calls` is none of"),
+        (json!({ "id": id, "outcome": "not-applied" }), 409, "undone"),
+        (json!({ "id": id, "call": 0, "outcome": "not-applied" }), 409, "undone"),
+        (
+            json!({ "id": id, "call": 0, "outcome": "not-applied", "undone": true }),
+            200,
+            "will go on",
+        ),
+    ] {
+        assert_eq!(shop.unresolved().await[0].calls.len(), 1);
+        let (answered, answer) = call(&admin, "POST", "/resolve", found).await;
+        assert!(answered == status && answer.to_string().contains(words), "{answer}");
+    }
+}
+
+#[tokio::test]
 async fn the_dial_is_turned_and_reset() {
     let (bank, mail) = (Budget::default(), Budget::default());
     let admin = Admin::new().dial("the bank", &bank).dial("mail", &mail);

@@ -53,6 +53,10 @@ impl Bank {
         Self::with(Policy::new("bank").dedupe_window(secs(3600)))
     }
 
+    pub(crate) fn with_one_attempt() -> Self {
+        Self::with(one_attempt())
+    }
+
     pub(crate) fn with(policy: Policy) -> Self {
         let books = Arc::<Mutex<Books>>::default();
         let shared = books.clone();
@@ -89,9 +93,44 @@ impl Bank {
         Ok(self.client.send(request).await?.status().as_u16())
     }
 
+    /// Posts "5" with these headers.
+    pub(crate) async fn post_as(
+        &self,
+        path: &str,
+        headers: &[(&'static str, &str)],
+        options: CallOptions,
+    ) -> Result<u16, Error> {
+        let mut request = request(path, "5");
+        for (name, value) in headers {
+            request.headers_mut().insert(*name, value.parse().unwrap());
+        }
+        request.extensions_mut().insert(options);
+        Ok(self.client.send(request).await?.status().as_u16())
+    }
+
     pub(crate) async fn charge(&self) -> u16 {
         self.post("/charges", "5").await.unwrap()
     }
+}
+
+fn one_attempt() -> Policy {
+    Policy::new("bank").dedupe_window(secs(3600)).max_attempts(1)
+}
+
+/// A bank that keeps no books, and answers with the status and body that `serve` gives.
+pub(crate) fn provider(
+    serve: impl Fn(Request<Body>) -> (u16, String) + Clone + Send + Sync + 'static,
+) -> Bank {
+    let transport = Transport::new(service_fn(move |request| {
+        let (status, body) = serve(request);
+        std::future::ready(Ok(Response::builder().status(status).body(body.into()).unwrap()))
+    }));
+    let client = one_attempt().build().unwrap().layer(transport.clone());
+    Bank { books: Arc::default(), transport, client }
+}
+
+pub(crate) fn step(name: Option<&'static str>) -> CallOptions {
+    name.into_iter().fold(CallOptions::new(), CallOptions::step)
 }
 
 pub(crate) fn request(path: &str, body: &str) -> Request<Body> {

@@ -66,14 +66,12 @@ async fn a_handler_that_waits_on_an_unseen_client_holds_no_connection() {
     sign_up_at_once(&database, &[replica(&url, false).await], 200).await;
 }
 
-/// With `STEADY_PGBOUNCER` set to that program, they go through it.
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL"]
-async fn a_thousand_sign_ups_share_two_replicas() {
-    let pooler = std::env::var_os("STEADY_PGBOUNCER").map(|_| Private::start("pgbouncer"));
-    let url = if let Some(pooler) = &pooler { pooler.url.clone() } else { postgres_schema().await };
-    let database = Postgres::at(url.clone()).await;
-    let replicas = [replica(&url, true).await, replica(&url, true).await];
+#[ignore = "needs PostgreSQL and PgBouncer"]
+async fn a_thousand_sign_ups_share_two_replicas_behind_pgbouncer() {
+    let pooler = Private::start("pgbouncer");
+    let database = Postgres::at(pooler.url.clone()).await;
+    let replicas = [replica(&pooler.url, true).await, replica(&pooler.url, true).await];
     sign_up_at_once(&database, &replicas, 1000).await;
 }
 

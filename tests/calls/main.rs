@@ -9,14 +9,18 @@ mod support;
 
 mod admin;
 mod bank;
+mod branches;
 mod clients;
 mod endings;
 mod generated;
 mod identity;
+mod leases;
 mod load;
 mod lost_context;
 mod rehearsal;
 mod reruns;
+mod resolving;
+mod service;
 mod steps;
 mod storage;
 mod unresolved;

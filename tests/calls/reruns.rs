@@ -26,10 +26,6 @@ on_each_database! {
     a_second_unkeyed_write_to_one_path_has_its_own_outcome,
 }
 
-fn step(name: Option<&'static str>) -> CallOptions {
-    name.into_iter().fold(CallOptions::new(), CallOptions::step)
-}
-
 async fn charge_with_refresh(bank: &Bank, name: Option<&'static str>) {
     if bank.post_with("/charges", "5", step(name)).await.unwrap() == 401 {
         let again = if name.is_some() { step(name) } else { CallOptions::new().resend() };

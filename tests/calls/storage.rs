@@ -223,22 +223,28 @@ async fn a_refusal_that_quotes_a_credential_is_recorded_without_it() {
         let (token, is_fallback) = (request.headers()["x-api-key"].clone(), request.uri() == "/b");
         let head = http::Response::builder().status(if is_fallback { 201 } else { 400 });
         let head = head.header("set-cookie", "hunter2-cookie").header("x-echo", &token);
-        head.header("x-reason", "kept").body(format!("you sent {token:?}"))
+        let echo =
+            format!("{} {:?} {:?}", request.uri(), request.headers(), request.body().to_bytes());
+        head.header("x-reason", "kept").body(echo)
     });
     let stack = tower_steady::Policy::new("bank").dedupe_window(secs(60)).build().unwrap();
     let bank = tower::Layer::layer(&stack, quoting);
     let shop = Shop::new(database.instance().await, &Bank::new(), move |run| {
         let bank = bank.clone();
         async move {
-            for path in ["/a", "/b"] {
+            for path in ["/a?api_key=hunter2-query", "/b"] {
                 let request = http::Request::post(path).header("x-api-key", "hunter2-key");
-                bank.send(request.body(String::new()).unwrap()).await.unwrap();
+                let request = request.header("cookie", "theme=dark; session=hunter2-session");
+                let body = r#"{"amount": 5, "client_secret": "hunter2-body"}"#.to_owned();
+                bank.send(request.body(body).unwrap()).await.unwrap();
             }
             run.answer(503).await
         }
     });
     shop.order().await;
-    let log = sqlx::query_scalar("SELECT CAST(data AS TEXT) FROM steady_records");
+    let log = sqlx::query_scalar("SELECT group_concat(CAST(data AS TEXT)) FROM steady_records");
     let log: String = log.fetch_one(&side_file(&database).await).await.unwrap();
-    assert!(log.contains(r#""headers":[["x-reason","kept"]],"body":"""#), "{log}");
+    let in_hex = |text: &str| text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
+    assert!(log.contains(r#"["x-reason","kept"]"#) && log.contains(&in_hex("amount")), "{log}");
+    assert!(!log.contains("hunter2") && !log.contains(&in_hex("hunter2")), "{log}");
 }

@@ -90,13 +90,17 @@ async fn a_log_of_the_second_format_still_opens() {
         let mut declined = request("/charges", "card a");
         declined.headers_mut().insert("account", "a".parse().unwrap());
         assert_eq!(run.bank.client.send(declined).await.unwrap().status(), 402);
-        for line in (0..8).rev() {
-            let (name, body) = (format!("line {line}"), format!(r#"{{"amount":{price}}}"#));
-            run.bank
-                .post_with("/transfers?to=ada", &body, CallOptions::new().step(name))
-                .await
-                .unwrap();
-        }
+        let batch = async {
+            for line in (0..8).rev() {
+                let (name, body) = (format!("line {line}"), format!(r#"{{"amount":{price}}}"#));
+                run.bank
+                    .post_with("/transfers?to=ada", &body, CallOptions::new().step(name))
+                    .await
+                    .unwrap();
+            }
+            Ok(())
+        };
+        run.operation.remember("batch", batch).await.unwrap();
         run.answer(201).await
     });
     let listed = shop.unresolved().await.remove(0).calls;

@@ -4,17 +4,17 @@ use std::{
     fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{Mutex, OwnedMutexGuard};
-use tower_steady_core::{BoxError, Context, IdempotencyKey, Safety};
+use tower_steady_core::{BoxError, Context, IdempotencyKey};
 use uuid::Uuid;
 
 use crate::{
     Record, RecordId, StepError,
-    call_log::{RunLog, run_step},
+    call_log::{RunLog, StepEffect, run_step},
     engine::Transaction,
 };
 
@@ -111,9 +111,14 @@ impl<C> Operation<C> {
         self.context.mark_compensated();
     }
 
-    /// Declares an effect that no tower-steady client saw, so that a refusal is left in doubt.
+    /// Declares an effect that no tower-steady client saw, so that a refusal is left in doubt. Work
+    /// that then fails before it takes its transaction is not run again. Prefer a
+    /// [`step`](Self::step), which also outlasts a crash.
     pub fn mark_applied(&self) {
         self.context.mark_applied();
+        if let Mode::Transactional { log, .. } = &self.mode {
+            log.mark_unlogged_effect();
+        }
     }
 
     /// The record that an earlier run abandoned, if this is a rerun. That run may have taken
@@ -138,7 +143,7 @@ impl<C> Operation<C> {
     ///
     /// Use it for what may differ between runs, such as a price or a choice between cards. If `work`
     /// fails or is cut short, a rerun runs it again, so it must have no effect but for writes through
-    /// a stack, which the log knows one by one.
+    /// a stack, which the log knows one by one. If a failure has a default, choose that inside `work`.
     ///
     /// A name stands for one result in an operation, so in a loop put each item's id in it. The result
     /// is stored as JSON, up to 256 KiB, until the operation is resolved: keep credentials out of it.
@@ -159,7 +164,7 @@ impl<C> Operation<C> {
         name: &str,
         work: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, StepError> {
-        self.run_step(name, Safety::Read, work).await
+        self.run_step(name, StepEffect::None, work).await
     }
 
     /// As [`remember`](Self::remember), for an effect that no stack sees, such as a call through an
@@ -183,18 +188,20 @@ impl<C> Operation<C> {
         name: &str,
         work: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, StepError> {
-        self.run_step(name, Safety::Write, work).await
+        self.run_step(name, StepEffect::Unrepeatable, work).await
     }
 
     /// As [`step`](Self::step), for an effect that is safe to repeat, as when the SDK is given a
-    /// [`key`](Self::key) that its provider honours. A rerun runs it again unless it finished.
+    /// [`key`](Self::key) that its provider remembers for `window`. Unless the step finished, a
+    /// rerun runs it again. Once 95% of the window has passed, the operation waits for an operator.
     ///
     /// ```
-    /// # use {tower_steady_core::IdempotencyKey, tower_steady_dedupe::{Operation, StepError}};
-    /// # async fn create_refund(_: IdempotencyKey) -> std::io::Result<String> { Ok("re_1".into()) }
+    /// # use {std::time::Duration, tower_steady_dedupe::{Operation, StepError}};
+    /// # async fn create_refund(_: &str) -> std::io::Result<String> { Ok("re_1".into()) }
     /// async fn refund<C>(operation: &Operation<C>) -> Result<String, StepError> {
-    ///     let key = operation.key("refund");
-    ///     operation.repeatable_step("refund", async { Ok(create_refund(key).await?) }).await
+    ///     let (key, day) = (operation.key("refund"), Duration::from_secs(86_400));
+    ///     let refund = async { Ok(create_refund(key.as_str()).await?) };
+    ///     operation.repeatable_step("refund", day, refund).await
     /// }
     /// ```
     ///
@@ -204,21 +211,22 @@ impl<C> Operation<C> {
     pub async fn repeatable_step<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
+        window: Duration,
         work: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, StepError> {
-        self.run_step(name, Safety::Repeatable, work).await
+        self.run_step(name, StepEffect::Repeatable(window), work).await
     }
 
     async fn run_step<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
-        safety: Safety,
+        effect: StepEffect,
         work: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, StepError> {
         let Mode::Transactional { log, .. } = &self.mode else {
             return Err(StepError::new(name, "only `Dedupe::transactional` records steps"));
         };
-        let result = run_step((log, &self.id, &self.context), name, safety, work).await;
+        let result = run_step((log, &self.id, &self.context), name, effect, work).await;
         result.map_err(|cause| StepError::new(name, cause))
     }
 

@@ -158,10 +158,6 @@ impl Attempt {
 impl CallLog for Attempt {
     fn key_derived(&self, _: &IdempotencyKey) {}
 
-    fn step(&self) -> Option<&str> {
-        None
-    }
-
     fn append(&self, write: OutboundWrite) -> PendingEntry {
         let entry = Box::new(self.clone());
         let logged = |window| LoggedWrite { key: None, window, is_resend: false, entry };

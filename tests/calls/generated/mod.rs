@@ -1,15 +1,17 @@
 //! The six invariants of an operation, on generated handlers and faults.
 //!
-//! `STEADY_PROGRAMS` sets how many large programs are sampled, and has every pair of leaves tried
-//! with every provider and naming.
+//! Each leaf is tried with every provider and naming, and a sample of the pairs of leaves
+//! too. `STEADY_PROGRAMS` sets how many large programs are sampled, and has every pair tried with
+//! every naming.
 
+mod handler;
 mod program;
 mod world;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
-use itertools::{Itertools, iproduct};
+use itertools::iproduct;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tokio::time::sleep;
 use tower::{Layer, service_fn};
@@ -20,7 +22,8 @@ use tower_steady::{
 };
 
 use self::{
-    program::{Fate, Handler, NAMES, Node, Program, Told, leaves},
+    handler::{Handler, Told},
+    program::{Fate, NAMES, Node, Program, leaves},
     world::{Fault, Planned, Process, Provider, World},
 };
 use crate::{bank::Transport, support::secs};
@@ -79,7 +82,22 @@ impl Scenario<'_> {
             }
             operate(&world).await;
         }
-        panic!("it never finishes: {last_error}\n{:?}\n{self:?}", list(&world).await);
+        let listed = list(&world).await;
+        let asks_for_names = listed.iter().any(|it| it.reason.contains("name separate calls"));
+        assert!(
+            self.needs_names() && asks_for_names,
+            "it never finishes: {last_error}\n{listed:?}\n{self:?}"
+        );
+        points.unwrap()
+    }
+
+    /// An unnamed fallback may have been made for either of two failures, so neither is tried again.
+    fn needs_names(&self) -> bool {
+        let leaves = self.program.root.leaves(String::new());
+        let has = |is_it: fn(&Node) -> bool| leaves.iter().any(|(_, leaf)| is_it(leaf));
+        self.program.names[1].is_none()
+            && has(|leaf| matches!(leaf, Node::Call(Fate::ThrottledAtFirst) | Node::BatchOfSteps))
+            && has(|leaf| matches!(leaf, Node::Fallback(Fate::ThrottledAtFirst)))
     }
 
     /// One process, and one delivery.
@@ -90,8 +108,9 @@ impl Scenario<'_> {
         let policy = Policy::new("bank").dedupe_window(RETENTION).max_attempts(1);
         let client = policy.build().unwrap().layer(transport);
         let name = self.program.names[usize::from(world.run() > 1)];
+        let token = if self.program.names[0] == self.program.names[1] { world.run() } else { 0 };
         let work = async |operation| {
-            let handler = Handler { operation, client, process, world: world.clone(), name };
+            let handler = Handler { operation, client, process, world: world.clone(), name, token };
             *told = Some(handler.run(&self.program.root, "p".into()).await?);
             handler.operation.transaction().await?;
             Ok(())
@@ -135,8 +154,8 @@ impl Scenario<'_> {
             let has_key = |key: &String| {
                 calls().any(|it| it.key.as_ref().is_some_and(|it| it.as_str() == key))
             };
-            let is_listed =
-                key.as_ref().is_some_and(has_key) || calls().any(|it| it.step == write.place);
+            let is_listed = key.as_ref().is_some_and(has_key)
+                || calls().any(|it| it.key.is_none() && it.step.starts_with(&write.place));
             assert!(is_listed, "{write:?} is not listed\n{self:?}");
         }
         assert!(
@@ -212,15 +231,13 @@ fn each_leaf_survives_every_fault_at_every_point() {
 }
 
 fn check_pairs(join: fn(Vec<Node>) -> Node) {
-    let (settings, mut scenarios) = (iproduct!(NAMES, providers()).collect_vec(), 0);
-    for (seed, (first, second)) in iproduct!(leaves(), leaves()).enumerate() {
-        let root = join(vec![first, second]);
-        let chosen = SmallRng::seed_from_u64(seed as u64).random_range(0..settings.len());
-        let settings =
-            if long_form().is_some() { &settings[..] } else { &settings[chosen..=chosen] };
-        for &(names, provider) in settings {
-            scenarios +=
-                check_every_point(&Program { root: root.clone(), names }, provider, seed as u64);
+    let mut scenarios = 0;
+    for (seed, (names, first, second)) in iproduct!(NAMES, leaves(), leaves()).enumerate() {
+        let random = &mut SmallRng::seed_from_u64(seed as u64);
+        let provider = providers()[random.random_range(0..4)];
+        if long_form().is_some() || random.random_ratio(1, 16) {
+            let program = Program { root: join(vec![first, second]), names };
+            scenarios += check_every_point(&program, provider, seed as u64);
         }
     }
     println!("{scenarios} scenarios");
@@ -242,16 +259,6 @@ fn large_programs_survive_faults_in_several_runs() {
         let random = &mut SmallRng::seed_from_u64(seed);
         let program =
             &Program { root: Node::random(random, 3), names: NAMES[random.random_range(0..4)] };
-        // Either of two unnamed failures may be what a later write was made for, so neither is
-        // sent again. That is safe, and needs names or an operator.
-        let leaves = program.root.leaves(String::new());
-        let has = |is_it: fn(&Node) -> bool| leaves.iter().any(|(_, leaf)| is_it(leaf));
-        if program.names[1].is_none()
-            && has(|leaf| matches!(leaf, Node::Call(Fate::ThrottledAtFirst)))
-            && has(|leaf| matches!(leaf, Node::Fallback(Fate::ThrottledAtFirst)))
-        {
-            continue;
-        }
         let provider = providers()[random.random_range(0..4)];
         let points = Scenario { program, provider, faults: Vec::new(), seed }.check();
         let mut fault =

@@ -12,14 +12,16 @@ use http::{Request, Response};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tokio::{sync::Notify, time::sleep};
 use tower_steady::{
+    BoxError,
     dedupe::{
         Fingerprint, Listing, MemoryStore, Record, RecordId, Store, StoreError, TransactionalStore,
         store::{Begun, Fence, Hold, Records, async_trait},
     },
     http::Body,
+    once::Failure,
 };
 
-use super::program::{Fate, Write};
+use super::{handler::Write, program::Fate};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Provider {
@@ -189,8 +191,11 @@ impl Process {
         &self,
         write: &Write,
         key: Option<String>,
-    ) -> io::Result<usize> {
-        self.over_network(|| self.world.answer(write, key).1.parse().unwrap()).await
+    ) -> Result<usize, BoxError> {
+        match self.over_network(|| self.world.answer(write, key)).await? {
+            (201, effect, _) => Ok(effect.parse()?),
+            (_, reason, _) => Err(Failure::permanent(reason).into()),
+        }
     }
 
     pub(super) async fn read_price(&self) -> io::Result<usize> {

@@ -1,6 +1,6 @@
 //! How a client tells an operation's call log of a write, before sending it.
 
-use std::{fmt, pin::Pin, time::Duration};
+use std::{any::Any, fmt, pin::Pin, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -10,12 +10,9 @@ use crate::{BoxError, IdempotencyKey, Outcome, Safety};
 /// Keeps a durable entry for each write that an operation sends, so that a rerun repeats its keys
 /// and meets the same failures. The dedupe engine puts one in the [`Context`](crate::Context) of
 /// transactional work.
-pub trait CallLog: Send + Sync {
+pub trait CallLog: Any + Send + Sync {
     /// Notes that `key` was just derived for a call, and is not the caller's own.
     fn key_derived(&self, key: &IdempotencyKey);
-
-    /// The name of the operation's step that the calls are made in, if any.
-    fn step(&self) -> Option<&str>;
 
     /// Logs `write`. It may be sent once the future succeeds, and must not be if that fails. The
     /// error may be an [`EarlierEnding`].
@@ -63,8 +60,8 @@ pub struct RequestSummary {
     pub target: String,
     /// Its other parameters, such as a query.
     pub parameters: String,
-    /// The headers that say what is asked, in a fixed order.
-    pub headers: Vec<u8>,
+    /// The headers that say what is asked, in a fixed order. Their names are stored as they are.
+    pub headers: Vec<(String, Vec<u8>)>,
     /// The headers that say who asks. They may change from one run to the next.
     pub credentials: Vec<u8>,
     /// Its body, if that is known and is the same each time that the request is made. With none,
@@ -111,15 +108,15 @@ pub struct RecordedReply {
     pub status: u16,
     /// Its headers' names and values.
     pub headers: Vec<(String, String)>,
-    /// Its body.
-    pub body: Bytes,
+    /// Its body, unless that was too long or could not be searched for credentials.
+    pub body: Option<Bytes>,
     /// Whether it refuses only for now, for want of a permission or a quota.
     pub is_deferral: bool,
 }
 
 impl fmt::Debug for RecordedReply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RecordedReply({}, {} bytes)", self.status, self.body.len())
+        write!(f, "RecordedReply({})", self.status)
     }
 }
 

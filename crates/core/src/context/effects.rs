@@ -1,4 +1,4 @@
-use crate::{Effect, Report, Verdict};
+use crate::{Effect, Outcome, Report, Verdict};
 
 /// What the calls made by a handler, a step or an attempt have done.
 ///
@@ -18,6 +18,8 @@ pub struct ChildEffects {
     pub(super) retrying: usize,
     /// Calls that ended without a success.
     pub(super) failures: usize,
+    /// Those of them that were not sent, or whose outcome is unknown.
+    pub(super) unanswered: usize,
     /// Whether any was given a random key, which a rerun would not repeat.
     pub(super) random_keys: bool,
     /// Whether the work says that it undid its writes, and has made none since.
@@ -36,6 +38,7 @@ impl ChildEffects {
         self.writes += usize::from(report.outcome.is_unknown());
         self.retrying += usize::from(report.retries_spent());
         self.failures += usize::from(report.stop.is_some());
+        self.unanswered += usize::from(report.stop.is_some() && report.outcome != Outcome::Failed);
         self
     }
 
@@ -79,6 +82,11 @@ impl ChildEffects {
     /// Whether the work's caller needs to be told more than a bare error can say.
     pub fn has_failed_or_written(self) -> bool {
         self.has_failures() || self.may_have_applied()
+    }
+
+    /// Whether a call failed for want of an answer or of retries, and not by a plain refusal.
+    pub fn has_met_outage(self) -> bool {
+        self.unanswered > 0 || self.retries_spent()
     }
 
     /// Whether a call ended without a success.

@@ -257,6 +257,7 @@ impl ChildCall {
         let Some(parent) = &self.parent else { return };
         parent.record(|effects| {
             effects.failures += 1;
+            effects.unanswered += usize::from(*outcome != Outcome::Failed);
             if !outcome.is_unknown() {
                 effects.writes -= usize::from(self.writes);
                 effects.unrepeatable -= usize::from(!self.repeatable);

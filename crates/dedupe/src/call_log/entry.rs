@@ -5,43 +5,62 @@ use std::time::Duration;
 use tower_steady_core::{Safety, internal::OutboundWrite};
 use tower_steady_internal::usable_window;
 
-use super::format::{Entry, Kind, Request, millis};
+use super::format::{Entry, Kind, Repeat, Request, millis};
 use crate::{Fingerprint, Fingerprinter};
 
 /// Labels and names are cut to this many characters.
 const MAX_TEXT: usize = 100;
 
 /// Where and when a run makes a call.
-pub(super) struct Place<'a> {
-    /// The name of the step around it.
-    pub(super) step: Option<&'a str>,
+pub(super) struct Place {
+    /// The number of the step around the call.
+    pub(super) step: Option<usize>,
     pub(super) log_age: Duration,
     pub(super) run_age: Duration,
 }
 
+/// What a step does that no stack sees.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StepEffect {
+    None,
+    /// An effect that is safe to repeat for this long.
+    Repeatable(Duration),
+    Unrepeatable,
+}
+
+impl Place {
+    fn repeat_within(&self, window: Duration) -> Repeat {
+        Repeat::Until(millis(self.log_age.saturating_add(usable_window(window))))
+    }
+}
+
 impl Entry {
-    pub(super) fn of_write(write: &OutboundWrite, place: &Place<'_>) -> Self {
+    pub(super) fn of_write(write: &OutboundWrite, place: &Place) -> Self {
         let OutboundWrite { request, safety, key, window, .. } = write;
         let origin = if request.origin.is_empty() { &request.dependency } else { &request.origin };
-        let (headers, body) = (&request.headers, request.body.as_deref().unwrap_or_default());
+        let body = request.body.as_deref().unwrap_or_default();
         let is_repeatable = *safety == Safety::Repeatable;
+        let header_hashes = request.headers.iter().map(|(name, value)| (cut(name), digest(value)));
         Self {
             kind: Kind::Call,
             dependency: cut(&request.dependency),
             label: cut(&request.label),
             request: Request {
                 url: hash(|it| it.bytes(origin).bytes(&request.target).bytes(&request.parameters)),
-                headers: hash(|it| it.bytes(headers)),
+                headers: hash(|it| {
+                    request.headers.iter().fold(it, |it, (name, value)| it.bytes(name).bytes(value))
+                }),
                 body: hash(|it| it.json(body)),
             },
-            name: request.name.as_deref().map(|name| full_name(place.step, name)),
-            step: place.step.map(Into::into),
+            name: request.name.as_deref().map(short_name),
+            step: place.step,
             key: key.as_ref().map(|key| key.as_str().into()),
-            credentials: hash(|it| it.bytes(&request.credentials)) as u16,
-            repeat_until: match window {
-                _ if is_repeatable => u64::MAX,
-                Some(window) => millis(place.log_age.saturating_add(usable_window(*window))),
-                None => 0,
+            credentials: digest(&request.credentials),
+            header_hashes: header_hashes.collect(),
+            repeat: match *window {
+                _ if is_repeatable => Repeat::Always,
+                Some(window) => place.repeat_within(window),
+                None => Repeat::Never,
             },
             reached_after: millis(place.run_age),
             is_harmless: request.is_harmless,
@@ -50,80 +69,60 @@ impl Entry {
         }
     }
 
-    /// `safety` is that of the step's own effect, which no stack sees.
-    pub(super) fn of_step(name: &str, safety: Safety, place: &Place<'_>) -> Self {
-        let name = full_name(place.step, name);
+    /// A step's request is its name and the step around it.
+    pub(super) fn of_step(name: &str, effect: StepEffect, place: &Place) -> Self {
+        let around = place.step.map_or(u64::MAX, |number| number as u64);
         Self {
             kind: Kind::Step,
             dependency: String::new(),
             label: String::new(),
             request: Request {
-                url: hash(|it| it.bytes("step").bytes(&name)),
-                ..Request::default()
+                url: hash(|it| it.bytes("step").bytes(name)),
+                headers: around,
+                body: 0,
             },
-            name: Some(name),
-            step: place.step.map(Into::into),
+            name: Some(short_name(name)),
+            step: place.step,
             key: None,
             credentials: 0,
-            repeat_until: if safety == Safety::Write { 0 } else { u64::MAX },
+            header_hashes: Vec::new(),
+            repeat: match effect {
+                StepEffect::None => Repeat::Always,
+                StepEffect::Repeatable(window) => place.repeat_within(window),
+                StepEffect::Unrepeatable => Repeat::Never,
+            },
             reached_after: millis(place.run_age),
-            is_harmless: safety == Safety::Read,
-            is_optional: safety == Safety::Read,
+            is_harmless: effect == StepEffect::None,
+            is_optional: effect == StepEffect::None,
         }
     }
 
-    /// Its name, or else its label after the name of the step around it.
-    pub(super) fn title(&self) -> String {
-        match (&self.name, &self.step) {
-            (Some(name), _) => name.clone(),
-            (None, Some(step)) => format!("{step} / {}", self.label),
-            (None, None) => self.label.clone(),
-        }
+    /// Whether it is a step with no effect of its own.
+    pub(super) fn is_read(&self) -> bool {
+        self.kind == Kind::Step && self.is_harmless
     }
 
-    /// Whether the names say that `other` is not made in this one's place.
-    pub(super) fn is_independent_of(&self, other: &Self) -> bool {
-        let differ = |a: Option<&String>, b: Option<&String>| a.zip(b).is_some_and(|(a, b)| a != b);
-        if self.kind != Kind::Step && self.name.is_some() {
-            return self.name != other.name;
-        } else if self.step == other.step {
-            return differ(self.name.as_ref(), other.name.as_ref());
-        }
-        let [own, others] = [self, other].map(|it| it.name.as_ref().or(it.step.as_ref()));
-        differ(own, others)
-    }
-
-    /// The parts in which another request differs, in words.
-    pub(super) fn difference(&self, other: &Self) -> String {
-        if (self.kind, other.kind) != (Kind::Call, Kind::Call) {
-            return String::new();
-        }
-        let parts = [
-            (self.request.url != other.request.url, "method or URL"),
-            (self.request.headers != other.request.headers, "headers"),
-            (self.request.body != other.request.body, "body"),
-        ];
-        let parts: Vec<_> = parts.iter().filter(|part| part.0).map(|part| part.1).collect();
-        let parts =
-            if parts.is_empty() { "key or credentials".into() } else { parts.join(" and ") };
-        format!(", and differs in its {parts}")
+    pub(super) fn has_place_of(&self, other: &Self) -> bool {
+        (self.step, &self.name) == (other.step, &other.name)
     }
 }
 
 /// Two long names stay different, since each ends in a hash of its whole.
-pub(super) fn full_name(step: Option<&str>, name: &str) -> String {
-    let mut own = cut(name);
-    if own.len() < name.len() {
-        own += &format!("… {:016x}", hash(|it| it.bytes(name)));
+fn short_name(name: &str) -> String {
+    let short = cut(name);
+    if short.len() == name.len() {
+        return short;
     }
-    match step {
-        Some(step) => format!("{step} / {own}"),
-        None => own,
-    }
+    format!("{short}… {:016x}", hash(|it| it.bytes(name)))
 }
 
 pub(super) fn cut(text: &str) -> String {
     text.chars().take(MAX_TEXT).collect()
+}
+
+/// Enough of a hash to tell two values apart, and too little to give a secret away.
+fn digest(value: &[u8]) -> u16 {
+    hash(|it| it.bytes(value)) as u16
 }
 
 fn hash(parts: impl FnOnce(&mut Fingerprinter) -> &mut Fingerprinter) -> u64 {

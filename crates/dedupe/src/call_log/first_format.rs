@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use tower_steady_core::internal::OutboundWrite;
 
-use super::format::{self, Entry, Event, Head, Kind, Request};
+use super::format::{self, Entry, Event, Head, Kind, Repeat, Request};
 use crate::{Fingerprint, StoreError};
 
 pub(super) const VERSION: u8 = 1;
@@ -52,14 +52,14 @@ impl OldEntry {
             dependency: self.dependency,
             label: self.label,
             request,
-            name: None,
-            step: None,
             key: self.key,
-            credentials: 0,
-            repeat_until: self.repeat_until,
-            reached_after: 0,
-            is_harmless: false,
+            repeat: match self.repeat_until {
+                0 => Repeat::Never,
+                u64::MAX => Repeat::Always,
+                end => Repeat::Until(end),
+            },
             is_optional: self.is_optional,
+            ..Entry::default()
         }
     }
 }

@@ -53,9 +53,7 @@ pub(super) enum Event {
     /// A call that had no effect, or that an operator allowed, is sent again.
     Resent {
         call: usize,
-        request: Request,
-        key: Option<String>,
-        repeat_until: u64,
+        entry: Entry,
     },
     Ended {
         call: usize,
@@ -64,7 +62,12 @@ pub(super) enum Event {
     Renamed {
         call: usize,
         name: Option<String>,
-        step: Option<String>,
+        step: Option<usize>,
+        credentials: u16,
+    },
+    /// A read's first failure stands again, since its later result led a run astray.
+    Reverted {
+        call: usize,
     },
     /// An operator lets reruns go on past the call, and perhaps supplies its result.
     Allowed {
@@ -78,24 +81,25 @@ pub(super) enum Event {
 }
 
 /// A write through a stack, or a step.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub(super) kind: Kind,
     pub(super) dependency: String,
     pub(super) label: String,
     pub(super) request: Request,
-    /// The name that it was given, after those of the steps around it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) name: Option<String>,
-    /// The name of the step around it.
+    /// The number of the step around it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) step: Option<String>,
+    pub(super) step: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) key: Option<String>,
     /// Too little of a hash to give a credential away, and enough to tell two accounts apart.
     pub(super) credentials: u16,
-    /// The log's age, in milliseconds, from which it must not be sent again.
-    pub(super) repeat_until: u64,
+    /// The name of each header that counts, and as little of its hash, to say which has changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) header_hashes: Vec<(String, u16)>,
+    pub(super) repeat: Repeat,
     /// How many milliseconds its run took to reach it.
     pub(super) reached_after: u64,
     /// Whether it may stand even if the operation never finishes.
@@ -106,9 +110,21 @@ pub(super) struct Entry {
     pub(super) is_optional: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// When a call that may have applied is safe to make again.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Repeat {
+    #[default]
+    Never,
+    /// Until the log is this many milliseconds old.
+    Until(u64),
+    Always,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Kind {
+    #[default]
     Call,
     /// A call from a log of the first format, which hashed only part of the request.
     FirstFormat,
@@ -150,8 +166,8 @@ pub(super) enum CallResult {
     Value(String),
     /// Why a step was refused.
     Reason(String),
-    /// The body is in hexadecimal.
-    Reply { status: u16, headers: Vec<(String, String)>, body: String },
+    /// The body, if it was kept, is in hexadecimal.
+    Reply { status: u16, headers: Vec<(String, String)>, body: Option<String> },
 }
 
 impl Head {
@@ -185,6 +201,11 @@ impl Head {
         (record.state.is_resolved() && sends <= self.sends).then_some(sends)
     }
 
+    /// Whether `record` is still kept for ever, as [`settle_with`](Self::settle_with) left it.
+    pub(crate) fn is_keeping(record: &Record) -> bool {
+        record.ttl > Record::MAX_TTL / 2
+    }
+
     pub(crate) fn is_settled_by(&self, record: &Record) -> bool {
         self.sends_known_to(record) == Some(self.sends) && self.skipped.is_empty()
     }
@@ -200,6 +221,21 @@ impl Event {
     }
 }
 
+impl Repeat {
+    /// How much longer a repeat is safe, when the log is this old.
+    pub(super) fn left_at(self, age: Duration) -> Duration {
+        match self {
+            Self::Never => Duration::ZERO,
+            Self::Until(end) => Duration::from_millis(end).saturating_sub(age),
+            Self::Always => Duration::MAX,
+        }
+    }
+
+    pub(super) fn is_safe_at(self, age: Duration) -> bool {
+        !self.left_at(age).is_zero()
+    }
+}
+
 impl CallEnding {
     pub(super) fn new(outcome: CallOutcome) -> Self {
         Self { outcome, is_final: false, result: None }
@@ -212,20 +248,20 @@ impl CallEnding {
 
 impl CallResult {
     pub(super) fn of_reply(RecordedReply { status, headers, body, .. }: RecordedReply) -> Self {
-        Self::Reply { status, headers, body: hex::encode(body) }
+        Self::Reply { status, headers, body: body.map(hex::encode) }
     }
 
     /// An operator's value for a call is the body of a 200, and a reason that of a 410.
     pub(super) fn into_reply(self) -> Option<RecordedReply> {
         let reply = |status, media: &str, body: String| {
             let headers = vec![("content-type".into(), media.into())];
-            RecordedReply { status, headers, body: body.into(), is_deferral: false }
+            RecordedReply { status, headers, body: Some(body.into()), is_deferral: false }
         };
         Some(match self {
             Self::Value(json) => reply(200, "application/json", json),
             Self::Reason(text) => reply(410, "text/plain; charset=utf-8", text),
             Self::Reply { status, headers, body } => {
-                let body = hex::decode(body).ok()?.into();
+                let body = body.and_then(|body| hex::decode(body).ok()).map(Bytes::from);
                 RecordedReply { status, headers, body, is_deferral: false }
             }
         })

@@ -1,55 +1,53 @@
 //! What a log's events add up to: each call, and whether it may stand.
 
-use std::{collections::HashMap, mem, time::Duration};
+use std::{iter, mem, ops::Range};
 
-use tower_steady_core::{IdempotencyKey, Outcome};
-
-use super::format::{self, CallEnding, CallOutcome, Entry, Event, Head, Kind, millis};
-use crate::{Record, StoreError};
-
-/// A write or a step of an operation, which may have taken effect.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoggedCall {
-    /// Its place in the log, by which it can be [resolved](crate::Dedupe::resolve_call).
-    pub number: usize,
-    /// The dependency's name. It is empty for a [step](crate::Operation::step).
-    pub dependency: String,
-    /// Its name, or its method and path. Path segments long enough to be secrets are masked.
-    pub step: String,
-    /// The key that it was sent under, if it had one.
-    pub key: Option<IdempotencyKey>,
-    /// `Succeeded` if a run logged that, and otherwise `Unknown`.
-    pub outcome: Outcome,
-}
+use super::{
+    format::{self, CallEnding, CallOutcome, Entry, Event, Kind},
+    names::Path,
+};
+use crate::StoreError;
 
 #[derive(Default)]
 pub(crate) struct History {
     pub(super) calls: Vec<Call>,
-    /// The number of each step, by its name.
-    pub(super) steps: HashMap<String, usize>,
+    /// The positions between a failure that may pass and its call's later, lasting ending. A call
+    /// that began there went ahead of the work that follows that ending.
+    pub(super) ahead_of_a_retry: Range<usize>,
+    /// The reads that failed and have since got a result, on which no write can depend yet.
+    pub(super) retried_reads: Vec<usize>,
     events: usize,
     sends: u32,
 }
 
+/// A write or a step. Each field that ends in `_at` is the position of an event in the log.
+#[derive(Default)]
 pub(super) struct Call {
     pub(super) entry: Entry,
-    /// `None` if it was under way when the log was last written.
+    pub(super) path: Path,
+    former_paths: Vec<Path>,
+    /// The calls that have been made directly in this step, some of which may have left it.
+    children: Vec<usize>,
+    /// `None` if the call was under way when the log was last written.
     pub(super) ending: Option<CallEnding>,
-    /// The places in the log of its first send, its last send and its last ending.
     pub(super) began_at: usize,
     pub(super) sent_at: usize,
     pub(super) ended_at: usize,
-    /// Each name that it has had before, with that of its step.
-    former_names: Vec<(Option<String>, Option<String>)>,
-    /// How many sends the log had after its last.
-    send: u32,
+    /// Its first failure that may pass.
+    pub(super) failed_at: Option<usize>,
+    /// The number of its last send among all the log's sends, from 1.
+    pub(super) send: u32,
+    /// Whether an operator has let reruns go on past it.
     pub(super) is_allowed: bool,
-    /// Whether an operator found that it has no effect. Its key may get a replay of one that was undone.
+    /// Whether an operator found that it has no effect. Its key may replay one that was undone.
     pub(super) is_void: bool,
 }
 
 impl Call {
+    pub(super) fn title(&self) -> String {
+        self.path.title(&self.entry.label)
+    }
+
     pub(super) fn may_have_applied(&self) -> bool {
         self.ending.as_ref().is_none_or(CallEnding::may_have_applied)
     }
@@ -63,20 +61,29 @@ impl Call {
         self.ending.as_ref().is_some_and(|it| it.outcome == CallOutcome::Succeeded)
     }
 
-    /// Whether the names say that the `later` call was not made in this one's place. If it has
-    /// a name that this one had, a deploy may have changed both.
-    pub(super) fn is_independent_of(&self, later: &Self) -> bool {
-        let has_its_name =
-            |(name, step): &(_, _)| (name, step) == (&later.entry.name, &later.entry.step);
-        let is_yet_to_be_renamed = later.former_names.len() < self.former_names.len();
-        !(is_yet_to_be_renamed && self.former_names.iter().any(has_its_name))
-            && self.entry.is_independent_of(&later.entry)
-    }
-
     /// Whether a rerun gets its result, and does not make it again.
     pub(super) fn has_result(&self) -> bool {
         let has_value = self.ending.as_ref().is_some_and(|it| it.result.is_some());
         has_value && (self.has_succeeded() || self.is_allowed)
+    }
+
+    /// Whether an operator has said what became of it, and no run has sent it since.
+    pub(super) fn is_amended(&self) -> bool {
+        self.is_allowed || self.is_void
+    }
+
+    /// Whether the names allow that `later` was made because this call failed. A named write's
+    /// stand-ins have its name. Any other call's are all that are not named differently.
+    pub(super) fn may_be_replaced_by(&self, later: &Self) -> bool {
+        // A deploy may have renamed both, and the rerun been cut short between them.
+        let is_half_renamed = later.former_paths.len() < self.former_paths.len()
+            && self.former_paths.contains(&later.path);
+        let is_named_write = self.entry.kind != Kind::Step && self.entry.name.is_some();
+        is_half_renamed
+            || match is_named_write {
+                true => self.path.is_alternative_of(&later.path),
+                false => !self.path.differs_from(&later.path),
+            }
     }
 }
 
@@ -87,63 +94,45 @@ impl History {
         applied.map(|()| history).ok_or_else(format::damaged)
     }
 
-    /// `None` if the event names no call.
+    /// `None` if the event names a call or a step that the log lacks.
     pub(super) fn apply(&mut self, event: Event) -> Option<()> {
         self.events += 1;
-        self.sends += u32::from(event.is_send());
-        let (at, send) = (self.events, self.sends);
+        let at = self.events;
         match event {
             Event::Began(entry) => {
-                if entry.kind == Kind::Step {
-                    self.steps.insert(entry.name.clone()?, self.calls.len());
+                let (number, path) = (self.calls.len(), self.path_of(entry.step, &entry.name)?);
+                entry.step.into_iter().for_each(|step| self.calls[step].children.push(number));
+                self.calls.push(Call { path, began_at: at, ..Call::default() });
+                self.send(number, entry);
+            }
+            Event::Resent { call, entry } => {
+                self.rename(call, entry.step, entry.name.clone())?;
+                self.send(call, entry);
+            }
+            Event::Ended { call, ending } => self.end(call, ending)?,
+            Event::Renamed { call, name, step, credentials } => {
+                self.rename(call, step, name)?;
+                self.calls[call].entry.credentials = credentials;
+            }
+            Event::Reverted { call } => {
+                self.retried_reads.retain(|&read| read != call);
+                let call = self.calls.get_mut(call)?;
+                let failure = CallEnding { is_final: true, ..CallEnding::new(CallOutcome::Failed) };
+                (call.ending, call.ended_at) = (Some(failure), call.failed_at?);
+            }
+            Event::Allowed { call: number, ending } => {
+                let call = self.calls.get_mut(number)?;
+                call.ending = call.ending.take().map(|it| CallEnding::new(it.outcome));
+                call.is_allowed = true;
+                if !ending.as_ref().is_some_and(CallEnding::may_have_applied) {
+                    self.reopen_steps_around(number, None);
                 }
-                self.calls.push(Call {
-                    entry,
-                    ending: None,
-                    began_at: at,
-                    sent_at: at,
-                    ended_at: 0,
-                    former_names: Vec::new(),
-                    send,
-                    is_allowed: false,
-                    is_void: false,
-                });
+                ending.map_or(Some(()), |ending| self.end(number, ending))?;
+                // A read keeps the result that an operator gave it.
+                self.retried_reads.retain(|&read| read != number);
             }
-            Event::Resent { call, request, key, repeat_until } => {
-                let call = self.calls.get_mut(call)?;
-                (call.ending, call.sent_at, call.send) = (None, at, send);
-                (call.is_allowed, call.is_void) = (false, false);
-                (call.entry.request, call.entry.key) = (request, key);
-                call.entry.repeat_until = repeat_until;
-            }
-            Event::Ended { call, ending } => {
-                let call = self.calls.get_mut(call)?;
-                (call.ending, call.ended_at) = (Some(ending), at);
-            }
-            Event::Renamed { call, name, step } => {
-                // If it has moved to a twin in another step, then the result of its old step is of
-                // a write that is no longer that step's. So that step must make a write of its own.
-                let is_left = |it: &usize| {
-                    let old = self.calls[*it].entry.name.as_deref().unwrap_or_default();
-                    !step
-                        .as_deref()
-                        .is_some_and(|new| new == old || new.starts_with(&format!("{old} / ")))
-                };
-                let left: Vec<_> =
-                    self.steps_around(self.calls.get(call)?).filter(is_left).collect();
-                left.into_iter().for_each(|it| self.calls[it].ending = None);
-                let call = &mut self.calls[call];
-                let Entry { name: old_name, step: old_step, .. } = &mut call.entry;
-                call.former_names
-                    .push((mem::replace(old_name, name), mem::replace(old_step, step)));
-            }
-            Event::Allowed { call, ending } => {
-                let call = self.calls.get_mut(call)?;
-                let unsettled = call.ending.take().map(|it| CallEnding::new(it.outcome));
-                (call.ending, call.ended_at, call.is_allowed) = (ending.or(unsettled), at, true);
-            }
-            Event::Voided { call } => {
-                let call = self.calls.get_mut(call)?;
+            Event::Voided { call: number } => {
+                let call = self.calls.get_mut(number)?;
                 // Writes that followed a success were not made in its place. Any others may have been.
                 call.ended_at =
                     if call.has_succeeded() { at } else { call.ended_at.max(call.sent_at) };
@@ -151,69 +140,92 @@ impl History {
                 let failure = refusal.unwrap_or(CallEnding::new(CallOutcome::Failed));
                 call.ending = Some(CallEnding { outcome: CallOutcome::Failed, ..failure });
                 (call.is_allowed, call.is_void) = (false, true);
+                self.reopen_steps_around(number, None);
             }
         }
         Some(())
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.calls.len()
+    fn send(&mut self, number: usize, entry: Entry) {
+        if !entry.is_read() {
+            self.retried_reads.clear();
+        }
+        self.sends += 1;
+        let call = &mut self.calls[number];
+        (call.entry, call.ending, call.sent_at, call.send) = (entry, None, self.events, self.sends);
+        (call.is_allowed, call.is_void) = (false, false);
     }
 
-    /// Whether a call may have an effect that the operation must account for.
-    pub(crate) fn may_stand(&self) -> bool {
-        self.calls.iter().any(Call::may_stand)
+    fn end(&mut self, number: usize, ending: CallEnding) -> Option<()> {
+        let (at, call) = (self.events, self.calls.get_mut(number)?);
+        let is_lasting = ending.is_final || ending.outcome == CallOutcome::Succeeded;
+        (call.ending, call.ended_at) = (Some(ending), at);
+        match call.failed_at {
+            None => call.failed_at = (!is_lasting).then_some(at),
+            Some(failed_at) if is_lasting => {
+                let ahead = &mut self.ahead_of_a_retry;
+                *ahead = if ahead.end == 0 { failed_at } else { ahead.start.min(failed_at) }..at;
+                if call.entry.is_read() && call.children.is_empty() {
+                    self.retried_reads.push(number);
+                }
+            }
+            Some(_) => {}
+        }
+        Some(())
     }
 
-    /// Whether a call may have had any effect, a harmless one included.
-    pub(crate) fn has_effects(&self) -> bool {
-        let is_write = |call: &Call| call.entry.kind != Kind::Step && call.may_have_applied();
-        self.may_stand() || self.calls.iter().any(is_write)
+    fn rename(&mut self, number: usize, step: Option<usize>, name: Option<String>) -> Option<()> {
+        let (path, old) = (self.path_of(step, &name)?, &self.calls.get(number)?.entry);
+        if old.step != step {
+            // Only writes move, so no step can come to be inside itself.
+            (old.kind != Kind::Step).then_some(())?;
+            self.reopen_steps_around(number, step);
+            step.into_iter().for_each(|step| self.calls[step].children.push(number));
+        }
+        let call = &mut self.calls[number];
+        (call.entry.step, call.entry.name) = (step, name);
+        if call.path != path {
+            call.former_paths.push(mem::replace(&mut call.path, path));
+        }
+        Some(())
     }
 
-    /// Whether a rerun would do the same with no log: every call simply failed.
-    pub(super) fn has_only_failures(&self) -> bool {
-        self.calls.iter().all(|call| !call.may_have_applied() && !call.is_allowed && !call.is_void)
-    }
-
-    /// The steps around `call`, from the innermost.
-    pub(super) fn steps_around<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
-        let around = |call: &Call| self.steps.get(call.entry.step.as_ref()?).copied();
-        std::iter::successors(around(call), move |&step| around(&self.calls[step]))
-    }
-
-    /// Says why a rerun could apply a write twice, if it could, when the log is this old.
-    pub(crate) fn why_no_rerun(&self, age: Duration) -> Option<String> {
-        let is_repeated = |call: &Call| {
-            !call.has_result() && !self.steps_around(call).any(|it| self.calls[it].has_result())
+    /// Forgets the results of the steps around a call that has been undone or has moved, since
+    /// they rest on it. The step `kept` and those around it still hold the call.
+    fn reopen_steps_around(&mut self, number: usize, kept: Option<usize>) {
+        let is_reopened = |&step: &usize| {
+            self.calls[step].has_succeeded() && self.steps_from(kept).all(|it| it != step)
         };
-        let (number, call) = self.calls.iter().enumerate().find(|(_, call)| {
-            let is_safe = call.is_allowed || millis(age) < call.entry.repeat_until;
-            call.may_have_applied() && !is_safe && is_repeated(call)
-        })?;
-        let cause = match (call.entry.kind, call.entry.repeat_until) {
-            (Kind::Step, _) => "the step did not finish, and is not declared repeatable",
-            (_, 0) => "it has no key that its dependency honours",
-            _ => "its dependency may have forgotten its key",
-        };
-        Some(format!("call {number}, `{}`, cannot be repeated: {cause}", call.entry.title()))
+        let steps: Vec<_> = self.steps_around(number).filter(is_reopened).collect();
+        steps.into_iter().for_each(|step| self.calls[step].ending = None);
     }
 
-    /// The calls that may stand, less those that the operation's `record` accounts for.
-    pub(crate) fn unaccounted(&self, head: &Head, record: Option<&Record>) -> Vec<LoggedCall> {
-        let known = record.and_then(|record| head.sends_known_to(record)).unwrap_or(0);
-        let calls = self.calls.iter().enumerate().filter(|(number, call)| {
-            call.may_stand() && (call.send > known || head.skipped.binary_search(number).is_ok())
-        });
-        let describe = |(number, call): (usize, &Call)| {
-            let key = call.entry.key.as_ref().and_then(|key| key.parse().ok());
-            let outcome = match call.has_succeeded() {
-                true => Outcome::Succeeded,
-                false => Outcome::Unknown { key: key.clone() },
-            };
-            let (dependency, step) = (call.entry.dependency.clone(), call.entry.title());
-            LoggedCall { number, dependency, step, key, outcome }
-        };
-        calls.map(describe).collect()
+    /// `None` if `step` is not one of the log's steps.
+    pub(super) fn path_of(&self, step: Option<usize>, name: &Option<String>) -> Option<Path> {
+        let Some(step) = step else { return Some(Path::default().join(name.as_ref())) };
+        let step = self.calls.get(step).filter(|it| it.entry.kind == Kind::Step)?;
+        Some(step.path.join(name.as_ref()))
+    }
+
+    /// The steps around a call, from the innermost.
+    pub(super) fn steps_around(&self, number: usize) -> impl Iterator<Item = usize> {
+        self.steps_from(self.calls[number].entry.step)
+    }
+
+    /// `step`, and then the steps around it.
+    pub(super) fn steps_from(&self, step: Option<usize>) -> impl Iterator<Item = usize> {
+        iter::successors(step, |&step| self.calls[step].entry.step)
+    }
+
+    /// The calls in a step, at any depth.
+    pub(super) fn inside(&self, step: usize) -> Vec<usize> {
+        let children = self.calls[step].children.iter().copied();
+        let children = children.filter(|&child| self.calls[child].entry.step == Some(step));
+        children.flat_map(|child| iter::once(child).chain(self.inside(child))).collect()
+    }
+
+    /// Whether a write or a step in this step may stand.
+    pub(super) fn may_stand_inside(&self, step: usize) -> bool {
+        self.inside(step).into_iter().any(|call| self.calls[call].may_stand())
     }
 }

@@ -2,7 +2,8 @@
 //! starts. It outlasts a rollback or a crash, and gives a rerun its keys and its results.
 //!
 //! - `format` and `first_format` are what is stored, and `storage` stores it.
-//! - `history` says what a log adds up to, and `calls` matches a run's calls with that.
+//! - `history` adds a log's events up, and `summary` answers questions about the whole.
+//! - `entry` and `names` describe a call, and `calls` decides what a run does with it.
 //! - `run_log` is one run's use of all these, for `write` (a stack's calls) and `step`.
 //! - `amend` adds an operator's findings.
 
@@ -12,17 +13,20 @@ mod entry;
 mod first_format;
 mod format;
 mod history;
+mod names;
 mod run_log;
 mod step;
 mod storage;
+mod summary;
 mod write;
 
 pub(crate) use self::{
     amend::amend,
+    entry::StepEffect,
     format::Head,
-    run_log::{Halt, RunLog},
+    run_log::{Halt, LeaseTerms, RunLog},
     step::run_step,
     storage::{IdleHold, SaveError, Storage, StoredLog},
     write::StackLog,
 };
-pub use self::{history::LoggedCall, step::StepError};
+pub use self::{step::StepError, summary::LoggedCall};

@@ -1,13 +1,13 @@
 //! Running a step, and recording its result.
 
-use std::{error::Error, fmt, sync::Arc};
+use std::{any::Any, error::Error, fmt, iter, sync::Arc};
 
 use serde::{Serialize, de::DeserializeOwned};
-use tower_steady_core::{BoxError, Context, Safety, internal::CallScope};
+use tower_steady_core::{BoxError, Context, internal::CallScope};
 
 use super::{
     calls::Asked,
-    entry::cut,
+    entry::{StepEffect, cut},
     format::{CallEnding, CallOutcome, CallResult, Entry},
     run_log::{RunLog, Turn},
     write::StackLog,
@@ -15,26 +15,32 @@ use super::{
 use crate::{Failure, RecordId, Unreadable};
 
 /// The most bytes of JSON in a step's result.
-pub(super) const MAX_RESULT: usize = 256 << 10;
-/// The most steps that may be inside one another.
-const MAX_DEPTH: usize = 16;
+const MAX_RESULT: usize = 256 << 10;
+/// A refusal's reason is cut to this many characters.
+const MAX_REASON: usize = 1000;
 
-/// Why a [step](crate::Operation::step) has no result. Its source is the step's own error, or
-/// says why the step was not run.
+/// Why a [step](crate::Operation::step) has no result. Its sources include the step's own error,
+/// or say why the step was not run.
 #[derive(Debug)]
 pub struct StepError {
     name: String,
-    cause: BoxError,
+    cause: StepCause,
 }
+
+/// Marks where a chain of sources enters a step. A [`StepError`] cannot, since `anyhow` hides the
+/// type of the error that it wraps.
+#[derive(Debug, thiserror::Error)]
+#[error("the step has no result")]
+struct StepCause(#[source] BoxError);
 
 impl StepError {
     pub(crate) fn new(name: &str, cause: impl Into<BoxError>) -> Self {
-        Self { name: cut(name), cause: cause.into() }
+        Self { name: cut(name), cause: StepCause(cause.into()) }
     }
 
     /// The reason, if the step ended in [`Failure::permanent`], now or in an earlier run.
     pub fn refusal(&self) -> Option<String> {
-        Failure::find(&*self.cause).and_then(|failure| match failure {
+        Failure::find(&self.cause).and_then(|failure| match failure {
             Failure::Permanent(reason) => Some(reason),
             Failure::NotApplied(_) => None,
         })
@@ -43,82 +49,88 @@ impl StepError {
 
 impl fmt::Display for StepError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "step `{}`: {}", self.name, self.cause)
+        write!(f, "step `{}`: {}", self.name, self.cause.0)
     }
 }
 
 impl Error for StepError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&*self.cause)
+        Some(&self.cause)
     }
 }
 
-/// Runs `work` as the step `name` of the operation `id`, whose context is `root`. `safety` is that
-/// of the step's own effect.
+/// Runs `work` as the step `name` of the operation `id`, whose context is `root`.
 pub(crate) async fn run_step<T: Serialize + DeserializeOwned>(
     (log, id, root): (&RunLog, &RecordId, &Context),
     name: &str,
-    safety: Safety,
+    effect: StepEffect,
     work: impl Future<Output = Result<T, BoxError>>,
 ) -> Result<T, BoxError> {
-    let parent = root.child();
-    let around = CallScope::from(parent.clone());
-    let around = around.call_log().and_then(|log| log.step());
-    if around.is_some_and(|name| name.matches(" / ").count() + 1 >= MAX_DEPTH) {
-        return Err(format!("at most {MAX_DEPTH} steps may be inside one another").into());
-    }
-    let entry = Entry::of_step(name, safety, &log.place(around));
-    let step = entry.name.clone().expect("a step has a name");
-    let asked = Asked { entry, is_resend: false, has_known_body: true, first_format: Vec::new() };
+    let (parent, has_effect) = (root.child(), effect != StepEffect::None);
+    let place = log.place(step_around(&parent, log));
+    let entry = Entry::of_step(name, effect, &place);
+    let asked = Asked { entry, log_age: place.log_age, ..Asked::default() };
     let mut call = match log.admit(&asked, parent.deadline()).await? {
         Turn::Make(call) => call,
         Turn::GiveBack { number, ending, .. } => {
-            if safety != Safety::Read && ending.may_have_applied() {
+            if has_effect && ending.may_have_applied() {
                 parent.mark_applied();
             }
-            return recorded(log, number, &step, ending.result);
+            return recorded(log, number, name, ending.result);
         }
     };
-    if safety == Safety::Read {
-        log.release_connection().await;
-    } else {
+    if has_effect {
         log.flush().await?;
+    } else {
+        log.release_connection().await;
     }
-    call.ending.outcome = CallOutcome::Unknown;
+    // This is how the step ends if it is dropped.
+    call.ending = ending_of(&Err("it was cancelled".into()), has_effect);
 
     // Keys are counted within the step, so skipping it changes no later call's key.
-    let scope = [&id.digest()[..], step.as_bytes()].concat();
-    let stack_log = Arc::new(StackLog { log: log.clone(), step: Some(step.clone()) });
+    let number = call.admitted.number;
+    let scope = [&id.digest()[..], &log.key_scope(number)].concat();
+    let stack_log = Arc::new(StackLog { log: log.clone(), step: Some(number) });
     let context = parent.with_call_log(Some(stack_log)).with_keys(&scope, &id.key());
     let result = context.scope(work).await.and_then(|value| Ok(to_json(&value)?));
+    let result = result.map_err(|error| if has_effect { own_error(error) } else { error });
 
-    call.ending = ending_of(&result, safety, context.may_have_applied());
-    if safety != Safety::Read && call.ending.may_have_applied() {
-        context.mark_applied();
-    }
-    // A step may have gone on past a call that the log refused, to a result that no rerun would get.
-    if let Some(halt) = log.halt().filter(|_| safety == Safety::Read) {
-        call.ending = CallEnding::new(CallOutcome::Unknown);
+    // A read may have gone on past a call that the log refused, to a result that no rerun would get.
+    if let Some(halt) = log.halt().filter(|_| !has_effect) {
         return Err(halt.into());
     }
-    let number = call.admitted.number;
+    call.ending = ending_of(&result, has_effect);
+    if has_effect && call.ending.may_have_applied() {
+        context.mark_applied();
+    }
     drop(call);
     let json = result?;
     log.flush().await?;
     // Read back, so that every run gets the same value.
-    recorded(log, number, &step, Some(CallResult::Value(json)))
+    recorded(log, number, name, Some(CallResult::Value(json)))
 }
 
-fn ending_of(result: &Result<String, BoxError>, safety: Safety, has_written: bool) -> CallEnding {
+/// The number of the step of `log` that `context` is in.
+fn step_around(context: &Context, log: &RunLog) -> Option<usize> {
+    let scope = CallScope::from(context.clone());
+    let around: &StackLog = (scope.call_log()? as &dyn Any).downcast_ref()?;
+    around.step.filter(|_| around.log.is(log))
+}
+
+/// Keeps only the text of an inner step's error. Its `Failure` says nothing of the outer step's effect.
+fn own_error(error: BoxError) -> BoxError {
+    let mut chain = iter::successors(Some(&*error as &dyn Error), |error| (*error).source());
+    if chain.any(|error| error.is::<StepCause>()) { error.to_string().into() } else { error }
+}
+
+fn ending_of(result: &Result<String, BoxError>, has_effect: bool) -> CallEnding {
     let (outcome, result) = match result.as_ref().map_err(|error| Failure::find(&**error)) {
         Ok(json) => (CallOutcome::Succeeded, Some(CallResult::Value(json.clone()))),
         Err(Some(Failure::Permanent(reason))) => {
-            let reason = reason.chars().take(1000).collect();
+            let reason = reason.chars().take(MAX_REASON).collect();
             (CallOutcome::Failed, Some(CallResult::Reason(reason)))
         }
-        // Running it again is what settles the writes that it made.
-        Err(_) if safety == Safety::Read && has_written => (CallOutcome::Unknown, None),
-        Err(_) if safety == Safety::Read => (CallOutcome::Failed, None),
+        Err(_) if !has_effect => (CallOutcome::Failed, None),
         Err(Some(Failure::NotApplied(_))) => (CallOutcome::NotSent, None),
         Err(None) => (CallOutcome::Unknown, None),
     };
@@ -128,17 +140,21 @@ fn ending_of(result: &Result<String, BoxError>, safety: Safety, has_written: boo
 fn recorded<T: DeserializeOwned>(
     log: &RunLog,
     number: usize,
-    step: &str,
+    name: &str,
     result: Option<CallResult>,
 ) -> Result<T, BoxError> {
     match result {
         // The work must not take this for the step's own failure, and do something in its place.
         Some(CallResult::Value(json)) => serde_json::from_str(&json).map_err(|_| {
             let problem = Unreadable::Type(std::any::type_name::<T>());
-            log.stop(format!("call {number}, `{step}`, is done, but {problem}")).into()
+            log.stop(format!("call {number}, `{}`, is done, but {problem}", cut(name))).into()
         }),
         Some(CallResult::Reason(reason)) => Err(Failure::Permanent(reason).into()),
-        _ => Err("it failed in an earlier run, which then made other writes".into()),
+        // A step is given a failure back only if that had no effect.
+        _ => {
+            Err(Failure::not_applied("it failed in an earlier run, which went on without it")
+                .into())
+        }
     }
 }
 

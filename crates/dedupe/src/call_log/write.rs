@@ -1,7 +1,8 @@
 //! Logging the writes that go through a stack.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
+use tokio::time::Instant;
 use tower_steady_core::{
     BoxError, IdempotencyKey, Outcome,
     internal::{
@@ -20,8 +21,8 @@ use super::{
 #[derive(Clone)]
 pub(crate) struct StackLog {
     pub(crate) log: RunLog,
-    /// The name of the step that the calls are made in.
-    pub(crate) step: Option<String>,
+    /// The number of the step that the calls are made in.
+    pub(crate) step: Option<usize>,
 }
 
 impl CallLog for StackLog {
@@ -29,23 +30,27 @@ impl CallLog for StackLog {
         self.log.key_derived(key);
     }
 
-    fn step(&self) -> Option<&str> {
-        self.step.as_deref()
-    }
-
     fn append(&self, write: OutboundWrite) -> PendingEntry {
-        let entry = Entry::of_write(&write, &self.log.place(self.step.as_deref()));
+        let place = self.log.place(self.step);
+        let entry = Entry::of_write(&write, &place);
         let first_format = match self.log.has_first_format() {
             true => first_format::identities(&write, &entry.dependency),
             false => Vec::new(),
         };
-        let (is_resend, has_known_body) = (write.request.is_resend, write.request.body.is_some());
-        let asked = Asked { entry, is_resend, has_known_body, first_format };
+        let asked = Asked {
+            entry,
+            log_age: place.log_age,
+            is_resend: write.request.is_resend,
+            has_url: !write.request.target.is_empty(),
+            has_unknown_body: write.request.body.is_none(),
+            first_format,
+        };
         Box::pin(append(self.log.clone(), asked, write))
     }
 }
 
 async fn append(log: RunLog, asked: Asked, write: OutboundWrite) -> Result<LoggedWrite, BoxError> {
+    let asked_at = Instant::now();
     let mut call = match log.admit(&asked, write.deadline).await? {
         Turn::Make(call) => call,
         Turn::GiveBack { key, ending, .. } => {
@@ -62,7 +67,7 @@ async fn append(log: RunLog, asked: Asked, write: OutboundWrite) -> Result<Logge
         }
     };
     let is_resend = call.admitted.is_resend;
-    let left = Duration::from_millis(call.admitted.repeat_until).saturating_sub(log.age());
+    let left = call.admitted.window.saturating_sub(asked_at.elapsed());
     if is_resend && left.is_zero() && write.window.is_some() {
         let outcome = Outcome::Unknown { key: write.key };
         return Err(EarlierEnding { outcome, reply: None }.into());

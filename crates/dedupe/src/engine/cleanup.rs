@@ -16,7 +16,7 @@ use tower_steady_internal::lock;
 use super::write_queue::{MAX_BATCH, WriteQueue};
 use crate::{
     Record, RecordId,
-    call_log::{SaveError, Storage},
+    call_log::{Head, SaveError, Storage},
     store::{Change, Fence, Write},
 };
 
@@ -64,7 +64,7 @@ impl Cleanup {
     pub(super) async fn now(&self, settled: Settled, timeout: Duration) -> Result<(), SaveError> {
         let Settled { id, mut log, record } = settled;
         log.mark_settled().await?;
-        if let Some(record) = record.filter(|record| record.ttl > Record::MAX_TTL / 2) {
+        if let Some(record) = record.filter(Head::is_keeping) {
             let fence = Fence { token: record.token, lapsed: false };
             let record = Record { ttl: log.head().retention().min(Record::MAX_TTL), ..record };
             let write = Write { id, change: Change::Swap(fence, Some(record)) };

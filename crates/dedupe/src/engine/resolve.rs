@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Dedupe, Engine, unresolved::InDoubt};
 use crate::{
-    Ending, Record, RecordId, Resolution, State, Status, StoreError,
+    Ending, Record, RecordId, Resolution, State, StoreError,
     call_log::{SaveError, Storage, amend},
     store::{Change, Fence, Write, Written},
 };
@@ -35,10 +35,7 @@ impl<C: Send + 'static> Dedupe<C> {
     /// If the store fails.
     pub async fn rerun(&self, id: &RecordId) -> Result<bool, StoreError> {
         match self.0.in_doubt(id).await?.map(|found| found.record) {
-            // Once each of its calls is resolved it is no longer listed, and nothing stops it.
-            None => {
-                Ok(self.0.read_log(id).await?.is_some() && self.status(id).await? == Status::Absent)
-            }
+            None => Ok(false),
             Some(None) => Ok(true),
             Some(Some(record)) if record.state.is_resolved() => Ok(false),
             Some(Some(record)) => self.0.replace(id, &record, None).await,

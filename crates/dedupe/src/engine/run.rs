@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Answer, Intent, Record, RecordId, StoreError, TransactionalStore,
-    call_log::{RunLog, SaveError, StackLog, Storage, StoredLog},
+    call_log::{LeaseTerms, RunLog, SaveError, StackLog, Storage, StoredLog},
     store::Begun,
 };
 
@@ -58,7 +58,7 @@ impl<C: Send + 'static> Engine<C> {
                     let earlier =
                         if may_have_log { self.read_log(&intent.id).await? } else { None };
                     if earlier.is_none() {
-                        let log = RunLog::first(self.logs(), intent, self.settings.lease);
+                        let log = RunLog::first(self.logs(), intent, self.lease_terms());
                         return Ok(Ok(Start { held: Some(held), log }));
                     }
                     _ = self.rollback(held).await;
@@ -106,7 +106,7 @@ impl<C: Send + 'static> Engine<C> {
         } else if history.why_no_rerun(earlier.record.age).is_some() {
             return self.get(&intent.id).await?.map(|it| Some(Err(it))).ok_or(Answer::Unknown);
         }
-        let lease = self.settings.lease;
+        let lease = self.lease_terms();
         let log = match RunLog::take_over(self.logs(), intent, lease, (earlier, history)).await {
             Ok(log) => log,
             Err(SaveError::Superseded) => return Ok(None),
@@ -129,6 +129,10 @@ impl<C: Send + 'static> Engine<C> {
     /// How long a transaction may hold a key.
     pub(super) fn hold_limit(&self) -> Duration {
         self.settings.work_limit.saturating_add(self.settings.store_timeout)
+    }
+
+    fn lease_terms(&self) -> LeaseTerms {
+        LeaseTerms { length: self.settings.lease, limit: self.hold_limit() }
     }
 
     /// Whether a transaction holds the key, or a run that has yet to commit has its lease.
@@ -157,10 +161,11 @@ impl<C: Send + 'static> Engine<C> {
 }
 
 impl Run {
-    /// Whether the work has called through a stack or a step. Work that has not, and has not taken
-    /// its transaction, may have done what it does through a client that we cannot see.
-    pub(super) fn has_called(&self) -> bool {
-        self.log.has_calls() || self.context.child_effects().has_failures()
+    /// Whether the log has the work's effects, or an outage explains why it has none. Other work
+    /// that has not taken its transaction may have acted through a client that we cannot see.
+    pub(super) fn is_accounted_for(&self) -> bool {
+        let has_called = self.log.has_calls() || self.context.child_effects().has_met_outage();
+        has_called && !self.log.has_unlogged_effect()
     }
 
     /// What is in doubt if this run does not commit a success.

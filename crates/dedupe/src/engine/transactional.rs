@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::{
     sync::Mutex,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 use tower_steady_core::Context;
 
@@ -69,7 +69,8 @@ impl<C: Send + 'static> Engine<C> {
             let completed = work::finish(context, work::start(context, || work(operation))).await;
             self.end_run(intent, &run, &transaction, completed).await
         };
-        match self.under_lease(log, running).await {
+        let _running = log.running();
+        match freeing_connection(log, running).await {
             Ok((answer, Stored::Nothing)) => {
                 log.release().await;
                 answer
@@ -98,23 +99,6 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    /// Awaits a run. If that takes long, frees its idle connection and renews its lease.
-    async fn under_lease<F: Future>(&self, log: &RunLog, running: F) -> F::Output {
-        let mut running = pin!(running);
-        if let Some(ended) = poll_until(|| from_now(KEEP_CONNECTION_FOR), running.as_mut()).await {
-            return ended;
-        }
-        let keep_lease = async {
-            log.release_connection().await;
-            loop {
-                sleep(self.settings.lease / 3).await;
-                log.renew().await;
-            }
-        };
-        let keep_lease = Box::pin(keep_lease);
-        tokio::select! { biased; ended = running => ended, never = keep_lease => never }
-    }
-
     /// Commits or rolls back, by how the work ended.
     async fn end_run<T>(
         &self,
@@ -132,7 +116,7 @@ impl<C: Send + 'static> Engine<C> {
         transaction.is_over = true;
         let (taken, doubt) = (transaction.taken, completed.check(false, || run.doubt()));
         let commits = rules::commits(completed.exit, transaction.keep_writes);
-        let is_seen = taken || run.has_called();
+        let is_seen = taken || run.is_accounted_for();
         let action = rules::transactional(completed.exit, is_seen, commits, !doubt.forbids_rerun);
         let action = rules::in_doubt(action, doubt);
         let refused = transaction.refused.take().or(run.log.halt().map(Uncommitted::Halted));
@@ -149,8 +133,11 @@ impl<C: Send + 'static> Engine<C> {
         let committed = self.commit(run, &mut transaction, &mut record, taken && !commits).await;
         let stored = match committed {
             Ok(()) => Stored::Committed(record),
-            // Nothing was undone, so the work's result stands, and its record must follow.
-            Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_) | Uncommitted::Busy) if !taken => {
+            // Nothing was undone, so the work's result stands, and its record must follow. But a
+            // logged write would be listed for undoing until then, so that work must run again.
+            Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_) | Uncommitted::Busy)
+                if !taken && !run.log.may_stand() =>
+            {
                 Stored::Pending(record)
             }
             Err(why) => return self.undo(&mut transaction).await.and(Err(why)),
@@ -250,6 +237,16 @@ impl<C: Send + 'static> Engine<C> {
         run.log.release().await;
         answer
     }
+}
+
+/// Awaits a run. If that takes long, frees its idle connection.
+async fn freeing_connection<F: Future>(log: &RunLog, running: F) -> F::Output {
+    let mut running = pin!(running);
+    if let Some(ended) = poll_until(|| from_now(KEEP_CONNECTION_FOR), running.as_mut()).await {
+        return ended;
+    }
+    drop(log.release_connection());
+    running.await
 }
 
 /// The key's record or its absence, unless a transaction may still be writing one.

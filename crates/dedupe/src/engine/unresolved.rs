@@ -80,8 +80,10 @@ impl Unresolved {
 fn reason(record: Option<&Record>) -> &'static str {
     match record.map(|record| record.state) {
         None => "it sent a write, and no run has committed",
-        Some(State::Running) => "it was abandoned, and may have taken effect",
-        Some(State::Failed) => "it failed, or was refused after a write",
+        Some(State::Running) => "its run was cut short or abandoned, and may have taken effect",
+        Some(State::Failed) => {
+            "it failed, or it refused after a write and did not call `Operation::mark_compensated`"
+        }
         Some(State::Panicked) => "it panicked",
         Some(State::Succeeded | State::Refused) => {
             "it finished, but another run made writes that it did not"
@@ -107,6 +109,16 @@ impl<C: Send + 'static> Dedupe<C> {
             std::future::ready(Ok(record.is_in_doubt().then(|| Unresolved::of(&id, &record))))
         });
         logged.chain(recorded).try_filter(is_new).boxed()
+    }
+
+    /// The operation with this id, if it is [unresolved](Self::unresolved) and has made no write
+    /// since the id was listed.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    pub async fn find_unresolved(&self, id: &RecordId) -> Result<Option<Unresolved>, StoreError> {
+        Ok(self.0.in_doubt(id).await?.map(|found| found.listed))
     }
 
     /// Keeps the gauges `steady_unresolved` and `steady_unresolved_age_seconds` for `namespace`.
@@ -181,6 +193,12 @@ impl<C: Send + 'static> Engine<C> {
         let calls = history.unaccounted(&log.head, record.as_ref());
         let is_finished = record.as_ref().is_some_and(|record| record.state.is_resolved());
         let obstacle = history.why_no_rerun(age).or_else(|| log.head.obstacle.clone());
+        // An operator's finding must outlast the retention, since the rerun needs it.
+        let next = match record {
+            Some(_) => "a call of it is resolved; resolve the operation as `rerun` to let it go on",
+            None => "a call of it is resolved, and its next delivery will go on",
+        };
+        let obstacle = obstacle.or_else(|| history.is_amended().then(|| next.into()));
         let obstacle = obstacle.filter(|_| !is_finished);
         if calls.is_empty() && obstacle.is_none() && (is_finished || record.is_none()) {
             if is_finished || age > log.head.retention() {

@@ -57,6 +57,13 @@ impl<B> Buffered<B> {
         Self { untouched: None, ahead: Some(Ahead::new(data.into(), None)), observer: None }
     }
 
+    /// A body that fails with `error` when it is read.
+    pub(crate) fn from_error(error: BoxError) -> Self {
+        let mut this = Self::from_bytes(Bytes::new());
+        this.ahead().end = Some(Err(error));
+        this
+    }
+
     /// A body that is read ahead to its end, unless it is longer than `limit`.
     pub(crate) fn collecting(body: B, limit: usize) -> Self {
         let mut this = Self::new(body);

@@ -127,6 +127,9 @@ impl Body {
         {
             return mem::replace(ours, Self::empty());
         }
+        if let Some(text) = any.downcast_mut::<String>() {
+            return mem::take(text).into();
+        }
         if let Some(full) = any.downcast_mut::<Full<Bytes>>()
             && let Poll::Ready(Some(Ok(frame))) =
                 Pin::new(full).poll_frame(&mut Context::from_waker(Waker::noop()))

@@ -43,7 +43,8 @@ impl CallOptions {
     /// one endpoint whose order can vary between runs need names.
     ///
     /// In a transactional operation, calls with different names are separate writes, and calls of
-    /// one name are alternatives, of which at most one may apply.
+    /// one name are alternatives, of which at most one may apply. So a write that is made because
+    /// another failed, such as a fallback or a refund, must have the name of the one that failed.
     pub fn step(self, name: impl Into<Cow<'static, str>>) -> Self {
         Self { step: Some(name.into()), ..self }
     }

@@ -70,10 +70,6 @@ async fn a_write_that_the_call_log_refuses_is_not_sent_and_a_read_is_not_logged(
     impl CallLog for FullLog {
         fn key_derived(&self, _: &IdempotencyKey) {}
 
-        fn step(&self) -> Option<&str> {
-            None
-        }
-
         fn append(&self, _: OutboundWrite) -> PendingEntry {
             Box::pin(async { Err("the log is full".into()) })
         }

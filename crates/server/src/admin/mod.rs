@@ -9,8 +9,9 @@
 //! | `POST /abandon`, `POST /redrive` | Take an `id` from the list |
 //! | `GET /dial`, `PUT /dial/NAME`, `DELETE /dial/NAME` | Read, turn and reset dials. With no name, it is the dial for all, and the stricter wins. |
 //!
-//! An `outcome` is `succeeded`, `refused`, `not-applied` or `rerun`, as [`Resolution`] has them, and
-//! `/redrive` is short for the last.
+//! An `outcome` is `succeeded`, `refused`, `not-applied` or `rerun`, as
+//! [`Resolution`](tower_steady_dedupe::Resolution) has them, and `/redrive` is short for the last. To say `not-applied` of a
+//! write that is logged as succeeded, undo it first, and add `"undone": true`.
 //!
 //! `limit` is 100 unless given, and at most 10,000, and the list says if there are `more`. `key` and
 //! `operation_id` match an operation or any of its calls. A POST needs
@@ -30,6 +31,7 @@
 //! # Ok(()) }
 //! ```
 
+mod act;
 mod dial;
 mod listing;
 mod source;
@@ -44,13 +46,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
+use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{BodyExt, Limited};
 use serde_json::{Value, json};
 use tower_service::Service;
 use tower_steady_budget::{Budget, Dial};
 use tower_steady_core::BoxError;
-use tower_steady_dedupe::{Resolution, StoreError};
+use tower_steady_dedupe::StoreError;
 use tower_steady_http::Body;
 
 use self::dial::Dials;
@@ -122,7 +124,7 @@ impl Admin {
                 listing::list(&self.sources, head.uri.query().unwrap_or_default()).await
             }
             (&Method::POST, "/resolve" | "/abandon" | "/redrive") => {
-                self.act(head, path, body).await
+                act::act(&self.sources, head, path, body).await
             }
             (method, "/dial") => self.dials.serve(method, None, body),
             (method, _) if path.starts_with("/dial/") => {
@@ -133,59 +135,6 @@ impl Admin {
             )),
         }
     }
-
-    async fn act(&self, head: &Parts, path: &str, body: &[u8]) -> Result<Value, Problem> {
-        // A form on another site cannot send this type, so a browser's cookie is not enough.
-        let media = head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
-        if !media.is_some_and(|media| media.to_ascii_lowercase().starts_with(b"application/json")) {
-            let detail = "the content type must be application/json";
-            return Err(Problem(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail.into()));
-        }
-        let asked: Value = serde_json::from_slice(body)
-            .map_err(|error| Problem::bad_request(format!("the body is not JSON: {error}")))?;
-        let id = asked["id"].as_str().and_then(listing::parse_id);
-        let id = id.ok_or_else(|| Problem::bad_request("`id` must be one from /unresolved"))?;
-        let found = match path {
-            "/abandon" => None,
-            "/redrive" => Some(Resolution::Rerun),
-            _ => Some(resolution(&asked)?),
-        };
-        let not_a_number = || Problem::bad_request("`call` must be the number of a call");
-        let call = asked
-            .get("call")
-            .filter(|call| !call.is_null())
-            .map(|call| call.as_u64().ok_or_else(not_a_number))
-            .transpose()?;
-        let source = self.sources.iter().find(|source| source.namespace() == id.namespace());
-        let source = source.ok_or_else(|| Problem::not_found("no source has that namespace"))?;
-        let has_changed = match (found, call) {
-            (None, _) => source.abandon(&id).await?,
-            (Some(found), None) => source.resolve(&id, found).await?,
-            (Some(found), Some(call)) => source.resolve_call(&id, call as usize, found).await?,
-        };
-        if !has_changed {
-            let detail = "nothing was changed: it is running, is settled, has made another write \
-                since it was listed, or does not allow this";
-            return Err(Problem(StatusCode::CONFLICT, detail.into()));
-        }
-        tracing::warn!(?id, route = path, "an operator acted on an operation");
-        Ok(json!({ "changed": true }))
-    }
-}
-
-fn resolution(asked: &Value) -> Result<Resolution<Value>, Problem> {
-    Ok(match (asked["outcome"].as_str(), &asked["result"]) {
-        (Some("succeeded"), result) => Resolution::Finished(result.clone()),
-        (Some("refused"), Value::Null) => Resolution::Refused("an operator refused it".into()),
-        (Some("refused"), Value::String(reason)) => Resolution::Refused(reason.clone()),
-        (Some("refused"), document) => Resolution::Refused(document.to_string()),
-        (Some("not-applied"), _) => Resolution::NotApplied,
-        (Some("rerun"), _) => Resolution::Rerun,
-        _ => {
-            let detail = "`outcome` must be `succeeded`, `refused`, `not-applied` or `rerun`";
-            return Err(Problem::bad_request(detail));
-        }
-    })
 }
 
 impl<B> Service<Request<B>> for Admin

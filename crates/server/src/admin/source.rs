@@ -19,6 +19,11 @@ pub trait Source: Send + Sync + 'static {
     /// What is in doubt or set aside.
     fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>>;
 
+    /// The operation as it is listed now, if it has a call log.
+    async fn find(&self, _id: &RecordId) -> Result<Option<Unresolved>, StoreError> {
+        Ok(None)
+    }
+
     /// Records what an operator `found` of an operation.
     async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError>;
 
@@ -47,6 +52,10 @@ impl<C: Send + 'static> Source for DedupeLayer<C> {
 
     fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>> {
         self.unresolved()
+    }
+
+    async fn find(&self, id: &RecordId) -> Result<Option<Unresolved>, StoreError> {
+        self.dedupe().find_unresolved(id).await
     }
 
     async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError> {
@@ -87,6 +96,10 @@ impl<C: Send + 'static> Source for RunOnce<C> {
 
     fn unresolved(&self) -> BoxStream<'_, Result<Unresolved, StoreError>> {
         self.dedupe().unresolved(self.namespace())
+    }
+
+    async fn find(&self, id: &RecordId) -> Result<Option<Unresolved>, StoreError> {
+        self.dedupe().find_unresolved(id).await
     }
 
     async fn resolve(&self, id: &RecordId, found: Resolution<Value>) -> Result<bool, StoreError> {

@@ -2,8 +2,8 @@
 //!
 //! A [`Rehearsal`] runs your work once with no fault, against a provider that it plays on a loopback
 //! port. Then, for each call and each commit of that run, it starts afresh, crashes the work before
-//! or after that point or loses the reply, and reruns the work until it finishes. It reports each
-//! effect that was doubled, lost or left unlisted.
+//! or after that point, loses the reply or throttles the call, and reruns the work until it finishes.
+//! It reports each effect or row that was doubled, lost or left unlisted.
 //!
 //! ```
 //! use std::time::Duration;
@@ -19,14 +19,17 @@
 //!     let bank = stack.layer(Client::builder(TokioExecutor::new()).build_http());
 //!     let renewals = RunOnce::new(stage.dedupe(), "renewals", day)?;
 //!     let charge = http::Request::post(stage.url("/charges")).body(Body::from("amount=5"))?;
-//!     let work = async |_| Ok(bank.send(charge).await?.status().as_u16());
-//!     renewals.run(&Task::new("acme", "sub-1".parse()?), work).await.into_result()?;
-//!     Ok(())
+//!     let work = async |_| match bank.send(charge).await?.status() {
+//!         http::StatusCode::OK => Ok(()),
+//!         status => Err(format!("the bank answered {status}").into()),
+//!     };
+//!     Ok(renewals.run(&Task::new("acme", "sub-1".parse()?), work).await.into_result()?)
 //! });
-//! assert_eq!(rehearsal.await?.scenarios, 7);
+//! assert_eq!(rehearsal.await?.scenarios, 9);
 //! # Ok(()) }
 //! ```
 
+mod compare;
 mod findings;
 mod provider;
 mod scenario;
@@ -40,6 +43,7 @@ use std::{
     thread,
 };
 
+use futures_util::TryFutureExt;
 use tower::BoxError;
 
 use self::scenario::{Mishap, Played, play};
@@ -60,6 +64,7 @@ type Answer = dyn Fn(&Call) -> Option<(u16, String)> + Send + Sync;
 pub struct Rehearsal {
     answer: Arc<Answer>,
     replays_refusals: bool,
+    account_header: Option<String>,
     keyless_paths: Vec<String>,
     harmless_paths: Vec<String>,
     allows_stuck: bool,
@@ -71,6 +76,8 @@ pub struct Rehearsal {
 pub struct Rehearsed {
     /// How many scenarios were played, the one with no fault included.
     pub scenarios: usize,
+    /// How many of them left the work for an operator, as [`Rehearsal::allowing_stuck`] allows.
+    pub stuck: usize,
     /// The method and path of each effect of the run with no fault.
     pub effects: Vec<String>,
 }
@@ -78,10 +85,12 @@ pub struct Rehearsed {
 impl Rehearsal {
     /// One whose provider answers every request with 200 and `{"id": "…"}`. It applies each write
     /// once for each `idempotency-key`, replays its reply, and refuses another request under that key.
+    /// It answers a repeated DELETE with 404.
     pub fn new() -> Self {
         Self {
             answer: Arc::new(|_| None),
             replays_refusals: true,
+            account_header: None,
             keyless_paths: Vec::new(),
             harmless_paths: Vec::new(),
             allows_stuck: false,
@@ -89,7 +98,8 @@ impl Rehearsal {
     }
 
     /// Has the provider answer with this status and JSON body, where `answer` gives them. A write
-    /// takes effect if its status is 2xx. It is not asked about a replay.
+    /// takes effect if its status is 2xx. It is not asked about a replay. An answer's values may
+    /// change between runs, but not so as to change which writes the work makes.
     pub fn provider(
         self,
         answer: impl Fn(&Call) -> Option<(u16, String)> + Send + Sync + 'static,
@@ -102,19 +112,25 @@ impl Rehearsal {
         Self { replays_refusals: false, ..self }
     }
 
+    /// Has the provider keep keys and effects apart for each value of this header.
+    pub fn accounts_in(self, header: &str) -> Self {
+        Self { account_header: Some(header.into()), ..self }
+    }
+
     /// Has the provider ignore keys on paths that start with `prefix`.
     pub fn ignoring_keys(mut self, prefix: &str) -> Self {
         self.keyless_paths.push(prefix.into());
         self
     }
 
-    /// Lets effects on paths that start with `prefix` go unlisted, as a harmless call's do.
+    /// Lets effects on paths that start with `prefix` be lost or go unlisted, as a harmless call's may.
     pub fn harmless(mut self, prefix: &str) -> Self {
         self.harmless_paths.push(prefix.into());
         self
     }
 
-    /// Accepts work that is left listed for an operator, as any with an unkeyed write can be.
+    /// Accepts work that is left listed for an operator, as any with an unkeyed write or a
+    /// `step` can be. A run that has diverged is still a finding.
     pub fn allowing_stuck(self) -> Self {
         Self { allows_stuck: true, ..self }
     }
@@ -132,11 +148,12 @@ impl Rehearsal {
     /// # Panics
     ///
     /// If `work` does, or no temporary file, loopback port or thread can be had.
-    pub async fn run<F: Future<Output = Result<(), BoxError>>>(
+    pub async fn run<T, F: Future<Output = Result<T, BoxError>>>(
         self,
         work: impl Fn(Stage) -> F + Send + Sync + 'static,
     ) -> Result<Rehearsed, Findings> {
         let (done, result) = tokio::sync::oneshot::channel();
+        let work = move |stage| work(stage).map_ok(drop);
         thread::spawn(move || done.send(catch_unwind(AssertUnwindSafe(|| self.play_all(&work)))));
         result.await.expect("the thread reports").unwrap_or_else(|panic| resume_unwind(panic))
     }
@@ -146,8 +163,8 @@ impl Rehearsal {
         work: &(impl Fn(Stage) -> F + Sync),
     ) -> Result<Rehearsed, Findings> {
         let plain = play(self, Mishap::None, work);
-        let mut findings = findings::compare(self, &plain, &plain);
-        let mishaps = if plain.error.is_none() { Mishap::all_in(&plain) } else { Vec::new() };
+        let mut findings = compare::compare(self, &plain, &plain);
+        let mishaps = if findings.is_empty() { Mishap::all_in(&plain) } else { Vec::new() };
         let (scenarios, next) = (mishaps.len() + 1, Mutex::new(mishaps.into_iter()));
         let played = Mutex::new(Vec::<Played>::new());
         thread::scope(|threads| {
@@ -161,10 +178,11 @@ impl Rehearsal {
             }
         });
         lock(&played).sort_by_key(|scenario| scenario.mishap);
-        findings.extend(lock(&played).iter().flat_map(|it| findings::compare(self, &plain, it)));
+        findings.extend(lock(&played).iter().flat_map(|it| compare::compare(self, &plain, it)));
         let effects = plain.effects.iter().map(|effect| effect.route.clone()).collect();
+        let stuck = lock(&played).iter().filter(|it| !it.listed.is_empty()).count();
         if findings.is_empty() {
-            Ok(Rehearsed { scenarios, effects })
+            Ok(Rehearsed { scenarios, stuck, effects })
         } else {
             Err(Findings(findings))
         }

@@ -36,9 +36,10 @@ pub(super) struct Effect {
     /// Its method and path.
     pub(super) route: String,
     pub(super) path: String,
-    /// Its route, query and body.
+    /// Its account, route, query and body.
     pub(super) request: String,
     pub(super) key: Option<String>,
+    account: String,
 }
 
 #[derive(Default)]
@@ -48,8 +49,8 @@ pub(super) struct Books {
     pub(super) effects: Vec<Effect>,
     /// The request that each key was first used for, and its reply.
     keys: HashMap<String, (String, u16, String)>,
-    /// The request whose replies are being lost, and its key.
-    losing: Option<(String, Option<String>)>,
+    /// The request whose every try meets the fault, and its key.
+    victim: Option<(String, Option<String>)>,
 }
 
 impl Books {
@@ -62,6 +63,7 @@ impl Books {
     ) -> (u16, String, bool) {
         let is_keyless = rehearsal.keyless_paths.iter().any(|it| call.path.starts_with(it));
         let key = effect.key.clone().filter(|_| !is_keyless && !call.method.is_safe());
+        let key = key.map(|key| format!("{} {key}", effect.account));
         match key.as_ref().and_then(|key| self.keys.get(key)) {
             Some((first, status, body)) if *first == effect.request => {
                 return (*status, body.clone(), true);
@@ -71,16 +73,19 @@ impl Books {
             }
             None => {}
         }
+        // A PUT or a DELETE that is sent twice has one effect.
+        let is_repeat = call.method.is_idempotent()
+            && self.effects.iter().any(|earlier| earlier.request == effect.request);
         let usual = || (200, format!(r#"{{"id":"obj_{}"}}"#, self.effects.len() + 1));
-        let (status, body) = (rehearsal.answer)(call).unwrap_or_else(usual);
+        let (status, body) = match is_repeat && call.method == Method::DELETE {
+            true => (404, r#"{"error":"it is gone"}"#.into()),
+            false => (rehearsal.answer)(call).unwrap_or_else(usual),
+        };
         let has_applied = (200..300).contains(&status);
         let is_refusal = (400..500).contains(&status) && ![401, 403, 408, 429].contains(&status);
         if has_applied || is_refusal && rehearsal.replays_refusals {
             self.keys.extend(key.map(|key| (key, (effect.request.clone(), status, body.clone()))));
         }
-        // A PUT or a DELETE that is sent twice has one effect.
-        let is_repeat = call.method.is_idempotent()
-            && self.effects.iter().any(|earlier| earlier.request == effect.request);
         if has_applied && !call.method.is_safe() && !is_repeat {
             self.effects.push(effect);
         }
@@ -100,9 +105,12 @@ pub(super) async fn serve(
         Call { method: head.method, path, query, headers: head.headers, body, run: scenario.run() };
     let key = call.headers.get("idempotency-key").and_then(|key| key.to_str().ok());
     let route = format!("{} {}", call.method, call.path);
+    let account = scenario.rehearsal.account_header.as_ref().and_then(|it| call.headers.get(it));
+    let account = format!("{account:?}");
     let effect = Effect {
-        request: format!("{route}?{} {}", call.query, call.body),
+        request: format!("{account} {route}?{} {}", call.query, call.body),
         route,
+        account,
         path: call.path.clone(),
         key: key.map(|key| key.trim_matches('"').into()),
     };
@@ -112,12 +120,16 @@ pub(super) async fn serve(
         let books = &mut *lock(&scenario.books);
         let number = books.calls.len();
         books.calls.push(effect.route.clone());
-        if scenario.meets(Mishap::LostReplies(number)) {
-            books.losing = Some(identity.clone());
+        let lasting = [Mishap::LostReplies, Mishap::Throttled, Mishap::ThrottledAndCrash];
+        if lasting.into_iter().any(|mishap| scenario.meets(mishap(number))) {
+            books.victim = Some(identity.clone());
         }
-        let is_lost = call.run == 1 && books.losing == Some(identity);
+        let is_victim = call.run == 1 && books.victim == Some(identity);
+        if is_victim && scenario.mishap.throttles() {
+            return Ok(Response::builder().status(429).body(r#"{"error":"slow down"}"#.into())?);
+        }
         let arrives = !scenario.meets(Mishap::CrashBeforeCall(number));
-        (number, is_lost, arrives.then(|| books.answer(&scenario.rehearsal, &call, effect)))
+        (number, is_victim, arrives.then(|| books.answer(&scenario.rehearsal, &call, effect)))
     };
     let Some((status, body, is_replay)) =
         reply.filter(|_| !scenario.meets(Mishap::CrashAfterCall(number)))

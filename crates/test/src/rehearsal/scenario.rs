@@ -1,7 +1,7 @@
 //! Playing one fault: the run that meets it, and the reruns.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::Path,
     sync::{
@@ -12,6 +12,7 @@ use std::{
 };
 
 use futures_util::TryStreamExt;
+use sqlx::AssertSqlSafe;
 use tokio::{
     runtime::{Builder, Runtime},
     sync::Notify,
@@ -34,14 +35,19 @@ const LEASE: Duration = Duration::from_millis(100);
 const RUN_LIMIT: Duration = Duration::from_secs(70);
 
 /// What goes wrong in a scenario's first run. Calls and commits are numbered from 0.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Mishap {
+    #[default]
     None,
     CrashBeforeCall(usize),
     CrashAfterCall(usize),
     LostReply(usize),
     /// The replies to the call's retries are lost too.
     LostReplies(usize),
+    /// The call and its retries get 429.
+    Throttled(usize),
+    /// As `Throttled`, and if the work goes on to a commit, it crashes before that.
+    ThrottledAndCrash(usize),
     CrashBeforeCommit(usize),
     CrashAfterCommit(usize),
 }
@@ -52,7 +58,7 @@ pub(super) struct Scenario {
     pub(super) books: Mutex<Books>,
     pub(super) namespaces: Mutex<BTreeSet<String>>,
     pub(super) crash: Notify,
-    mishap: Mishap,
+    pub(super) mishap: Mishap,
     run: AtomicUsize,
     commits: AtomicUsize,
     /// How many effects came before the last commit.
@@ -60,6 +66,7 @@ pub(super) struct Scenario {
 }
 
 /// How a scenario ended.
+#[derive(Default)]
 pub(super) struct Played {
     pub(super) mishap: Mishap,
     /// The routes of the first run's calls, and the number of its commits.
@@ -68,21 +75,34 @@ pub(super) struct Played {
     pub(super) effects: Vec<Effect>,
     /// The effects that at some time had neither a commit nor a listing.
     pub(super) unlisted: Vec<Effect>,
+    /// How many rows each of the work's own tables has at the end.
+    pub(super) rows: BTreeMap<String, i64>,
     /// What is listed at the end.
     pub(super) listed: Vec<Unresolved>,
-    /// Why the last run did not finish.
+    /// Why the first run, and the last, did not finish.
+    pub(super) first_error: Option<String>,
     pub(super) error: Option<String>,
 }
 
 impl Mishap {
     pub(super) fn all_in(plain: &Played) -> Vec<Self> {
-        let at_calls =
-            [Self::CrashBeforeCall, Self::CrashAfterCall, Self::LostReply, Self::LostReplies];
+        let at_calls = [
+            Self::CrashBeforeCall,
+            Self::CrashAfterCall,
+            Self::LostReply,
+            Self::LostReplies,
+            Self::Throttled,
+            Self::ThrottledAndCrash,
+        ];
         let at_commits = [Self::CrashBeforeCommit, Self::CrashAfterCommit];
         let at_calls = (0..plain.calls.len()).flat_map(|number| at_calls.map(|it| it(number)));
         at_calls
             .chain((0..plain.commits).flat_map(|number| at_commits.map(|it| it(number))))
             .collect()
+    }
+
+    pub(super) fn throttles(self) -> bool {
+        matches!(self, Self::Throttled(_) | Self::ThrottledAndCrash(_))
     }
 }
 
@@ -93,6 +113,11 @@ impl Scenario {
 
     pub(super) fn meets(&self, mishap: Mishap) -> bool {
         self.mishap == mishap && self.run() == 1
+    }
+
+    pub(super) fn crashes_before_commit(&self, number: usize) -> bool {
+        self.meets(Mishap::CrashBeforeCommit(number))
+            || matches!(self.mishap, Mishap::ThrottledAndCrash(_)) && self.run() == 1
     }
 
     /// Returns the commit's number.
@@ -142,13 +167,13 @@ pub(super) fn play<F: Future<Output = Result<(), BoxError>>>(
     let shared = scenario.clone();
     let provider = service_fn(move |request| provider::serve(shared.clone(), request));
     let provider = outside.block_on(async { crate::serve(provider) });
-    let (calls, effects, unlisted, listed) = Default::default();
-    let mut played = Played { mishap, calls, commits: 0, effects, unlisted, listed, error: None };
+    let mut played = Played { mishap, ..Played::default() };
     for run in 1..=MAX_RUNS {
         scenario.run.store(run, SeqCst);
         played.error =
             live(&scenario, &database, provider.url(""), work).err().map(|it| it.to_string());
         if run == 1 {
+            played.first_error.clone_from(&played.error);
             played.calls = lock(&scenario.books).calls.clone();
             played.commits = scenario.commits.load(SeqCst);
         }
@@ -159,6 +184,7 @@ pub(super) fn play<F: Future<Output = Result<(), BoxError>>>(
         played.unlisted.extend(scenario.unlisted(&played.listed));
     }
     played.effects = lock(&scenario.books).effects.clone();
+    played.rows = outside.block_on(count_rows(&database)).expect("SQLite failed");
     played
 }
 
@@ -200,6 +226,18 @@ async fn list(scenario: &Scenario, database: &Path) -> Result<Vec<Unresolved>, B
         listed.extend(dedupe.unresolved(namespace).try_collect::<Vec<_>>().await?);
     }
     Ok(listed)
+}
+
+async fn count_rows(database: &Path) -> Result<BTreeMap<String, i64>, BoxError> {
+    const TABLES: &str = "SELECT name FROM sqlite_schema WHERE type = 'table' \
+        AND name NOT GLOB 'steady_*' AND name NOT GLOB 'sqlite_*'";
+    let (store, mut rows) = (SqliteStore::open(database).await?, BTreeMap::new());
+    for table in sqlx::query_scalar::<_, String>(TABLES).fetch_all(store.pool()).await? {
+        let count =
+            AssertSqlSafe(format!("SELECT count(*) FROM \"{}\"", table.replace('"', "\"\"")));
+        rows.insert(table, sqlx::query_scalar(count).fetch_one(store.pool()).await?);
+    }
+    Ok(rows)
 }
 
 fn runtime() -> Runtime {

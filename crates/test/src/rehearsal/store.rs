@@ -106,7 +106,7 @@ impl Hold<Connection> for Watched<Box<dyn Hold<Connection>>> {
     async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError> {
         let Self { inner, scenario } = *self;
         let number = scenario.begin_commit();
-        if !scenario.meets(Mishap::CrashBeforeCommit(number)) {
+        if !scenario.crashes_before_commit(number) {
             inner.commit(record, undo).await?;
             if record.state.is_resolved() {
                 scenario.account_for_effects();

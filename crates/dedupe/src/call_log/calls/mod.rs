@@ -1,48 +1,84 @@
-//! What one run has done with each call, and the events that this adds to the log. There is no I/O
-//! here. `matching` decides which logged call each of the run's calls is.
+//! What a run is to do with each of its calls. There is no I/O here.
+//!
+//! A call is known by its whole request, and by how many such requests the run has made. The rules:
+//!
+//! 1. A request that may be either a resend or a second write is refused (`this_run`).
+//! 2. Of the calls that share a name, at most one may apply (`this_run`).
+//! 3. A call that is in the log keeps its key, whatever it is now called (`earlier_runs`).
+//! 4. A failure is given back unsent if a later write may have been made in its place.
+//! 5. A new write waits until the run has made the logged ones, since it may be one of them, changed.
+//!
+//! `progress` carries each decision out, and `reasons` words the refusals.
 
-mod matching;
+mod earlier_runs;
+mod progress;
+mod reasons;
+mod this_run;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{collections::HashSet, time::Duration};
 
-use tower_steady_core::IdempotencyKey;
-
+use self::{earlier_runs::EarlierRuns, progress::Progress, this_run::ThisRun};
 use super::{
-    format::{CallEnding, CallOutcome, Entry, Event, Kind, Request},
+    format::{CallEnding, Entry, Event, Kind, Request},
     history::History,
+    names::Path,
 };
 
-const MAX_NUMBERS_SHOWN: usize = 100;
+/// The most writes and steps of one operation.
+const MAX_CALLS: usize = 10_000;
+/// The most steps that may be inside one another.
+const MAX_DEPTH: usize = 16;
 
 /// A call that the run wants to make.
+#[derive(Default)]
 pub(super) struct Asked {
-    /// Its key is the one that it came with.
+    /// Its key is the one that the call came with.
     pub(super) entry: Entry,
+    pub(super) log_age: Duration,
+    /// Whether the caller marked it as a resend.
     pub(super) is_resend: bool,
-    /// If not, only its key can tell it from another call, or show that it is the same.
-    pub(super) has_known_body: bool,
-    /// How a log of the first format would describe it.
+    /// False for a step, and for a call whose protocol has no URLs.
+    pub(super) has_url: bool,
+    /// Whether its body cannot be hashed, so that only its key can tell it from another call.
+    pub(super) has_unknown_body: bool,
+    /// Each way that a log of the first format could describe it.
     pub(super) first_format: Vec<Request>,
+}
+
+/// An [`Asked`] call, and what the log makes of it.
+struct Candidate<'a> {
+    asked: &'a Asked,
+    entry: &'a Entry,
+    path: Path,
+    /// Its key, if the log must not replace that: it is the user's own, or all that we know it by.
+    fixed_key: Option<&'a String>,
+    /// Whether its key was derived for this very call.
+    has_derived_key: bool,
 }
 
 pub(super) enum Decision {
     Send(Admitted),
-    /// It is not made, and ends as it did before.
+    /// The call is not made, and ends as it did before.
     GiveBack {
         number: usize,
         ending: CallEnding,
     },
-    /// It is new, and the run has yet to make a logged write, which an earlier run `reached_after`
-    /// so many milliseconds. Ask again when the run has made another call.
+    /// The call is new, and the run has yet to make a logged write, which an earlier run
+    /// `reached_after` so many milliseconds. Ask again when the run has made another call.
     WaitToBegin {
         reached_after: u64,
     },
-    /// It failed, and the run has yet to make a write that followed. Ask again likewise.
+    /// The call failed, and the run has yet to make a write that followed. Ask again likewise.
     WaitToResend,
-    /// It is not made, for this reason, and the run may go on.
-    Refuse(String),
-    /// The run must not go on, for this reason.
-    Stop(String),
+    Refuse(Refusal),
+}
+
+/// Why a call is not made.
+pub(super) enum Refusal {
+    /// The run may go on.
+    Call(String),
+    /// The run must make no other call, and must not commit.
+    Run(String),
 }
 
 /// A call that may be made once the log is stored.
@@ -51,17 +87,8 @@ pub(super) struct Admitted {
     pub(super) key: Option<String>,
     /// Whether it may have applied already.
     pub(super) is_resend: bool,
-    pub(super) repeat_until: u64,
-}
-
-/// What this run has done with one call.
-#[derive(Clone, Default)]
-struct Progress {
-    is_made: bool,
-    in_flight: usize,
-    /// Whether a send that has ended, in any run, may have applied.
-    may_have_applied: bool,
-    last: Option<CallOutcome>,
+    /// How much longer it is safe to repeat.
+    pub(super) window: Duration,
 }
 
 #[derive(Default)]
@@ -69,216 +96,129 @@ pub(super) struct Calls {
     pub(super) history: History,
     /// The events that have yet to be stored.
     pub(super) unsaved: Vec<Event>,
-    /// The failures that were given back though they might have passed.
-    withheld: Vec<usize>,
     progress: Vec<Progress>,
-    /// How many writes are under way.
-    in_flight: usize,
-    /// The logged writes that this run must make, and has not yet.
-    pending: BTreeSet<usize>,
-    /// The calls that an operator has resolved, and this run has not yet made. They may have changed.
-    amended: BTreeSet<usize>,
-    /// The logged calls that this run has not yet made.
-    earlier: HashMap<Request, BTreeSet<usize>>,
-    /// This run's last call of each request in each step, and of each name.
-    by_request: HashMap<(Request, Option<String>), usize>,
-    by_name: HashMap<String, usize>,
-    /// The calls of any run that were sent under each key, and this run's that came with it.
-    by_key: HashMap<String, Vec<usize>>,
-    /// The keys that were derived in this run, and that no call has come with yet.
-    fresh_keys: HashSet<String>,
+    this_run: ThisRun,
+    earlier: EarlierRuns,
+    /// The keys that were derived in this run, and that no call has come with yet. A stack's key
+    /// layer may be far from its retry layer, so the request itself cannot say this.
     derived_keys: HashSet<String>,
+    /// The keys that the calls of any run were sent under.
     sent_keys: HashSet<String>,
-    /// The old names of calls that this run made under other names and other credentials.
-    displaced: HashSet<(Request, String)>,
-    /// The request that this run first matched with each entry of the first format.
-    upgraded: HashMap<Request, Request>,
+    writes_in_flight: usize,
+    /// The failures that this run was given back.
+    withheld: Vec<usize>,
+    /// Whether a failure has waited in vain for a later write, so the run makes its calls in turn.
+    is_sequential: bool,
 }
 
 impl Calls {
-    pub(super) fn after(history: History) -> Self {
-        let mut calls = Self::default();
-        for (number, call) in history.calls.iter().enumerate() {
-            let may_have_applied = call.may_have_applied();
-            calls.progress.push(Progress { may_have_applied, ..Progress::default() });
-            calls.sent_keys.extend(call.entry.key.clone());
-            if call.is_void || call.is_allowed {
-                calls.amended.insert(number);
+    /// Decides what to do with a call. Only if the run `may_wait` can the answer be to wait.
+    pub(super) fn admit(&mut self, asked: &Asked, may_wait: bool) -> Decision {
+        let entry = &asked.entry;
+        let has_derived_key = entry.key.as_ref().is_some_and(|it| self.derived_keys.contains(it));
+        let call = Candidate {
+            asked,
+            entry,
+            path: self.history.path_of(entry.step, &entry.name).expect("its step is in the log"),
+            fixed_key: entry.key.as_ref().filter(|_| !has_derived_key || asked.has_unknown_body),
+            has_derived_key,
+        };
+        self.decide(&call, may_wait).unwrap_or_else(Decision::Refuse)
+    }
+
+    fn decide(&mut self, call: &Candidate<'_>, may_wait: bool) -> Result<Decision, Refusal> {
+        if let Some(number) = self.find_in_this_run(call)? {
+            return Ok(self.repeat(number, call, may_wait));
+        } else if let Some(number) = self.find_in_earlier_runs(call)? {
+            // The run began since the call was in a finished step, but that may have been renamed.
+            let obstacle = self.history.why_no_repeat(number, call.asked.log_age);
+            obstacle.map_or(Ok(()), |why| Err(reasons::left_its_step(&why)))?;
+            return Ok(self.repeat(number, call, may_wait));
+        }
+        let look_alike = self.find_look_alike(call);
+        if let Some(logged) = look_alike.or_else(|| self.find_changed(call)) {
+            let reached_after = self.entry(logged).reached_after;
+            return match (may_wait, look_alike) {
+                (true, _) => Ok(Decision::WaitToBegin { reached_after }),
+                (false, Some(_)) => Err(reasons::looks_alike(&self.history, logged, call)),
+                (false, None) => Err(self.diverge(logged, call)),
+            };
+        } else if self.progress.len() >= MAX_CALLS {
+            return Err(Refusal::Run(format!(
+                "an operation may make at most {MAX_CALLS} writes and steps; split it into tasks"
+            )));
+        } else if call.entry.kind == Kind::Step && call.path.depth() > MAX_DEPTH {
+            let limit = format!("at most {MAX_DEPTH} steps may be inside one another");
+            return Err(Refusal::Call(limit));
+        }
+        Ok(self.begin(call))
+    }
+
+    /// Applies rule 4 to a call that is in the log. If the run makes the later write while the
+    /// failure waits, then that write does not depend on the failure, which may be tried again.
+    fn repeat(&mut self, number: usize, call: &Candidate<'_>, may_wait: bool) -> Decision {
+        let logged = &self.history.calls[number];
+        if logged.has_result() {
+            return self.give_back(number, call);
+        }
+        let Some(later) = self.find_stand_in(number) else { return self.resend(number, call) };
+        let is_final = logged.ending.as_ref().is_some_and(|ending| ending.is_final);
+        if !is_final && !logged.path.is_alternative_of(&self.history.calls[later].path) {
+            if may_wait && !self.is_sequential {
+                return Decision::WaitToResend;
             }
-            calls.earlier.entry(call.entry.request).or_default().insert(number);
-            call.entry.key.iter().for_each(|key| calls.index_key(key, number));
-            if call.may_stand() && !call.entry.is_optional {
-                calls.pending.insert(number);
-            }
+            self.is_sequential = true;
         }
-        Self { history, ..calls }
+        self.withheld.push(number);
+        self.give_back(number, call)
     }
 
-    pub(super) fn key_derived(&mut self, key: &IdempotencyKey) {
-        // A step that is tried again derives the same keys, for the same calls.
-        if self.derived_keys.insert(key.as_str().into()) {
-            self.fresh_keys.insert(key.as_str().into());
-        }
-    }
-
-    fn begin(&mut self, asked: &Asked, has_own_key: bool) -> Decision {
-        let (number, mut entry) = (self.progress.len(), asked.entry.clone());
-        // If its entry was taken for another account's, renamed, then its key is still its own.
-        let is_displaced =
-            entry.name.clone().is_some_and(|it| self.displaced.remove(&(entry.request, it)));
-        entry.key = self.take_key(number, entry.key.as_deref(), has_own_key || is_displaced);
-        self.progress.push(Progress::default());
-        self.log(Event::Began(entry));
-        self.mark_made(number, asked);
-        self.send(number)
-    }
-
-    /// The key to send a call under. A derived one is replaced if it has been used, as when calls
-    /// come in another order.
-    fn take_key(&mut self, number: usize, key: Option<&str>, is_own: bool) -> Option<String> {
-        let mut key = IdempotencyKey::new(key?).expect("it was a key");
-        while !self.sent_keys.insert(key.as_str().into()) && !is_own {
-            key = key.child("next");
-        }
-        self.index_key(key.as_str(), number);
-        Some(key.as_str().into())
-    }
-
-    /// Makes a call that is in the log.
-    fn make(&mut self, number: usize, asked: &Asked, has_own_key: bool) -> Decision {
+    /// If the call failed, one that may have been made in its place, and that this run has yet to make.
+    fn find_stand_in(&self, number: usize) -> Option<usize> {
         let call = &self.history.calls[number];
-        if call.has_result() {
-            let ending = call.ending.clone().expect("it has a result");
-            return self.give_back(number, asked, ending);
-        }
-        let is_new_send = !call.may_have_applied() || call.is_allowed;
-        let (mut key, is_void) = (call.entry.key.clone(), call.is_void);
-        self.mark_made(number, asked);
-        if is_void {
-            key = self.take_key(number, asked.entry.key.as_deref(), has_own_key);
-        }
-        if is_new_send {
-            let Entry { request, repeat_until, .. } = asked.entry;
-            self.log(Event::Resent { call: number, request, key, repeat_until });
-        }
-        self.send(number)
+        let ending = call.ending.as_ref().filter(|it| it.is_final || !it.may_have_applied())?;
+        let same_step = self.earlier.with_request(call.entry.request);
+        let same_step = same_step.filter(|_| call.entry.kind == Kind::Step);
+        let mut others = same_step.chain(self.earlier.pending().rev());
+        let is_stand_in = |&other: &usize| {
+            let later = &self.history.calls[other];
+            later.may_have_applied()
+                && later.sent_at > call.ended_at
+                && (ending.is_final || call.may_be_replaced_by(later))
+        };
+        if call.is_allowed { None } else { others.find(is_stand_in) }
     }
 
-    fn send(&mut self, number: usize) -> Decision {
-        let progress = &mut self.progress[number];
-        (progress.in_flight, progress.last) = (progress.in_flight + 1, None);
-        let Entry { kind, key, repeat_until, .. } = &self.history.calls[number].entry;
-        self.in_flight += usize::from(*kind != Kind::Step);
-        let (key, is_resend) = (key.clone(), progress.may_have_applied);
-        Decision::Send(Admitted { number, key, is_resend, repeat_until: *repeat_until })
+    /// Applies rule 5: finds a pending write of which the new call may be a changed form.
+    ///
+    /// Different names tell two writes apart, since one that was only renamed is found by its
+    /// request. A step has no request, so a new one may be any pending one, renamed. Only if that
+    /// went ahead of a failure which has now passed is new work expected before it.
+    fn find_changed(&self, call: &Candidate<'_>) -> Option<usize> {
+        let may_be_it = |&number: &usize| {
+            let logged = &self.history.calls[number];
+            let names_count = (logged.entry.kind, call.entry.kind) == (Kind::Call, Kind::Call)
+                || self.history.ahead_of_a_retry.contains(&logged.began_at);
+            let is_other = names_count && logged.path.differs_from(&call.path)
+                || self.is_known_apart(call, number);
+            !(is_other || logged.is_allowed || logged.entry.is_optional)
+        };
+        if call.entry.is_optional { None } else { self.earlier.pending().find(may_be_it) }
     }
 
-    fn give_back(&mut self, number: usize, asked: &Asked, ending: CallEnding) -> Decision {
-        self.mark_made(number, asked);
-        self.progress[number].last = Some(ending.outcome);
-        if asked.entry.kind == Kind::Step {
-            let History { calls, .. } = &self.history;
-            let is_inside =
-                |it: usize| self.history.steps_around(&calls[it]).any(|it| it == number);
-            let began_before_its_end = |&it: &usize| calls[it].began_at < calls[number].ended_at;
-            let before = self.pending.iter().copied().take_while(began_before_its_end);
-            let inside: Vec<_> = before.filter(|&it| is_inside(it)).collect();
-            inside.into_iter().for_each(|it| self.take_from_earlier(it));
+    /// Stops a run that has made `call` in place of the `logged` write. If that write was made
+    /// after a read had failed, the read's new result may be the cause, so its failure is restored.
+    fn diverge(&mut self, logged: usize, call: &Candidate<'_>) -> Refusal {
+        let sent_at = self.history.calls[logged].sent_at;
+        for read in self.history.retried_reads.clone() {
+            if self.history.calls[read].failed_at.is_some_and(|failed_at| failed_at < sent_at) {
+                self.log(Event::Reverted { call: read });
+            }
         }
-        Decision::GiveBack { number, ending }
-    }
-
-    fn mark_made(&mut self, number: usize, Asked { entry, .. }: &Asked) {
-        self.take_from_earlier(number);
-        self.by_request.insert((entry.request, entry.step.clone()), number);
-        self.by_name.extend(entry.name.clone().map(|name| (name, number)));
-        if let Some(key) = &entry.key {
-            self.fresh_keys.remove(key);
-            self.index_key(key, number);
-        }
-        let logged = self.entry(number);
-        if (&logged.name, &logged.step) != (&entry.name, &entry.step) {
-            let old_name = logged.name.clone().filter(|_| logged.credentials != entry.credentials);
-            self.displaced.extend(old_name.map(|name| (entry.request, name)));
-            let (name, step) = (entry.name.clone(), entry.step.clone());
-            self.log(Event::Renamed { call: number, name, step });
-        }
-    }
-
-    fn take_from_earlier(&mut self, number: usize) {
-        self.progress[number].is_made = true;
-        self.pending.remove(&number);
-        self.amended.remove(&number);
-        if let Some(twins) = self.earlier.get_mut(&self.history.calls[number].entry.request) {
-            twins.remove(&number);
-        }
-    }
-
-    /// Takes in how one send of a call ended.
-    pub(super) fn end(&mut self, number: usize, mut ending: CallEnding) {
-        let (call, progress) = (&self.history.calls[number], &mut self.progress[number]);
-        (progress.in_flight, progress.last) = (progress.in_flight - 1, Some(ending.outcome));
-        self.in_flight -= usize::from(call.entry.kind != Kind::Step);
-        // A call's resend fails only on a replayed refusal, and a step only by its own word. Both
-        // speak for the earlier sends too.
-        let is_disproved = ending.outcome == CallOutcome::Failed && progress.in_flight == 0;
-        progress.may_have_applied =
-            ending.may_have_applied() || progress.may_have_applied && !is_disproved;
-        if call.has_succeeded() {
-            progress.may_have_applied = true;
-            return;
-        } else if !ending.may_have_applied()
-            && (progress.may_have_applied || progress.in_flight > 0)
-        {
-            ending.outcome = CallOutcome::Unknown;
-        }
-        let is_news =
-            ending.outcome != CallOutcome::Unknown || ending.is_final || call.ending.is_some();
-        if is_news {
-            self.log(Event::Ended { call: number, ending });
-        }
-    }
-
-    fn log(&mut self, event: Event) {
-        self.history.apply(event.clone()).expect("it names a call");
-        self.unsaved.push(event);
-    }
-
-    fn index_key(&mut self, key: &str, number: usize) {
-        let calls = self.by_key.entry(key.into()).or_default();
-        if !calls.contains(&number) {
-            calls.push(number);
-        }
+        reasons::diverged(&self.history, logged, call)
     }
 
     fn entry(&self, number: usize) -> &Entry {
         &self.history.calls[number].entry
-    }
-
-    fn is_repeatable(&self, number: usize) -> bool {
-        self.entry(number).repeat_until > 0
-    }
-
-    /// Names the failures that were given back though they might have passed, if there are any.
-    pub(super) fn describe_withheld(&self) -> Option<String> {
-        let (first, others) = self.withheld.split_first()?;
-        let others = &others[..others.len().min(MAX_NUMBERS_SHOWN)];
-        let likewise =
-            if others.is_empty() { String::new() } else { format!(", as did calls {others:?},") };
-        Some(format!(
-            "call {first}, `{}`, failed{likewise} and is not made again, since a later write may \
-             have been made in its place; name separate calls with `CallOptions::step`",
-            self.entry(*first).title()
-        ))
-    }
-
-    /// Whether a write is under way, so that the run may still make more.
-    pub(super) fn is_busy(&self) -> bool {
-        self.in_flight > 0
-    }
-
-    /// The writes of earlier runs that this one had to make, and has not.
-    pub(super) fn skipped(&self) -> Vec<usize> {
-        self.pending.iter().copied().collect()
     }
 }

@@ -1,0 +1,192 @@
+//! Storing a run's log, and keeping the lease that its head is.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use tokio::time::sleep;
+use tower_steady_internal::lock;
+
+use super::{Halt, RunLog, Shared};
+use crate::{
+    Record, StoreError,
+    call_log::storage::{SaveError, Storage},
+};
+
+/// When a save writes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum When {
+    Always,
+    /// If events have yet to be stored.
+    Changed,
+    /// If a head is stored.
+    Leased,
+    /// If that frees a connection.
+    Holding,
+}
+
+/// Lets the lease lapse once it is dropped, as it is when a run is cancelled.
+pub(crate) struct Running<'a>(&'a RunLog);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0.state).lease = Duration::ZERO;
+    }
+}
+
+impl RunLog {
+    pub(crate) fn running(&self) -> Running<'_> {
+        Running(self)
+    }
+
+    /// Stores what has been logged so far. If that fails, the run is halted.
+    pub(in crate::call_log) async fn flush(&self) -> Result<(), Halt> {
+        self.save(When::Changed).await.map_err(|error| self.halt_with(error.into()))
+    }
+
+    /// If the key is held by a connection that the work has not asked for, puts a lease in its
+    /// place. That goes on whether or not the result is awaited.
+    pub(crate) fn release_connection(&self) -> impl Future<Output = ()> + use<> {
+        let saving = self.save(When::Holding);
+        async { _ = saving.await }
+    }
+
+    /// Makes sure that no rival can act on less than this run knows. Call it before taking a
+    /// connection, which may be the last that a pooler has.
+    pub(crate) async fn prepare_transaction(&self) -> Result<(), SaveError> {
+        let written_at = self.0.storage.lock().await.written_at;
+        let must_save = {
+            let state = lock(&self.0.state);
+            written_at.is_some_and(|at| state.has_unsaved_failure || at.elapsed() >= state.lease)
+        };
+        if must_save { self.save(When::Always).await } else { Ok(()) }
+    }
+
+    /// Makes `record`, if it is a result or a refusal, account for the log's writes but for those
+    /// that this run skipped.
+    pub(crate) async fn prepare_commit(&self, record: &mut Record) -> Result<(), SaveError> {
+        if !record.state.is_resolved() {
+            return Ok(());
+        }
+        let skipped = lock(&self.0.state).calls.skipped();
+        let saved = if skipped.is_empty() {
+            self.prepare_transaction().await
+        } else {
+            tracing::error!("a rerun finished without a write that an earlier run had sent");
+            self.0.storage.lock().await.head.skipped = skipped;
+            self.save(When::Always).await
+        };
+        let storage = self.0.storage.lock().await;
+        // Unless the log says what was skipped, a record that settled it would hide those writes.
+        if saved.is_ok() || storage.head.skipped.is_empty() {
+            lock(&self.0.state).is_settled = true;
+            storage.may_exist().then(|| storage.head.settle_with(record));
+        }
+        saved
+    }
+
+    /// The stored log, if there is one and the committed `record` has settled it.
+    pub(crate) async fn settled_by(&self, record: &Record) -> Option<Storage> {
+        let storage = self.0.storage.lock().await;
+        (storage.may_exist() && storage.head.is_settled_by(record)).then(|| storage.clone())
+    }
+
+    /// Ends a run that has not settled the log, so that the next need not wait for its lease.
+    /// If this fails, the log still lists writes that had no effect. That is safe: an operator
+    /// sees too many, never too few.
+    pub(crate) async fn release(&self) {
+        let mut storage = self.0.storage.lock().await;
+        let has_only_failures = {
+            let state = &mut *lock(&self.0.state);
+            (state.lease, state.is_settled) = (Duration::ZERO, false);
+            storage.head.obstacle = match &state.halt {
+                Some(Halt::Stopped(why)) => Some(why.clone()),
+                _ => state.calls.describe_withheld(),
+            };
+            state.calls.history.has_only_failures()
+        };
+        if has_only_failures && storage.head.pages == 0 {
+            _ = storage.delete().await;
+        } else {
+            drop(storage);
+            _ = self.save(When::Leased).await;
+        }
+    }
+
+    /// A task of its own makes the write, and finishes it even if the caller is dropped.
+    pub(super) fn save(&self, when: When) -> impl Future<Output = Result<(), SaveError>> + use<> {
+        let log = self.clone();
+        let saving = tokio::spawn(async move {
+            let saved = log.save_now(when).await;
+            log.start_renewing().await;
+            saved
+        });
+        async { saving.await.unwrap_or_else(|cancelled| Err(StoreError::new(cancelled).into())) }
+    }
+
+    async fn save_now(&self, when: When) -> Result<(), SaveError> {
+        let storage = &mut *self.0.storage.lock().await;
+        let (lease, had_failure) = {
+            let state = &mut *lock(&self.0.state);
+            if state.is_settled {
+                return Ok(());
+            }
+            storage.queued.append(&mut state.calls.unsaved);
+            storage.head.name.clone_from(&state.name);
+            (state.lease, state.has_unsaved_failure)
+        };
+        let is_due = match when {
+            When::Always => true,
+            When::Changed => !storage.queued.is_empty(),
+            When::Leased => storage.may_exist(),
+            When::Holding => false,
+        };
+        let hold = self.0.hold.get().and_then(Weak::upgrade);
+        let hold = hold.filter(|_| !storage.may_exist() && (is_due || when == When::Holding));
+        let must_save = match hold {
+            // If this fails the hold is lost, and only a lease can keep the key.
+            Some(hold) => {
+                storage.save_through(&*hold, lease).await.map_or(true, |it| !it && is_due)
+            }
+            None => is_due,
+        };
+        if must_save {
+            let saved = storage.save(lease).await;
+            if let Err(SaveError::Superseded) = saved {
+                self.halt_with(SaveError::Superseded.into());
+            }
+            saved?;
+        }
+        let state = &mut *lock(&self.0.state);
+        if had_failure && storage.queued.is_empty() && state.calls.unsaved.is_empty() {
+            state.has_unsaved_failure = false;
+        }
+        // The store counts a log's age from its first write, however long the run took to make it.
+        state.age = state.age.or(storage.written_at.map(|at| (Duration::ZERO, at)));
+        Ok(())
+    }
+
+    /// A task of its own renews the lease, since the work may block the run's task.
+    async fn start_renewing(&self) {
+        if self.0.storage.lock().await.may_exist() {
+            self.0.renewer.call_once(|| _ = tokio::spawn(renew(Arc::downgrade(&self.0))));
+        }
+    }
+}
+
+async fn renew(shared: Weak<Shared>) {
+    let lease = || {
+        let shared = shared.upgrade()?;
+        let state = lock(&shared.state);
+        let is_over = state.is_settled || shared.began.elapsed() > shared.lease_limit;
+        Some(state.lease).filter(|lease| !lease.is_zero() && !is_over)
+    };
+    while let Some(length) = lease() {
+        sleep(length / 3).await;
+        let Some(log) = lease().and(shared.upgrade()).map(RunLog) else { return };
+        if let Err(SaveError::Superseded) = log.save_now(When::Leased).await {
+            return;
+        }
+    }
+}
