@@ -30,10 +30,14 @@ impl Attempts {
     ) -> Relay {
         let attempts = self.clone();
         outbox.relay_with(move |delivery, number| {
-            let mut all = attempts.0.lock().unwrap();
-            all.entry(delivery.destination.clone()).or_default().push((number, Instant::now()));
+            attempts.note(&delivery, number);
             answer(delivery, number)
         })
+    }
+
+    fn note(&self, delivery: &Delivery, number: i64) {
+        let mut all = self.0.lock().unwrap();
+        all.entry(delivery.destination.clone()).or_default().push((number, Instant::now()));
     }
 
     fn to(&self, destination: &str) -> Starts {
@@ -43,6 +47,10 @@ impl Attempts {
 
 fn outbox() -> (Outbox<()>, Attempts) {
     (Outbox::new(Model::default(), "hooks", DAY).unwrap(), Attempts::default())
+}
+
+fn distant_outbox() -> (Outbox<()>, Attempts) {
+    (Outbox::new(Model::distant(), "hooks", DAY).unwrap(), Attempts::default())
 }
 
 async fn add(outbox: &Outbox<()>, destination: &str, numbers: std::ops::Range<i64>) {
@@ -180,4 +188,82 @@ async fn more_destinations_than_one_search_reads_all_get_a_turn() {
     add(&outbox, "z", 0..1).await;
     attempts.relay(&outbox, by_name).drain(DAY).await;
     assert_eq!((attempts.to("z").len(), waiting(&outbox).await), (1, 4500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn delayed_entries_that_fall_due_together_hold_up_no_retry() {
+    let (outbox, attempts) = distant_outbox();
+    outbox.backlog().destination("campaign").pause(DAY).await.unwrap();
+    for number in 0..8000 {
+        outbox.entry(&number).to("campaign").after(ms(100)).add(&mut ()).await.unwrap();
+    }
+    add(&outbox, "healthy", 0..1).await;
+    let _relay = attempts.relay(&outbox, by_name);
+    sleep(ms(1200)).await;
+    assert_eq!(attempts.to("healthy").len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn hundreds_of_destinations_that_ask_for_a_pause_at_once_hold_up_no_other() {
+    let (outbox, attempts) = distant_outbox();
+    for number in 0..400 {
+        add(&outbox, &format!("limited {number}"), 0..1).await;
+    }
+    let _relay = attempts.relay(&outbox, async |delivery, _| {
+        delivery.retry_after(120 * SECOND);
+        Effect::NotApplied
+    });
+    sleep(SECOND).await;
+    add(&outbox, "other", 0..1).await;
+    sleep(SECOND).await;
+    assert_eq!(["limited 7", "other"].map(|name| attempts.to(name).len()), [1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_payloads_for_hundreds_of_destinations_are_delivered_and_hold_up_no_small_one() {
+    let ((outbox, attempts), large) = (distant_outbox(), "x".repeat(40_000));
+    for number in 0..300 {
+        outbox.entry(&large).to(number).add(&mut ()).await.unwrap();
+    }
+    outbox.entry("").to("small").add(&mut ()).await.unwrap();
+    let seen = attempts.clone();
+    let _relay = outbox.relay_with(move |delivery, payload: String| {
+        seen.note(&delivery, payload.len() as i64);
+        async { Effect::Succeeded }
+    });
+    sleep(2 * SECOND).await;
+    assert_eq!(attempts.to("small").len(), 1);
+    sleep(10 * SECOND).await;
+    assert!((0..300).all(|number| matches!(attempts.to(&number.to_string())[..], [(40_000, _)])));
+}
+
+#[tokio::test(start_paused = true)]
+async fn counting_one_destinations_backlog_does_not_delay_adding_for_another() {
+    let (outbox, _) = distant_outbox();
+    add(&outbox, "flooded", 0..4000).await;
+    for _ in 0..3 {
+        sleep(20 * SECOND).await;
+        let start = Instant::now();
+        add(&outbox, "other", 0..1).await;
+        assert_eq!(start.elapsed(), ms(0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_crashed_relay_left_in_doubt_does_not_count_against_its_destination() {
+    let (model, attempts) = (Model::default(), Attempts::default());
+    let outbox = Outbox::new(model.clone(), "hooks", ms(0)).unwrap();
+    add(&outbox, "a", 0..60).await;
+    let hang_later =
+        async |_, number| if number < 30 { Effect::Succeeded } else { pending().await };
+    let (doomed, crash) = model.until_crash();
+    let _dead =
+        Attempts::default().relay(&Outbox::new(doomed, "hooks", ms(0)).unwrap(), hang_later);
+    sleep(SECOND).await;
+    crash();
+    let _relay = attempts.relay(&outbox, by_name);
+    sleep(12 * SECOND).await;
+    add(&outbox, "a", 60..61).await;
+    sleep(ms(300)).await;
+    assert_eq!((attempts.to("a").len(), set_aside(&outbox).await.len()), (1, 30));
 }

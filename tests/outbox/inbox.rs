@@ -12,16 +12,21 @@ use http_body_util::BodyExt;
 use itertools::Itertools;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use serde_json::{Value, json};
-use tower::ServiceExt;
+use tower::{Layer, ServiceExt};
 use tower_steady::{
-    Scope,
+    Policy, Scope,
     dedupe::{Dedupe, MemoryStore},
     server::{DedupeLayer, EventId, Tx},
 };
+use tower_steady_test::Mock;
 
 use crate::{databases::on_each_database, support::*};
 
-on_each_database! { events_that_come_twice_at_once_out_of_order_and_changed_each_apply_once }
+on_each_database! {
+    events_that_come_twice_at_once_out_of_order_and_changed_each_apply_once,
+    an_event_whose_handler_panicked_is_handled_when_it_comes_again,
+    an_event_whose_handler_failed_after_an_unkeyed_call_does_not_make_that_call_again,
+}
 
 const EVENTS: i64 = 40;
 
@@ -83,6 +88,45 @@ async fn events_that_come_twice_at_once_out_of_order_and_changed_each_apply_once
     }
     assert!(unacknowledged.is_empty() && early > 20, "{unacknowledged:?}, {early}");
     assert_eq!(database.rows().await, Vec::from_iter(0..EVENTS));
+}
+
+async fn an_event_whose_handler_panicked_is_handled_when_it_comes_again<D: OutboxDatabase>(
+    database: D,
+) {
+    let app = replica(&database).await;
+    for (answer, succeeds) in [(json!("no number"), false), (json!(200), true), (json!(200), true)]
+    {
+        let event = json!({"id": "evt_0", "number": 0, "answer": answer});
+        assert_eq!(deliver(&app, "/events", event.to_string()).await.0 == 200, succeeds);
+    }
+    assert_eq!(database.rows().await, [0]);
+}
+
+async fn an_event_whose_handler_failed_after_an_unkeyed_call_does_not_make_that_call_again<
+    D: OutboxDatabase,
+>(
+    database: D,
+) {
+    async fn calls_made<C: Send + 'static>(dedupe: Dedupe<C>, status: StatusCode) -> usize {
+        let mail = Mock::new([]);
+        let client = Policy::new("mail").build().unwrap().layer(mail.clone());
+        let handler = async move || {
+            let _sent = client
+                .send(Request::post("/").body(tower_steady::http::Body::empty()).unwrap())
+                .await;
+            status
+        };
+        let inbox = DedupeLayer::inbox(dedupe, "p", Scope::single_tenant(), EventId::json("id"));
+        let app = Router::new().route("/", post(handler)).route_layer(inbox);
+        for _ in 0..2 {
+            assert!(deliver(&app, "/", json!({"id": status.as_u16()}).to_string()).await.0 >= 400);
+        }
+        mail.seen().len()
+    }
+    for status in [StatusCode::NOT_FOUND, StatusCode::INTERNAL_SERVER_ERROR] {
+        assert_eq!(calls_made(database.instance().await, status).await, 1);
+        assert_eq!(calls_made(Dedupe::leased(MemoryStore::new()), status).await, 1);
+    }
 }
 
 /// An inbox in leased mode, whose handler gives these statuses and then 200, and its count of runs.

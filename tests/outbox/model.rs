@@ -7,6 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use itertools::Itertools;
 use tokio::{
@@ -43,6 +44,7 @@ pub(crate) struct Model {
     turn: Arc<tokio::sync::Mutex<()>>,
     link: Arc<dyn Fn() -> Link + Send + Sync>,
     plant: Option<Plant>,
+    is_distant: bool,
     epoch: Instant,
 }
 
@@ -63,12 +65,32 @@ impl Default for Model {
 impl Model {
     pub(crate) fn with_plant(plant: Option<Plant>) -> Self {
         let (table, turn) = Default::default();
-        Self { table, turn, link: Arc::new(|| Link::Up), plant, epoch: Instant::now() }
+        let link = Arc::new(|| Link::Up);
+        Self { table, turn, link, plant, is_distant: false, epoch: Instant::now() }
+    }
+
+    /// A store to which each call takes 10 ms, and each 2,000 bytes that it reads 1 ms more.
+    pub(crate) fn distant() -> Self {
+        Self { is_distant: true, ..Self::default() }
+    }
+
+    async fn travel(&self, bytes: usize) {
+        if self.is_distant {
+            sleep(Duration::from_millis(10 + bytes as u64 / 2000)).await;
+        }
     }
 
     /// The same table, as one process reaches it.
     pub(crate) fn behind(&self, link: impl Fn() -> Link + Send + Sync + 'static) -> Self {
         Self { link: Arc::new(link), ..self.clone() }
+    }
+
+    /// The same table for one process, which commits nothing once the closure has been called.
+    pub(crate) fn until_crash(&self) -> (Self, impl FnOnce() + use<>) {
+        let alive = Arc::new(());
+        let watched = Arc::downgrade(&alive);
+        let link = move || watched.upgrade().map_or(Link::Down, |_| Link::Up);
+        (self.behind(link), || drop(alive))
     }
 
     pub(crate) fn rounds(&self) -> usize {
@@ -96,6 +118,13 @@ impl Transaction {
         let seen =
             rows.filter_map(|row| self.written.get(&row.id).map_or(Some(row), Option::as_ref));
         seen.filter(|row| wanted(row)).cloned().collect()
+    }
+
+    /// Takes the time of a call that reads `bytes`, unless its batch is empty.
+    async fn call<T>(&self, batch: &[T], bytes: usize) {
+        if !batch.is_empty() {
+            self.model.travel(bytes).await;
+        }
     }
 
     fn get(&self, id: i64) -> Option<Row> {
@@ -131,8 +160,21 @@ impl OutboxTransaction for Transaction {
     }
 
     async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError> {
-        let due = self.select(|row| row.state == State::Scheduled && row.due_at <= self.now);
-        Ok(due.into_iter().sorted_by_key(|row| row.due_at).take(limit as usize).collect())
+        self.model.travel(0).await;
+        let earliest = |states: &[State], time: fn(&Row) -> i64| {
+            let rows = self.select(|row| states.contains(&row.state) && time(row) <= self.now);
+            rows.into_iter().sorted_by_key(time).take(limit as usize)
+        };
+        let mut rows = earliest(&[State::Scheduled], |row| row.due_at)
+            .chain(earliest(&[State::Delayed], |row| row.due_at))
+            .chain(earliest(&[State::Ready, State::Behind], |row| {
+                row.expires_at.unwrap_or(i64::MAX)
+            }))
+            .collect_vec();
+        if self.model.plant == Some(Plant::ForgetsCrashedClaims) {
+            rows.iter_mut().for_each(|row| row.claimed_at = None);
+        }
+        Ok(rows)
     }
 
     async fn destinations(
@@ -141,6 +183,7 @@ impl OutboxTransaction for Transaction {
         from: &str,
         limit: u32,
     ) -> Result<Vec<String>, StoreError> {
+        self.model.travel(0).await;
         let rows = self.select(|row| is_in(queue, row) && *row.destination >= *from);
         Ok(rows
             .into_iter()
@@ -164,7 +207,17 @@ impl OutboxTransaction for Transaction {
                 .map(|left| *left -= 1)
                 .is_some()
         });
+        rows.iter_mut()
+            .filter(|row| row.payload.len() > SMALL_PAYLOAD)
+            .for_each(|row| row.payload.clear());
+        self.call(asked, rows.iter().map(|row| row.payload.len()).sum()).await;
         Ok(rows)
+    }
+
+    async fn payloads(&mut self, ids: &[i64]) -> Result<BTreeMap<i64, Bytes>, StoreError> {
+        let rows = ids.iter().filter_map(|&id| self.get(id)).collect_vec();
+        self.call(ids, rows.iter().map(|row| row.payload.len()).sum()).await;
+        Ok(rows.into_iter().map(|row| (row.id, row.payload)).collect())
     }
 
     async fn behind_uncommitted(&mut self, _: &[i64]) -> Result<Vec<i64>, StoreError> {
@@ -182,12 +235,10 @@ impl OutboxTransaction for Transaction {
     }
 
     async fn update(&mut self, rows: &[(i64, Row)]) -> Result<(), StoreError> {
+        self.call(rows, 0).await;
         for (fence, row) in rows {
             let Some(stored) = self.get(row.id).filter(|it| it.token == *fence) else { continue };
-            let mut row = Row { payload: stored.payload, ..row.clone() };
-            if self.model.plant == Some(Plant::ForgetsCrashedClaims) && row.state == State::Ready {
-                row.claimed_at = None;
-            }
+            let row = Row { payload: stored.payload, ..row.clone() };
             let is_retry = row.state == State::Scheduled && row.claimed_at.is_none();
             let is_lost = is_retry && self.model.plant == Some(Plant::RemovesRetries);
             self.written.insert(row.id, (!is_lost).then_some(row));
@@ -204,12 +255,15 @@ impl OutboxTransaction for Transaction {
         Ok(())
     }
 
-    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError> {
-        Ok(self.pauses.get(destination).copied().unwrap_or(0))
+    async fn pauses(&mut self, destinations: &[&str]) -> Result<BTreeMap<String, i64>, StoreError> {
+        self.call(destinations, 0).await;
+        let ends = destinations.iter().filter_map(|&name| self.pauses.get_key_value(name));
+        Ok(ends.map(|(name, &end)| (name.clone(), end)).collect())
     }
 
-    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError> {
-        self.pauses.insert(destination.into(), until);
+    async fn pause(&mut self, ends: &[(&str, i64)]) -> Result<(), StoreError> {
+        self.call(ends, 0).await;
+        self.pauses.extend(ends.iter().map(|&(name, end)| (name.into(), end)));
         Ok(())
     }
 
@@ -266,6 +320,7 @@ impl OutboxStore for Model {
             (*count, *age) = (*count + 1, own_age.max(*age));
         }
         counts.retain(|name, _| destination.is_none_or(|it| it == name));
+        self.travel(counts.values().map(|it| 1000 * it.waiting as usize).sum()).await;
         Ok(counts.into_iter().collect())
     }
 
@@ -280,7 +335,6 @@ impl OutboxStore for Model {
         let rows = table.rows.range(after + 1..).map(|(_, row)| row).filter(|row| {
             destination.is_none_or(|it| it == row.destination)
                 && (row.state == State::SetAside) == (filter == Filter::SetAside)
-                && (filter != Filter::Expired || row.expires_at.is_some_and(|at| at <= now))
         });
         Ok(Page { now, rows: rows.take(32).cloned().collect() })
     }
@@ -314,6 +368,7 @@ impl OutboxWriter for Model {
             due_at,
             claimed_at: None,
             doubted_at: None,
+            was_abandoned: false,
             expires_at: Some(due_at + new.max_age.as_millis() as i64),
         };
         table.rows.insert(row.id, row);

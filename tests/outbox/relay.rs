@@ -14,7 +14,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::{Instant, sleep};
 use tower_steady::{
     Effect::{self, *},
-    outbox::{Outbox, SetAsideReason},
+    outbox::{Outbox, SetAsideReason, store::OutboxStore},
 };
 
 use crate::{
@@ -190,4 +190,17 @@ async fn gauges_show_the_backlog_its_lag_and_what_is_set_aside() {
         let line = line.replace('#', r#"dependency="self",layer="outbox/mail""#);
         assert!(page.contains(&line), "{line} is not in {page}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_that_waited_long_for_its_turn_does_not_take_its_own_claim_for_abandoned() {
+    let model = Model::default();
+    let (outbox, inbox) = filled(model.clone(), DAY, 1).await;
+    let _relay = inbox.answering(&outbox.lease(3 * SECOND).unwrap(), |_, _| pending());
+    sleep(ms(100)).await;
+    let turn = model.lock("mail").await.unwrap();
+    sleep(4 * SECOND).await;
+    drop(turn);
+    sleep(SECOND).await;
+    assert_eq!(inbox.numbers(), [0]);
 }

@@ -24,7 +24,7 @@ const FAR_OFF: i64 = 1 << 50;
 /// What a row holds, apart from its payload and the times that its store's clock gave it.
 fn fields(row: &Row) -> String {
     let Row { id, key, destination, ordering, label, state, token, attempts, reason, .. } = row;
-    let times = (row.due_at, row.claimed_at, row.doubted_at, row.expires_at);
+    let times = (row.due_at, row.claimed_at, row.doubted_at, row.expires_at, row.was_abandoned);
     format!(
         "{:?}",
         (id, key.as_str(), destination, ordering, label, state, token, attempts, reason, times)
@@ -45,15 +45,18 @@ async fn play<C: Send + 'static>(
         keys.scope(entry.add(connection)).await.unwrap();
     }
     let (ids, mut read) = (Vec::from_iter(1..=60), Vec::new());
+    let mut others = Vec::new();
     let mut note = |rows: &[Row]| read.push(rows.iter().map(fields).sorted().collect_vec());
     for round in 0..40 {
         let mut transaction = store.lock("mail").await.unwrap();
         let mut rows = transaction.rows(&ids).await.unwrap();
         rows.sort_by_key(|row| row.id);
         let changed = rows.iter().filter_map(|row| {
-            let mut time = || random.random_bool(0.7).then(|| random.random_range(0..2) * FAR_OFF);
+            // No two rows have the same time, so that every store finds the same ones earliest.
+            let mut time =
+                || random.random_bool(0.7).then(|| random.random_range(0..2) * FAR_OFF - row.id);
             let (claimed_at, doubted_at, expires_at) = (time(), time(), time());
-            let state = State::from_number(*[0, 1, 2, 2, 2, 3].choose(&mut random)?)?;
+            let state = State::from_number(*[0, 1, 2, 2, 2, 3, 4].choose(&mut random)?)?;
             let is_aside = state == State::SetAside;
             let next = Row {
                 key: row.key.child("next"),
@@ -61,9 +64,10 @@ async fn play<C: Send + 'static>(
                 token: random.random_range(1..1 << 62),
                 attempts: *[0, 0, 1, 2].choose(&mut random)?,
                 reason: is_aside.then(|| SetAsideReason::from_number(row.id % 4)),
-                due_at: if is_aside { 0 } else { random.random_range(0..2) * FAR_OFF },
+                due_at: if is_aside { 0 } else { random.random_range(0..2) * FAR_OFF - row.id },
                 claimed_at,
                 doubted_at,
+                was_abandoned: random.random(),
                 expires_at,
                 ..row.clone()
             };
@@ -74,8 +78,11 @@ async fn play<C: Send + 'static>(
         transaction.update(&changed.collect_vec()).await.unwrap();
         // A row that has just had its key changed is not deleted.
         transaction.delete(&[rows.choose(&mut random).unwrap()]).await.unwrap();
-        let paused = DESTINATIONS.choose(&mut random).unwrap();
-        transaction.pause(paused, random.random_range(0..2) * FAR_OFF).await.unwrap();
+        let paused = DESTINATIONS.sample(&mut random, round as usize % 3).copied().collect_vec();
+        let ends = paused.iter().map(|&name| (name, random.random_range(0..2) * FAR_OFF));
+        transaction.pause(&ends.collect_vec()).await.unwrap();
+        others.push(format!("{:?}", transaction.pauses(&DESTINATIONS[..3]).await.unwrap()));
+        others.push(format!("{:?}", transaction.payloads(&[round, round + 9]).await.unwrap()));
 
         note(&transaction.rows(&ids).await.unwrap());
         note(&transaction.due(3).await.unwrap());
@@ -90,10 +97,14 @@ async fn play<C: Send + 'static>(
         }
         transaction.commit().await.unwrap();
         let destination = DESTINATIONS.get(random.random_range(0..6)).copied();
-        for filter in [Filter::SetAside, Filter::Waiting, Filter::Expired] {
+        for filter in [Filter::SetAside, Filter::Waiting] {
             note(&store.list("mail", destination, filter, round).await.unwrap().rows);
         }
+        let counts = store.stats("mail", destination).await.unwrap().into_iter();
+        let counts = counts.map(|(name, stats)| (name, stats.waiting, stats.set_aside));
+        others.push(format!("{:?}", counts.sorted().collect_vec()));
     }
+    read.push(others);
     read
 }
 
@@ -133,10 +144,10 @@ async fn a_transaction_that_is_dropped_changes_nothing_and_gives_up_its_turn<D: 
 ) {
     let (store, other) = (database.store().await.unwrap(), database.store().await.unwrap());
     let mut first = store.lock("mail").await.unwrap();
-    first.pause("a", FAR_OFF).await.unwrap();
+    first.pause(&[("a", FAR_OFF)]).await.unwrap();
     let mut second = other.lock("mail");
     assert!(timeout(ms(100), &mut second).await.is_err(), "two had the turn at once");
     drop(first);
-    assert_eq!(second.await.unwrap().paused_until("a").await.unwrap(), 0);
-    assert_eq!(store.lock("mail").await.unwrap().paused_until("a").await.unwrap(), 0);
+    assert!(second.await.unwrap().pauses(&["a"]).await.unwrap().is_empty());
+    assert!(store.lock("mail").await.unwrap().pauses(&["a"]).await.unwrap().is_empty());
 }

@@ -116,7 +116,7 @@ impl<'a, C: Send + 'static> EntryBuilder<'a, C> {
             label: self.label.as_deref(),
             trace: trace.as_deref(),
             payload,
-            state: if delay.is_zero() { State::Ready } else { State::Scheduled },
+            state: if delay.is_zero() { State::Ready } else { State::Delayed },
             delay: *delay,
             max_age,
         };

@@ -16,7 +16,7 @@ use tower_steady_dedupe::{
     RecordId, State, Store, StoreError, Unreadable, internal::typed,
 };
 
-use crate::send::Attempt;
+use crate::send::{Attempt, Doubt};
 
 /// Short enough that a restarted client can wait out its own claim from before the crash.
 const LEASE: Duration = Duration::from_secs(2);
@@ -222,7 +222,9 @@ impl Journal {
         asked: Instant,
         send: impl FnOnce() -> F,
     ) -> Learned<R> {
-        let attempt = Attempt::new(key, self.window, doubt, asked);
+        // An entry stays unresolved whatever its send wrote, and its caller decides when to repeat it.
+        let doubt = doubt.map(|age| Doubt { age, was_repeatable: false });
+        let attempt = Attempt::new(key, self.window, doubt, asked, drop);
         let judged = attempt.run(Context::current(), async { send().await }, pending::<()>()).await;
         (judged.ending, judged.returned)
     }

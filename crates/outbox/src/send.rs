@@ -5,6 +5,7 @@
 //! uses tells of its own window and of the server's `Retry-After`, and is held to the shorter window.
 
 use std::{
+    fmt,
     future::{pending, ready},
     panic::AssertUnwindSafe,
     sync::{Arc, Mutex},
@@ -20,25 +21,39 @@ use tower_steady_core::{
 use tower_steady_dedupe::Ending;
 use tower_steady_internal::{lock, usable_window};
 
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
+
+/// Why a stack is stopped from sending a write.
+const UNSAFE_TO_REPEAT: &str = "an earlier send may have applied this write, and the dependency is \
+    not known to remember its key; send it under the entry's key, or declare it safe to repeat";
+
+/// An earlier send that may have applied.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Doubt {
+    /// The age of the first such send.
+    pub(crate) age: Duration,
+    /// Whether every such send was seen to end, having made only writes that are safe to repeat.
+    pub(crate) was_repeatable: bool,
+}
+
 /// One send of an operation.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Attempt(Arc<Shared>);
 
-#[derive(Debug)]
 struct Shared {
     key: IdempotencyKey,
     /// How long the dependency remembers `key`.
     window: Duration,
-    /// How old the first send that may have applied was at `began`, if there was one.
-    doubt: Option<Duration>,
+    /// As it was at `began`.
+    doubt: Option<Doubt>,
     began: Instant,
+    on_retry_after: Box<dyn Fn(Duration) + Send + Sync>,
     learned: Mutex<Learned>,
 }
 
 /// What the closure's writes have shown.
 #[derive(Debug, Default)]
 struct Learned {
-    has_written: bool,
     was_stopped: bool,
     shortest_window: Option<Duration>,
     retry_after: Option<Duration>,
@@ -56,14 +71,18 @@ pub(crate) struct Judged<R> {
 }
 
 impl Attempt {
-    /// `doubt` is the age of an earlier send that may have applied, as read no earlier than `began`.
+    /// `doubt` was read no earlier than `began`. `on_retry_after` hears at once of each wait that
+    /// the dependency asks for, though the send may go on.
     pub(crate) fn new(
         key: &IdempotencyKey,
         window: Duration,
-        doubt: Option<Duration>,
+        doubt: Option<Doubt>,
         began: Instant,
+        on_retry_after: impl Fn(Duration) + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Shared { key: key.clone(), window, doubt, began, learned: Mutex::default() }))
+        let (key, on_retry_after, learned) =
+            (key.clone(), Box::new(on_retry_after), Mutex::default());
+        Self(Arc::new(Shared { key, window, doubt, began, on_retry_after, learned }))
     }
 
     /// Awaits `send` in `context`, unless the window has passed. It is cancelled when the window
@@ -98,6 +117,8 @@ impl Attempt {
     }
 
     pub(crate) fn note_retry_after(&self, wait: Duration) {
+        let wait = wait.min(LONGEST_RETRY_AFTER);
+        (self.0.on_retry_after)(wait);
         let learned = &mut *lock(&self.0.learned);
         learned.retry_after = learned.retry_after.max(Some(wait));
     }
@@ -123,35 +144,47 @@ impl Attempt {
         Judged { ending, returned, may_repeat, retry_after: learned.retry_after }
     }
 
-    /// The time since the first send that may have applied, counting this one.
-    fn age(&self) -> Duration {
-        self.0.doubt.unwrap_or_default() + self.0.began.elapsed()
+    /// How long before `began` the first send that may have applied was made.
+    fn earlier_age(&self) -> Duration {
+        self.0.doubt.map_or(Duration::ZERO, |doubt| doubt.age)
     }
 
-    /// The dependency must still remember the key when a request arrives.
+    /// Counts this send as one that may have applied.
     fn time_to_resend(&self, window: Duration) -> Duration {
-        usable_window(window).saturating_sub(self.age())
+        time_to_resend(window, self.earlier_age() + self.0.began.elapsed())
     }
 
     /// How much longer the stack may repeat `write` under its key, or why it must not send it.
     fn admit(&self, write: &OutboundWrite) -> Result<Option<Duration>, BoxError> {
         let own = (write.key.as_ref() == Some(&self.0.key)).then_some(self.0.window);
         let window = write.window.or(own).map(|window| window.min(self.0.window));
-        let learned = &mut *lock(&self.0.learned);
-        let is_first = !std::mem::replace(&mut learned.has_written, true);
         if write.safety == Safety::Write {
+            let learned = &mut *lock(&self.0.learned);
             learned.shortest_window = window.into_iter().chain(learned.shortest_window).min();
-            // The earlier send made the closure's first write. It may not have reached the others.
-            let is_unsafe = window.map_or(is_first, |it| self.time_to_resend(it).is_zero());
-            if self.0.doubt.is_some() && is_unsafe {
+            let may_apply_twice = self.0.doubt.is_some_and(|doubt| match window {
+                Some(window) => self.time_to_resend(window).is_zero(),
+                // Sends that made only repeatable writes did not make this one.
+                None => !doubt.was_repeatable,
+            });
+            if may_apply_twice {
                 learned.was_stopped = true;
-                return Err("an earlier send may have applied this write, and the dependency is \
-                    not declared to still remember its key"
-                    .into());
+                return Err(UNSAFE_TO_REPEAT.into());
             }
         }
-        let left = window.map(|window| window.saturating_sub(self.0.doubt.unwrap_or_default()));
+        let left = window.map(|window| window.saturating_sub(self.earlier_age()));
         Ok(left.filter(|left| !left.is_zero()))
+    }
+}
+
+/// How much longer a write that may have applied `age` ago can be sent again. The dependency must
+/// still remember its key when the request arrives.
+pub(crate) fn time_to_resend(window: Duration, age: Duration) -> Duration {
+    usable_window(window).saturating_sub(age)
+}
+
+impl fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Attempt(operation {})", self.0.key.operation_id())
     }
 }
 

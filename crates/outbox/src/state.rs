@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! added ──► Ready ──claim──► Scheduled ──► deleted, or SetAside ──redrive──► Ready
-//!           ▲ │ ▲                │
-//!           │ ▼ └──due: a delay, a pause or a lease has ended
-//!          Behind
+//!   │       ▲ ▲ │ ▲              │
+//!   ▼       │ │ ▼ └──────────────┘ a backoff or a lease has ended
+//! Delayed ──┘ Behind
 //! ```
 
 use std::time::Duration;
@@ -13,6 +13,7 @@ use tower_steady_dedupe::StoreError;
 
 use crate::{
     SetAsideReason,
+    send::time_to_resend,
     store::{OutboxTransaction, Row, State},
 };
 
@@ -47,6 +48,7 @@ impl Row {
         match action {
             Action::Remove => return None,
             Action::Claim(token, lease) => {
+                self.was_abandoned |= self.claimed_at.is_some();
                 (self.doubted_at, self.claimed_at) = (self.doubt(), Some(now));
                 (self.token, self.attempts) = (token, self.attempts.saturating_add(1));
                 (self.state, self.due_at) = (State::Scheduled, later(now, lease));
@@ -60,11 +62,12 @@ impl Row {
             }
             Action::Retry { after, in_doubt } => {
                 self.doubted_at = if in_doubt { self.doubt() } else { self.doubted_at };
-                self.end_claim(State::Scheduled, later(now, after));
+                let due_at = later(now, after).min(self.expires_at.unwrap_or(i64::MAX));
+                self.end_claim(State::Scheduled, due_at);
             }
             Action::SetAside(reason) => {
                 // From here on, the reason says whether the entry is in doubt.
-                (self.reason, self.doubted_at) = (Some(reason), None);
+                (self.reason, self.doubted_at, self.was_abandoned) = (Some(reason), None, false);
                 self.end_claim(State::SetAside, 0);
             }
             Action::Redrive(max_age) => {
@@ -87,7 +90,7 @@ impl Row {
     }
 
     /// When it may first have been applied. A claim that was never settled counts.
-    pub(crate) fn doubt(&self) -> Option<i64> {
+    fn doubt(&self) -> Option<i64> {
         self.doubted_at.or(self.claimed_at)
     }
 
@@ -95,11 +98,15 @@ impl Row {
         self.claimed_at.is_some() && self.due_at > now
     }
 
-    /// The action that sets it aside, if it is past its age limit and no relay has it.
-    pub(crate) fn expiry(&self, now: i64) -> Option<Action> {
-        let is_idle = self.state != State::SetAside && !self.is_being_sent(now);
-        let reason = self.doubt().map_or(SetAsideReason::Expired, |_| SetAsideReason::Unknown);
-        (is_idle && self.expires_at? <= now).then_some(Action::SetAside(reason))
+    /// The action that sets it aside, if it is too late to send: it is past its age limit, or it
+    /// may have applied and the dependency may have forgotten its key. No relay may have it.
+    pub(crate) fn expiry(&self, now: i64, window: Duration) -> Option<Action> {
+        let is_too_old = self.expires_at.is_some_and(|at| at <= now);
+        let Some(doubted_at) = self.doubt() else {
+            return is_too_old.then_some(Action::SetAside(SetAsideReason::Expired));
+        };
+        let is_past_window = time_to_resend(window, between(doubted_at, now)).is_zero();
+        (is_too_old || is_past_window).then_some(Action::SetAside(SetAsideReason::Unknown))
     }
 }
 
@@ -119,19 +126,13 @@ pub(crate) async fn apply(
             None => removed.push(row),
         }
     }
-    if !updated.is_empty() {
-        transaction.update(&updated).await?;
-    }
-    if !removed.is_empty() {
-        transaction.delete(&removed).await?;
-    }
-    let freed = orderings(removed);
-    if !freed.is_empty() {
-        let firsts = transaction.firsts(&freed).await?.into_iter();
-        let next = firsts.filter(|row| row.state == State::Behind);
-        let next = Vec::from_iter(next.map(|row| (row, Action::MakeReady)));
-        Box::pin(apply(transaction, &next)).await?;
-    }
+    transaction.update(&updated).await?;
+    transaction.delete(&removed).await?;
+    // The entry that is now the first of its ordering key no longer waits.
+    let firsts = transaction.firsts(&orderings(removed)).await?.into_iter();
+    let next = firsts.filter(|row| row.state == State::Behind);
+    let next = next.filter_map(|row| Some((row.token, row.after(Action::MakeReady, now)?)));
+    transaction.update(&Vec::from_iter(next)).await?;
     Ok(updated.into_iter().map(|(_, row)| row).collect())
 }
 

@@ -3,7 +3,7 @@
 //!
 //! Times are milliseconds since 1970, by the store's own clock.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -12,6 +12,9 @@ use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::StoreError;
 
 use crate::{BacklogStats, SetAsideReason};
+
+/// The most bytes of a payload that [`OutboxTransaction::ready`] reads with its row.
+pub const SMALL_PAYLOAD: usize = 32 << 10;
 
 /// The entries of any number of outboxes.
 #[async_trait]
@@ -40,7 +43,7 @@ pub trait OutboxStore: fmt::Debug + Send + Sync + 'static {
 }
 
 /// A transaction on one outbox. Each call sees all that was committed before the call. Dropping the
-/// transaction rolls it back.
+/// transaction rolls it back. A call with an empty batch should cost no round trip.
 #[async_trait]
 pub trait OutboxTransaction: Send {
     /// The time at which it began.
@@ -49,8 +52,12 @@ pub trait OutboxTransaction: Send {
     /// Reads the rows with these ids, without their payloads.
     async fn rows(&mut self, ids: &[i64]) -> Result<Vec<Row>, StoreError>;
 
-    /// Reads up to `limit` scheduled rows whose `due_at` has come, earliest first, without their
-    /// payloads.
+    /// Reads the rows whose time has come, without their payloads. There are three kinds, and it
+    /// reads the earliest `limit` of each, so that a flood of one kind holds up no other:
+    ///
+    /// - scheduled rows whose `due_at` has come;
+    /// - delayed rows whose `due_at` has come;
+    /// - rows that are ready or behind, and whose `expires_at` has come.
     async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError>;
 
     /// Names up to `limit` destinations that have a row in `queue`, in the store's order of names,
@@ -63,8 +70,11 @@ pub trait OutboxTransaction: Send {
     ) -> Result<Vec<String>, StoreError>;
 
     /// Reads up to the given number of rows from the front of each destination's `queue`, unless
-    /// that destination is paused.
+    /// that destination is paused. A payload over [`SMALL_PAYLOAD`] is left empty.
     async fn ready(&mut self, queue: Queue, asked: &[(&str, u32)]) -> Result<Vec<Row>, StoreError>;
+
+    /// Reads the payloads of the rows with these ids.
+    async fn payloads(&mut self, ids: &[i64]) -> Result<BTreeMap<i64, Bytes>, StoreError>;
 
     /// Of these ordered rows, the ids of those that may follow a row which is not yet committed.
     async fn behind_uncommitted(&mut self, ids: &[i64]) -> Result<Vec<i64>, StoreError>;
@@ -80,11 +90,11 @@ pub trait OutboxTransaction: Send {
     /// Deletes each row, if the stored row has its id and key.
     async fn delete(&mut self, rows: &[&Row]) -> Result<(), StoreError>;
 
-    /// When the destination's last pause ends, or zero.
-    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError>;
+    /// When the last pause ends, for each of these destinations that has had one.
+    async fn pauses(&mut self, destinations: &[&str]) -> Result<BTreeMap<String, i64>, StoreError>;
 
-    /// Sets when the destination's pause ends.
-    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError>;
+    /// Sets when each destination's pause ends.
+    async fn pause(&mut self, ends: &[(&str, i64)]) -> Result<(), StoreError>;
 
     /// Commits.
     async fn commit(self: Box<Self>) -> Result<(), StoreError>;
@@ -157,6 +167,8 @@ pub struct Row {
     pub claimed_at: Option<i64>,
     /// The time of the first claim that may have led to an effect.
     pub doubted_at: Option<i64>,
+    /// Whether a claim lapsed before it was settled, so that nobody knows what was sent under it.
+    pub was_abandoned: bool,
     /// When it is too old to send.
     pub expires_at: Option<i64>,
 }
@@ -166,18 +178,20 @@ pub struct Row {
 pub enum State {
     /// It waits for an operator.
     SetAside = 0,
-    /// It waits for its `due_at`: it is delayed, claimed, or to be retried.
+    /// It waits for its `due_at`: it is claimed, or is to be tried again.
     Scheduled = 1,
     /// It waits in one of its destination's two [queues](Queue).
     Ready = 2,
     /// It waits for an earlier row of its ordering key.
     Behind = 3,
+    /// It was added with a delay, and waits for its `due_at`.
+    Delayed = 4,
 }
 
 impl State {
     /// The state with this number.
     pub fn from_number(number: i64) -> Option<Self> {
-        let all = [Self::SetAside, Self::Scheduled, Self::Ready, Self::Behind];
+        let all = [Self::SetAside, Self::Scheduled, Self::Ready, Self::Behind, Self::Delayed];
         all.into_iter().find(|&state| state as i64 == number)
     }
 }
@@ -198,8 +212,6 @@ pub enum Filter {
     SetAside = 0,
     /// Those that are not.
     Waiting = 1,
-    /// Those that are waiting, and whose `expires_at` has come.
-    Expired = 2,
 }
 
 /// Some rows of a listing.

@@ -80,7 +80,7 @@ impl<'a> Destination<'a> {
         call_store(STORE_TIMEOUT, async {
             let mut transaction = self.backlog.lock().await?;
             let until = later(transaction.now(), time);
-            transaction.pause(&self.name, until).await?;
+            transaction.pause(&[(&self.name, until)]).await?;
             transaction.commit().await
         })
         .await
@@ -103,7 +103,7 @@ impl<'a> Destination<'a> {
     pub async fn paused_for(&self) -> Result<Duration, StoreError> {
         call_store(STORE_TIMEOUT, async {
             let mut transaction = self.backlog.lock().await?;
-            let until = transaction.paused_until(&self.name).await?;
+            let until = transaction.pauses(&[&self.name]).await?.remove(&self.name).unwrap_or(0);
             let left = between(transaction.now(), until);
             transaction.commit().await.map(|()| left)
         })

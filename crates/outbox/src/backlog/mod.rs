@@ -162,15 +162,6 @@ impl Backlog {
         (row.key == listed.key && !row.is_being_sent(now)).then_some(Action::Remove)
     }
 
-    /// Sets aside the entries that are past their age limit.
-    pub(crate) async fn expire(&self) -> Result<(), StoreError> {
-        let mut pages = self.pages(None, Filter::Expired);
-        while let Some(page) = pages.try_next().await? {
-            self.change(&page, |_, _, row, now| row.expiry(now)).await?;
-        }
-        Ok(())
-    }
-
     /// Applies what `decide` makes of each entry, and returns how many it changed.
     async fn change(&self, entries: &[OutboxEntry], decide: Decide) -> Result<u64, StoreError> {
         if entries.is_empty() {
@@ -186,11 +177,9 @@ impl Backlog {
                 changes.extend(action.map(|action| (row, action)));
             }
             apply(&mut *transaction, &changes).await?;
-            transaction.commit().await.map(|()| changes)
+            transaction.commit().await.map(|()| changes.len() as u64)
         };
-        let changes = call_store(STORE_TIMEOUT, change).await?;
-        changes.iter().for_each(|(row, action)| self.report_set_aside(row, *action));
-        Ok(changes.len() as u64)
+        call_store(STORE_TIMEOUT, change).await
     }
 
     pub(crate) async fn lock(&self) -> Result<Box<dyn OutboxTransaction>, StoreError> {

@@ -16,8 +16,8 @@ const FULL_COUNT_LASTS: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(super) struct Sizes {
     known: Mutex<Known>,
-    counting_all: tokio::sync::Mutex<()>,
-    /// Apart from `counting_all`, so that a full destination keeps no other waiting.
+    first_count: tokio::sync::OnceCell<()>,
+    /// Held while a destination that may be full is counted, so that its adders share the count.
     counting_full: tokio::sync::Mutex<()>,
 }
 
@@ -48,8 +48,14 @@ impl Sizes {
         *lock(&self.known) = Known { counted_at: Some(Instant::now()), destinations };
     }
 
-    fn is_current(&self) -> bool {
-        lock(&self.known).counted_at.is_some_and(|at| at.elapsed() < COUNT_LASTS)
+    /// Whether it is the caller's turn to count every destination. A count that fails uses up its turn.
+    fn take_turn_to_count(&self) -> bool {
+        let counted_at = &mut lock(&self.known).counted_at;
+        let is_due = counted_at.is_none_or(|at| at.elapsed() >= COUNT_LASTS);
+        if is_due {
+            *counted_at = Some(Instant::now());
+        }
+        is_due
     }
 
     /// Counts one more entry if there is room. `None` if only a new count can tell.
@@ -68,12 +74,16 @@ impl Backlog {
     /// Counts one more entry for `destination`, unless it is full.
     pub(crate) async fn make_room(&self, destination: &str) -> Result<bool, StoreError> {
         let (sizes, max) = (&*self.sizes, self.settings.max_backlog);
-        if !sizes.is_current() {
-            let _turn = sizes.counting_all.lock().await;
-            // A backlog that is too large to count in time must not stop every destination.
-            if !sizes.is_current() && self.stats().await.is_err() {
-                lock(&sizes.known).counted_at = Some(Instant::now());
+        // A count takes as long as all backlogs are large, so only a process's first is waited for.
+        let count_first = async || {
+            if sizes.take_turn_to_count() {
+                let _logged = self.stats().await;
             }
+        };
+        sizes.first_count.get_or_init(count_first).await;
+        if sizes.take_turn_to_count() {
+            let backlog = self.clone();
+            tokio::spawn(async move { backlog.stats().await });
         }
         if let Some(has_room) = sizes.take_place(destination, max) {
             return Ok(has_room);

@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use tokio::{
-    sync::watch,
+    sync::{mpsc, watch},
     time::{Instant, timeout},
 };
 use tower_steady_core::{Context, Effect, IdempotencyKey};
@@ -19,7 +19,7 @@ use tracing::Instrument;
 
 use crate::{
     Backlog, SetAsideReason, Settings,
-    send::{Attempt, Judged},
+    send::{Attempt, Doubt, Judged},
     state::{Action, between},
     store::Row,
     trace,
@@ -27,7 +27,6 @@ use crate::{
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
 
 /// The user's closure, after the reading of its payload.
 pub(crate) type Deliver =
@@ -52,8 +51,8 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Says that the destination asked for a pause, which counts if this attempt fails. A write
-    /// through a stack reports its `Retry-After` without this.
+    /// Says that the destination asked for a pause. A write through a stack reports its
+    /// `Retry-After` without this.
     pub fn retry_after(&self, wait: Duration) {
         self.send.note_retry_after(wait);
     }
@@ -66,31 +65,19 @@ impl fmt::Debug for Delivery {
     }
 }
 
-/// What a delivery leads to.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Settlement {
-    pub(super) action: Action,
-    /// How long its whole destination is to be left alone.
-    pub(super) pause: Option<Duration>,
-}
-
-impl From<Action> for Settlement {
-    fn from(action: Action) -> Self {
-        Self { action, pause: None }
-    }
-}
-
 /// What all of a relay's deliveries share.
 pub(super) struct Sender {
     pub(super) backlog: Backlog,
     pub(super) deliver: Box<Deliver>,
     /// True once a drain has run out of time.
     pub(super) cancelled: watch::Receiver<bool>,
+    /// Tells the relay of each pause that a destination asks for.
+    pub(super) pauses: mpsc::UnboundedSender<(String, Duration)>,
 }
 
 impl Sender {
     /// Delivers a row whose claim was `asked` for then.
-    pub(super) async fn run(self: Arc<Self>, mut row: Row, asked: Instant) -> Settlement {
+    pub(super) async fn run(self: Arc<Self>, mut row: Row, asked: Instant) -> Action {
         let span = tracing::info_span!(
             "steady.outbox",
             outbox = self.backlog.name(),
@@ -100,28 +87,37 @@ impl Sender {
             attempt = row.attempts,
         );
         row.trace.iter().for_each(|lines| trace::resume(&span, lines));
-        let settlement = self.send(&mut row, asked).instrument(span.clone()).await;
-        match settlement.action {
+        let action = self.send(&mut row, asked).instrument(span.clone()).await;
+        match action {
             Action::Remove => self.backlog.count_delivery("delivered"),
             Action::Retry { .. } => self.backlog.count_delivery("retried"),
-            action => span.in_scope(|| self.backlog.report_set_aside(&row, action)),
+            _ => span.in_scope(|| self.backlog.report_set_aside(&row, action)),
         }
-        settlement
+        action
     }
 
-    async fn send(&self, row: &mut Row, asked: Instant) -> Settlement {
+    async fn send(&self, row: &mut Row, asked: Instant) -> Action {
         let Settings { window, work_limit, lease, .. } = self.backlog.settings;
         let mut cancelled = self.cancelled.clone();
         if asked.elapsed() >= lease {
             tracing::warn!(?lease, "a claim took longer than its lease, so nothing was sent");
-            return Action::Release.into();
+            return Action::Release;
         } else if *cancelled.borrow() {
-            return Action::Release.into();
+            return Action::Release;
         }
 
         let claimed_at = row.claimed_at.unwrap_or(row.added_at);
-        let doubt = row.doubted_at.map(|doubted_at| between(doubted_at, claimed_at));
-        let attempt = Attempt::new(&row.key, window, doubt, asked);
+        let doubt = row.doubted_at.map(|doubted_at| Doubt {
+            age: between(doubted_at, claimed_at),
+            was_repeatable: !row.was_abandoned,
+        });
+        let (destination, pauses) = (row.destination.clone(), self.pauses.clone());
+        let attempt = Attempt::new(&row.key, window, doubt, asked, move |wait| {
+            // Entries that name no destination may be for many, so one entry's wait binds no other.
+            if !destination.is_empty() {
+                let _relay_has_ended = pauses.send((destination.clone(), wait));
+            }
+        });
         let delivery = Delivery {
             key: row.key.clone(),
             destination: row.destination.clone(),
@@ -147,25 +143,22 @@ impl Sender {
     }
 }
 
-fn settle(row: &Row, judged: Judged<Option<Unreadable>>) -> Settlement {
+fn settle(row: &Row, judged: Judged<Option<Unreadable>>) -> Action {
     let unreadable = judged.returned.and_then(|(_, problem)| problem);
     if let Some(problem) = unreadable {
         tracing::warn!(%problem, "an entry's payload cannot be read");
     }
-    // Entries that name no destination may be for many, so one entry's wait binds no other.
-    let asked_for = judged.retry_after.map(|wait| wait.min(LONGEST_RETRY_AFTER));
-    let (own, shared) =
-        if row.destination.is_empty() { (asked_for, None) } else { (None, asked_for) };
-    let after = backoff(row).max(own.unwrap_or_default());
-    let action = match judged.ending {
-        Ending::Success => return Action::Remove.into(),
+    // A named destination's pause holds its entry, so that `resume` frees that too.
+    let own_wait = judged.retry_after.filter(|_| row.destination.is_empty());
+    let after = backoff(row).max(own_wait.unwrap_or_default());
+    match judged.ending {
+        Ending::Success => Action::Remove,
         Ending::Refusal if unreadable.is_some() => Action::SetAside(SetAsideReason::Unreadable),
         Ending::Refusal => Action::SetAside(SetAsideReason::Refused),
         Ending::NotApplied => Action::Retry { after, in_doubt: false },
         _ if judged.may_repeat => Action::Retry { after, in_doubt: true },
         _ => Action::SetAside(SetAsideReason::Unknown),
-    };
-    Settlement { action, pause: shared }
+    }
 }
 
 /// A pause that doubles with each attempt. The row's key spreads it over the upper half of its range.

@@ -19,9 +19,9 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use tokio::{
     select,
-    sync::{Notify, watch},
+    sync::{Notify, mpsc, watch},
     task::{self, JoinError, JoinHandle, JoinSet},
-    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout_at},
 };
 use tower_steady_dedupe::{
     StoreError,
@@ -30,11 +30,7 @@ use tower_steady_dedupe::{
 
 pub(crate) use self::delivery::Deliver;
 pub use self::delivery::Delivery;
-use self::{
-    claim::Search,
-    delivery::{Sender, Settlement},
-    shares::Shares,
-};
+use self::{claim::Search, delivery::Sender, shares::Shares};
 use crate::{
     Backlog, STORE_TIMEOUT,
     state::{Action, apply, later},
@@ -65,13 +61,15 @@ impl Relay {
         let signals = Arc::<Signals>::default();
         let mut wakeups = backlog.store.wakeups(backlog.name());
         let cancelled = signals.cancel.subscribe();
+        let (pauses, asked_pauses) = mpsc::unbounded_channel();
         let worker = Worker {
-            sender: Arc::new(Sender { backlog: backlog.clone(), deliver, cancelled }),
+            sender: Arc::new(Sender { backlog: backlog.clone(), deliver, cancelled, pauses }),
             shares: Shares::new(&backlog.settings),
             search: Search::new(),
             tasks: JoinSet::new(),
             running: HashMap::new(),
             finished: Vec::new(),
+            asked_pauses,
             pauses: HashMap::new(),
             renewed: Instant::now(),
         };
@@ -86,7 +84,6 @@ impl Relay {
             let count = async {
                 loop {
                     let _logged = backlog.stats().await;
-                    let _logged = timeout(COUNT_EVERY, backlog.expire()).await;
                     sleep(COUNT_EVERY).await;
                 }
             };
@@ -123,10 +120,11 @@ struct Worker {
     sender: Arc<Sender>,
     shares: Shares,
     search: Search,
-    tasks: JoinSet<Settlement>,
+    tasks: JoinSet<Action>,
     running: HashMap<task::Id, Row>,
     /// Kept until the store has committed them. Nothing starts meanwhile, which bounds them.
     finished: Vec<(Row, Action)>,
+    asked_pauses: mpsc::UnboundedReceiver<(String, Duration)>,
     /// The pauses that destinations have asked for, kept likewise.
     pauses: HashMap<String, Duration>,
     /// No running entry's lease began before this.
@@ -139,7 +137,7 @@ impl Worker {
         let (mut backoff, mut answered) = (Backoff::default(), Instant::now());
         let (mut stop_at, mut has_failed) = (None, false);
         loop {
-            self.collect_finished();
+            self.collect_results();
             let was_draining = mem::replace(&mut stop_at, signals.stop_at.get()).is_some();
             if signals.wake.notified().now_or_never().is_some() || stop_at.is_some() != was_draining
             {
@@ -169,6 +167,7 @@ impl Worker {
             select! {
                 biased;
                 Some(joined) = self.tasks.join_next_with_id() => self.finish(joined),
+                Some(asked) = self.asked_pauses.recv() => self.note_pause(asked),
                 () = signals.wake.notified() => self.search.hurry(),
                 () = sleep_until(next_round) => {}
             }
@@ -179,7 +178,8 @@ impl Worker {
 
     /// When there is next a reason for a round, if ever.
     fn next_round(&self, claiming: bool) -> Option<Instant> {
-        if !self.finished.is_empty() || claiming && !self.shares.plan().is_empty() {
+        let has_results = !self.finished.is_empty() || !self.pauses.is_empty();
+        if has_results || claiming && !self.shares.plan().is_empty() {
             return Some(Instant::now());
         }
         let renewal = (!self.running.is_empty()).then(|| self.renewal_due());
@@ -191,23 +191,25 @@ impl Worker {
     }
 
     async fn round(&mut self, claiming: bool) -> Result<(), StoreError> {
-        let (lease, asked) = (self.sender.backlog.settings.lease, Instant::now());
+        let (settings, asked) = (self.sender.backlog.settings, Instant::now());
         let mut transaction = self.sender.backlog.lock().await?;
-        self.collect_finished();
-        let renewing = self.running.is_empty() || asked >= self.renewal_due();
+        self.collect_results();
+        // The wait for the turn may have outlasted a lease, which the search would then find lapsed.
+        let renewing = self.running.is_empty() || Instant::now() >= self.renewal_due();
         if renewing {
-            let renewals = self.running.values().map(|row| (row.clone(), Action::Renew(lease)));
-            let renewals = Vec::from_iter(renewals);
-            apply(&mut *transaction, &renewals).await?;
+            let renew = |row: &Row| (row.clone(), Action::Renew(settings.lease));
+            apply(&mut *transaction, &Vec::from_iter(self.running.values().map(renew))).await?;
         }
-        self.settle(&mut *transaction).await?;
+        apply(&mut *transaction, &self.finished).await?;
+        extend_pauses(&mut *transaction, &self.pauses).await?;
 
-        let mut chosen = Vec::new();
+        let (mut searched, mut chosen) = (Vec::new(), Vec::new());
         if claiming {
             if Instant::now() >= self.search.due {
-                self.search.run(&mut *transaction, &mut self.shares).await?;
+                searched =
+                    self.search.run(&mut *transaction, &mut self.shares, settings.window).await?;
             }
-            chosen = claim::choose(&mut *transaction, &mut self.shares, lease).await?;
+            chosen = claim::choose(&mut *transaction, &mut self.shares, &settings).await?;
         }
         let rows = apply(&mut *transaction, &chosen).await?.into_iter().zip(&chosen);
         let claimed = rows.filter(|(_, (_, action))| matches!(action, Action::Claim(..)));
@@ -221,44 +223,57 @@ impl Worker {
         if renewing {
             self.renewed = asked;
         }
-        chosen.iter().for_each(|(row, action)| self.sender.backlog.report_set_aside(row, *action));
+        for (row, action) in searched.iter().chain(&chosen) {
+            self.sender.backlog.report_set_aside(row, *action);
+        }
+        self.collect_results();
         claimed.into_iter().for_each(|row| self.start(row, asked));
         Ok(())
     }
 
-    async fn settle(&mut self, transaction: &mut dyn OutboxTransaction) -> Result<(), StoreError> {
-        for (destination, &pause) in &self.pauses {
-            let until = later(transaction.now(), pause);
-            if transaction.paused_until(destination).await? < until {
-                transaction.pause(destination, until).await?;
-            }
-        }
-        apply(transaction, &self.finished).await.map(drop)
-    }
-
+    /// Starts a delivery, unless its destination asked for a pause while it was being claimed.
     fn start(&mut self, row: Row, asked: Instant) {
-        self.shares.start(&row);
         let kept = without_payload(&row);
+        if self.pauses.contains_key(&row.destination) {
+            return self.finished.push((kept, Action::Release));
+        }
+        self.shares.start(&row);
         self.running.insert(self.tasks.spawn(self.sender.clone().run(row, asked)).id(), kept);
     }
 
-    fn collect_finished(&mut self) {
+    /// Pauses are read last, so that no round settles a delivery without the pause that it asked for.
+    fn collect_results(&mut self) {
         while let Some(joined) = self.tasks.try_join_next_with_id() {
             self.finish(joined);
         }
+        while let Ok(asked) = self.asked_pauses.try_recv() {
+            self.note_pause(asked);
+        }
     }
 
-    fn finish(&mut self, joined: Result<(task::Id, Settlement), JoinError>) {
+    fn finish(&mut self, joined: Result<(task::Id, Action), JoinError>) {
         let in_doubt = Action::Retry { after: self.sender.backlog.settings.lease, in_doubt: true };
-        let (task, settlement) = joined.unwrap_or_else(|error| (error.id(), in_doubt.into()));
+        let (task, action) = joined.unwrap_or_else(|error| (error.id(), in_doubt));
         let row = self.running.remove(&task).expect("each task has a row");
-        if let Some(pause) = settlement.pause {
-            let longest = self.pauses.entry(row.destination.clone()).or_default();
-            *longest = pause.max(*longest);
-        }
-        self.shares.finish(&row, settlement.action);
-        self.finished.push((row, settlement.action));
+        self.shares.finish(&row, action);
+        self.finished.push((row, action));
     }
+
+    fn note_pause(&mut self, (destination, pause): (String, Duration)) {
+        let longest = self.pauses.entry(destination).or_default();
+        *longest = pause.max(*longest);
+    }
+}
+
+/// Stores each pause, unless its destination already has one that ends later.
+async fn extend_pauses(
+    transaction: &mut dyn OutboxTransaction,
+    pauses: &HashMap<String, Duration>,
+) -> Result<(), StoreError> {
+    let stored = transaction.pauses(&Vec::from_iter(pauses.keys().map(String::as_str))).await?;
+    let ends = pauses.iter().map(|(name, &pause)| (name.as_str(), later(transaction.now(), pause)));
+    let ends = Vec::from_iter(ends.filter(|(name, end)| stored.get(*name) < Some(end)));
+    transaction.pause(&ends).await
 }
 
 fn without_payload(row: &Row) -> Row {

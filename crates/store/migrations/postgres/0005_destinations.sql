@@ -1,11 +1,12 @@
--- From here on, added_at is when the entry was first due, state 1 also holds delayed entries, state 2
--- also holds those that are due again, and reason 3 is expired. steady_outbox_round and
+-- From here on, added_at is when the entry was first due, state 2 also holds entries that are due
+-- again, state 4 holds delayed ones, and reason 3 is expired. steady_outbox_round and
 -- steady_outbox_order stay for the relays of 0.2.0.
 ALTER TABLE steady_outbox
     ADD COLUMN destination text NOT NULL DEFAULT '', -- empty for the outbox's own
     ADD COLUMN label text,
     ADD COLUMN trace text,                           -- the trace context, as header lines
-    ADD COLUMN expires_at bigint;
+    ADD COLUMN expires_at bigint,
+    ADD COLUMN abandoned bigint NOT NULL DEFAULT 0;  -- 1 if a claim lapsed before it was settled
 
 -- Each destination's two queues, and each ordering key's entries in their order. A query that sorts
 -- by "id + 0" cannot be planned as a walk along the primary key, past every other destination.
@@ -14,6 +15,10 @@ WHERE state = 2 AND attempts = 0;
 CREATE INDEX steady_outbox_repeats ON steady_outbox (outbox, destination, attempts, id DESC)
 WHERE state = 2 AND attempts > 0;
 CREATE INDEX steady_outbox_first ON steady_outbox (ordering, (attempts = 0), id) WHERE ordering IS NOT NULL;
+CREATE INDEX steady_outbox_expiry ON steady_outbox (outbox, expires_at) WHERE state IN (2, 3);
+-- For listing and counting one destination. Only a query that spells "destination || ''" can use it,
+-- so no queue is ever read through it.
+CREATE INDEX steady_outbox_destination ON steady_outbox (outbox, (destination || ''), (id + 0));
 
 CREATE TABLE steady_outbox_pauses (
     outbox      text   NOT NULL,

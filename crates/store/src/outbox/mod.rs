@@ -5,7 +5,8 @@ mod values;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use serde_json::json;
+use bytes::Bytes;
+use serde_json::to_string as json;
 use sqlx::SqlStr;
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
@@ -56,7 +57,12 @@ pub(crate) async fn stats(
     outbox: &str,
     destination: Option<&str>,
 ) -> Result<Vec<(String, BacklogStats)>, StoreError> {
-    let rows = session.run(&statements.stats, &[outbox.into(), Value::Text(destination)]).await?;
+    let rows = match destination {
+        Some(name) => {
+            session.run(&statements.destination_stats, &[outbox.into(), name.into()]).await
+        }
+        None => session.run(&statements.stats, &[outbox.into()]).await,
+    }?;
     session.finish().await?;
     let counts = rows.iter().map(|row| {
         let stats = BacklogStats {
@@ -78,10 +84,12 @@ pub(crate) async fn list(
     filter: Filter,
     after: i64,
 ) -> Result<Page, StoreError> {
-    let values = [outbox.into(), Value::Text(destination), Value::Integer(after)];
-    let rows = session.run(&statements.list[filter as usize], &values).await?;
+    let sql = if destination.is_some() { &statements.destination_list } else { &statements.list };
+    let mut values = vec![outbox.into(), Value::Integer(after)];
+    values.extend(destination.map(Value::from));
+    let rows = session.run(&sql[filter as usize], &values).await?;
     session.finish().await?;
-    let now = rows.first().map_or(Ok(0), |row| row.integer(16))?;
+    let now = rows.first().map_or(Ok(0), |row| row.integer(17))?;
     Ok(Page { now, rows: entries(&rows)? })
 }
 
@@ -103,6 +111,19 @@ impl<S: Session> Transaction<S> {
         let values = [&[self.outbox.as_str().into()], values].concat();
         self.session.run(choose(&self.statements), &values).await
     }
+
+    /// As [`run`](Self::run), with a JSON array or object before `values`. An empty one is not sent.
+    async fn run_batch(
+        &mut self,
+        choose: impl FnOnce(&Statements) -> &SqlStr,
+        batch: serde_json::Result<String>,
+        values: &[Value<'_>],
+    ) -> Result<Vec<S::Row>, StoreError> {
+        match &*batch.map_err(StoreError::unwritten)? {
+            "[]" | "{}" => Ok(Vec::new()),
+            batch => self.run(choose, &[&[batch.into()], values].concat()).await,
+        }
+    }
 }
 
 #[async_trait]
@@ -112,7 +133,7 @@ impl<S: Session> OutboxTransaction for Transaction<S> {
     }
 
     async fn rows(&mut self, ids: &[i64]) -> Result<Vec<Row>, StoreError> {
-        entries(&self.run(|all| &all.rows, &[(&*json!(ids).to_string()).into()]).await?)
+        entries(&self.run_batch(|all| &all.rows, json(ids), &[]).await?)
     }
 
     async fn due(&mut self, limit: u32) -> Result<Vec<Row>, StoreError> {
@@ -133,20 +154,29 @@ impl<S: Session> OutboxTransaction for Transaction<S> {
 
     async fn ready(&mut self, queue: Queue, asked: &[(&str, u32)]) -> Result<Vec<Row>, StoreError> {
         let largest = asked.iter().map(|&(_, limit)| limit).max().unwrap_or(0);
-        let batch = json!(BTreeMap::from_iter(asked.iter().copied())).to_string();
-        let values = [(&*batch).into(), Value::Integer(largest.into()), Value::Integer(self.now)];
-        entries(&self.run(|all| &all.ready[queue as usize], &values).await?)
+        let batch = json(&BTreeMap::from_iter(asked.iter().copied()));
+        let values = [largest.into(), self.now].map(Value::Integer);
+        entries(&self.run_batch(|all| &all.ready[queue as usize], batch, &values).await?)
+    }
+
+    async fn payloads(&mut self, ids: &[i64]) -> Result<BTreeMap<i64, Bytes>, StoreError> {
+        let rows = self.run_batch(|all| &all.payloads, json(ids), &[]).await?;
+        let payloads = rows
+            .iter()
+            .map(|row| Ok((row.integer(0)?, row.optional_bytes(1)?.ok_or_else(damaged)?.into())));
+        payloads.collect()
     }
 
     async fn behind_uncommitted(&mut self, ids: &[i64]) -> Result<Vec<i64>, StoreError> {
-        let Some(sql) = &self.statements.behind_uncommitted else { return Ok(Vec::new()) };
-        let batch = json!(ids).to_string();
+        let sql = self.statements.behind_uncommitted.as_ref().filter(|_| !ids.is_empty());
+        let Some(sql) = sql else { return Ok(Vec::new()) };
+        let batch = json(ids).map_err(StoreError::unwritten)?;
         let rows = self.session.run(sql, &[(&*self.outbox).into(), (&*batch).into()]).await?;
         rows.iter().map(|row| row.integer(0)).collect()
     }
 
     async fn firsts(&mut self, orderings: &[&str]) -> Result<Vec<Row>, StoreError> {
-        entries(&self.run(|all| &all.firsts, &[(&*json!(orderings).to_string()).into()]).await?)
+        entries(&self.run_batch(|all| &all.firsts, json(orderings), &[]).await?)
     }
 
     async fn update(&mut self, rows: &[(i64, Row)]) -> Result<(), StoreError> {
@@ -155,28 +185,36 @@ impl<S: Session> OutboxTransaction for Transaction<S> {
             let (key, state) = (row.key.as_str(), row.state as i64);
             let reason = row.reason.map(|reason| reason as i64);
             let fields = (
-                fence, key, state, token, attempts, reason, due_at, claimed_at, doubted_at,
+                fence,
+                key,
+                state,
+                token,
+                attempts,
+                reason,
+                due_at,
+                claimed_at,
+                doubted_at,
                 expires_at,
+                u8::from(row.was_abandoned),
             );
             (row.id, fields)
         }));
-        let batch = serde_json::to_string(&batch).map_err(StoreError::unwritten)?;
-        self.run(|all| &all.update, &[(&*batch).into()]).await.map(drop)
+        self.run_batch(|all| &all.update, json(&batch), &[]).await.map(drop)
     }
 
     async fn delete(&mut self, rows: &[&Row]) -> Result<(), StoreError> {
         let batch = BTreeMap::from_iter(rows.iter().map(|row| (row.id, row.key.as_str())));
-        let batch = serde_json::to_string(&batch).map_err(StoreError::unwritten)?;
-        self.run(|all| &all.delete, &[(&*batch).into()]).await.map(drop)
+        self.run_batch(|all| &all.delete, json(&batch), &[]).await.map(drop)
     }
 
-    async fn paused_until(&mut self, destination: &str) -> Result<i64, StoreError> {
-        let rows = self.run(|all| &all.paused_until, &[destination.into()]).await?;
-        rows.first().map_or(Ok(0), |row| row.integer(0))
+    async fn pauses(&mut self, destinations: &[&str]) -> Result<BTreeMap<String, i64>, StoreError> {
+        let rows = self.run_batch(|all| &all.pauses, json(destinations), &[]).await?;
+        rows.iter().map(|row| Ok((row.text(0)?, row.integer(1)?))).collect()
     }
 
-    async fn pause(&mut self, destination: &str, until: i64) -> Result<(), StoreError> {
-        self.run(|all| &all.pause, &[destination.into(), Value::Integer(until)]).await.map(drop)
+    async fn pause(&mut self, ends: &[(&str, i64)]) -> Result<(), StoreError> {
+        let batch = json(&BTreeMap::from_iter(ends.iter().copied()));
+        self.run_batch(|all| &all.pause, batch, &[]).await.map(drop)
     }
 
     async fn commit(self: Box<Self>) -> Result<(), StoreError> {
@@ -205,6 +243,7 @@ fn entry(row: &impl Columns) -> Result<Row, StoreError> {
         claimed_at: row.optional_integer(12)?,
         doubted_at: row.optional_integer(13)?,
         expires_at: row.optional_integer(14)?,
-        payload: row.optional_bytes(15)?.unwrap_or_default().into(),
+        was_abandoned: row.integer(15)? != 0,
+        payload: row.optional_bytes(16)?.unwrap_or_default().into(),
     })
 }

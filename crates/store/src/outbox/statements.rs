@@ -4,6 +4,7 @@
 //! texts and bytes.
 
 use sqlx::SqlStr;
+use tower_steady_outbox::store::SMALL_PAYLOAD;
 
 use crate::sql::statement;
 
@@ -12,11 +13,21 @@ const PAGE: usize = 32;
 
 /// The columns of a row, apart from the last, which is its payload.
 const COLUMNS: &str = "id, key, destination, ordering, label, trace, added_at, \
-    CAST(state AS bigint), token, attempts, reason, due_at, claimed_at, doubted_at, expires_at";
+    CAST(state AS bigint), token, attempts, reason, due_at, claimed_at, doubted_at, expires_at, \
+    abandoned";
 
 /// The integer columns that an update sets. In its batch they follow the fence and the key.
-const UPDATED: [&str; 8] =
-    ["state", "token", "attempts", "reason", "due_at", "claimed_at", "doubted_at", "expires_at"];
+const UPDATED: [&str; 9] = [
+    "state",
+    "token",
+    "attempts",
+    "reason",
+    "due_at",
+    "claimed_at",
+    "doubted_at",
+    "expires_at",
+    "abandoned",
+];
 
 /// The index, the condition and the order of each `Queue`.
 const QUEUES: [(&str, &str, &str); 2] = [
@@ -24,13 +35,24 @@ const QUEUES: [(&str, &str, &str); 2] = [
     ("steady_outbox_repeats", "state = 2 AND attempts > 0", "attempts, id DESC"),
 ];
 
+/// The index, the condition and the time of each kind of row that can be due.
+const DUE: [(&str, &str, &str); 3] = [
+    ("steady_outbox_due", "state = 1", "due_at"),
+    ("steady_outbox_due", "state = 4", "due_at"),
+    ("steady_outbox_expiry", "state IN (2, 3)", "expires_at"),
+];
+
 pub(crate) struct Statements {
     /// Takes the values of `new_entry`. A `WHERE` may follow.
     pub(crate) insert: SqlStr,
-    /// Takes a destination, or null for all.
+    /// Counts each destination.
     pub(super) stats: SqlStr,
-    /// By `Filter`. Takes a destination or null, and the id to start after. Ends each row with the time.
-    pub(super) list: [SqlStr; 3],
+    /// Takes a destination.
+    pub(super) destination_stats: SqlStr,
+    /// By `Filter`. Takes the id to start after. Ends each row with the time.
+    pub(super) list: [SqlStr; 2],
+    /// As `list`, and also takes a destination.
+    pub(super) destination_list: [SqlStr; 2],
     /// Takes an array of ids.
     pub(super) rows: SqlStr,
     /// Takes the time and a limit.
@@ -39,6 +61,8 @@ pub(crate) struct Statements {
     pub(super) destinations: [SqlStr; 2],
     /// By `Queue`. Takes an object of limits by destination, the largest of them, and the time.
     pub(super) ready: [SqlStr; 2],
+    /// Takes an array of ids.
+    pub(super) payloads: SqlStr,
     /// Takes an array of ids. A database with one writer needs none.
     pub(super) behind_uncommitted: Option<SqlStr>,
     /// Takes an array of orderings.
@@ -47,9 +71,9 @@ pub(crate) struct Statements {
     pub(super) update: SqlStr,
     /// Takes an object of keys by id.
     pub(super) delete: SqlStr,
-    /// Takes a destination.
-    pub(super) paused_until: SqlStr,
-    /// Takes a destination and a time.
+    /// Takes an array of destinations.
+    pub(super) pauses: SqlStr,
+    /// Takes an object of times by destination.
     pub(super) pause: SqlStr,
 }
 
@@ -74,12 +98,26 @@ impl Statements {
                  coalesce({now} - min(added_at) FILTER (WHERE {which}), 0)"
             )
         });
+        let count = format!("SELECT destination, {waiting}, {set_aside} FROM");
+        let list = format!("SELECT {COLUMNS}, payload, {now} FROM");
+        let of_destination = |name: &str| {
+            let table = dialect.table_by("steady_outbox_destination");
+            format!("{table} WHERE outbox = $1 AND destination || '' = {name}")
+        };
         // `outbox || ''` matches no index, which keeps a query to the primary key.
-        let filters = [
-            "outbox = $1 AND state = 0 AND due_at = 0".to_owned(),
-            "outbox || '' = $1 AND state > 0".to_owned(),
-            format!("outbox || '' = $1 AND state > 0 AND expires_at <= {now}"),
-        ];
+        let listed =
+            ["outbox = $1 AND state = 0 AND due_at = 0", "outbox || '' = $1 AND state > 0"];
+        let with_ids = format!(
+            "{table} WHERE outbox || '' = $1 AND {}",
+            dialect.is_in("id", &format!("SELECT CAST(value AS bigint) FROM {items}"))
+        );
+        let due = DUE.map(|(index, states, time)| {
+            format!(
+                "SELECT * FROM ({select} {} WHERE outbox = $1 AND {states} AND {time} <= $2 \
+                 ORDER BY {time} LIMIT $3) AS due",
+                dialect.table_by(index)
+            )
+        });
         let first = format!(
             "SELECT (SELECT id FROM {} WHERE ordering = value ORDER BY attempts = 0, id LIMIT 1) \
              FROM {items}",
@@ -91,36 +129,41 @@ impl Statements {
                      state, added_at, due_at, expires_at) \
                  SELECT $1, $2, $3, $4, $5, $6, $7, $8, {now} + $9, {now} + $9, {now} + $9 + $10"
             )),
-            stats: statement(format!(
-                "SELECT destination, {waiting}, {set_aside} FROM {table} \
-                 WHERE outbox = $1 AND ($2 IS NULL OR destination = $2) GROUP BY destination"
+            stats: statement(format!("{count} {table} WHERE outbox = $1 GROUP BY destination")),
+            destination_stats: statement(format!(
+                "{count} (SELECT destination, state, added_at FROM {} ORDER BY id + 0) AS own \
+                 GROUP BY destination",
+                of_destination("$2")
             )),
-            list: filters.map(|filter| {
+            list: listed.map(|which| {
                 statement(format!(
-                    "SELECT {COLUMNS}, payload, {now} FROM {table} WHERE {filter} \
-                     AND ($2 IS NULL OR destination = $2) AND id > $3 ORDER BY id LIMIT {PAGE}"
+                    "{list} {table} WHERE {which} AND id > $2 ORDER BY id LIMIT {PAGE}"
                 ))
             }),
-            rows: statement(format!(
-                "{select} {table} WHERE outbox || '' = $1 AND {}",
-                dialect.id_in(&format!("SELECT CAST(value AS bigint) FROM {items}"))
-            )),
-            due: statement(format!(
-                "{select} {table} WHERE outbox = $1 AND state = 1 AND due_at <= $2 \
-                 ORDER BY due_at, id LIMIT $3"
-            )),
+            destination_list: ["state = 0", "state > 0"].map(|which| {
+                statement(format!(
+                    "{list} {} AND {which} AND id + 0 > $2 ORDER BY id + 0 LIMIT {PAGE}",
+                    of_destination("$3")
+                ))
+            }),
+            rows: statement(format!("{select} {with_ids}")),
+            payloads: statement(format!("SELECT id, payload FROM {with_ids}")),
+            due: statement(due.join(" UNION ALL ")),
             destinations: QUEUES.map(|queue| statement(dialect.destinations(queue))),
             ready: QUEUES.map(|queue| statement(dialect.ready(queue))),
             behind_uncommitted: dialect.behind_uncommitted().map(statement),
-            firsts: statement(format!("{select} {table} WHERE {}", dialect.id_in(&first))),
+            firsts: statement(format!("{select} {table} WHERE {}", dialect.is_in("id", &first))),
             update: statement(dialect.update()),
             delete: statement(dialect.delete()),
-            paused_until: statement(format!(
-                "SELECT until FROM {pauses} WHERE outbox = $1 AND destination = $2"
+            pauses: statement(format!(
+                "SELECT destination, until FROM {pauses} WHERE outbox = $1 AND {}",
+                dialect.is_in("destination", &format!("SELECT value FROM {items}"))
             )),
+            // Without a `WHERE`, SQLite would read `ON` as part of a join.
             pause: statement(format!(
-                "INSERT INTO {pauses} VALUES ($1, $2, $3) \
-                 ON CONFLICT (outbox, destination) DO UPDATE SET until = $3"
+                "INSERT INTO {pauses} SELECT $1, key, CAST(value AS bigint) FROM {} WHERE true \
+                 ON CONFLICT (outbox, destination) DO UPDATE SET until = excluded.until",
+                dialect.members()
             )),
         }
     }
@@ -150,11 +193,19 @@ impl Dialect<'_> {
         }
     }
 
-    /// PostgreSQL might plan `IN` as a join that reads the whole table, if that was lately empty.
-    fn id_in(self, query: &str) -> String {
+    /// The members of the JSON object in `$2`, as the columns `key` and `value`.
+    fn members(self) -> &'static str {
         match self {
-            Self::Postgres(_) => format!("id = ANY (ARRAY({query}))"),
-            Self::Sqlite => format!("id IN ({query})"),
+            Self::Postgres(_) => "jsonb_each_text($2::jsonb)",
+            Self::Sqlite => "json_each($2)",
+        }
+    }
+
+    /// PostgreSQL might plan `IN` as a join that reads the whole table, if that was lately empty.
+    fn is_in(self, column: &str, query: &str) -> String {
+        match self {
+            Self::Postgres(_) => format!("{column} = ANY (ARRAY({query}))"),
+            Self::Sqlite => format!("{column} IN ({query})"),
         }
     }
 
@@ -181,18 +232,19 @@ impl Dialect<'_> {
         let front = format!(
             "FROM {table} WHERE outbox = $1 AND destination = name AND {queued} ORDER BY {order}"
         );
+        let small = format!("CASE WHEN length(payload) <= {SMALL_PAYLOAD} THEN payload END");
         let is_open = format!(
             "coalesce((SELECT until FROM {pauses} WHERE outbox = $1 AND destination = name), 0) <= $4"
         );
         match self {
             Self::Postgres(_) => format!(
                 "SELECT front.* FROM jsonb_each_text($2::jsonb) AS asked (name, most), \
-                 LATERAL (SELECT {COLUMNS}, payload {front} LIMIT most::bigint) AS front \
+                 LATERAL (SELECT {COLUMNS}, {small} {front} LIMIT most::bigint) AS front \
                  WHERE {is_open}"
             ),
             // SQLite's `LIMIT` cannot be a column.
             Self::Sqlite => format!(
-                "SELECT {COLUMNS}, payload \
+                "SELECT {COLUMNS}, {small} \
                  FROM (SELECT key AS name, value AS most FROM json_each($2) WHERE {is_open}) \
                  CROSS JOIN steady_outbox WHERE id IN (SELECT id FROM ( \
                      SELECT id, row_number() OVER (ORDER BY {order}) AS place \
@@ -212,7 +264,7 @@ impl Dialect<'_> {
              SELECT id FROM {schema}.steady_outbox WHERE EXISTS (SELECT FROM open) AND {} AND EXISTS ( \
                  SELECT FROM open WHERE (id - first) & 4294967295 BETWEEN 1 AND 2147483647 AND scope = \
                      ANY ({schema}.steady_outbox_scopes(steady_outbox.tableoid, outbox, destination, ordering)))",
-            self.id_in(&format!("SELECT value::bigint FROM {}", self.items()))
+            self.is_in("id", &format!("SELECT value::bigint FROM {}", self.items()))
         ))
     }
 
