@@ -1,6 +1,7 @@
 //! Declared rate limits: pacing, shared pauses and keys.
 
 use std::{
+    future::ready,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,7 +15,8 @@ use tower::{
 };
 use tower_steady::{
     Budget, CallOptions, Error, Outcome, OutcomeExt, Policy, RateLimit, RateLimitKey, RateLimited,
-    Registry, RetryLayer, Stack, Steady, Stop, Verdict, http::Body, settings::Settings,
+    Registry, RetryLayer, Stack, Steady, Stop, Verdict, budget::BreakerOpen, http::Body,
+    settings::Settings,
 };
 use tower_steady_internal::lock;
 use tower_steady_retry::Cloned;
@@ -219,7 +221,7 @@ async fn a_higher_rate_reaches_the_calls_that_are_waiting() {
     let (arrivals, limit) = (Arrivals::default(), RateLimit::new(1, ms(86_400_000)).unwrap());
     let client = Policy::new("search").rate_limit(limit.clone()).build().unwrap();
     let client = client.layer(arrivals.server(1, |_, _| ok()));
-    let raise = sleep(ms(1_000)).map(|()| limit.set(&RateLimit::per_second(10).unwrap()));
+    let raise = sleep(ms(1_000)).map(|()| limit.set(&RateLimit::per_second(10).unwrap()).unwrap());
     tokio::join!(join_all((0..3).map(|_| get(&client, "/"))), raise);
     assert_eq!(arrivals.at("/"), [0, 1_103, 1_206]);
 }
@@ -233,25 +235,84 @@ async fn a_key_is_the_same_whether_a_header_an_option_or_a_handle_names_it() {
     let part = client(Policy::new("search").rate_limit(limit.for_key(7_u64)));
     let by_option = Request::builder().extension(CallOptions::new().rate_limit_key(7_u8));
     let by_header = Request::builder().header("x-tenant", "7");
-    for (client, request) in [(&whole, by_option), (&whole, by_header), (&part, Request::builder())]
+    let twice = Request::builder().extension(CallOptions::new().rate_limit_key("7"));
+    for (client, request) in
+        [(&whole, by_option), (&whole, by_header), (&part, Request::builder()), (&part, twice)]
     {
         client.send(request.body(Body::empty()).unwrap()).await.unwrap();
     }
-    assert_eq!(arrivals.at("/"), [0, 1_030, 2_060]);
+    assert_eq!(arrivals.at("/"), [0, 1_030, 2_060, 3_090]);
+}
+
+#[test]
+fn one_keys_handle_cannot_change_the_rate_or_burst_of_the_others() {
+    let limit = RateLimit::per_second(1).unwrap();
+    let error = limit.for_key("premium").with_burst(100).unwrap_err().to_string();
+    assert!(
+        error.starts_with("`burst` must be set before the limit is cloned or split"),
+        "{error}"
+    );
+    let error = limit.for_key("premium").set(&limit).unwrap_err().to_string();
+    assert!(error.starts_with("`rate_limit` has one rate for all its keys"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_retry_never_goes_ahead_of_a_first_attempt() {
+async fn a_retry_joins_the_back_of_the_queue() {
     let arrivals = Arrivals::default();
     let server = arrivals.server(1, |_, at| ok().status(if at == 0 { 502 } else { 200 }));
     let client = limited(10).build().unwrap().layer(server);
-    let later = async |index: u64| {
-        sleep(ms(50 * index)).await;
-        get(&client, "/later").await
-    };
-    let (retried, _) = tokio::join!(get(&client, "/retried"), join_all((1..=10).map(later)));
-    assert_eq!(arrivals.at("/later"), (1..=10).map(|turn| turn * 103).collect::<Vec<_>>());
-    assert_eq!((retried.unwrap(), arrivals.at("/retried")), (200, vec![0, 11 * 103]));
+    let five = |path| join_all((0..5).map(|_| get(&client, path)));
+    let later = sleep(ms(400)).then(|()| five("/later"));
+    _ = tokio::join!(biased; get(&client, "/retried"), five("/waiting"), later);
+    assert_eq!(arrivals.at("/waiting"), [103, 206, 309, 412, 515]);
+    assert_eq!(arrivals.at("/retried"), [0, 618]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_of_workers_that_keeps_the_queue_full_still_gets_its_retries() {
+    // The last pool's queue is longer than the limit on silence.
+    for (deadline, workers) in [(None, 16), (Some(ms(5_000)), 100), (None, 2_000)] {
+        let mut statuses = (1..).map(|count| if count % 47 == 0 { 503 } else { 200 });
+        let server =
+            Arrivals::default().server(20, move |_, _| ok().status(statuses.next().unwrap()));
+        let policy = deadline.into_iter().fold(limited(50), Policy::deadline);
+        let client = policy.build().unwrap().layer(server);
+        let calls = stream::iter(0..3_000).map(|_| get(&client, "/")).buffer_unordered(workers);
+        let failed = calls.filter(|status| ready(!matches!(status, Ok(200)))).count().await;
+        assert_eq!(failed, 0, "{workers} workers");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_breaker_answers_the_whole_queue_within_a_turn_or_two() {
+    let policy = limited(10).budget(Budget::builder().breaker(true).build().unwrap());
+    let client =
+        policy.build().unwrap().layer(Arrivals::default().server(10, |_, _| ok().status(500)));
+    join_all((0..10).map(|_| get(&client, "/"))).await;
+    let start = Instant::now();
+    let ended = join_all((0..200).map(|_| get(&client, "/"))).await;
+    assert!(start.elapsed() < ms(250), "{:?}", start.elapsed());
+    assert!(
+        ended
+            .iter()
+            .filter(|it| it.as_ref().is_err_and(|error| error.find::<BreakerOpen>().is_some()))
+            .count()
+            >= 199
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_tenants_slow_calls_do_not_keep_anothers_from_waiting() {
+    let server = service_fn(async |request: Request<Body>| {
+        sleep(ms(if request.uri() == "/hung" { 60_000 } else { 10 })).await;
+        Ok(Response::new(String::new()))
+    });
+    let policy = limited(10).rate_limit_header(HeaderName::from_static("x-tenant"));
+    let client = policy.deadline(ms(2_000)).build().unwrap().layer(Transport::new(server));
+    for _ in 0..30 {
+        get(&client, "/hung").await.unwrap_err();
+    }
+    assert!(join_all((0..15).map(|_| get(&client, "/quick"))).await.iter().all(Result::is_ok));
 }
 
 #[tokio::test(start_paused = true)]
@@ -302,6 +363,26 @@ async fn one_tenants_429s_delay_no_other_tenant() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_tenants_429s_with_no_wait_leave_the_others_their_retries() {
+    let mut statuses = (1..).map(|count| if count % 20 == 0 { 503 } else { 200 });
+    let arrivals = Arrivals::default();
+    let server = arrivals.server(10, move |path, _| {
+        ok().status(if path == "/noisy" { 429 } else { statuses.next().unwrap() })
+    });
+    let policy = limited(100).rate_limit_header(HeaderName::from_static("x-tenant"));
+    let client = &policy.deadline(ms(10_000)).build().unwrap().layer(server);
+    let calls = |path, apart: u64| {
+        join_all(
+            (0..30_000 / apart)
+                .map(move |it| sleep(ms(it * apart)).then(move |()| get(client, path))),
+        )
+    };
+    let (_, quiet) = tokio::join!(calls("/noisy", 25), calls("/quiet", 50));
+    assert!(quiet.iter().all(|status| matches!(status, Ok(200))));
+    assert!(arrivals.at("/noisy").len() < 1_210, "{}", arrivals.at("/noisy").len());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_a_retrier_and_any_service_can_name_their_keys() {
     let limit = || RateLimit::per_second(1).unwrap();
     let seconds_for_a_b_a =
@@ -326,8 +407,7 @@ async fn a_call_a_retrier_and_any_service_can_name_their_keys() {
 
     let adapter = Cloned::new().rate_limit_key(|key: &&'static str| RateLimitKey::new(key));
     let service = RetryLayer::new(adapter).rate_limit(limit());
-    let service =
-        service.layer(service_fn(|_: &'static str| std::future::ready(Ok::<_, Error>(()))));
+    let service = service.layer(service_fn(|_: &'static str| ready(Ok::<_, Error>(()))));
     let by_request = |key| service.clone().oneshot(key).map(Result::unwrap).boxed();
     assert_eq!(seconds_for_a_b_a(&by_request).await, [0, 0, 1]);
 }

@@ -22,7 +22,7 @@ use crate::support::ms;
 pub(crate) const THREE: [&str; 3] = ["http://replica:1", "http://replica:2", "http://replica:3"];
 pub(crate) const REFUSED: (u16, u64) = (0, 1);
 pub(crate) const WELL: (u16, u64) = (200, 10);
-const HUNG: (u16, u64) = (200, 1_000_000);
+pub(crate) const HUNG: (u16, u64) = (200, 1_000_000);
 
 pub(crate) fn policy(endpoints: &Endpoints) -> Policy {
     let refused =

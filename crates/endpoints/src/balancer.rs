@@ -10,6 +10,7 @@ use std::{
 use rand::{RngExt, rngs::SmallRng, seq::IndexedRandom};
 use tower_steady_core::{Effect, budget::Signal};
 use tower_steady_internal::Timestamp;
+use tower_steady_retry::NextEndpoint;
 
 use crate::{
     endpoint::{Endpoint, Target},
@@ -119,7 +120,7 @@ impl Balancer {
         self.regroup();
     }
 
-    /// The endpoint for an attempt, and whether that is a probe.
+    /// The endpoint for an attempt, and whether that is a probe of one that is not in use.
     pub(crate) fn choose(
         &mut self,
         tried: &[Endpoint],
@@ -127,7 +128,8 @@ impl Balancer {
         now: Timestamp,
     ) -> Option<(Endpoint, bool)> {
         let probe = self.due_probe(now, repeatable).filter(|_| tried.is_empty());
-        let index = match probe.or_else(|| self.standby_for_retry(tried, now)) {
+        let standby = self.standby_for_retry(tried);
+        let index = match probe.or(standby) {
             Some(index) => index,
             None if self.has_untried(tried) => self.better_of_two(tried, repeatable, now)?,
             None => self.when_all_tried(tried, repeatable, now)?,
@@ -137,7 +139,7 @@ impl Balancer {
         }
         let replica = &mut self.replicas[index];
         replica.in_flight += 1;
-        Some((replica.endpoint.clone(), probe.is_some()))
+        Some((replica.endpoint.clone(), probe.or(standby).is_some()))
     }
 
     /// The endpoint for a call that has tried all those in use.
@@ -158,9 +160,15 @@ impl Balancer {
         best.or_else(|| self.better_of_two(&[], repeatable, now)).or(last_resort)
     }
 
-    /// Whether a call that has `tried` these could go to one that it has not.
-    pub(crate) fn has_another(&self, tried: &[Endpoint], now: Timestamp) -> bool {
-        self.has_untried(tried) || self.standby_for_retry(tried, now).is_some()
+    /// Where a call that has `tried` these would go next.
+    pub(crate) fn next_after(&self, tried: &[Endpoint]) -> NextEndpoint {
+        let is_backup = match self.standby_for_retry(tried) {
+            Some(index) => self.replicas[index].endpoint.is_backup(),
+            None if self.has_untried(tried) => self.are_backups_in_use(),
+            None => return NextEndpoint::Tried,
+        };
+        let fails_over = is_backup && !tried.iter().any(Endpoint::is_backup);
+        if fails_over { NextEndpoint::Backup } else { NextEndpoint::Untried }
     }
 
     /// Whether an endpoint in use is not among `tried`.
@@ -219,7 +227,7 @@ impl Balancer {
     /// Whether a failure at `endpoint` counts against the whole dependency.
     pub(crate) fn speaks_for_all(&self, endpoint: &Endpoint) -> bool {
         let Some(index) = self.find(endpoint) else { return false };
-        if self.replicas[index].probe_at.is_some() {
+        if !self.is_in_use(index) {
             // With none in use, the ejected ones are all that there is.
             return self.in_use.is_empty();
         }
@@ -261,15 +269,17 @@ impl Balancer {
         if replica.failures == 0 {
             replica.failing_since = now;
         }
-        (replica.failures, replica.was_refused) =
-            (replica.failures.saturating_add(1), effect == Effect::NotSent);
+        replica.failures = replica.failures.saturating_add(1);
+        replica.was_refused = effect == Effect::NotSent;
+        replica.was_throttled = signal == Signal::Throttled;
         let rate = (self.failures + 1.0) / (self.attempts + 2.0) + LEAST_FAILURE_RATE;
         let is_unlikely = rate.powf(replica.failures.into()) < CHANCE;
-        let is_outlier = self.answered_from >= replica.failing_since && self.in_use.len() > 1;
-        if !is_unlikely || replica.probe_at.is_some() || !self.is_in_use(index) {
+        let is_outlier = self.answered_from >= replica.failing_since;
+        if !is_unlikely || !self.is_in_use(index) {
             return None;
         }
-        if !is_outlier && self.standby_for(index, &[], now).is_none() {
+        let has_better_peer = is_outlier && self.in_use.len() > 1;
+        if !has_better_peer && !self.gives_way_to_standby(index, is_outlier, now) {
             self.recall_lower_ranks();
             return None;
         }

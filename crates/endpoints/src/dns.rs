@@ -41,8 +41,10 @@ pub(crate) struct Names {
     /// Those that are being looked up, or have been.
     lookups: HashMap<Target, Answer>,
     next_check: Timestamp,
-    /// Lookups that calls must wait for, and those calls.
-    pub(crate) holds: usize,
+    /// The lookups that are replacing stale answers, for the backups and for the other entries.
+    stale_backups: usize,
+    stale_others: usize,
+    /// The calls that are waiting for those.
     pub(crate) held: Vec<Waker>,
 }
 
@@ -50,7 +52,7 @@ pub(crate) struct Names {
 pub(crate) struct DueLookup {
     pub(crate) name: Target,
     pub(crate) lookup: Lookup,
-    /// Whether it is counted in [`Names::holds`].
+    /// Whether it replaces a stale answer, and so needs a [`Names::release`].
     pub(crate) holds_calls: bool,
 }
 
@@ -106,12 +108,25 @@ impl Names {
             let age = if is_doubtful { REFRESH_AFTER_FAILURE } else { REFRESH };
             let looked_up_at = answer.looked_up_at.take_if(|at| now - *at >= age)?;
             let holds_calls = answer.was_found && now - looked_up_at >= STALE;
-            self.holds += usize::from(holds_calls);
+            let stale =
+                if entry.rank.is_backup { &mut self.stale_backups } else { &mut self.stale_others };
+            *stale += usize::from(holds_calls);
             let (resolver, host) = (resolver.clone(), host.to_owned());
             let lookup = async move { timeout(LOOKUP_TIMEOUT, resolver(host, port)).await? };
             Some(DueLookup { name: entry.clone(), lookup: Box::pin(lookup), holds_calls })
         });
         due.collect()
+    }
+
+    /// Whether an attempt must wait for a lookup. A backup's holds up only those that may go there.
+    pub(crate) fn holds(&self, may_use_backup: bool) -> bool {
+        self.stale_others > 0 || may_use_backup && self.stale_backups > 0
+    }
+
+    /// Stops waiting for the lookup of `name`, and returns the calls to wake.
+    pub(crate) fn release(&mut self, name: &Target) -> Vec<Waker> {
+        *if name.rank.is_backup { &mut self.stale_backups } else { &mut self.stale_others } -= 1;
+        std::mem::take(&mut self.held)
     }
 
     /// Takes in a lookup's result, and says whether it changed anything. A name that stops

@@ -10,6 +10,7 @@ use rand::{SeedableRng, rngs::SmallRng};
 use tokio::{runtime::Handle, time::timeout};
 use tower_steady_core::{ConfigError, Effect, budget::Signal};
 use tower_steady_internal::{Timestamp, lock};
+use tower_steady_retry::NextEndpoint;
 
 use crate::{
     balancer::{Balancer, Change, Ended, EndpointStatus},
@@ -151,7 +152,7 @@ impl Endpoints {
         let had_failure = list.had_failure;
         let lookups = list.names.due(Timestamp::now(), had_failure);
         list.had_failure &= lookups.is_empty();
-        let is_held = list.names.holds > 0;
+        let is_held = list.names.holds(list.had_failure || list.balancer.are_backups_in_use());
         if is_held {
             list.names.held.push(cx.waker().clone());
         }
@@ -187,9 +188,8 @@ impl Endpoints {
         Ok(Lease { list: Some(self.clone()), endpoint, sent_at: now, probe_timeout, judged: false })
     }
 
-    /// Whether a call that has `tried` these could go to another endpoint that is in use.
-    pub(crate) fn has_untried_endpoint(&self, tried: &[Endpoint]) -> bool {
-        lock(&self.0).balancer.has_another(tried, Timestamp::now())
+    pub(crate) fn next_endpoint(&self, tried: &[Endpoint]) -> NextEndpoint {
+        lock(&self.0).balancer.next_after(tried)
     }
 }
 
@@ -220,10 +220,7 @@ impl PendingLookup {
 
     fn release_calls(&mut self) {
         if let Some(list) = self.list.upgrade().filter(|_| mem::take(&mut self.holds_calls)) {
-            let mut locked = lock(&list);
-            locked.names.holds -= 1;
-            let held = mem::take(&mut locked.names.held);
-            drop(locked);
+            let held = lock(&list).names.release(&self.name);
             held.into_iter().for_each(Waker::wake);
         }
     }

@@ -37,7 +37,9 @@ pub(crate) struct Replica {
     pub(crate) failing_since: Timestamp,
     /// While it is ejected, when its next probe is due.
     pub(crate) probe_at: Option<Timestamp>,
+    /// Whether its latest failure was a connection that could not be made, or a throttled reply.
     pub(crate) was_refused: bool,
+    pub(crate) was_throttled: bool,
     pause: Duration,
     returned_at: Timestamp,
 }
@@ -56,6 +58,7 @@ impl Replica {
             failing_since: Timestamp::default(),
             probe_at: None,
             was_refused: false,
+            was_throttled: false,
             pause: Duration::ZERO,
             returned_at: Timestamp::default(),
         }

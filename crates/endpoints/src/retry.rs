@@ -8,7 +8,7 @@ use std::{
 
 use tower_steady_core::{BoxError, Effect, budget::Signal};
 use tower_steady_internal::Timestamp;
-use tower_steady_retry::Balancer;
+use tower_steady_retry::{Balancer, NextEndpoint};
 
 use crate::{
     endpoint::Endpoint,
@@ -29,8 +29,8 @@ impl Balancer for Endpoints {
         Ok(Box::new(self.lease(&endpoints_in(tried), can_retry, now)?))
     }
 
-    fn has_untried(&self, tried: &[&dyn Any]) -> bool {
-        self.has_untried_endpoint(&endpoints_in(tried))
+    fn next_after(&self, tried: &[&dyn Any]) -> NextEndpoint {
+        self.next_endpoint(&endpoints_in(tried))
     }
 }
 

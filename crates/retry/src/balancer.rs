@@ -34,8 +34,20 @@ pub trait Balancer: Debug + Send + Sync + 'static {
         now: Timestamp,
     ) -> Result<Box<dyn Lease>, BoxError>;
 
-    /// Whether a call that has `tried` these could go to another endpoint.
-    fn has_untried(&self, tried: &[&dyn Any]) -> bool;
+    /// Where a call that has `tried` these would go next.
+    fn next_after(&self, tried: &[&dyn Any]) -> NextEndpoint;
+}
+
+/// Where a call's next attempt would go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum NextEndpoint {
+    /// To an endpoint that the call has tried.
+    #[default]
+    Tried,
+    /// To one that it has not.
+    Untried,
+    /// From the other endpoints to a backup, which a wait that they asked for does not bind.
+    Backup,
 }
 
 /// One attempt's use of an endpoint.

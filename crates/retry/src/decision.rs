@@ -8,7 +8,7 @@ use tower_steady_core::{
 };
 use tower_steady_internal::{Deadline, DeadlineKind, Timestamp, usable_window};
 
-use crate::{hedge::Hedge, policy::RetryPolicy};
+use crate::{balancer::NextEndpoint, hedge::Hedge, policy::RetryPolicy};
 
 /// With no deadline, the longest that a server's hint, an "in progress" or the budget may hold a call.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -27,8 +27,7 @@ pub(crate) struct CallFacts {
     pub(crate) window: Option<Duration>,
     pub(crate) started: Timestamp,
     pub(crate) deadline: Option<Deadline>,
-    /// Whether the next attempt can go to an endpoint that the call has not tried.
-    pub(crate) has_untried_endpoint: bool,
+    pub(crate) next_endpoint: NextEndpoint,
     pub(crate) history: History,
 }
 
@@ -204,10 +203,14 @@ impl CallFacts {
             policy.backoff.delay(retry, self.history.last_delay, draws[0])
         };
         let floor = if polling { POLL_INTERVAL } else { Duration::ZERO };
-        let hint = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now).max(floor);
+        // A 503's wait is about the server that sent it, while a 429's is about the caller.
+        let fails_over =
+            verdict.advice == Advice::Transient && self.next_endpoint == NextEndpoint::Backup;
+        let asked = verdict.hint.unwrap_or_default().max(self.history.come_back_at - now);
+        let hint = if fails_over { Duration::ZERO } else { asked.max(floor) };
         // After one server has refused the connection, another has no need of a backoff.
-        let moves_on =
-            verdict.effect == Effect::NotSent && !failed.answered && self.has_untried_endpoint;
+        let is_unreachable = verdict.effect == Effect::NotSent && !failed.answered;
+        let moves_on = fails_over || is_unreachable && self.next_endpoint != NextEndpoint::Tried;
         let earliest = now + if moves_on { hint } else { hint.max(backoff) };
         let not_after = self.last_useful_moment(failed, now, hint, earliest)?;
         // Clients that were all told the same time must not all return at it.

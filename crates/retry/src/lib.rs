@@ -39,7 +39,7 @@ mod trace;
 
 pub use adapter::{Attempt, Judge, Judgement, Replay, RequestInfo, RequestProgress};
 pub use backoff::{Backoff, Jitter};
-pub use balancer::{Balancer, Lease};
+pub use balancer::{Balancer, Lease, NextEndpoint};
 pub use cloned::{Cloned, Finish};
 pub use hedge::Hedge;
 pub use layer::RetryLayer;

@@ -3,6 +3,7 @@
 mod call;
 mod pacer;
 mod queue;
+mod replies;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +21,7 @@ use tower_steady_internal::{Timestamp, lock};
 
 pub(crate) use self::{
     call::PacedCall,
-    pacer::{Asking, Turn},
+    pacer::{Turn, WaitLimit},
 };
 use self::{pacer::Pacer, queue::Rate};
 
@@ -34,7 +35,7 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(31 * 86_400);
 ///
 /// - Attempts are spaced evenly, at 97% of the rate. A call waits its turn if that leaves time for
 ///   an answer. Otherwise it ends at once, as `NotSent` with `Stop::RateLimited`.
-/// - A retry or hedge takes only a turn that no first attempt is waiting for.
+/// - A retry joins the back of the queue, and a hedge takes only a turn that is free at once.
 /// - A throttled reply that names a wait, or any reply that says its quota is spent, pauses every
 ///   call that shares the limit, for up to an hour.
 /// - Calls with different [keys](RateLimitKey) each have the whole rate, and their own pauses.
@@ -91,22 +92,35 @@ impl RateLimit {
     }
 
     /// Lets `burst` attempts go together after a quiet spell, as a token bucket of that size does.
-    /// The default is 1. A period can then hold up to `burst - 1` attempts beyond the rate. The
-    /// limit's clones get the same burst.
+    /// The default is 1. A period can then hold up to `burst - 1` attempts beyond the rate.
     ///
     /// # Errors
     ///
-    /// If `burst` is zero.
+    /// If `burst` is zero. Also if the limit has been cloned or split by key, since all its handles
+    /// have one burst.
     pub fn with_burst(self, burst: u32) -> Result<Self, ConfigError> {
         ConfigError::check(burst > 0, "burst", "must be at least 1")?;
+        let is_only_handle = Arc::strong_count(&self.pacer) == 1;
+        let problem = "must be set before the limit is cloned or split by key; \
+            for a different burst, make another limit";
+        ConfigError::check(is_only_handle, "burst", problem)?;
         self.with_pacer(|pacer| pacer.set_rate(Rate { burst, ..pacer.rate }, Timestamp::now()));
         Ok(self)
     }
 
-    /// Takes the rate and burst of `other`, for the calls that are waiting too. Pauses go on.
-    pub fn set(&self, other: &Self) {
+    /// Takes the rate and burst of `other`, for every key and for the calls that are waiting too.
+    /// Pauses go on.
+    ///
+    /// # Errors
+    ///
+    /// If this handle came from [`for_key`](Self::for_key), since all keys have one rate.
+    pub fn set(&self, other: &Self) -> Result<(), ConfigError> {
+        let problem = "has one rate for all its keys; \
+            set it on the whole limit, or make another limit for this key";
+        ConfigError::check(self.key == RateLimitKey::default(), "rate_limit", problem)?;
         let rate = lock(&other.pacer).rate;
         self.with_pacer(|pacer| pacer.set_rate(rate, Timestamp::now()));
+        Ok(())
     }
 
     /// A handle to the part of the limit that belongs to `key`, such as one tenant's.
@@ -138,10 +152,11 @@ impl RateLimitKey {
         Self::hash_of(value.to_string())
     }
 
-    /// This key as a part of `outer`, such as one tenant's calls to one host.
+    /// This key as a part of `outer`, such as one tenant's calls to one host. A key that is
+    /// named twice, as by a handle and by its request, is still one key.
     #[must_use]
     pub fn within(self, outer: Self) -> Self {
-        Self::hash_of((outer, self))
+        if outer == self || outer == Self::default() { self } else { Self::hash_of((outer, self)) }
     }
 
     fn hash_of(value: impl Hash) -> Self {

@@ -125,8 +125,8 @@ pub mod http {
 pub mod retry {
     pub use tower_steady_retry::{
         Attempt, Backoff, Balancer, CloneService, Cloned, Finish, Hedge, Jitter, Judge, Judgement,
-        Lease, RateLimit, RateLimitKey, RateLimited, Replay, RequestInfo, RequestProgress,
-        RequestSummary, ResponseFuture, RetryLayer, RetryPolicy, RetryService, Signal,
-        StreamCompletion, Timestamp,
+        Lease, NextEndpoint, RateLimit, RateLimitKey, RateLimited, Replay, RequestInfo,
+        RequestProgress, RequestSummary, ResponseFuture, RetryLayer, RetryPolicy, RetryService,
+        Signal, StreamCompletion, Timestamp,
     };
 }

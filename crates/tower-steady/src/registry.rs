@@ -133,7 +133,7 @@ impl Registry {
             if let (Some(kept), Some(new)) =
                 (old.as_ref().and_then(Entry::listed_rate_limit), settings.rate_limit())
             {
-                kept.set(&new);
+                kept.set(&new).expect("it is a whole limit");
             }
             let (reloadable, authorities) = match old {
                 Some(old) => (old.reloadable, old.authorities),

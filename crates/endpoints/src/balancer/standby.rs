@@ -1,10 +1,15 @@
 //! Endpoints that stand by until those of a lower rank are out: backups, and a name's IPv6
 //! addresses behind its IPv4 ones.
 
+use std::time::Duration;
+
 use tower_steady_internal::Timestamp;
 
 use super::Balancer;
-use crate::endpoint::Endpoint;
+use crate::{endpoint::Endpoint, replica::Replica};
+
+/// A shorter run of failures may be a few bad requests, which would fail anywhere.
+const OUTAGE: Duration = Duration::from_secs(1);
 
 impl Balancer {
     /// Sorts the endpoints into those in use, those that stand by and those that are ejected.
@@ -32,33 +37,46 @@ impl Balancer {
             && self.in_use.first().map(rank) == Some(rank(&index))
     }
 
-    /// An endpoint that could take the place of the one that `failed`.
-    pub(super) fn standby_for(
-        &self,
-        failed: usize,
-        tried: &[Endpoint],
-        now: Timestamp,
-    ) -> Option<usize> {
+    /// The endpoints that could take the place of the one that `failed`.
+    fn standbys_for(&self, failed: usize) -> impl Iterator<Item = &Replica> {
         let failed = &self.replicas[failed];
-        self.standby.iter().copied().find(|&index| {
-            let other = &self.replicas[index];
-            // Another address of the same server is no cure for an error that the server sent.
-            let may_help =
-                failed.was_refused || other.endpoint.is_backup() != failed.endpoint.is_backup();
-            may_help && other.is_promising(now) && !tried.contains(&other.endpoint)
-        })
+        // Another address of the same server is no cure for an error that the server sent.
+        let may_help = move |other: &&Replica| {
+            failed.was_refused || other.endpoint.is_backup() != failed.endpoint.is_backup()
+        };
+        // An endpoint that throttles its callers is working, and has asked them to send less.
+        let standby = if failed.was_throttled { &[][..] } else { &self.standby };
+        standby.iter().map(|&index| &self.replicas[index]).filter(may_help)
+    }
+
+    /// Whether a run of failures at `index` ejects it in favour of a standby. The run must have
+    /// lasted, unless it `is_outlier`: another endpoint has answered since it began.
+    pub(super) fn gives_way_to_standby(
+        &self,
+        index: usize,
+        is_outlier: bool,
+        now: Timestamp,
+    ) -> bool {
+        (is_outlier || now - self.replicas[index].failing_since >= OUTAGE)
+            && self.standbys_for(index).any(|it| it.is_promising(now))
     }
 
     /// Where a retry goes if the endpoints in use seem to be out, though they are not yet ejected:
-    /// all of them are failing, or the call has failed at two and none has answered since.
-    pub(super) fn standby_for_retry(&self, tried: &[Endpoint], now: Timestamp) -> Option<usize> {
+    /// all of them are failing, or the call has failed at two and none has answered since. A standby
+    /// whose last attempt failed gets no retries, since the endpoints in use are the better bet.
+    pub(super) fn standby_for_retry(&self, tried: &[Endpoint]) -> Option<usize> {
         let last = self.find(tried.last().filter(|_| !self.standby.is_empty())?)?;
         let is_unanswered = |endpoint| {
             let replica = self.find(endpoint).map(|index| &self.replicas[index]);
             replica.is_some_and(|it| it.failing_since > self.in_use_answered_from)
         };
         let are_out = self.are_all_failing() || tried.len() >= 2 && tried.iter().all(is_unanswered);
-        self.standby_for(last, tried, now).filter(|_| are_out)
+        let is_fit = |it: &&Replica| are_out && it.failures == 0 && !tried.contains(&it.endpoint);
+        self.standbys_for(last).find(is_fit).map(|it| it.endpoint.index())
+    }
+
+    pub(crate) fn are_backups_in_use(&self) -> bool {
+        self.in_use.first().is_some_and(|&index| self.replicas[index].endpoint.is_backup())
     }
 
     /// Ends the ejections of lower ranks if those that took their place are failing too.

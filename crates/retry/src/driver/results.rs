@@ -95,11 +95,14 @@ where
     pub(super) fn plan_retry(&mut self, failed: &FailedAttempt) {
         let (now, draws) = (Timestamp::now(), lock(&self.layer.jitter).random());
         let balancer = self.layer.balancer.as_ref();
-        self.call.facts.has_untried_endpoint =
-            balancer.is_some_and(|it| it.has_untried(&self.tried_endpoints()));
+        self.call.facts.next_endpoint =
+            balancer.map(|it| it.next_after(&self.tried_endpoints())).unwrap_or_default();
         let policy = self.policy.as_deref().unwrap_or(&self.layer.policy);
         let next = match self.call.facts.plan_retry(policy, failed, now, draws) {
             Ok(_) if self.progress().is_lost => State::Stopped(Stop::BodyNotReplayable),
+            Ok(retry) if self.paced.as_ref().is_some_and(|it| it.sheds(&retry)) => {
+                State::Stopped(Stop::Shedding)
+            }
             Ok(mut retry) => {
                 retry.follows_overdue = !self.attempts.is_empty();
                 self.call.set_retrying(true);

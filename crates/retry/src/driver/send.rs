@@ -26,6 +26,11 @@ where
         if let Some(limit) = self.call.passed_deadline(now) {
             return Err(Error::not_sent(limit, Stop::Deadline));
         }
+        // A call that the budget refuses leaves its turn under a rate limit to the next. So an open
+        // breaker answers the whole queue at once, and not one call in each turn.
+        if matches!(self.state, State::Readiness(None)) && self.call.unused_permit.is_none() {
+            self.call.unused_permit = Some(self.call.budget().admit_call()?);
+        }
         if self.paced.is_some() && !self.take_turn(now) {
             return Ok(());
         }
@@ -38,12 +43,9 @@ where
         }
         // The call holds the permit until the attempt does, so a panic in between cannot lose it.
         let mut may_hedge = true;
-        match mem::replace(&mut self.state, State::Attempts { hedge_at: None }) {
-            State::Readiness(Some((retry, permit))) => {
-                (self.call.unused_permit, may_hedge) = (Some(permit), retry.is_hedge);
-            }
-            _ if self.call.unused_permit.is_some() => {}
-            _ => self.call.unused_permit = Some(self.call.budget().admit_call()?),
+        let ready = mem::replace(&mut self.state, State::Attempts { hedge_at: None });
+        if let State::Readiness(Some((retry, permit))) = ready {
+            (self.call.unused_permit, may_hedge) = (Some(permit), retry.is_hedge);
         }
         self.open_attempt(now).inspect_err(|_| self.call.return_unused_permit())?;
         if may_hedge && let Some(delay) = self.call.facts.hedge_delay(self.policy()) {

@@ -8,13 +8,12 @@ use tower_steady_core::{
     BoxError, Error, Stop,
     budget::{PendingRetry, Permit},
 };
-use tower_steady_internal::Timestamp;
+use tower_steady_internal::{Timestamp, usable_window};
 
 use super::{Driver, State};
 use crate::{
     adapter::{Judge, Replay},
-    call::Call,
-    rate_limit::{Asking, Turn},
+    rate_limit::{Turn, WaitLimit},
 };
 
 impl<S, P, Req> Driver<S, P, Req>
@@ -38,12 +37,27 @@ where
         else {
             unreachable!("only a call under a rate limit waits for a turn")
         };
-        let (now, is_first) = (Timestamp::now(), retry.is_none());
-        let turn = paced.ask(asking(&self.call, retry), now, cx.waker());
-        // A first attempt's wait is ours, and no silence of the dependency's.
-        if let Some(limit) = self.call.facts.deadline.as_mut().filter(|it| it.is_idle() && is_first)
-        {
-            limit.restart(if let Turn::WaitUntil(at) = turn { at } else { now });
+        let (facts, now) = (&mut self.call.facts, Timestamp::now());
+        let deadline = facts.deadline.filter(|deadline| !deadline.is_idle());
+        // With no deadline and nothing in flight, the wait is ours and no silence of the
+        // dependency's. Only the dependency's memory of the call's key then limits a retry.
+        let is_clock_stopped = deadline.is_none() && self.attempts.is_empty();
+        let key_expires = facts.window.map(|window| facts.started + usable_window(window));
+        let not_after = match retry {
+            Some(_) if is_clock_stopped => key_expires,
+            _ => retry.as_ref().map(|(retry, _)| retry.not_after),
+        };
+        let turn = paced.ask(WaitLimit { deadline, not_after }, now, cx.waker());
+        if is_clock_stopped {
+            let stopped_until = if let Turn::WaitUntil(at) = turn { at } else { now };
+            let moved = |limit| stopped_until + (limit - ask_again_at.unwrap_or(now));
+            if let Some(idle) = &mut facts.deadline {
+                idle.at = moved(idle.at);
+            }
+            if let Some((retry, _)) = retry {
+                let later = moved(retry.not_after);
+                retry.not_after = key_expires.map_or(later, |at| at.min(later));
+            }
         }
         match turn {
             Turn::Now => self.state = State::Readiness(retry.take()),
@@ -66,18 +80,11 @@ where
         let (State::Readiness(retry), Some(paced)) = (&mut self.state, &mut self.paced) else {
             unreachable!("only a call under a rate limit takes a turn")
         };
-        let waited = paced.take(asking(&self.call, retry), now);
+        let waited = paced.take(now);
         match waited {
             Some(waited) => self.call.budget().attempt_paced(waited),
             None => self.state = State::Turn { retry: retry.take(), ask_again_at: None },
         }
         waited.is_some()
-    }
-}
-
-fn asking(call: &Call, retry: &Option<(PendingRetry, Permit)>) -> Asking {
-    match retry {
-        Some((retry, _)) => Asking::Retry(retry.not_after),
-        None => Asking::First(call.facts.deadline.filter(|deadline| !deadline.is_idle())),
     }
 }

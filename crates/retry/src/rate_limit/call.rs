@@ -2,12 +2,12 @@
 
 use std::{mem, task::Waker, time::Duration};
 
-use tower_steady_core::{Advice, Verdict};
+use tower_steady_core::{Advice, Verdict, budget::PendingRetry};
 use tower_steady_internal::Timestamp;
 
 use super::{
     RateLimit, RateLimitKey,
-    pacer::{Asking, Place, Turn},
+    pacer::{Pacer, Place, Turn, WaitLimit},
 };
 use crate::adapter::Judgement;
 
@@ -30,8 +30,8 @@ impl PacedCall {
     }
 
     /// Says when the next attempt may go, and queues it if that is later.
-    pub(crate) fn ask(&mut self, asking: Asking, now: Timestamp, waker: &Waker) -> Turn {
-        let turn = self.limit.with_pacer(|pacer| pacer.ask(&mut self.place, asking, now, waker));
+    pub(crate) fn ask(&mut self, limit: WaitLimit, now: Timestamp, waker: &Waker) -> Turn {
+        let turn = self.limit.with_pacer(|pacer| pacer.ask(&mut self.place, limit, now, waker));
         self.waited += now - self.waiting_since.unwrap_or(now);
         self.waiting_since = matches!(turn, Turn::WaitUntil(_)).then_some(now);
         turn
@@ -39,8 +39,8 @@ impl PacedCall {
 
     /// Uses up the attempt's turn, and returns how long it waited. `None` if the turn has gone,
     /// to another call or to a pause.
-    pub(crate) fn take(&mut self, asking: Asking, now: Timestamp) -> Option<Duration> {
-        let has_turn = self.limit.with_pacer(|pacer| pacer.take(&mut self.place, asking, now));
+    pub(crate) fn take(&mut self, now: Timestamp) -> Option<Duration> {
+        let has_turn = self.limit.with_pacer(|pacer| pacer.take(&mut self.place, now));
         has_turn.then(|| mem::take(&mut self.waited))
     }
 
@@ -67,11 +67,20 @@ impl PacedCall {
             if let Some(wait) = pause {
                 pacer.pause(self.place.key, now, wait);
             }
-            // A refusal does no work, so it says nothing of how long an answer takes.
-            if !is_throttled {
-                pacer.measure(now - sent_at);
+            if let Some(replies) = pacer.replies(self.place.key) {
+                replies.add(now - sent_at, is_throttled);
             }
         });
+    }
+
+    /// Whether `retry` is refused because its key is often throttled. The budget does not hear of a
+    /// key's 429s, so their retries would otherwise spend the allowance that all keys share.
+    pub(crate) fn sheds(&self, retry: &PendingRetry) -> bool {
+        let key = self.place.key;
+        let is_overloaded =
+            |pacer: &mut Pacer| pacer.replies(key).is_some_and(|it| it.is_overloaded());
+        let adds_load = !retry.invited && !retry.never_sent;
+        adds_load && key != RateLimitKey::default() && self.limit.with_pacer(is_overloaded)
     }
 
     /// Whether a failure is about one key's part of the limit. That says nothing of the dependency's

@@ -8,17 +8,17 @@ use tower_steady_internal::{Deadline, Timestamp};
 use super::{
     RateLimitKey, RateLimited,
     queue::{Queue, Rate, Ticket},
+    replies::Replies,
 };
 
 /// The most attempts that wait under one key.
 pub(super) const MAX_WAITING: usize = 100_000;
 pub(super) const MAX_KEYS: usize = 100_000;
-/// Idle keys are forgotten at most this often, and only when a new key comes.
+/// Idle keys are forgotten when a new key finds this many others, and at most this often.
+const SWEEP_ABOVE: usize = 1_000;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// One mistaken header must not stop a dependency's calls until the process restarts.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3_600);
-/// The least time that a call must have to spare, beyond what answers usually take, to wait.
-const LEAST_MARGIN: Duration = Duration::from_millis(20);
 
 /// What a limit says to an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,13 +29,13 @@ pub(crate) enum Turn {
     Refused(RateLimited),
 }
 
-/// The attempt that asks for a turn.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Asking {
-    /// A first attempt, whose call may have a fixed deadline.
-    First(Option<Deadline>),
-    /// A retry or hedge, which is useful until this moment.
-    Retry(Timestamp),
+/// How long an attempt can wait for its turn. The default is for ever.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WaitLimit {
+    /// The call's fixed deadline, by which the answer must have come too.
+    pub(crate) deadline: Option<Deadline>,
+    /// The last moment at which a retry or hedge may be sent.
+    pub(crate) not_after: Option<Timestamp>,
 }
 
 /// A call's key, and its attempt's ticket once that has had to wait.
@@ -50,17 +50,15 @@ pub(super) struct Pacer {
     pub(super) rate: Rate,
     queues: HashMap<RateLimitKey, Queue>,
     swept_at: Timestamp,
-    last_ticket: u64,
-    /// The moving mean and mean deviation of the time that attempts take, as TCP keeps them.
-    latency: Option<(Duration, Duration)>,
+    last_ticket: Ticket,
     /// To be woken once the lock is released.
     pub(super) woken: Vec<Waker>,
 }
 
 impl Pacer {
     pub(super) fn new(rate: Rate) -> Self {
-        let (queues, swept_at, last_ticket, latency, woken) = Default::default();
-        Self { rate, queues, swept_at, last_ticket, latency, woken }
+        let (queues, swept_at, last_ticket, woken) = Default::default();
+        Self { rate, queues, swept_at, last_ticket, woken }
     }
 
     /// Says when an attempt may go, and queues it if that is later. A turn that has come is not
@@ -68,14 +66,14 @@ impl Pacer {
     pub(super) fn ask(
         &mut self,
         place: &mut Place,
-        asking: Asking,
+        limit: WaitLimit,
         now: Timestamp,
         waker: &Waker,
     ) -> Turn {
         if !self.make_room_for(place.key, now) {
             return Turn::Refused(RateLimited::Full);
         }
-        let (ticket, not_after) = (self.ticket(place, asking), self.last_useful_turn(asking));
+        let ticket = self.ticket(place);
         let queue = self.queues.entry(place.key).or_default();
         let position = queue.position(ticket);
         let at = queue.turn_at(position, self.rate);
@@ -83,13 +81,14 @@ impl Pacer {
         if at <= now {
             return Turn::Now;
         }
-        let refusal = if not_after.is_some_and(|not_after| at > not_after) {
+        let in_time = limit.deadline.map(|deadline| queue.replies.last_useful_turn(deadline));
+        let refusal = if Timestamp::sooner(in_time, limit.not_after).is_some_and(|it| at > it) {
             RateLimited::NoTurnFor(at - now)
         } else if position >= MAX_WAITING {
             RateLimited::Full
         } else {
             queue.wait(ticket, waker);
-            (place.ticket, self.last_ticket) = (Some(ticket), self.last_ticket.max(ticket.number));
+            (place.ticket, self.last_ticket) = (Some(ticket), self.last_ticket.max(ticket));
             return Turn::WaitUntil(at);
         };
         self.leave(place);
@@ -97,11 +96,11 @@ impl Pacer {
     }
 
     /// Uses up the attempt's turn, and says whether it has one at this moment.
-    pub(super) fn take(&mut self, place: &mut Place, asking: Asking, now: Timestamp) -> bool {
+    pub(super) fn take(&mut self, place: &mut Place, now: Timestamp) -> bool {
         if !self.make_room_for(place.key, now) {
             return false;
         }
-        let ticket = self.ticket(place, asking);
+        let ticket = self.ticket(place);
         let queue = self.queues.entry(place.key).or_default();
         let position = queue.position(ticket);
         let has_turn = queue.turn_at(position, self.rate) <= now;
@@ -124,10 +123,9 @@ impl Pacer {
         }
     }
 
-    pub(super) fn measure(&mut self, latency: Duration) {
-        let (mean, deviation) = self.latency.unwrap_or((latency, latency / 2));
-        let deviation = (deviation * 3 + mean.abs_diff(latency)) / 4;
-        self.latency = Some(((mean * 7 + latency) / 8, deviation));
+    /// The recent replies under `key`, unless the key has been forgotten.
+    pub(super) fn replies(&mut self, key: RateLimitKey) -> Option<&mut Replies> {
+        self.queues.get_mut(&key).map(|queue| &mut queue.replies)
     }
 
     pub(super) fn set_rate(&mut self, new: Rate, now: Timestamp) {
@@ -138,23 +136,8 @@ impl Pacer {
     }
 
     /// The attempt's own ticket, or the one that it would get.
-    fn ticket(&self, place: &Place, asking: Asking) -> Ticket {
-        let is_retry = matches!(asking, Asking::Retry(_));
-        place.ticket.unwrap_or(Ticket { is_retry, number: self.last_ticket + 1 })
-    }
-
-    /// The latest turn that leaves time for an answer. Under a full queue every call waits for as
-    /// long as it may, so with no margin they would all be sent only to time out.
-    fn last_useful_turn(&self, asking: Asking) -> Option<Timestamp> {
-        let deadline = match asking {
-            Asking::First(deadline) => deadline?,
-            Asking::Retry(not_after) => return Some(not_after),
-        };
-        let (mean, deviation) = self.latency.unwrap_or_default();
-        let margin = (deviation * 4).max(mean / 4).max(LEAST_MARGIN);
-        // A few very slow attempts must not leave the others no time to wait in.
-        let spare = deadline.limit().saturating_sub(mean);
-        Some(deadline.at - (mean + margin.min(spare / 2)))
+    fn ticket(&self, place: &Place) -> Ticket {
+        place.ticket.unwrap_or(self.last_ticket + 1)
     }
 
     /// Whether `key` has a queue or may be given one. This forgets the keys that are idle.
@@ -162,7 +145,7 @@ impl Pacer {
         if self.queues.contains_key(&key) {
             return true;
         }
-        if now >= self.swept_at + SWEEP_EVERY {
+        if self.queues.len() >= SWEEP_ABOVE && now >= self.swept_at + SWEEP_EVERY {
             self.swept_at = now;
             self.queues.retain(|_, queue| !queue.is_idle(now));
             self.queues.shrink_to(2 * self.queues.len());

@@ -7,6 +7,8 @@ use std::{collections::VecDeque, task::Waker, time::Duration};
 
 use tower_steady_internal::Timestamp;
 
+use super::replies::Replies;
+
 /// Timers fire late. A waiting attempt that goes up to this late does not delay the next one.
 const TIMER_SLACK: Duration = Duration::from_millis(10);
 
@@ -22,12 +24,8 @@ impl Rate {
     }
 }
 
-/// Orders a queue: first attempts go before retries, and each kind in order of arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
-    pub(super) is_retry: bool,
-    pub(super) number: u64,
-}
+/// Orders a queue, by arrival. A retry gets a new one, and so goes ahead of nobody.
+pub(super) type Ticket = u64;
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
@@ -36,10 +34,11 @@ pub(super) struct Queue {
     /// When the attempts that were sent will have been earned back, and a whole burst may go.
     spent_until: Timestamp,
     paused_until: Timestamp,
+    pub(super) replies: Replies,
 }
 
 impl Queue {
-    /// Whether forgetting the queue would change nothing.
+    /// Whether the queue can be forgotten with no risk to the rate.
     pub(super) fn is_idle(&self, now: Timestamp) -> bool {
         self.waiting.is_empty() && self.spent_until.max(self.paused_until) <= now
     }

@@ -21,18 +21,18 @@ fn pacer(interval: u64, burst: u32) -> Pacer {
 }
 
 /// Asks for a turn, and takes it if it has come.
-fn go(pacer: &mut Pacer, place: &mut Place, asking: Asking, now: Timestamp) -> Turn {
-    let turn = pacer.ask(place, asking, now, Waker::noop());
-    assert_eq!(turn == Turn::Now, turn == Turn::Now && pacer.take(place, asking, now));
+fn go(pacer: &mut Pacer, place: &mut Place, limit: WaitLimit, now: Timestamp) -> Turn {
+    let turn = pacer.ask(place, limit, now, Waker::noop());
+    assert_eq!(turn == Turn::Now, turn == Turn::Now && pacer.take(place, now));
     turn
 }
 
 fn new_call(pacer: &mut Pacer, key: u64, now: Timestamp) -> Turn {
-    go(pacer, &mut Place { key: RateLimitKey(key), ticket: None }, Asking::First(None), now)
+    go(pacer, &mut Place { key: RateLimitKey(key), ticket: None }, WaitLimit::default(), now)
 }
 
 enum Event {
-    Attempt(Place, Asking),
+    Attempt(Place, WaitLimit),
     Pause(Duration),
 }
 
@@ -50,8 +50,11 @@ fn whatever_happens_the_rate_and_the_pauses_are_kept_and_every_call_gets_an_answ
             let place = Place { key: KEY, ticket: None };
             let event = match rng.random_range(0..100) {
                 0..2 => Event::Pause(ms(rng.random_range(0..20 * interval))),
-                2..20 => Event::Attempt(place, Asking::Retry(deadline.at)),
-                _ => Event::Attempt(place, Asking::First(Some(deadline))),
+                2..20 => Event::Attempt(
+                    place,
+                    WaitLimit { deadline: None, not_after: Some(deadline.at) },
+                ),
+                _ => Event::Attempt(place, WaitLimit { deadline: Some(deadline), not_after: None }),
             };
             events.insert((at, id), event);
         }
@@ -68,7 +71,7 @@ fn whatever_happens_the_rate_and_the_pauses_are_kept_and_every_call_gets_an_answ
                 Event::Attempt(place, _) if rng.random_bool(0.05) => pacer.leave(place),
                 // Its future is kept, and never polled again.
                 Event::Attempt(..) if rng.random_bool(0.01) => {}
-                Event::Attempt(place, asking) => match go(&mut pacer, place, *asking, now) {
+                Event::Attempt(place, limit) => match go(&mut pacer, place, *limit, now) {
                     Turn::Now => {
                         assert!(now >= paused_until, "seed {seed}");
                         sent.push(now);
@@ -129,6 +132,6 @@ fn the_most_extreme_rates_neither_panic_nor_lose_their_burst() {
         limit.with_pacer(|pacer| {
             assert_eq!([0; 3].map(|key| new_call(pacer, key, now)), [Turn::Now; 3])
         });
-        limit.set(&RateLimit::new(1, LONGEST_PERIOD).unwrap().with_burst(burst).unwrap());
+        limit.set(&RateLimit::new(1, LONGEST_PERIOD).unwrap().with_burst(burst).unwrap()).unwrap();
     }
 }
