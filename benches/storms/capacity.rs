@@ -117,6 +117,18 @@ pub fn varied_scenarios() -> Vec<Scenario> {
             let reply = s.queue_at(500.0);
             reply.slow(reply.after + s.rng.random_range(0.0..1.0))
         }),
+        queue("Queue, 1.2× overloaded, 10 ms away †", &[Failed(20.0)], |s| {
+            let reply = s.queue_at(1_000.0 / 1.2);
+            reply.slow(reply.after + 0.01)
+        }),
+        Scenario {
+            name: "Slowdown, 10 ms away",
+            server: |s| {
+                let reply = s.queue(10.0);
+                reply.slow(reply.after + 0.01)
+            },
+            ..Scenario::slowdown()
+        },
         queue("Queue, 2× overloaded, a tenth bypass it †", &[Failed(52.0)], |s| {
             if s.chance(0.1) { Reply::OK } else { s.queue_at(450.0) }
         }),

@@ -111,7 +111,9 @@ fn print_generated(targets: &mut Vec<bool>) {
     row("After an incident: within 0.5 points of bare", &harm, Some(1), |points| points - 0.5);
     row("After an incident: within 5 points of bare", &harm, Some(0), |points| points - 5.0);
     let harm = Figures::harm(Trouble::SlowForGood);
-    row("Slow for good: within 5 points of bare", &harm, Some(2), |points| points - 5.0);
+    row("Slow for good: within 5 points of bare", &harm, Some(1), |points| points - 5.0);
+    let harm = Figures::harm(Trouble::HungRoute);
+    row("A route hangs: within 0.5 points of bare", &harm, Some(1), |points| points - 0.5);
     let served = Figures::capacity_served();
     row("Lasting overload: 85% of capacity", &served, Some(5), |percent| 85.0 - percent);
     row("Lasting overload: 95% of capacity", &served, None, |percent| 95.0 - percent);

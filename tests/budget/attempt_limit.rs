@@ -1,11 +1,17 @@
 //! The adaptive limit on attempts in flight.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    cell::RefCell,
+    iter,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, future::join_all, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, service_fn};
 use tower_steady::{
@@ -58,7 +64,7 @@ async fn a_growing_queue_engages_it_and_a_refused_call_is_not_sent() {
     assert!(errors.len() < 3_000, "{}", errors.len());
     assert!(client.budget().snapshot().limit.is_some());
 
-    sleep(ms(15_000)).await;
+    sleep(ms(16_000)).await;
     assert_eq!(client.budget().snapshot().limit, None);
 }
 
@@ -99,6 +105,69 @@ async fn calls_that_hang_do_not_limit_those_that_are_answered_promptly() {
         assert_eq!(calls(&client, hung, apart, |_| NEVER).await.len() as u64, hung);
         assert!(calls(&client, 100, 0, |_| 10).await.is_empty());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_starts_to_hang_beside_a_slow_one_limits_no_healthy_call() {
+    let rng = RefCell::new(SmallRng::seed_from_u64(1));
+    let latency = |index| match rng.borrow_mut().random_range(0..100) {
+        0..60 if index >= 600 => NEVER,
+        90.. => 4_000,
+        _ => 100,
+    };
+    let errors = calls(&reads(Budget::builder()), 6_000, 50, latency).await;
+    assert!(errors.len() > 3_000 && errors.iter().all(Error::is_timeout));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_slows_and_then_hangs_limits_no_other_route() {
+    for (hung_of_ten, apart) in [(5, 200), (5, 10), (7, 10)] {
+        let latency = |index: u64| match index % 10 < hung_of_ten {
+            true => 200 + (index * apart).saturating_sub(20_000) / 2,
+            false => 50,
+        };
+        let errors = calls(&reads(Budget::builder()), 60_000 / apart, apart, latency).await;
+        assert!(
+            !errors.is_empty() && errors.iter().all(Error::is_timeout),
+            "{hung_of_ten} {apart}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn traffic_and_latency_that_rise_together_with_no_queue_are_not_limited() {
+    for (growth, seconds) in [(2.0, 10.0), (3.0, 10.0), (10.0, 10.0), (10.0, 3.0)] {
+        let client = reads(Budget::builder());
+        let risen = |at: f64| ((at - 15.0) / seconds).clamp(0.0, 1.0);
+        let next = |&at: &f64| Some(at + 0.01 / (1.0 + (growth - 1.0) * risen(at)));
+        let call = async |at: f64| {
+            sleep(Duration::from_secs_f64(at)).await;
+            let latency = Duration::from_secs_f64(0.5 + 3.0 * risen(at));
+            client.run(|_| sleep(latency).map(Ok::<_, BoxError>)).await
+        };
+        let arrivals = iter::successors(Some(0.0), next).take_while(|&at| at < 22.0 + seconds);
+        let ended = join_all(arrivals.map(call)).await;
+        assert!(ended.iter().all(Result::is_ok), "{growth} times over {seconds} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_does_not_help_lifts_within_ten_deadlines() {
+    // Answers slow down as a queue's would, and from then on nearly all of them never come.
+    let latency = |index: u64| match index {
+        ..1_000 => 100,
+        1_000..1_200 => 100 + 24 * (index - 1_000),
+        _ if index.is_multiple_of(20) => 100,
+        _ => NEVER,
+    };
+    let client = reads(Budget::builder());
+    let limited = async {
+        sleep(ms(45_000)).await;
+        let at_first = client.budget().snapshot().limit.is_some();
+        sleep(ms(35_000)).await;
+        (at_first, client.budget().snapshot().limit.is_some())
+    };
+    assert_eq!(tokio::join!(calls(&client, 3_400, 25, latency), limited).1, (true, false));
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,6 +2,7 @@
 //! deadline on the same arrivals.
 //!
 //! `STEADY_SEEDS=1000..3000` chooses the seeds, and lifts the cap on traffic that keeps CI quick.
+//! With it, `STEADY_WIDE=1` draws from wider ranges.
 
 mod dependency;
 mod run;
@@ -9,12 +10,12 @@ mod run;
 use std::{env, ops::Range};
 
 pub use self::dependency::{Dependency, Trouble};
-use self::run::{Client, run};
+use self::{
+    dependency::Ranges,
+    run::{Client, run},
+};
 
 const QUICK_SEEDS: Range<u64> = 0..100;
-/// The most calls in one deadline before any overload, in the quick form and in the long one.
-const QUICK_TRAFFIC: f64 = 100.0;
-const LONG_TRAFFIC: f64 = 30_000.0;
 
 /// One figure for each generated dependency.
 #[derive(Debug)]
@@ -42,11 +43,12 @@ impl Figures {
     }
 
     fn of(trouble: Trouble, figure: impl Fn(&Dependency) -> f64) -> Self {
-        let (seeds, traffic) = match env::var("STEADY_SEEDS") {
-            Ok(seeds) => (parse_range(&seeds).expect("STEADY_SEEDS is like 0..500"), LONG_TRAFFIC),
-            Err(_) => (QUICK_SEEDS, QUICK_TRAFFIC),
+        let long = if env::var_os("STEADY_WIDE").is_some() { Ranges::WIDE } else { Ranges::USUAL };
+        let (seeds, ranges) = match env::var("STEADY_SEEDS") {
+            Ok(seeds) => (parse_range(&seeds).expect("STEADY_SEEDS is like 0..500"), long),
+            Err(_) => (QUICK_SEEDS, Ranges::QUICK),
         };
-        let dependencies = seeds.map(|seed| Dependency::generate(seed, trouble, traffic));
+        let dependencies = seeds.map(|seed| Dependency::generate(seed, trouble, &ranges));
         Self(dependencies.map(|it| (figure(&it), it)).collect())
     }
 
@@ -93,9 +95,16 @@ mod tests {
 
     #[test]
     fn a_dependency_that_turns_slow_for_good_is_soon_left_alone() {
-        assert_at_most(2, &Figures::harm(Trouble::SlowForGood), |points| points > 5.0);
+        assert_at_most(1, &Figures::harm(Trouble::SlowForGood), |points| points > 5.0);
     }
 
+    #[test]
+    fn a_route_that_hangs_does_not_get_the_healthy_ones_refused() {
+        let harm = Figures::harm(Trouble::HungRoute);
+        assert_at_most(2, &harm, |points| points > 0.5);
+    }
+
+    /// Quiet clients see too few answers to tell a queue from an outage, and are left unlimited.
     #[test]
     fn a_lasting_overload_is_served_at_nearly_all_of_capacity() {
         let served = Figures::capacity_served();

@@ -168,7 +168,7 @@ async fn make_calls(it: &Dependency, client: Client) -> Counts {
         sleep_until(clock.instant(now)).await;
         let client = &clients[rng.random_range(..clients.len())];
         for _ in 0..it.burst {
-            let job = match (rng.random_bool(it.hung), rng.random_bool(it.quick)) {
+            let job = match (rng.random_bool(it.hung_at(now)), rng.random_bool(it.quick)) {
                 (true, _) => Job::Hung,
                 (_, true) => Job::Quick,
                 _ => Job::Work(it.draw_work(rng)),

@@ -32,15 +32,17 @@
 //! weighted by its own, so that quick replies hide no queue. The *spare* time is what a deadline
 //! leaves beyond the dependency's usual latency.
 //!
-//! - It engages once answers use 45% of the spare time, if latency is still climbing and more
-//!   attempts are in flight than the dependency answers in a deadline, or if timeouts follow. At
-//!   least 40% of attempts must be slow or late.
-//! - It starts from the throughput that was seen, and is steered to keep answers at that 45%. While
-//!   the queue is longer than the deadline, a quarter of it is in force. Retries may fill three
+//! - It engages once answers use 40% of the spare time, on either of two signs. Latency has kept
+//!   climbing while throughput has not, and more attempts are in flight than the dependency answers
+//!   in a deadline. Or such late answers have become unusually common, and timeouts follow.
+//! - Either way, the attempts in flight must be 85% of the latest ones, or 85% of a usual deadline's
+//!   traffic. So a route that slows or hangs beside healthy ones engages nothing.
+//! - It starts from the throughput that was seen, and is steered to keep answers at that 40%. While
+//!   the queue is longer than the deadline, a tenth of it is in force. Retries may fill three
 //!   quarters of it.
-//! - It must first bring latency well down. If it falls to a fifth of its start instead, it lifts,
-//!   and the slower latency counts as usual.
-//! - It lifts when no attempt sent for 2.75 deadlines has shown a queue. If the queue then comes
+//! - It must help. If it falls to a fifth of its start, or latency or timeouts stay high for 7
+//!   deadlines, it lifts, and the way that the dependency now answers counts as usual.
+//! - It lifts when no attempt sent for 3 deadlines has shown a queue. If the queue then comes
 //!   back, so does the limit, and it waits 5 deadlines before it lifts again.
 //!
 //! Following attempts takes the budget's lock twice a call. A client that gets 1,000 answers in a

@@ -2,7 +2,12 @@
 //!
 //! A queue, unlike an outage, a pause or a hung route, makes answers slower before they stop, and
 //! quicker again when it is sent less. So the limit engages only after answers have slowed, and
-//! stays only while it changes their latency.
+//! stays only while it changes their latency. It cannot tell routes apart, so it does not engage
+//! for trouble that one route could explain.
+//!
+//! [`cohorts`] groups attempts by when they were sent. Each finished group is compared with the
+//! [`baseline`], the dependency's usual answers. [`symptoms`] decides when the limit engages, and
+//! [`control`] steers it and decides when it lifts.
 //!
 //! Latencies and spans of time are in deadlines: 0.5 is half of the time that a call has.
 
@@ -24,8 +29,6 @@ use self::{
     symptoms::Symptoms,
 };
 
-/// An answer within this share of its deadline is quick, and says nothing of a queue.
-const QUICK: f64 = 0.125;
 /// Following attempts takes a lock. A client that has this many answers in one deadline stops…
 const BUSY: u32 = 1_000;
 /// …unless an attempt has taken more than its deadline divided by this…
@@ -36,6 +39,8 @@ const WATCH_FOR: f64 = 12.0;
 const REMEMBER_FOR: f64 = 8.0;
 /// Cohorts are judged together until they hold this many attempts, or span a deadline.
 const BATCH: f64 = 8.0;
+/// The share of the traffic that must be stuck for a limit to engage.
+const MOSTLY: f64 = 0.85;
 /// The share of the limit that retries may fill, so that they are refused before first attempts.
 const FOR_RETRIES: f64 = 0.75;
 
@@ -46,6 +51,7 @@ pub(crate) struct Limit {
     first_sample_at: Option<Timestamp>,
 }
 
+/// What is known while attempts are being followed.
 #[derive(Debug, Default)]
 struct Watch {
     /// The time that a call has, as the latest noticeable attempt told. Zero before any sample.
@@ -54,10 +60,13 @@ struct Watch {
     /// Samples since this moment, which is at most a deadline ago.
     recent: (u32, Timestamp),
     cohorts: Cohorts,
+    /// Cohorts that are over, but too small to judge yet.
     batch: Option<Cohort>,
     baseline: Baseline,
     symptoms: Symptoms,
+    /// `None` unless the limit is engaged.
     control: Option<Control>,
+    /// When a call was last refused, or the limit engaged, if that was recent.
     refused_at: Option<Timestamp>,
 }
 
@@ -114,7 +123,7 @@ impl Limit {
     /// Takes back the place of an attempt that was admitted, and then not sent.
     pub(crate) fn cancel(&mut self, id: Option<CohortId>) {
         if let Some((watch, id)) = self.watch.as_mut().zip(id) {
-            watch.cohorts.leave(id, None);
+            watch.cohorts.leave(id, None, watch.baseline.target());
         }
     }
 
@@ -127,15 +136,8 @@ impl Limit {
         if let Some(sample) = sample {
             self.start_or_stop_watching(now, sample);
         }
-        let Some(watch) = &mut self.watch else { return };
-        match (id, sample) {
-            (Some(id), _) => watch.cohorts.leave(id, sample),
-            // A burst can fill the queue before its first answer is noticed.
-            (None, Some(sample)) if sample.answered && !sample.is_quick() => {
-                let alone = Cohort::of_one(now, sample, watch.cohorts.in_flight() / 2.0 + 1.0);
-                watch.symptoms.add_cohort(&alone, &watch.baseline, watch.deadline);
-            }
-            (None, _) => {}
+        if let Some((watch, id)) = self.watch.as_mut().zip(id) {
+            watch.cohorts.leave(id, sample, watch.baseline.target());
         }
     }
 
@@ -184,9 +186,10 @@ impl Watch {
     }
 
     fn judge_cohort(&mut self, now: Timestamp, cohort: &Cohort) {
-        self.symptoms.add_cohort(cohort, &self.baseline, self.deadline);
+        self.symptoms.add_cohort(cohort, &self.baseline);
         if self.control.is_none()
             && let Some(throughput) = self.symptoms.overflow(cohort, &self.baseline, self.deadline)
+            && self.is_mostly_stuck()
         {
             return self.engage(now, throughput);
         }
@@ -195,6 +198,9 @@ impl Watch {
         let span = self.since(batch.opened, batch.closed);
         if batch.samples() >= BATCH || span >= 1.0 {
             self.judge_batch(now, &batch, span);
+            if self.control.as_ref().is_some_and(Control::is_useless) {
+                self.start_afresh();
+            }
             batch = Cohort::empty(cohort.closed);
         }
         self.batch = Some(batch);
@@ -202,27 +208,42 @@ impl Watch {
 
     fn judge_batch(&mut self, now: Timestamp, batch: &Cohort, span: f64) {
         let is_climbing = self.symptoms.add_batch(batch, span);
+        if let Some(control) = &mut self.control {
+            control.observe(batch, span, &self.baseline);
+        }
         if batch.answers == 0.0 || self.symptoms.may_overflow(&self.baseline) {
             return;
         }
         let (was_limited, throughput) = (self.refused_at.is_some(), batch.throughput());
         if let Some(control) = &mut self.control {
-            if !control.adjust(batch, span, &self.baseline) {
-                // Sending far less made answers no quicker, so this is the dependency's own speed.
-                (self.control, self.refused_at) = (None, None);
-                self.baseline = Baseline::default();
+            control.adjust(batch, span, &self.baseline);
+        } else if batch.latency() > self.baseline.target() {
+            // More in flight than is served in a deadline: the newest attempts will time out.
+            let will_overflow = is_climbing && self.cohorts.in_flight() > throughput;
+            if was_limited || will_overflow && self.is_mostly_stuck() {
+                self.engage(now, throughput);
             }
-        } else if batch.is_widely_slow()
-            && batch.latency() > self.baseline.target()
-            && (was_limited || is_climbing && self.cohorts.in_flight() > throughput)
-        {
-            self.engage(now, throughput);
         }
         if self.refused_at.is_some() {
             self.baseline.learn_if_quicker(batch, span);
         } else {
             self.baseline.learn(batch, span);
         }
+    }
+
+    /// Whether the attempts in flight are nearly all of the latest ones, or as many as the dependency
+    /// usually gets in a deadline. Fewer may be one route's, and a limit would refuse the others too.
+    fn is_mostly_stuck(&self) -> bool {
+        let in_flight = self.cohorts.in_flight();
+        let latest = in_flight + self.cohorts.answered_ahead();
+        in_flight >= MOSTLY * latest.min(self.baseline.traffic())
+    }
+
+    /// Lifts a limit that does not help. The dependency has no queue, so the way that it answers now
+    /// is learned as its usual way.
+    fn start_afresh(&mut self) {
+        (self.control, self.refused_at) = (None, None);
+        (self.baseline, self.symptoms) = Default::default();
     }
 
     /// Starts from the `throughput` that the dependency was seen to have, in attempts a deadline.

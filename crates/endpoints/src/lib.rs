@@ -22,10 +22,13 @@
 //!
 //! # Backups
 //!
-//! - [Backups](Endpoints::set_backups) are in use only while every other endpoint is ejected. While
-//!   a backup stands by, a run of failures ejects even the last of the others.
-//! - Before that, a retry goes to a backup if all the others are failing, or if its call has failed
-//!   at two and none has answered since.
+//! - [Backups](Endpoints::set_backups) are in use only while every other endpoint is ejected. A run
+//!   of failures ejects the last of the others once it has lasted 1 s, or a backup has answered a
+//!   retry. A 429 never does.
+//! - Before that, a retry goes to a backup at once if all the others are failing, or if its call has
+//!   failed at two and none has answered since. A 503's `Retry-After` does not hold it back.
+//! - Such a retry is a probe. If it is slow, its call also tries the others again, and a backup
+//!   that has failed gets no more retries until it has been in use and answered.
 //! - If the backups all fail too, calls go back to the others.
 //! - A name's IPv6 addresses stand by for its IPv4 ones in the same way, for connections that fail.
 //!

@@ -6,7 +6,7 @@ use super::cohorts::Cohort;
 const FIRST_ANSWERS: f64 = 24.0;
 /// …of about this long, which is slow enough that a growing queue stands out against it.
 const MEMORY: f64 = 16.0;
-/// While a limit is about, the baseline only falls, and in about this long.
+/// While calls are being refused, the baseline only falls, and in about this long.
 const MEMORY_IF_QUICKER: f64 = 2.0;
 /// A mean within this many standard errors of another is no different.
 const DEVIATIONS: f64 = 1.5;
@@ -17,7 +17,12 @@ pub(super) struct Baseline {
     variance: f64,
     /// The share of attempts that time out anyway, such as those to a hung route.
     timeouts: f64,
+    /// The share of answers that are later than the target anyway, such as a slow route's.
+    late_answers: f64,
     answers: f64,
+    /// Fading sums of the attempts that showed no queue, and of the time over which they were sent.
+    attempts: f64,
+    span: f64,
 }
 
 impl Baseline {
@@ -32,7 +37,18 @@ impl Baseline {
         let weight = if is_new { batch.answers / self.answers } else { (span / MEMORY).min(0.5) };
         self.latency += weight * (batch.latency() - self.latency);
         self.variance += weight * (batch.variance() - self.variance);
+        self.late_answers += weight * (batch.late_answers / batch.answers - self.late_answers);
         self.timeouts += weight * (batch.timeouts / batch.samples() - self.timeouts);
+        if batch.latency() < self.unqueued() {
+            let kept = (-span / MEMORY).exp();
+            self.attempts = self.attempts * kept + batch.samples();
+            self.span = self.span * kept + span;
+        }
+    }
+
+    /// The attempts that are usually sent in a deadline, or infinity if that is not known.
+    pub(super) fn traffic(&self) -> f64 {
+        if self.span > 0.0 { self.attempts / self.span } else { f64::INFINITY }
     }
 
     /// A baseline that was learned while a queue grew is too slow, which shows once it drains.
@@ -55,6 +71,11 @@ impl Baseline {
         (self.timeouts + 1.0 / (self.answers + 3.0) + 0.05).min(0.99)
     }
 
+    /// The same for an answer that is later than the target.
+    pub(super) fn chance_of_late_answer(&self) -> f64 {
+        (self.late_answers + 0.3 / (self.answers + 3.0) + 0.03).min(0.99)
+    }
+
     /// How far the mean of this many answers strays by chance.
     pub(super) fn noise(&self, answers: f64) -> f64 {
         DEVIATIONS * (self.variance / answers.max(1.0)).sqrt()
@@ -73,7 +94,12 @@ impl Baseline {
     /// The latency that a limit keeps: enough of a queue that the dependency never idles, with
     /// room left for answers that are slower than the mean.
     pub(super) fn target(&self) -> f64 {
-        self.queued_for(0.45)
+        self.queued_for(0.4)
+    }
+
+    /// The latency above which a limit is not doing its job.
+    pub(super) fn tolerable(&self) -> f64 {
+        self.queued_for(0.6)
     }
 
     /// The latency when attempts queue for this share of the time that they can spare.

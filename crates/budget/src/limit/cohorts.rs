@@ -8,17 +8,14 @@ use std::{collections::VecDeque, num::NonZero, time::Duration};
 use tower_steady_core::budget::{AttemptEnd, Signal};
 use tower_steady_internal::Timestamp;
 
-use super::QUICK;
-
+/// An answer within this share of its deadline is quick, and says nothing of a queue.
+const QUICK: f64 = 0.125;
 /// How long a cohort takes new attempts.
 const SPAN: f64 = 0.1;
 /// The same until the first sample tells how long a deadline is.
 const FIRST_SPAN: Duration = Duration::from_millis(100);
 /// An attempt that outlasts this is a stream or a transfer, and its cohort goes on without it.
 const LONGEST_ATTEMPT: f64 = 1.125;
-/// The least share of attempts that must be slow or time out for a limit to engage. A limit refuses
-/// quick calls with the rest, so where those are the clear majority it would lose more than it saved.
-pub(super) const LEAST_AFFECTED: f64 = 0.4;
 
 /// Names a cohort, in the bits that a permit has to spare.
 pub(crate) type CohortId = NonZero<u16>;
@@ -29,7 +26,7 @@ pub(super) struct Sample {
     pub(super) took: Duration,
     /// The time that its call had in all.
     pub(super) call_time: Duration,
-    pub(super) answered: bool,
+    answered: bool,
 }
 
 impl Sample {
@@ -40,12 +37,8 @@ impl Sample {
         (answered || end.signal == Signal::TimedOut).then_some(Self { took, call_time, answered })
     }
 
-    pub(super) fn latency(self) -> f64 {
+    fn latency(self) -> f64 {
         self.took.div_duration_f64(self.call_time)
-    }
-
-    pub(super) fn is_quick(self) -> bool {
-        self.answered && self.latency() <= QUICK
     }
 }
 
@@ -57,6 +50,8 @@ pub(super) struct Cohort {
     pub(super) answers: f64,
     /// Those of the answers that were not quick.
     pub(super) slow_answers: f64,
+    /// Those of the answers that took longer than a limit would let them.
+    pub(super) late_answers: f64,
     pub(super) timeouts: f64,
     /// Sums over the answers: of latency, its square and its cube, and of latency times attempts in flight.
     latency_sum: f64,
@@ -72,6 +67,7 @@ impl Cohort {
             closed: at,
             answers: 0.0,
             slow_answers: 0.0,
+            late_answers: 0.0,
             timeouts: 0.0,
             latency_sum: 0.0,
             square_sum: 0.0,
@@ -80,14 +76,7 @@ impl Cohort {
         }
     }
 
-    /// An attempt that has just ended, and was one of `load` in flight.
-    pub(super) fn of_one(now: Timestamp, sample: Sample, load: f64) -> Self {
-        let mut cohort = Self::empty(now - sample.took);
-        cohort.add(sample, load);
-        cohort
-    }
-
-    fn add(&mut self, sample: Sample, load: f64) {
+    fn add(&mut self, sample: Sample, load: f64, target: f64) {
         if !sample.answered {
             self.timeouts += 1.0;
             return;
@@ -95,7 +84,8 @@ impl Cohort {
         // On a paused clock an answer can take no time, and the averages divide by latency.
         let latency = sample.latency().max(1e-6);
         self.answers += 1.0;
-        self.slow_answers += f64::from(!sample.is_quick());
+        self.slow_answers += f64::from(latency > QUICK);
+        self.late_answers += f64::from(latency > target);
         self.latency_sum += latency;
         self.square_sum += latency * latency;
         self.cube_sum += latency * latency * latency;
@@ -106,6 +96,7 @@ impl Cohort {
         self.closed = later.closed;
         self.answers += later.answers;
         self.slow_answers += later.slow_answers;
+        self.late_answers += later.late_answers;
         self.timeouts += later.timeouts;
         self.latency_sum += later.latency_sum;
         self.square_sum += later.square_sum;
@@ -113,12 +104,20 @@ impl Cohort {
         self.load_sum += later.load_sum;
     }
 
-    pub(super) fn samples(&self) -> f64 {
-        self.answers + self.timeouts
+    /// Makes every attempt count for only this `share` of what it did.
+    pub(super) fn fade(&mut self, share: f64) {
+        self.answers *= share;
+        self.slow_answers *= share;
+        self.late_answers *= share;
+        self.timeouts *= share;
+        self.latency_sum *= share;
+        self.square_sum *= share;
+        self.cube_sum *= share;
+        self.load_sum *= share;
     }
 
-    pub(super) fn is_widely_slow(&self) -> bool {
-        self.slow_answers + self.timeouts > LEAST_AFFECTED * self.samples()
+    pub(super) fn samples(&self) -> f64 {
+        self.answers + self.timeouts
     }
 
     /// The answers' mean latency, each weighted by its own. Replies that skip the queue then weigh
@@ -130,14 +129,6 @@ impl Cohort {
     /// The variance of that latency.
     pub(super) fn variance(&self) -> f64 {
         (self.cube_sum / self.latency_sum - self.latency().powi(2)).max(0.0)
-    }
-
-    /// The latency, with timeouts beyond the `usual` share counted as answers at the deadline. Where
-    /// requests differ in size, a queue loses the large ones while the small ones still look well.
-    pub(super) fn latency_with_timeouts(&self, usual: f64) -> f64 {
-        let excess = (self.timeouts - usual * self.samples()).max(0.0);
-        let late = if self.slow_answers > 0.0 { excess } else { 0.0 };
-        (self.square_sum + late) / (self.latency_sum + late)
     }
 
     /// The attempts that were in flight beside the answers, weighted as their latency is.
@@ -174,6 +165,11 @@ impl Cohorts {
         self.in_flight.into()
     }
 
+    /// The attempts that have been answered while earlier ones are still in flight.
+    pub(super) fn answered_ahead(&self) -> f64 {
+        self.open.iter().map(|cohort| cohort.ended.answers).sum()
+    }
+
     pub(super) fn join(&mut self, now: Timestamp, deadline: Duration) -> CohortId {
         if self.open.back().is_none_or(|newest| now >= newest.ended.closed) {
             let id = NonZero::new(self.last_id.wrapping_add(1)).unwrap_or(CohortId::MIN);
@@ -190,14 +186,15 @@ impl Cohorts {
         newest.id
     }
 
-    pub(super) fn leave(&mut self, id: CohortId, sample: Option<Sample>) {
+    /// Takes in the end of an attempt, which was late if its latency was above `target`.
+    pub(super) fn leave(&mut self, id: CohortId, sample: Option<Sample>, target: f64) {
         // A very long attempt may find its cohort's id in use again.
         let is_own = |it: &&mut OpenCohort| it.id == id && it.in_flight > 0;
         let Some(cohort) = self.open.iter_mut().rev().find(is_own) else { return };
         self.in_flight -= 1;
         cohort.in_flight -= 1;
         if let Some(sample) = sample {
-            cohort.ended.add(sample, cohort.load_sum / cohort.joined);
+            cohort.ended.add(sample, cohort.load_sum / cohort.joined, target);
         }
     }
 

@@ -1,22 +1,25 @@
 //! Steers a limit that is engaged. Behind a queue, latency is in proportion to the attempts in
 //! flight, so each batch says what limit would have given the latency that is wanted.
 
+use tower_steady_internal::Timestamp;
+
 use super::{baseline::Baseline, cohorts::Cohort};
 
 /// The share of the limit that is in force while the queue is longer than the deadline. The
 /// dependency is still working on attempts that have timed out.
-const TO_DRAIN: f64 = 0.25;
+const TO_DRAIN: f64 = 0.1;
 /// A limit that has fallen to this share of its start, with answers still slow, does not help.
 const LOWEST: f64 = 0.2;
+/// Nor does one that has gone this long without bringing timeouts and latency back down. That is
+/// long enough to drain the queue that grows before a limit engages.
+const PATIENCE: f64 = 7.0;
+/// The share of attempts that may time out, beyond the usual share, under a limit that helps.
+const TOLERABLE_TIMEOUTS: f64 = 0.15;
 /// The limit lifts when no attempt sent for this long has shown a queue. An attempt takes up to
 /// one deadline to show it, and a drained queue takes about as long to form again.
-const LIFT_AFTER: f64 = 2.75;
+const LIFT_AFTER: f64 = 3.0;
 const LIFT_AFTER_RELAPSE: f64 = 5.0;
-/// A cut aims at least this far down, so that a limit which does not help soon reaches its lowest.
-const LEAST_CUT: f64 = 0.9;
 const MOST_GROWTH: f64 = 4.0;
-/// This share of a batch may time out by chance, beyond the usual share.
-const NOISE: f64 = 0.1;
 /// The limit takes about this long to follow the batches, and no batch moves it over half way.
 const SMOOTHING: f64 = 1.0 / 3.0;
 
@@ -28,11 +31,16 @@ pub(super) struct Control {
     is_proven: bool,
     /// Whether the queue came back when an earlier limit lifted, which is proof too.
     is_relapse: bool,
+    /// The attempts of about the last deadline. One batch may have too few to judge by.
+    recent: Cohort,
+    /// The time since those last looked well.
+    unwell_for: f64,
 }
 
 impl Control {
     pub(super) fn new(start: f64, is_relapse: bool) -> Self {
-        Self { limit: start, start, is_proven: is_relapse, is_relapse }
+        let recent = Cohort::empty(Timestamp::default());
+        Self { limit: start, start, is_proven: is_relapse, is_relapse, recent, unwell_for: 0.0 }
     }
 
     /// How long it stays with no sign of a queue.
@@ -44,20 +52,32 @@ impl Control {
         (self.limit * if is_overflowing { TO_DRAIN } else { 1.0 }).round().max(1.0)
     }
 
-    /// Follows a batch that was sent over `span`. Returns whether the limit may be of any use.
-    pub(super) fn adjust(&mut self, batch: &Cohort, span: f64, baseline: &Baseline) -> bool {
-        let latency = batch.latency_with_timeouts(baseline.chance_of_timeout() + NOISE);
+    /// Whether sending less has been shown not to help.
+    pub(super) fn is_useless(&self) -> bool {
+        self.limit < self.start * LOWEST || self.unwell_for > PATIENCE
+    }
+
+    /// Notes whether a batch that was sent over `span` leaves the dependency looking well.
+    pub(super) fn observe(&mut self, batch: &Cohort, span: f64, baseline: &Baseline) {
+        let recent = &mut self.recent;
+        recent.fade((-span).exp());
+        recent.merge(batch);
+        let tolerable = (baseline.chance_of_timeout() + TOLERABLE_TIMEOUTS) * recent.samples();
+        let is_well = recent.answers > 0.0
+            && recent.timeouts <= tolerable
+            && recent.latency() < baseline.tolerable();
+        self.unwell_for = if is_well { 0.0 } else { self.unwell_for + span };
+    }
+
+    /// Moves the limit to suit a batch that was sent over `span`, and had answers.
+    pub(super) fn adjust(&mut self, batch: &Cohort, span: f64, baseline: &Baseline) {
+        let latency = batch.latency();
         self.is_proven |= latency < baseline.proof();
         let aim = if self.is_proven { baseline.target() } else { baseline.unqueued() };
         let fitting = batch.load() * (aim / latency).min(MOST_GROWTH);
-        let wanted = if latency < aim {
-            fitting.max(self.limit)
-        } else {
-            fitting.min(self.limit * LEAST_CUT)
-        };
+        let wanted = if latency < aim { fitting.max(self.limit) } else { fitting.min(self.limit) };
         // With no queue to be seen, every refusal may be needless.
         let weight = if latency < baseline.unqueued() { 1.0 } else { (span / SMOOTHING).min(0.5) };
         self.limit += weight * (wanted - self.limit);
-        self.limit >= self.start * LOWEST
     }
 }
