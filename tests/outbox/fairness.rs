@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::time::{Instant, sleep};
 use tower_steady::{
@@ -266,4 +267,41 @@ async fn what_a_crashed_relay_left_in_doubt_does_not_count_against_its_destinati
     add(&outbox, "a", 60..61).await;
     sleep(ms(300)).await;
     assert_eq!((attempts.to("a").len(), set_aside(&outbox).await.len()), (1, 30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_destination_that_limits_its_rate_without_saying_how_gets_about_half_of_what_it_allows() {
+    // It allows 20 in any second, so the entries need 20 s.
+    for ordering_keys in [40, 400] {
+        let ((outbox, attempts), accepted) = (outbox(), Mutex::new(Vec::<Instant>::new()));
+        for number in 0..400_i64 {
+            let entry = outbox.entry(&number).ordered_by((number % ordering_keys).to_string());
+            entry.to("a").add(&mut ()).await.unwrap();
+        }
+        let start = Instant::now();
+        let _relay = attempts.relay(&outbox, move |_, _| {
+            let mut accepted = accepted.lock().unwrap();
+            accepted.retain(|at| at.elapsed() < SECOND);
+            let is_allowed = accepted.len() < 20;
+            accepted.extend(is_allowed.then(Instant::now));
+            sleep(ms(5))
+                .map(move |()| if is_allowed { Effect::Succeeded } else { Effect::NotApplied })
+        });
+        until(async || waiting(&outbox).await == 0).await;
+        assert!(start.elapsed() < 45 * SECOND, "{ordering_keys}: {:?}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn entries_that_always_fail_do_not_delay_their_destinations_new_ones() {
+    let (outbox, attempts) = outbox();
+    add(&outbox, "a", 0..8).await;
+    let answer = async |_, number| if number < 8 { Effect::Unknown } else { Effect::Succeeded };
+    let _relay = attempts.relay(&outbox, answer);
+    for number in 8..20 {
+        sleep(37 * SECOND).await;
+        add(&outbox, "a", number..number + 1).await;
+        sleep(ms(300)).await;
+        assert_eq!(waiting(&outbox).await, 8, "{number}");
+    }
 }

@@ -73,7 +73,7 @@ async fn events_that_come_twice_at_once_out_of_order_and_changed_each_apply_once
             unacknowledged.iter().chain(&unacknowledged).copied().chain(again).collect_vec();
         numbers.shuffle(&mut random);
         let deliveries = numbers.iter().enumerate().map(|(place, number)| {
-            let answer = [200, 200, 200, 204, 400, 409, 429, 302, 500][random.random_range(0..9)];
+            let answer = [200, 200, 200, 204, 400, 409, 429, 302, 303, 500][random.random_range(0..10)];
             let event = json!({"id": format!("evt_{number}"), "number": number, "answer": answer, "try": round});
             let (app, path) = (&replicas[place % 2], format!("/events?delivery={place}"));
             async move { deliver(app, &path, event.to_string()).await.0 }
@@ -143,8 +143,8 @@ fn leased(id: EventId, statuses: &'static [u16]) -> (Router, Arc<AtomicUsize>) {
 
 #[tokio::test(start_paused = true)]
 async fn only_a_success_is_recorded_and_for_as_long_as_providers_redeliver() {
-    let (app, runs) = leased(EventId::json("/event/id"), &[404, 500, 429]);
-    for (expected, wait) in [(404, 0), (500, 0), (429, 0), (200, 31), (200, 0)] {
+    let (app, runs) = leased(EventId::json("/event/id"), &[404, 500, 303]);
+    for (expected, wait) in [(404, 0), (500, 0), (303, 0), (200, 31), (200, 0)] {
         assert_eq!(deliver(&app, "/a", r#"{"event":{"id":7}}"#).await.0, expected);
         tokio::time::advance(wait * DAY).await;
     }

@@ -181,3 +181,13 @@ async fn a_repeat_may_first_fetch_a_token_that_the_send_in_doubt_did_not_need() 
     sleep(5 * SECOND).await;
     assert_eq!((server.seen().len(), reasons(&outbox).await), (3, vec![]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_redirect_counts_as_a_delivery() {
+    for status in [301, 302, 303, 307, 308] {
+        let login = Reply::new(status).with_header("location", "/login");
+        let server = Mock::new([Fault::Answer(login)]);
+        assert_eq!(relay((DAY, policy(None)), "a", &server, 5 * SECOND).await, None);
+        assert_eq!(server.seen().len(), 2, "{status}");
+    }
+}

@@ -104,6 +104,7 @@ impl fmt::Debug for OutboxEntry {
             .field("label", &self.label)
             .field("attempts", &self.attempts)
             .field("age", &self.age)
+            .field("due_in", &self.due_in)
             .field("reason", &self.reason)
             .finish_non_exhaustive()
     }

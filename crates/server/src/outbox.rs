@@ -12,6 +12,7 @@ use crate::{admin::Source, journal::judge};
 /// What a relay's closure returns for a call through a stack, on hyper or reqwest.
 ///
 /// It judges as the journal does: a 422 sets the entry aside, and a 401 or a 429 has it sent again.
+/// But no redirect is a success: a 303 may come from a login proxy, so its effect is unknown.
 /// It logs the status or the error of a call that did not succeed.
 ///
 /// ```
@@ -20,6 +21,8 @@ use crate::{admin::Source, journal::judge};
 /// ```
 pub fn effect_of<B>(result: Result<impl Into<Response<B>>, Error>) -> Effect {
     let (effect, result) = judge(result.map(Into::into));
+    let is_redirect = result.as_ref().is_ok_and(|reply| reply.status().is_redirection());
+    let effect = if effect == Effect::Succeeded && is_redirect { Effect::Unknown } else { effect };
     match result {
         _ if effect == Effect::Succeeded => {}
         Ok(reply) => tracing::warn!(status = reply.status().as_u16(), "a delivery failed"),

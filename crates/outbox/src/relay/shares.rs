@@ -24,10 +24,10 @@ use crate::{
 };
 
 const FIRST_PLACES: u32 = 2;
-/// After this many failures in a row, a named destination is taken to be down.
+/// After this many bursts of failures in a row, a named destination is taken to be down.
 const FAILURES_WHEN_DOWN: u32 = 5;
-/// How long the budget takes to earn one send. That doubles with each failure of a destination
-/// that is down.
+/// How long the budget takes to earn one send. That doubles with each further burst of a
+/// destination that is down.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// Longer than any entry's pause, so that a destination stays down between its attempts.
@@ -54,7 +54,11 @@ struct Share {
     running: u32,
     repeats_running: u32,
     places: u32,
+    /// The bursts of failures since the last success. Deliveries that ran together fail for one
+    /// cause, such as a rate limit, so they count once.
     failures: u32,
+    /// How many more failures belong to the latest burst.
+    rest_of_burst: u32,
     /// The budget, as it was at `updated`.
     balance: f64,
     updated: Instant,
@@ -122,17 +126,12 @@ impl Shares {
         match action {
             // A refusal is an answer too.
             Action::Remove | Action::SetAside(SetAsideReason::Refused) => {
-                // Each repeat that gets through pays for two more, so a backlog clears soon after
-                // an outage.
-                share.deposit(if is_repeat { 2.0 } else { 0.0 });
-                (share.failures, share.places) = (0, most.min(share.places + 1));
+                share.succeed(is_repeat, most)
             }
             Action::Retry { .. } | Action::SetAside(SetAsideReason::Unknown)
                 if !row.destination.is_empty() =>
             {
-                share.deposit(0.0);
-                share.failures = share.failures.saturating_add(1);
-                share.places = (share.places / 2).max(FIRST_PLACES).min(most);
+                share.fail(most)
             }
             _ => {}
         }
@@ -156,6 +155,7 @@ impl Shares {
             repeats_running: 0,
             places,
             failures: 0,
+            rest_of_burst: 0,
             balance: places.into(),
             updated: Instant::now(),
         })
@@ -179,9 +179,32 @@ impl Share {
             (true, false) => self.places / 2,
             (true, true) => 0,
         };
-        let repeats = repeat_places.saturating_sub(self.repeats_running).min(budget).min(room);
+        // A few entries that always fail look like an outage, so one send is kept for a new entry.
+        let repeat_budget = budget.saturating_sub(self.is_down().into());
+        let repeats =
+            repeat_places.saturating_sub(self.repeats_running).min(repeat_budget).min(room);
         let repeats = if has_repeats { repeats } else { 0 };
         [if has_new { room - repeats } else { 0 }, repeats]
+    }
+
+    fn succeed(&mut self, is_repeat: bool, most_places: u32) {
+        // Each repeat that gets through pays for two more, so a backlog clears soon after an outage.
+        self.deposit(if is_repeat { 2.0 } else { 0.0 });
+        (self.failures, self.rest_of_burst) = (0, 0);
+        self.places = most_places.min(self.places + 1);
+    }
+
+    fn fail(&mut self, most_places: u32) {
+        // What was earned so far was earned at the old rate.
+        self.deposit(0.0);
+        match self.rest_of_burst {
+            0 => {
+                (self.failures, self.rest_of_burst) =
+                    (self.failures.saturating_add(1), self.running)
+            }
+            _ => self.rest_of_burst -= 1,
+        }
+        self.places = (self.places / 2).max(FIRST_PLACES).min(most_places);
     }
 
     fn is_down(&self) -> bool {

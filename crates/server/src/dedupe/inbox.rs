@@ -80,7 +80,7 @@ impl<C: Send + 'static> DedupeLayer<C> {
     /// - The key is the event's `id`. An event with none gets 400.
     /// - A redelivery may differ in its body, headers and query. Only its path must be the same, so
     ///   give each route that gets the same events an inbox of its own `name`.
-    /// - Only a success is recorded. After any other reply the transaction is rolled back, and a
+    /// - Only a 2xx is recorded. After any other reply the transaction is rolled back, and a
     ///   redelivery runs the handler again.
     /// - Records are kept for 35 days, unless [`retention`](Self::retention) is set.
     ///
@@ -101,12 +101,18 @@ impl<C: Send + 'static> DedupeLayer<C> {
     }
 }
 
-/// Frees the event's id after any reply but a success, since an event that came too early or met a
-/// bug can be handled later. The engine still holds the id if a rerun would repeat a write.
+/// Frees the event's id after any reply but a 2xx, since the provider will deliver the event again,
+/// and one that came too early or met a bug can be handled then. The engine still holds the id if a
+/// rerun would repeat a write.
 pub(super) fn record_only_success<E>(finished: &mut HandlerResult<E>) {
-    if let (Ending::Failure | Ending::Redirect, Ok(reply)) = (finished.ending, &mut finished.value)
-    {
-        headers::admit_doubt(reply.headers_mut());
+    if let Ok(reply) = &mut finished.value {
+        // Elsewhere a 303 is a success.
+        if reply.status().is_redirection() && finished.ending == Ending::Success {
+            finished.ending = Ending::Redirect;
+        }
+        if matches!(finished.ending, Ending::Failure | Ending::Redirect) {
+            headers::admit_doubt(reply.headers_mut());
+        }
     }
     if !matches!(finished.ending, Ending::Success | Ending::Unknown) {
         finished.ending = Ending::NotApplied;
