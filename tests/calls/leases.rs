@@ -101,3 +101,26 @@ async fn a_run_whose_first_lease_is_refused_claims_one_at_once() {
     };
     assert_eq!(first.run(&task, work).await.into_result().unwrap(), "Running");
 }
+
+/// Behind a pooler, the renewal could be waiting for the very connection that the commit holds.
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_commit_does_not_wait_for_a_renewal_of_its_lease() {
+    let (database, bank, task) = (Postgres::new().await, Bank::new(), task());
+    let dedupe = database.instance().await.lease(secs(6)).unwrap();
+    let tasks = RunOnce::new(dedupe, "renewals", secs(3600)).unwrap();
+    let blocker = tokio::sync::Mutex::new(database.connection().await);
+    let work = async |operation: Operation<_>| {
+        bank.charge().await;
+        let hold_up_renewals = "BEGIN; SELECT FROM steady_records FOR UPDATE";
+        Postgres::try_on(&mut *blocker.lock().await, hold_up_renewals).await.unwrap();
+        sleep(millis(2_500)).await;
+        Postgres::write(&mut *operation.transaction().await?, 1).await;
+        Ok(())
+    };
+    let watch = async {
+        until(async || database.rows().await.len() == 1).await;
+        Postgres::try_on(&mut *blocker.lock().await, "ROLLBACK").await.unwrap();
+    };
+    tokio::join!(tasks.run(&task, work), watch).0.into_result().unwrap();
+}

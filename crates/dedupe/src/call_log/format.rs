@@ -188,10 +188,10 @@ impl Head {
         Duration::from_millis(self.retention)
     }
 
-    /// Makes `record` say that it accounts for the writes logged so far. It is kept for ever
+    /// Makes `record` say that it accounts for the writes of a log's `version`. It is kept for ever
     /// until the log is deleted, since a log that outlived it would read as unfinished work.
-    pub(crate) fn settle_with(&self, record: &mut Record) {
-        record.token = u64::from(self.version()) << VERSION_SHIFT | record.token >> VERSION_SHIFT;
+    pub(crate) fn settle(record: &mut Record, version: u32) {
+        record.token = u64::from(version) << VERSION_SHIFT | record.token >> VERSION_SHIFT;
         record.ttl = Record::MAX_TTL;
     }
 
@@ -201,7 +201,7 @@ impl Head {
         (record.state.is_resolved() && sends <= self.sends).then_some(sends)
     }
 
-    /// Whether `record` is still kept for ever, as [`settle_with`](Self::settle_with) left it.
+    /// Whether `record` is still kept for ever, as [`settle`](Self::settle) left it.
     pub(crate) fn is_keeping(record: &Record) -> bool {
         record.ttl > Record::MAX_TTL / 2
     }

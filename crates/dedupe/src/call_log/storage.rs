@@ -167,7 +167,7 @@ impl Storage {
     /// Makes an operator's `record` account for every write in the log.
     pub(crate) async fn settle_with(&mut self, record: &mut Record) -> Result<(), SaveError> {
         (self.head.retention, self.head.skipped) = (millis(record.ttl), Vec::new());
-        self.head.settle_with(record);
+        Head::settle(record, self.head.version());
         self.save(Duration::ZERO).await
     }
 

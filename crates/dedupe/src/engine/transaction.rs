@@ -133,10 +133,10 @@ async fn resume<C: Send + 'static>(
     log: &RunLog,
 ) -> Result<Held<C>, Uncommitted> {
     log.halt().map_or(Ok(()), |halt| Err(Uncommitted::Halted(halt)))?;
-    log.prepare_transaction().await?;
     let mut backoff = Backoff::default();
     loop {
         let _reservation = source.store.reserve().await;
+        log.prepare_transaction().await?;
         match source.resume().await.map_err(Uncommitted::Failed)? {
             Begun::Held(hold) => return Ok(Held { hold, _reservation }),
             Begun::Found(first) => return Err(Uncommitted::Superseded(first)),

@@ -57,6 +57,11 @@ struct RunState {
     lease: Duration,
     /// The log's age by the store's clock, and when it was that old. `None` while none is stored.
     age: Option<(Duration, Instant)>,
+    /// When the last write that succeeded was begun.
+    written_at: Option<Instant>,
+    /// The stored head's version, unless events are being added to it. With this, a commit need not
+    /// wait for a renewal, which may itself be waiting for the commit's connection.
+    version: Option<u32>,
     name: Option<String>,
     halt: Option<Halt>,
     /// Whether a failure has yet to be stored. A rival must not send it again after a commit.

@@ -11,7 +11,10 @@ use tower_steady_internal::lock;
 use super::{Halt, RunLog, Shared};
 use crate::{
     Record, StoreError,
-    call_log::storage::{SaveError, Storage},
+    call_log::{
+        format::Head,
+        storage::{SaveError, Storage},
+    },
 };
 
 /// When a save writes.
@@ -52,15 +55,15 @@ impl RunLog {
         async { _ = saving.await }
     }
 
-    /// Makes sure that no rival can act on less than this run knows. Call it before taking a
+    /// Makes sure that no rival can act on less than this run knows. Call it just before taking a
     /// connection, which may be the last that a pooler has.
     pub(crate) async fn prepare_transaction(&self) -> Result<(), SaveError> {
-        let written_at = self.0.storage.lock().await.written_at;
         let must_save = {
             let state = lock(&self.0.state);
-            written_at.is_some_and(|at| state.has_unsaved_failure || at.elapsed() >= state.lease)
+            let has_lapsed = state.written_at.is_some_and(|at| at.elapsed() >= state.lease);
+            has_lapsed || state.has_unsaved_failure
         };
-        if must_save { self.save(When::Always).await } else { Ok(()) }
+        if must_save { self.save(When::Leased).await } else { Ok(()) }
     }
 
     /// Makes `record`, if it is a result or a refusal, account for the log's writes but for those
@@ -70,20 +73,31 @@ impl RunLog {
             return Ok(());
         }
         let skipped = lock(&self.0.state).calls.skipped();
-        let saved = if skipped.is_empty() {
-            self.prepare_transaction().await
-        } else {
+        if !skipped.is_empty() {
             tracing::error!("a rerun finished without a write that an earlier run had sent");
+            // Unless the log says what was skipped, a record that settled it would hide those writes.
             self.0.storage.lock().await.head.skipped = skipped;
-            self.save(When::Always).await
-        };
-        let storage = self.0.storage.lock().await;
-        // Unless the log says what was skipped, a record that settled it would hide those writes.
-        if saved.is_ok() || storage.head.skipped.is_empty() {
-            lock(&self.0.state).is_settled = true;
-            storage.may_exist().then(|| storage.head.settle_with(record));
+            self.save(When::Always).await?;
+        }
+        let saved = self.prepare_transaction().await;
+        if let Some(version) = self.stop_saving().await {
+            Head::settle(record, version);
         }
         saved
+    }
+
+    /// Returns the version of the stored head, if there may be one.
+    async fn stop_saving(&self) -> Option<u32> {
+        {
+            let state = &mut *lock(&self.0.state);
+            if state.version.is_some() && state.calls.unsaved.iter().all(|it| !it.is_send()) {
+                state.is_settled = true;
+                return state.version;
+            }
+        }
+        let storage = self.0.storage.lock().await;
+        lock(&self.0.state).is_settled = true;
+        storage.may_exist().then(|| storage.head.version())
     }
 
     /// The stored log, if there is one and the committed `record` has settled it.
@@ -133,6 +147,7 @@ impl RunLog {
                 return Ok(());
             }
             storage.queued.append(&mut state.calls.unsaved);
+            state.version = state.version.filter(|_| storage.queued.is_empty());
             storage.head.name.clone_from(&state.name);
             (state.lease, state.has_unsaved_failure)
         };
@@ -162,6 +177,8 @@ impl RunLog {
         if had_failure && storage.queued.is_empty() && state.calls.unsaved.is_empty() {
             state.has_unsaved_failure = false;
         }
+        state.written_at = storage.written_at;
+        state.version = storage.written_at.map(|_| storage.head.version());
         // The store counts a log's age from its first write, however long the run took to make it.
         state.age = state.age.or(storage.written_at.map(|at| (Duration::ZERO, at)));
         Ok(())
