@@ -19,7 +19,7 @@ behind_each_entry_point! {
     a_rerun_is_given_the_decline_that_it_fell_back_from,
     a_decline_is_given_back_with_its_body_or_with_an_error_in_its_place,
     a_decline_whose_fallback_is_repeatable_is_given_back,
-    a_saga_whose_refund_has_the_failed_calls_name_does_not_then_ship,
+    a_saga_that_has_refunded_does_not_then_ship,
     a_batch_with_a_refused_or_throttled_call_finishes,
     a_batch_of_steps_finishes_after_one_item_failed,
     a_default_for_a_failed_read_is_chosen_again,
@@ -87,23 +87,24 @@ async fn a_decline_whose_fallback_is_repeatable_is_given_back<C: Send + 'static>
     assert_eq!((service.run(true, pay).await, bank.applied().len()), (Ok(1), 0));
 }
 
-async fn a_saga_whose_refund_has_the_failed_calls_name_does_not_then_ship<C: Send + 'static>(
-    service: Service<C>,
-) {
-    let bank = Bank::with_one_attempt();
-    bank.script([Turn::Serve, Turn::Refuse(429), Turn::LoseReply]);
-    let order = async |operation: &Operation<C>| {
-        bank.post_with("/charges", "5", step(Some("charge"))).await?;
-        if bank.post_with("/ship", "x", step(Some("ship"))).await? == 201 {
-            return Ok(1);
-        }
-        bank.post_with("/refunds", "5", step(Some("ship"))).await?;
-        operation.mark_compensated();
-        Err(Failure::permanent("cannot ship").into())
-    };
-    assert!(service.run(true, order).await.is_err() && service.run(true, order).await.is_err());
-    assert_eq!(bank.applied(), ["/charges 5", "/refunds 5"]);
-    assert!(service.listed().await.is_empty());
+async fn a_saga_that_has_refunded_does_not_then_ship<C: Send + 'static>(service: Service<C>) {
+    for refund in ["ship", "refund"] {
+        let bank = Bank::with_one_attempt();
+        bank.script([Turn::Serve, Turn::Refuse(429), Turn::LoseReply]);
+        service.next_operation();
+        let order = async |operation: &Operation<C>| {
+            bank.post_with("/charges", "5", step(Some("charge"))).await?;
+            if bank.post_with("/ship", "x", step(Some("ship"))).await? == 201 {
+                return Ok(1);
+            }
+            bank.post_with("/refunds", "5", step(Some(refund))).await?;
+            operation.mark_compensated();
+            Err(Failure::permanent("cannot ship").into())
+        };
+        assert!(service.run(true, order).await.is_err() && service.run(true, order).await.is_err());
+        assert_eq!(bank.applied(), ["/charges 5", "/refunds 5"]);
+        assert!(service.listed().await.is_empty());
+    }
 }
 
 async fn a_batch_with_a_refused_or_throttled_call_finishes<C: Send + 'static>(service: Service<C>) {

@@ -129,6 +129,12 @@ impl Handler {
                 Reply::Applied(told) => Ok(told),
                 _ => send(&write("card b", Fate::Applied), named("")).await,
             },
+            Node::Failover => {
+                match self.send(&write("bank a", Fate::ThrottledAtFirst), named(" a")).await? {
+                    Reply::Applied(told) => Ok(told),
+                    _ => send(&write("bank b", Fate::Applied), named(" b")).await,
+                }
+            }
             Node::Resend => match send(&plain, named("")).await {
                 Err(error) if error.outcome().is_unknown() => {
                     send(&plain, named("").resend()).await

@@ -253,6 +253,16 @@ fn each_concurrent_pair_survives_every_fault_at_every_point() {
     check_pairs(Node::Concurrent);
 }
 
+/// The names say that the two are separate, so work that then fails for a batch's line tries both.
+#[test]
+fn a_fallback_with_a_name_of_its_own_survives_every_fault_at_every_point() {
+    let is_batch = |leaf: &Node| matches!(leaf, Node::Batch | Node::BatchOfSteps);
+    for next in leaves().into_iter().filter(|leaf| !is_batch(leaf)) {
+        let root = Node::Sequence(vec![Node::Failover, next]);
+        check_every_point(&Program { root, names: NAMES[1] }, providers()[0], 0);
+    }
+}
+
 #[test]
 fn large_programs_survive_faults_in_several_runs() {
     for seed in 0..long_form().unwrap_or(300) {

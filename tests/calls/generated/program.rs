@@ -29,6 +29,8 @@ pub(super) enum Node {
     Pair(Difference),
     /// The second is made if the first is declined or throttled.
     Fallback(Fate),
+    /// As `Fallback` from a throttled write, but the second has a name of its own.
+    Failover,
     /// Sent once more, and marked, if its outcome is unknown.
     Resend,
     /// As `Resend`, with a body that the log cannot hash. It is made in a step.

@@ -69,6 +69,8 @@ pub(super) enum Event {
     Reverted {
         call: usize,
     },
+    /// The work failed by itself, and left a rerun nothing to try but failures that writes followed.
+    WorkFailed,
     /// An operator lets reruns go on past the call, and perhaps supplies its result.
     Allowed {
         call: usize,

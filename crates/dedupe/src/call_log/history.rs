@@ -16,6 +16,8 @@ pub(crate) struct History {
     pub(super) ahead_of_a_retry: Range<usize>,
     /// The reads that failed and have since got a result, on which no write can depend yet.
     pub(super) retried_reads: Vec<usize>,
+    /// The position of the last [`Event::WorkFailed`], or 0.
+    pub(super) work_failed_at: usize,
     events: usize,
     sends: u32,
 }
@@ -25,9 +27,9 @@ pub(crate) struct History {
 pub(super) struct Call {
     pub(super) entry: Entry,
     pub(super) path: Path,
-    former_paths: Vec<Path>,
+    pub(super) former_paths: Vec<Path>,
     /// The calls that have been made directly in this step, some of which may have left it.
-    children: Vec<usize>,
+    pub(super) children: Vec<usize>,
     /// `None` if the call was under way when the log was last written.
     pub(super) ending: Option<CallEnding>,
     pub(super) began_at: usize,
@@ -120,6 +122,7 @@ impl History {
                 let failure = CallEnding { is_final: true, ..CallEnding::new(CallOutcome::Failed) };
                 (call.ending, call.ended_at) = (Some(failure), call.failed_at?);
             }
+            Event::WorkFailed => self.work_failed_at = at,
             Event::Allowed { call: number, ending } => {
                 let call = self.calls.get_mut(number)?;
                 call.ending = call.ending.take().map(|it| CallEnding::new(it.outcome));

@@ -16,8 +16,8 @@ impl Path {
         Self { names, has_own_name: name.is_some() }
     }
 
-    pub(super) fn depth(&self) -> usize {
-        self.names.len()
+    pub(super) fn names(&self) -> &[String] {
+        &self.names
     }
 
     /// Whether the user gave the two different names. A missing name differs from none.

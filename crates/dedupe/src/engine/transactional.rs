@@ -72,6 +72,9 @@ impl<C: Send + 'static> Engine<C> {
         let _running = log.running();
         match freeing_connection(log, running).await {
             Ok((answer, Stored::Nothing)) => {
+                if matches!(answer, Answer::Ran(_)) {
+                    log.work_failed();
+                }
                 log.release().await;
                 answer
             }

@@ -1,11 +1,12 @@
 //! Finding which call of an earlier run a call is.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Calls, Candidate, Refusal, reasons};
 use crate::call_log::{
-    format::{Entry, Kind, Request},
-    history::History,
+    format::{Kind, Request},
+    history::{Call, History},
+    names::Path,
 };
 
 /// The logged calls that this run has yet to make.
@@ -13,8 +14,10 @@ use crate::call_log::{
 pub(super) struct EarlierRuns {
     by_request: HashMap<Request, BTreeSet<usize>>,
     by_key: HashMap<String, BTreeSet<usize>>,
-    /// Those that may stand.
-    pending: BTreeSet<usize>,
+    /// Those that may stand, by the position of their last send.
+    pending: BTreeMap<usize, usize>,
+    /// The same, by their names.
+    pending_by_names: BTreeMap<Vec<String>, BTreeSet<usize>>,
     /// Those that an operator has resolved.
     amended: BTreeSet<usize>,
     /// For each identity of the first format, the request that this run first matched with it.
@@ -30,7 +33,14 @@ impl EarlierRuns {
             if let Some(key) = &call.entry.key {
                 earlier.by_key.entry(key.clone()).or_default().insert(number);
             }
-            earlier.pending.extend(call.may_stand().then_some(number));
+            if call.may_stand() {
+                earlier.pending.insert(call.sent_at, number);
+                earlier
+                    .pending_by_names
+                    .entry(call.path.names().into())
+                    .or_default()
+                    .insert(number);
+            }
             earlier.amended.extend(call.is_amended().then_some(number));
             earlier.has_first_format |= call.entry.kind == Kind::FirstFormat;
         }
@@ -38,14 +48,26 @@ impl EarlierRuns {
     }
 
     /// Notes that the run has made the call, or has been given the result of a step around it.
-    pub(super) fn remove(&mut self, number: usize, entry: &Entry) {
-        let same_key = entry.key.as_ref().and_then(|key| self.by_key.get_mut(key));
-        let sets = [self.by_request.get_mut(&entry.request), same_key].into_iter().flatten();
-        sets.chain([&mut self.pending, &mut self.amended]).for_each(|set| _ = set.remove(&number));
+    pub(super) fn remove(&mut self, number: usize, call: &Call) {
+        let same_key = call.entry.key.as_ref().and_then(|key| self.by_key.get_mut(key));
+        let same_request = self.by_request.get_mut(&call.entry.request);
+        let same_names = self.pending_by_names.get_mut(call.path.names());
+        let sets = [same_key, same_request, same_names, Some(&mut self.amended)];
+        sets.into_iter().flatten().for_each(|set| _ = set.remove(&number));
+        self.pending.remove(&call.sent_at);
     }
 
+    /// In the order that they were sent.
     pub(super) fn pending(&self) -> impl DoubleEndedIterator<Item = usize> {
-        self.pending.iter().copied()
+        self.pending.values().copied()
+    }
+
+    /// The pending calls whose names do not differ from those of `path`.
+    pub(super) fn pending_like<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = usize> {
+        let (names, all) = (path.names(), &self.pending_by_names);
+        let inside = all.range(names.to_vec()..).take_while(|(its, _)| its.starts_with(names));
+        let around = (0..names.len()).filter_map(|depth| all.get(&names[..depth]));
+        inside.map(|(_, calls)| calls).chain(around).flat_map(|calls| calls.iter().rev()).copied()
     }
 
     pub(super) fn with_request(&self, request: Request) -> impl Iterator<Item = usize> {

@@ -5,12 +5,13 @@
 //! 1. A request that may be either a resend or a second write is refused (`this_run`).
 //! 2. Of the calls that share a name, at most one may apply (`this_run`).
 //! 3. A call that is in the log keeps its key, whatever it is now called (`earlier_runs`).
-//! 4. A failure is given back unsent if a later write may have been made in its place.
+//! 4. A failure is given back unsent if a later write may have been made in its place (`failures`).
 //! 5. A new write waits until the run has made the logged ones, since it may be one of them, changed.
 //!
 //! `progress` carries each decision out, and `reasons` words the refusals.
 
 mod earlier_runs;
+mod failures;
 mod progress;
 mod reasons;
 mod this_run;
@@ -147,46 +148,22 @@ impl Calls {
             return Err(Refusal::Run(format!(
                 "an operation may make at most {MAX_CALLS} writes and steps; split it into tasks"
             )));
-        } else if call.entry.kind == Kind::Step && call.path.depth() > MAX_DEPTH {
+        } else if call.entry.kind == Kind::Step && call.path.names().len() > MAX_DEPTH {
             let limit = format!("at most {MAX_DEPTH} steps may be inside one another");
             return Err(Refusal::Call(limit));
         }
         Ok(self.begin(call))
     }
 
-    /// Applies rule 4 to a call that is in the log. If the run makes the later write while the
-    /// failure waits, then that write does not depend on the failure, which may be tried again.
+    /// Decides what to do with a call that is in the log.
     fn repeat(&mut self, number: usize, call: &Candidate<'_>, may_wait: bool) -> Decision {
-        let logged = &self.history.calls[number];
-        if logged.has_result() {
+        if self.history.calls[number].has_result() {
             return self.give_back(number, call);
         }
-        let Some(later) = self.find_stand_in(number) else { return self.resend(number, call) };
-        let is_final = logged.ending.as_ref().is_some_and(|ending| ending.is_final);
-        if !is_final && !logged.path.is_alternative_of(&self.history.calls[later].path) {
-            if may_wait && !self.is_sequential {
-                return Decision::WaitToResend;
-            }
-            self.is_sequential = true;
+        match self.find_stand_in(number) {
+            Some(stand_in) => self.withhold(number, stand_in, call, may_wait),
+            None => self.resend(number, call),
         }
-        self.withheld.push(number);
-        self.give_back(number, call)
-    }
-
-    /// If the call failed, one that may have been made in its place, and that this run has yet to make.
-    fn find_stand_in(&self, number: usize) -> Option<usize> {
-        let call = &self.history.calls[number];
-        let ending = call.ending.as_ref().filter(|it| it.is_final || !it.may_have_applied())?;
-        let same_step = self.earlier.with_request(call.entry.request);
-        let same_step = same_step.filter(|_| call.entry.kind == Kind::Step);
-        let mut others = same_step.chain(self.earlier.pending().rev());
-        let is_stand_in = |&other: &usize| {
-            let later = &self.history.calls[other];
-            later.may_have_applied()
-                && later.sent_at > call.ended_at
-                && (ending.is_final || call.may_be_replaced_by(later))
-        };
-        if call.is_allowed { None } else { others.find(is_stand_in) }
     }
 
     /// Applies rule 5: finds a pending write of which the new call may be a changed form.

@@ -1,5 +1,7 @@
 //! Carrying out a decision: what the run has done with each call, and the events that this logs.
 
+use std::collections::BTreeSet;
+
 use tower_steady_core::IdempotencyKey;
 
 use super::{Admitted, Calls, Candidate, Decision, EarlierRuns};
@@ -11,7 +13,7 @@ use crate::call_log::{
 /// What this run has done with one call.
 #[derive(Clone, Default)]
 pub(super) struct Progress {
-    is_made: bool,
+    pub(super) is_made: bool,
     /// What the run last asked. The log may know the call by an older request.
     pub(super) request: Request,
     /// How many alternatives of its name came before it.
@@ -65,7 +67,7 @@ impl Calls {
     pub(super) fn give_back(&mut self, number: usize, call: &Candidate<'_>) -> Decision {
         self.claim(number, call);
         for inner in self.history.inside(number) {
-            self.earlier.remove(inner, &self.history.calls[inner].entry);
+            self.earlier.remove(inner, &self.history.calls[inner]);
         }
         let ending = self.history.calls[number].ending.clone().expect("the call has ended");
         self.set_last(number, Some(ending.outcome));
@@ -100,7 +102,7 @@ impl Calls {
     /// Notes that `call` is the log's call with this number.
     fn claim(&mut self, number: usize, call: &Candidate<'_>) {
         self.set_last(number, None);
-        self.earlier.remove(number, &self.history.calls[number].entry);
+        self.earlier.remove(number, &self.history.calls[number]);
         call.entry.key.iter().for_each(|key| _ = self.derived_keys.remove(key));
         let namesake = self.this_run.add(number, call);
         let occurrence = namesake.map_or(0, |it| self.progress[it].occurrence + 1);
@@ -168,6 +170,7 @@ impl Calls {
 
     /// The writes of earlier runs that this one had to make, and has not.
     pub(in crate::call_log) fn skipped(&self) -> Vec<usize> {
-        self.earlier.pending().filter(|&number| !self.entry(number).is_optional).collect()
+        let skipped = self.earlier.pending().filter(|&number| !self.entry(number).is_optional);
+        skipped.collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

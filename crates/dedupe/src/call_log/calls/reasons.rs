@@ -129,9 +129,9 @@ impl Calls {
         }
         (!calls.is_empty()).then(|| {
             format!(
-                "{}, failed, and reruns are given that failure since other writes followed; if none \
-                 of those took its place, resolve it as `rerun`, and name separate calls with \
-                 `CallOptions::step`",
+                "{}, failed, and the last run was given that failure since other writes followed; if \
+                 that lasts and none of those took its place, resolve it as `rerun`, and name separate \
+                 calls with `CallOptions::step`",
                 calls.join(", ")
             )
         })

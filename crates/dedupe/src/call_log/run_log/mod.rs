@@ -167,6 +167,14 @@ impl RunLog {
         lock(&self.0.state).calls.history.why_no_rerun(Duration::ZERO).is_some()
     }
 
+    /// Notes that the work returned a failure of its own, and is to run again.
+    pub(crate) fn work_failed(&self) {
+        let state = &mut *lock(&self.0.state);
+        if state.halt.is_none() {
+            state.calls.work_failed();
+        }
+    }
+
     /// Keeps the run from going on, and returns the reason that it was first given.
     pub(super) fn stop(&self, why: String) -> Halt {
         self.halt_with(Halt::Stopped(why))
