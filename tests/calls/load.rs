@@ -3,6 +3,7 @@
 use axum::{Router, http::StatusCode};
 use futures_util::future::join_all;
 use http::Response;
+use itertools::Itertools;
 use sqlx::{PgConnection, postgres::PgPoolOptions};
 use tokio::time::Instant;
 use tower::{Layer, service_fn};
@@ -39,15 +40,19 @@ async fn replica(url: &str, has_stack: bool) -> Router {
 }
 
 async fn sign_up_at_once(database: &Postgres, replicas: &[Router], count: usize) {
+    // A request waits at most 5 s for a connection, so one burst must not slow another.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let began = Instant::now();
     let sign_up = |number: usize| {
         let app = replicas[number % replicas.len()].clone();
-        tokio::spawn(async move { send(&app, post(&number.to_string())).await.status })
+        tokio::spawn(async move { send(&app, post(&number.to_string())).await })
     };
-    let statuses = join_all((0..count).map(sign_up)).await;
-    let refused = statuses.into_iter().filter(|status| !matches!(status, Ok(201))).count();
-    println!("{count} sign-ups in {:.2?}, {refused} refused", began.elapsed());
-    assert_eq!((refused, database.rows().await.len()), (0, count));
+    let replies = join_all((0..count).map(sign_up)).await.into_iter().map(Result::unwrap);
+    let refusals = replies.filter(|reply| reply.status != 201).counts_by(|reply| reply.body);
+    println!("{count} sign-ups in {:.2?}", began.elapsed());
+    assert!(refusals.is_empty(), "{refusals:#?}");
+    assert_eq!(database.rows().await.len(), count);
 }
 
 #[tokio::test(flavor = "multi_thread")]

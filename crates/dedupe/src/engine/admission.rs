@@ -1,7 +1,7 @@
 //! What may start, and what may wait.
 //!
 //! An operation counts against a limit from its first byte until its record is written. Whenever it
-//! would have to wait for other work, its record is looked up first, so a replay never waits for a
+//! would have to wait for other work, its record is looked up meanwhile, so a replay never waits for a
 //! handler. No wait outlasts the caller's deadline.
 
 use std::{
@@ -20,6 +20,10 @@ use super::{
     time::{Polling, from_now, poll_until, queue_limit},
 };
 use crate::{Answer, Intent, TransactionalStore, store::Reservation};
+
+/// How many waiting operations look for their records at once. A burst of new keys would otherwise
+/// queue a read for each, ahead of the writes that running work needs.
+pub(super) const MAX_LOOKUPS: usize = 4;
 
 /// Why [`Dedupe::receive`] gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -111,10 +115,19 @@ impl<C: Send + 'static> Engine<C> {
         if let Some(reservation) = store.reserve().now_or_never() {
             return Ok(reservation);
         }
-        self.answer_if_recorded(intent).await?;
         let limit = queue_limit(self.settings.store_timeout, deadline);
         let _counted = WAITING_FOR_CONNECTION.add();
-        timeout(limit, store.reserve()).await.map_err(|_| {
+        let mut reserving = pin!(timeout(limit, store.reserve()));
+        let reserved = tokio::select! {
+            biased;
+            reserved = &mut reserving => reserved,
+            turn = self.shared.lookups.acquire() => {
+                self.answer_if_recorded(intent).await?;
+                drop(turn);
+                reserving.await
+            }
+        };
+        reserved.map_err(|_| {
             tracing::warn!(
                 waited = ?limit,
                 "running handlers hold every connection for transactions, so a request was refused"

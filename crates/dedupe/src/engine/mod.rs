@@ -30,7 +30,7 @@ pub use admission::ReceiveError;
 pub use background::Shielded;
 pub(crate) use log_store::LogStore;
 pub use time::{Backoff, call_store};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 use tower_steady_core::{Context, IdempotencyKey};
 use tracing::{Instrument, Span};
 pub(crate) use transaction::Transaction;
@@ -92,6 +92,8 @@ struct Shared {
     singleflight: Arc<Singleflight>,
     /// How many inputs are being received.
     receiving: AtomicUsize,
+    /// For the look-ups of operations that are waiting for a connection.
+    lookups: Semaphore,
     clock: StoreClock,
     background: Once,
     /// The namespaces that have gauges.
@@ -153,6 +155,7 @@ impl<C: Send + 'static> Dedupe<C> {
             writes,
             singleflight: Arc::default(),
             receiving: AtomicUsize::new(0),
+            lookups: Semaphore::new(admission::MAX_LOOKUPS),
             clock: StoreClock::default(),
             background: Once::new(),
             monitored: Mutex::default(),
