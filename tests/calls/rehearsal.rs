@@ -140,5 +140,5 @@ async fn a_row_outside_the_transaction_is_caught_doubling() {
 #[tokio::test]
 async fn a_delete_whose_404_fails_the_work_is_caught() {
     let findings = rehearse(Flaw::FailsOnGone).await.unwrap_err().to_string();
-    assert!(findings.contains("take a DELETE's 404 as done"), "{findings}");
+    assert!(findings.contains("take its 404 as done"), "{findings}");
 }

@@ -35,7 +35,7 @@ impl Comparison<'_> {
         let copies =
             |of: &Effect, all: &[&Effect]| all.iter().filter(|it| it.request == of.request).count();
         let counts =
-            format!("{route} took effect {} times, and {} with no fault", got.len(), wanted.len());
+            format!("effects of {route}: {}, and {} with no fault", got.len(), wanted.len());
         // One write may be doubled and another of the same route lost.
         if let Some(twice) = got.iter().find(|it| copies(it, &got) > copies(it, &wanted).max(1)) {
             let keys: BTreeSet<_> =
@@ -110,8 +110,8 @@ impl Comparison<'_> {
             (Mishap::None, None) => String::new(),
             _ if needs_operator && self.rehearsal.allows_stuck => return None,
             _ if needs_operator => "; if an operator may settle that, use `allowing_stuck`".into(),
-            _ if self.played.effects.iter().any(|effect| effect.route.starts_with("DELETE")) => {
-                "; a rerun sends each write again, so take a DELETE's 404 as done".into()
+            _ if error.is_some() && self.played.last_call.starts_with("DELETE") => {
+                "; a DELETE whose reply was lost is sent again, so take its 404 as done".into()
             }
             _ => String::new(),
         };

@@ -143,7 +143,7 @@ impl Rehearsal {
     ///
     /// # Errors
     ///
-    /// Lists what went wrong, and under which fault.
+    /// Lists what went wrong, and under which fault. Once a run has diverged, no more are tried.
     ///
     /// # Panics
     ///
@@ -172,7 +172,13 @@ impl Rehearsal {
                 threads.spawn(|| {
                     while let Some(mishap) = { lock(&next).next() } {
                         let scenario = play(self, mishap, work);
+                        let has_diverged = scenario.has_diverged();
                         lock(&played).push(scenario);
+                        // Work that diverges once does so in most scenarios, and each rerun of it
+                        // waits a second before it is stopped.
+                        if has_diverged {
+                            *lock(&next) = Vec::new().into_iter();
+                        }
                     }
                 });
             }

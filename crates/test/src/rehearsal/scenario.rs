@@ -72,6 +72,8 @@ pub(super) struct Played {
     /// The routes of the first run's calls, and the number of its commits.
     pub(super) calls: Vec<String>,
     commits: usize,
+    /// The route of the last call of any run.
+    pub(super) last_call: String,
     pub(super) effects: Vec<Effect>,
     /// The effects that at some time had neither a commit nor a listing.
     pub(super) unlisted: Vec<Effect>,
@@ -82,6 +84,12 @@ pub(super) struct Played {
     /// Why the first run, and the last, did not finish.
     pub(super) first_error: Option<String>,
     pub(super) error: Option<String>,
+}
+
+impl Played {
+    pub(super) fn has_diverged(&self) -> bool {
+        self.listed.iter().any(|listed| listed.reason.contains("has diverged"))
+    }
 }
 
 impl Mishap {
@@ -183,6 +191,7 @@ pub(super) fn play<F: Future<Output = Result<(), BoxError>>>(
         }
         played.unlisted.extend(scenario.unlisted(&played.listed));
     }
+    played.last_call = lock(&scenario.books).calls.last().cloned().unwrap_or_default();
     played.effects = lock(&scenario.books).effects.clone();
     played.rows = outside.block_on(count_rows(&database)).expect("SQLite failed");
     played
