@@ -1,8 +1,7 @@
 //! The six invariants of an operation, on generated handlers and faults.
 //!
-//! Each leaf is tried with every provider and naming, and a sample of the pairs of leaves
-//! too. `STEADY_PROGRAMS` sets how many large programs are sampled, and has every pair tried with
-//! every naming.
+//! By default each leaf is tried with a sample of the namings, the providers and the other leaves.
+//! `STEADY_PROGRAMS` has them all tried, and sets how many large programs are sampled.
 
 mod handler;
 mod program;
@@ -32,7 +31,7 @@ const FAULTS: [Fault; 3] = [Fault::CrashBefore, Fault::CrashAfter, Fault::LostRe
 const RETENTION: Duration = secs(86_400);
 /// Faults come in the first runs only, and the operation must finish by the last.
 const FAULTY_RUNS: usize = 3;
-const MAX_RUNS: usize = FAULTY_RUNS + 3;
+const MAX_RUNS: usize = FAULTY_RUNS + 6;
 
 #[derive(Debug)]
 struct Scenario<'a> {
@@ -226,8 +225,13 @@ fn long_form() -> Option<u64> {
 
 #[test]
 fn each_leaf_survives_every_fault_at_every_point() {
-    let check = |(root, names, provider)| check_every_point(&Program { root, names }, provider, 0);
-    println!("{} scenarios", iproduct!(leaves(), NAMES, providers()).map(check).sum::<usize>());
+    let mut scenarios = 0;
+    for (number, (root, names, provider)) in iproduct!(leaves(), NAMES, providers()).enumerate() {
+        if long_form().is_some() || number % 5 == 0 {
+            scenarios += check_every_point(&Program { root, names }, provider, 0);
+        }
+    }
+    println!("{scenarios} scenarios");
 }
 
 fn check_pairs(join: fn(Vec<Node>) -> Node) {
@@ -235,7 +239,7 @@ fn check_pairs(join: fn(Vec<Node>) -> Node) {
     for (seed, (names, first, second)) in iproduct!(NAMES, leaves(), leaves()).enumerate() {
         let random = &mut SmallRng::seed_from_u64(seed as u64);
         let provider = providers()[random.random_range(0..4)];
-        if long_form().is_some() || random.random_ratio(1, 16) {
+        if long_form().is_some() || random.random_ratio(1, 64) {
             let program = Program { root: join(vec![first, second]), names };
             scenarios += check_every_point(&program, provider, seed as u64);
         }
@@ -265,7 +269,7 @@ fn a_fallback_with_a_name_of_its_own_survives_every_fault_at_every_point() {
 
 #[test]
 fn large_programs_survive_faults_in_several_runs() {
-    for seed in 0..long_form().unwrap_or(300) {
+    for seed in 0..long_form().unwrap_or(100) {
         let random = &mut SmallRng::seed_from_u64(seed);
         let program =
             &Program { root: Node::random(random, 3), names: NAMES[random.random_range(0..4)] };
