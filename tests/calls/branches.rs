@@ -1,8 +1,11 @@
 //! A rerun takes the branch that an earlier run took, and finishes what that left.
 
-use futures_util::{StreamExt, stream};
+use std::sync::{Arc, Mutex};
+
+use futures_util::{FutureExt, StreamExt, stream};
 use http_body_util::BodyExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+use tower::{Layer, service_fn};
 use tower_steady::{
     BoxError, CallOptions, Outcome, OutcomeExt, Policy, Safety,
     dedupe::Operation,
@@ -11,6 +14,7 @@ use tower_steady::{
 
 use crate::{
     bank::*,
+    databases::{Database, Sqlite},
     service::{Service, behind_each_entry_point},
     support::*,
 };
@@ -20,6 +24,7 @@ behind_each_entry_point! {
     a_decline_is_given_back_with_its_body_or_with_an_error_in_its_place,
     a_decline_whose_fallback_is_repeatable_is_given_back,
     a_saga_that_has_refunded_does_not_then_ship,
+    a_write_that_cleared_is_not_sent_again_after_one_that_added,
     a_batch_with_a_refused_or_throttled_call_finishes,
     a_batch_of_steps_finishes_after_one_item_failed,
     a_default_for_a_failed_read_is_chosen_again,
@@ -107,6 +112,34 @@ async fn a_saga_that_has_refunded_does_not_then_ship<C: Send + 'static>(service:
     }
 }
 
+/// The add is keyed, so a rerun only gets its replay. Clearing again would lose the item.
+async fn a_write_that_cleared_is_not_sent_again_after_one_that_added<C: Send + 'static>(
+    service: Service<C>,
+) {
+    let issued = r#"{"secret":"a-new-credential"}"#;
+    for (method, reply) in [("DELETE", ""), ("PUT", r#"{"items":0}"#), ("PUT", issued)] {
+        let methods = Arc::new(Mutex::new(Vec::new()));
+        let seen = methods.clone();
+        let shop = provider(move |request| {
+            seen.lock().unwrap().push(request.method().to_string());
+            (200, reply.into())
+        });
+        service.next_operation();
+        let replace = async |_: &Operation<C>| {
+            let mut clear = request("/cart", "");
+            *clear.method_mut() = method.parse()?;
+            let cleared = shop.client.send(clear).await?;
+            assert_eq!((cleared.status().as_u16(), cleared.outcome()), (200, Outcome::Succeeded));
+            let body = cleared.into_body().collect().await;
+            shop.post("/cart/items", "book").await?;
+            Ok(body.is_ok_and(|body| body.to_bytes() == reply).into())
+        };
+        assert!(service.run(false, replace).await.is_err());
+        assert_eq!(service.run(true, replace).await, Ok((reply != issued).into()));
+        assert_eq!(*methods.lock().unwrap(), [method, "POST", "POST"]);
+    }
+}
+
 async fn a_batch_with_a_refused_or_throttled_call_finishes<C: Send + 'static>(service: Service<C>) {
     for (status, paid) in [(404, 299), (429, 300)] {
         let bank = Bank::with_one_attempt();
@@ -124,12 +157,14 @@ async fn a_batch_with_a_refused_or_throttled_call_finishes<C: Send + 'static>(se
     }
 }
 
-/// Item a fails at each of its parts in turn, and the loop goes on to item b.
+/// Item a fails at each of its parts in turn, and the loop goes on to item b. The second run is
+/// given that failure, unless it is in doubt.
 async fn a_batch_of_steps_finishes_after_one_item_failed<C: Send + 'static>(service: Service<C>) {
     for failing in ["account", "pay", "lookup"] {
         let (bank, texts) = (Bank::new(), Runs::default());
         service.next_operation();
-        for run in 1..=2 {
+        let last = if failing == "pay" { 2 } else { 3 };
+        for run in 1..=last {
             let item = async |operation: &Operation<C>, seller: &str| {
                 let part = async |name| match (name, seller, run) == (failing, "a", 1) {
                     true => Err::<(), BoxError>("timed out".into()),
@@ -150,18 +185,19 @@ async fn a_batch_of_steps_finishes_after_one_item_failed<C: Send + 'static>(serv
                 let (a, b) = (item(operation, "a").await, item(operation, "b").await);
                 Ok(a.and(b).map(|_| 2)?)
             });
-            assert_eq!(ended.await.ok(), (run == 2).then_some(2), "{failing}");
+            assert_eq!(ended.await.ok(), (run == last).then_some(2), "{failing}");
         }
         assert_eq!((bank.applied().len(), texts.count()), (2, 2));
     }
 }
 
-/// With a named charge the read is first tried again, and its failure is restored when that diverges.
+/// If a rerun fails too, a read before a named charge is tried again. Its failure is restored when
+/// that diverges.
 async fn a_default_for_a_failed_read_is_chosen_again<C: Send + 'static>(service: Service<C>) {
     for (name, is_cancelled) in [(None, false), (None, true), (Some("charge"), false)] {
         let (bank, mut ended) = (Bank::new(), Ok(0));
         service.next_operation();
-        for run in 1..=2 + usize::from(name.is_some()) {
+        for run in 1..=2 + 2 * usize::from(name.is_some()) {
             let read = async {
                 match (run, is_cancelled) {
                     (1, true) => std::future::pending().await,
@@ -176,7 +212,7 @@ async fn a_default_for_a_failed_read_is_chosen_again<C: Send + 'static>(service:
                 bank.post_with("/charges", &price.to_string(), step(name)).await?;
                 Ok(price)
             };
-            ended = service.run(run > 1, charge).await;
+            ended = service.run(run > 1 + usize::from(name.is_some()), charge).await;
         }
         assert_eq!((ended, bank.applied()), (Ok(5), vec!["/charges 5".into()]));
     }
@@ -202,4 +238,22 @@ async fn a_failure_that_a_write_followed_is_named_and_sent_again_only_when_allow
         service.resolve_call(0, Resolution::Rerun).await;
         assert_eq!((service.run(true, pay).await, bank.applied().len()), (Ok(2), 2));
     }
+}
+
+#[tokio::test]
+async fn a_decline_whose_body_comes_after_its_head_is_given_back_whole() {
+    let transport = service_fn(async |_| {
+        let late = stream::once(sleep(millis(20)).map(|()| Ok::<_, BoxError>("no funds")));
+        http::Response::builder().status(402).body(axum::body::Body::from_stream(late))
+    });
+    let first = Policy::new("first").dedupe_window(secs(3600)).build().unwrap().layer(transport);
+    let (database, second) = (Sqlite::new().await, Bank::new());
+    let [service, ..] = Service::each(database.instance().await);
+    let pay = async |_: &Operation<_>| {
+        let decline = first.send(request("/charges", "5")).await?.into_body().collect().await?;
+        assert_eq!(decline.to_bytes(), "no funds");
+        Ok(second.charge().await.into())
+    };
+    assert!(service.run(false, pay).await.is_err());
+    assert_eq!(service.run(true, pay).await, Ok(201));
 }

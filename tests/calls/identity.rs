@@ -169,14 +169,14 @@ async fn calls_that_differ_only_in_credentials_are_never_swapped<C: Send + 'stat
             (201, String::new())
         });
         service.next_operation();
-        for run in 1..=2 {
+        for run in 1..=3 {
             let pay = async |seller: &'static str, name| {
                 if (seller, run) == ("a", 1) {
                     return Err::<_, BoxError>("the vault is down".into());
                 }
                 Ok(bank.post_as("/payouts", &[("authorization", seller)], step(name)).await?)
             };
-            let ended = service.run(run == 2, async |operation| {
+            let ended = service.run(run == 3, async |operation| {
                 for seller in ["a", "b"] {
                     match in_steps {
                         true => _ = operation.remember(seller, pay(seller, None)).await,
@@ -185,7 +185,7 @@ async fn calls_that_differ_only_in_credentials_are_never_swapped<C: Send + 'stat
                 }
                 Ok(2)
             });
-            assert_eq!(ended.await.is_ok(), run == 2 && in_steps);
+            assert_eq!(ended.await.is_ok(), run == 3 && in_steps);
         }
         let mut accounts: Vec<_> = accounts.lock().unwrap().values().cloned().collect();
         accounts.sort();

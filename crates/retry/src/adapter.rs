@@ -165,7 +165,7 @@ pub trait Judge<Req, Res>: Replay<Req> {
         false
     }
 
-    /// What a handler's call log is to keep of a failure, so that a rerun can be given it. It must
+    /// What a handler's call log is to keep of a response, so that a rerun can be given it. It must
     /// hold no credential. With `None`, the rerun gets an error that has the same outcome.
     fn record(&self, _saved: &Self::Saved, _held: &Self::Held) -> Option<RecordedReply> {
         None

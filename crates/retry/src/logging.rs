@@ -62,6 +62,17 @@ impl Call {
         reply.ok_or_else(|| Error::not_sent(cause, Stop::NotRetryable))
     }
 
+    /// Tells the call's entry, if it has one, of a success that no key would have replayed.
+    #[inline]
+    pub(crate) fn log_success(&mut self, record: impl FnOnce() -> Option<RecordedReply>) {
+        if let Some(entry) = &mut self.log_entry
+            && self.facts.key.is_none()
+            && let Some(reply) = record()
+        {
+            entry.succeeded(reply);
+        }
+    }
+
     /// Tells the call's entry, if it has one, of an attempt that may be its last.
     pub(crate) fn log_failure(
         &mut self,

@@ -94,6 +94,9 @@ pub trait LogEntry: fmt::Debug + Send + Sync {
     /// dependency refused the request, and would again.
     fn failed(&mut self, is_final: bool, reply: Option<RecordedReply>);
 
+    /// Reports the reply to an unkeyed write that succeeded, before [`end`](Self::end).
+    fn succeeded(&mut self, _reply: RecordedReply) {}
+
     /// Reports that the dependency asked for no request before `wait` has passed.
     fn asked_to_wait(&mut self, _wait: Duration) {}
 

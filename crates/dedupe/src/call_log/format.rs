@@ -69,7 +69,7 @@ pub(super) enum Event {
     Reverted {
         call: usize,
     },
-    /// The work failed by itself, and left a rerun nothing to try but failures that writes followed.
+    /// A rerun that was given failures has failed too, and has left nothing else to try.
     WorkFailed,
     /// An operator lets reruns go on past the call, and perhaps supplies its result.
     Allowed {

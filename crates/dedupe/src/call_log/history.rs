@@ -3,7 +3,7 @@
 use std::{iter, mem, ops::Range};
 
 use super::{
-    format::{self, CallEnding, CallOutcome, Entry, Event, Kind},
+    format::{self, CallEnding, CallOutcome, CallResult, Entry, Event, Kind},
     names::Path,
 };
 use crate::StoreError;
@@ -63,10 +63,13 @@ impl Call {
         self.ending.as_ref().is_some_and(|it| it.outcome == CallOutcome::Succeeded)
     }
 
-    /// Whether a rerun gets its result, and does not make it again.
+    /// What a rerun gets in place of making it again.
+    pub(super) fn result(&self) -> Option<&CallResult> {
+        self.ending.as_ref()?.result.as_ref().filter(|_| self.has_succeeded() || self.is_allowed)
+    }
+
     pub(super) fn has_result(&self) -> bool {
-        let has_value = self.ending.as_ref().is_some_and(|it| it.result.is_some());
-        has_value && (self.has_succeeded() || self.is_allowed)
+        self.result().is_some()
     }
 
     /// Whether an operator has said what became of it, and no run has sent it since.

@@ -13,7 +13,7 @@ use tower_steady_core::{
 use super::{
     calls::Asked,
     first_format,
-    format::{CallOutcome, CallResult, Entry},
+    format::{CallEnding, CallOutcome, CallResult, Entry},
     run_log::{OpenCall, RunLog, Turn},
 };
 
@@ -88,15 +88,22 @@ impl LogEntry for OpenCall {
         (self.ending.is_final, self.ending.result) = (is_final, reply.map(CallResult::of_reply));
     }
 
+    fn succeeded(&mut self, reply: RecordedReply) {
+        let result = Some(CallResult::of_reply(reply)).filter(|_| self.admitted.keeps_reply);
+        self.ending = CallEnding { result, ..CallEnding::new(CallOutcome::Succeeded) };
+    }
+
     fn end(mut self: Box<Self>, outcome: &Outcome) {
-        self.ending.outcome = match outcome {
+        let outcome = match outcome {
             Outcome::Succeeded => CallOutcome::Succeeded,
             Outcome::NotSent => CallOutcome::NotSent,
             Outcome::Failed => CallOutcome::Failed,
             Outcome::Unknown { .. } => CallOutcome::Unknown,
         };
+        let is_success = [self.ending.outcome, outcome] == [CallOutcome::Succeeded; 2];
+        self.ending.outcome = outcome;
         // Any other call is sent again by a rerun, which gets a reply of its own.
-        if self.ending.may_have_applied() && !self.ending.is_final {
+        if self.ending.may_have_applied() && !self.ending.is_final && !is_success {
             self.ending.result = None;
         }
     }

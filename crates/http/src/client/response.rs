@@ -42,7 +42,7 @@ pub(super) fn hold<R>(
         let dependency = Some(rules.name.clone()).filter(|name| !name.is_empty());
         response.extensions_mut().insert(super::Origin { dependency, key: saved.key(rules) });
     }
-    let read_time = evidence::read_time(rules, saved, &response);
+    let read_time = evidence::read_time(rules, saved, &response).or_else(|| saved.time_to_record());
     (response.map(Buffered::new), read_time)
 }
 

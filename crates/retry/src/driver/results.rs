@@ -40,6 +40,7 @@ where
             hedge.observe(Timestamp::now() - facts.started);
         }
         self.call.is_replay = judgement.is_replay;
+        self.call.log_success(|| self.layer.adapter.record(&self.request, result.as_ref().ok()?));
         match result {
             Ok(held) if judgement.is_stream => {
                 let completion = StreamCompletion::new(mem::take(&mut self.call), sent);

@@ -4,8 +4,8 @@
 //! then sent again only on evidence that the write is neither:
 //!
 //! - the rerun makes the write while the failure waits, or
-//! - the two have different names, and the work went on to fail with nothing else left to try. Names
-//!   alone are too little, since people give a fallback a name of its own.
+//! - the two have different names, and a rerun that was given the failure has failed too, with nothing
+//!   else left to try. Names alone are too little, since people give a fallback a name of its own.
 
 use std::iter;
 
@@ -60,9 +60,12 @@ impl Calls {
         self.give_back(number, call)
     }
 
-    /// Takes in that the work has returned a failure. That is logged if only the failures which
-    /// writes followed can explain it, since a rerun that was given them would fail likewise.
+    /// Takes in that the work has returned a failure. That is logged if the failures which the run
+    /// was given are all that can explain it, since every rerun would end likewise.
     pub(in crate::call_log) fn work_failed(&mut self) {
+        if self.withheld.is_empty() {
+            return;
+        }
         let calls = &self.history.calls;
         let writes = calls.iter().filter(|call| call.may_stand());
         let last_write = writes.map(|call| call.sent_at).max().unwrap_or(0);

@@ -20,7 +20,7 @@ use std::{collections::HashSet, time::Duration};
 
 use self::{earlier_runs::EarlierRuns, progress::Progress, this_run::ThisRun};
 use super::{
-    format::{CallEnding, Entry, Event, Kind, Request},
+    format::{CallEnding, CallResult, Entry, Event, Kind, Request},
     history::History,
     names::Path,
 };
@@ -90,6 +90,9 @@ pub(super) struct Admitted {
     pub(super) is_resend: bool,
     /// How much longer it is safe to repeat.
     pub(super) window: Duration,
+    /// Whether a rerun is to be given its success. A PUT or a DELETE that was sent again could undo
+    /// a later write, which would only be replayed.
+    pub(super) keeps_reply: bool,
 }
 
 #[derive(Default)]
@@ -157,13 +160,27 @@ impl Calls {
 
     /// Decides what to do with a call that is in the log.
     fn repeat(&mut self, number: usize, call: &Candidate<'_>, may_wait: bool) -> Decision {
-        if self.history.calls[number].has_result() {
+        if self.is_done(number) {
             return self.give_back(number, call);
         }
         match self.find_stand_in(number) {
             Some(stand_in) => self.withhold(number, stand_in, call, may_wait),
             None => self.resend(number, call),
         }
+    }
+
+    /// Whether the run is to be given the call's result. A PUT or a DELETE is sent if the run itself
+    /// repeats it, or if its reply has no body and no later write to its dependency could be undone.
+    fn is_done(&self, number: usize) -> bool {
+        let (calls, call) = (&self.history.calls, &self.history.calls[number]);
+        let Some(CallResult::Reply { body, .. }) = call.result() else {
+            return call.result().is_some();
+        };
+        let mut later =
+            self.earlier.pending().rev().take_while(|&it| calls[it].sent_at > call.sent_at);
+        !self.progress[number].is_made
+            && (body.is_some()
+                || later.any(|it| calls[it].entry.dependency == call.entry.dependency))
     }
 
     /// Applies rule 5: finds a pending write of which the new call may be a changed form.

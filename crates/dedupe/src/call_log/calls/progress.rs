@@ -6,7 +6,7 @@ use tower_steady_core::IdempotencyKey;
 
 use super::{Admitted, Calls, Candidate, Decision, EarlierRuns};
 use crate::call_log::{
-    format::{CallEnding, CallOutcome, Entry, Event, Kind, Request},
+    format::{CallEnding, CallOutcome, Entry, Event, Kind, Repeat, Request},
     history::History,
 };
 
@@ -118,14 +118,15 @@ impl Calls {
     }
 
     fn send(&mut self, number: usize, call: &Candidate<'_>) -> Decision {
-        let (Entry { kind, key, repeat, .. }, progress) =
+        let (Entry { kind, key, repeat, is_optional, .. }, progress) =
             (&self.history.calls[number].entry, &mut self.progress[number]);
         progress.in_flight += 1;
         self.writes_in_flight += usize::from(*kind != Kind::Step);
         // The user may resend an unknown call under the key that its outcome shows.
         key.iter().for_each(|key| self.this_run.add_key(key, number));
         let (is_resend, window) = (progress.may_have_applied, repeat.left_at(call.asked.log_age));
-        Decision::Send(Admitted { number, key: key.clone(), is_resend, window })
+        let keeps_reply = *repeat == Repeat::Always && !is_optional;
+        Decision::Send(Admitted { number, key: key.clone(), is_resend, window, keeps_reply })
     }
 
     fn set_last(&mut self, number: usize, last: Option<CallOutcome>) {

@@ -46,8 +46,9 @@ pub(super) fn name_is_taken(history: &History, namesake: usize) -> Refusal {
     let first = &history.calls[namesake];
     let cure = match &first.ending {
         Some(ending) if ending.is_final && ending.may_have_applied() => {
-            "its resend was refused, but not as a replay; look it up and resolve it, or classify \
-             such refusals as `Effect::RefusalReplayed` if the provider checks keys first"
+            "its resend was refused, but not as a replay; the next run settles it if the provider \
+             marks its replays; if not, look it up and resolve it, or classify such refusals as \
+             `Effect::RefusalReplayed` if the provider checks keys first"
         }
         Some(_) if !first.has_succeeded() => {
             "return its error, so that a rerun settles it; if it stays unknown, as a 409 may, look \

@@ -1,4 +1,4 @@
-//! An HTTP write and its failure, as its operation's call log sees them.
+//! An HTTP write and its reply, as its operation's call log sees them.
 
 mod header_kinds;
 mod reply;

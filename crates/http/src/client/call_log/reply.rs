@@ -1,11 +1,16 @@
-//! A failure's reply, as the log records it and as a rerun is given it.
+//! A write's reply, as the log records it and as a rerun is given it.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE},
 };
-use tower_steady_core::internal::RecordedReply;
+use tower_steady_core::{
+    Safety,
+    internal::{CallScope, RecordedReply},
+};
 use tower_steady_wire::{grpc, status::Meaning};
 
 use super::header_kinds::{is_credential, names_credential};
@@ -13,10 +18,12 @@ use crate::{body::Buffered, client::saved::SavedRequest};
 
 /// A shorter credential is too likely to be in a reply by chance.
 const LEAST_SECRET_LENGTH: usize = 8;
-/// A request with more credentials than this has its failure recorded with no body.
+/// A request with more credentials than this has its reply recorded with no body.
 const MAX_SECRETS: usize = 64;
-/// So does a failure with a longer body.
+/// So does a reply with a longer body.
 const MAX_BODY: usize = 64 << 10;
+/// How long a success waits for its body to be recorded.
+const READ_TIME: Duration = Duration::from_secs(1);
 /// gRPC's `PERMISSION_DENIED` and `UNAUTHENTICATED`.
 const GRPC_REFUSALS_OF_CREDENTIALS: [&str; 2] = ["7", "16"];
 
@@ -24,7 +31,17 @@ const NO_BODY: &str = "this reply is an earlier run's, whose body was not record
     or may have held a credential; make a choice that reads such a body in `Operation::remember`";
 
 impl SavedRequest {
-    /// A failure's reply, less its credentials. A gRPC status moves from the trailers to the head.
+    /// How long to wait for the body of a success, if a call log will keep it.
+    #[inline]
+    pub(in crate::client) fn time_to_record(&self) -> Option<Duration> {
+        let is_kept = self.safety == Safety::Repeatable
+            && self.head.method.is_idempotent()
+            && !(self.info.has_key || self.info.endless)
+            && CallScope::current().call_log().is_some();
+        is_kept.then_some(READ_TIME)
+    }
+
+    /// A reply, less its credentials. A gRPC status moves from the trailers to the head.
     pub(in crate::client) fn record<R>(&self, held: &Response<Buffered<R>>) -> RecordedReply {
         let (status, body, secrets) = (held.status(), held.body(), self.secrets());
         let mut fields = held.headers().clone();
@@ -36,7 +53,9 @@ impl SavedRequest {
             && secrets.len() <= MAX_SECRETS;
         let is_whole = body.is_drained() && body.end().is_none_or(Result::is_ok);
         if grpc::code(&fields).is_none() {
-            let is_kept = is_whole && body.data().len() <= MAX_BODY && can_be_masked;
+            let is_kept = is_whole && body.data().len() <= MAX_BODY && can_be_masked
+                // A success may issue a credential, and the work would take stars for it.
+                && !(status.is_success() && has_credential(body.data(), &secrets));
             let is_empty = is_whole && body.data().is_empty();
             reply.body = (is_kept || is_empty).then(|| mask(body.data(), &secrets).into());
         }
@@ -50,12 +69,9 @@ impl SavedRequest {
         let headers = headers.filter_map(|(_, value)| value.to_str().ok());
         let body = self.body.in_memory().unwrap_or_default();
         let texts = [uri.query(), str::from_utf8(&body).ok()];
-        let fields = texts.into_iter().flatten().flat_map(|text| {
-            let pairs = words(text).zip(words(text).skip(1));
-            pairs.filter(|(name, _)| names_credential(name)).map(|(_, value)| value)
-        });
+        let fields = texts.into_iter().flatten().flat_map(credential_fields);
         let secrets =
-            headers.flat_map(words).chain(fields).filter(|word| word.len() >= LEAST_SECRET_LENGTH);
+            headers.flat_map(words).filter(|word| word.len() >= LEAST_SECRET_LENGTH).chain(fields);
         secrets.take(MAX_SECRETS + 1).map(Into::into).collect()
     }
 }
@@ -101,6 +117,19 @@ pub(in crate::client) fn restore<R>(reply: RecordedReply) -> Option<Response<Buf
         response.headers_mut().try_append(name, value.parse().ok()?).ok()?;
     }
     Some(response)
+}
+
+fn has_credential(body: &[u8], secrets: &[String]) -> bool {
+    credential_fields(&String::from_utf8_lossy(body)).next().is_some()
+        || mask(body, secrets) != body
+}
+
+/// The values in a query, a form or JSON whose names show them to be credentials.
+fn credential_fields(text: &str) -> impl Iterator<Item = &str> {
+    let pairs = words(text).zip(words(text).skip(1));
+    let fields =
+        pairs.filter(|(name, value)| value.len() >= LEAST_SECRET_LENGTH && names_credential(name));
+    fields.map(|(_, value)| value)
 }
 
 /// The names and values in a header, a query, a form or JSON.
