@@ -108,7 +108,7 @@ async fn a_bare_client_is_caught_doubling_and_unlisted() {
 async fn a_fallback_after_an_unknown_is_caught_and_its_fault_is_named() {
     let findings = rehearse(Flaw::FallsBackOnAnyError).await.unwrap_err().to_string();
     let line = "Doubled, with lost replies to request 1 (POST /charges) and its retries: \
-        POST /charges took effect 2 times, and 1 with no fault; fall back only on a definite answer";
+        effects of POST /charges: 2, and 1 with no fault; fall back only on a definite answer";
     assert!(findings.trim().starts_with(line), "{findings}");
 }
 
