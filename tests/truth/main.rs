@@ -7,4 +7,5 @@ mod grpcio;
 mod layers;
 mod manual;
 mod proxies;
+mod queues;
 mod shutdowns;

@@ -10,12 +10,13 @@ use tokio::{
     process::{Child, Command},
     time::sleep,
 };
-use tower_steady::Outcome;
+use tower::Layer;
+use tower_steady::{Outcome, OutcomeExt};
 use tower_steady_tests::ms;
 
 use crate::{
     backend,
-    callers::{Library, policy},
+    callers::{Library, hyper, policy},
     effects::Effects,
 };
 
@@ -181,6 +182,30 @@ behind! {
     outcomes_are_true_behind_haproxy_over_http1: haproxy, Http1;
     outcomes_are_true_behind_haproxy_over_http2: haproxy, Http2;
     outcomes_are_true_behind_haproxy_over_grpc: haproxy, Grpc;
+}
+
+/// A key alone does not make a write safe to repeat, so it needs the same proof as one with none.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "needs nginx and HAProxy"]
+async fn a_keyed_write_that_nginx_turns_away_is_not_sent() {
+    let effects = Effects::default();
+    let backend = backend::serve(backend::handler(&effects), &effects).await;
+    let proxy = start(nginx, Front::Http2, backend).await;
+    let client = policy(false).max_attempts(1).build().unwrap().layer(hyper(true));
+    // nginx takes 20 requests from a connection, and these are all on their way before it says so.
+    let post = async |number: u32| {
+        let path = format!("/works/{number}");
+        let head = http::Request::post(format!("http://{}{path}", proxy.address));
+        let request = head.header("idempotency-key", number).body(String::from("order"));
+        effects.report(&path, client.send(request.unwrap()).await.outcome());
+    };
+    for round in 0..10 {
+        join_all((0..40).map(|number| post(round * 40 + number))).await;
+    }
+    let outcomes = effects.assert_truthful();
+    let count = |outcome| outcomes.get(outcome).copied().unwrap_or_default();
+    println!("{outcomes:?}");
+    assert!(count("not-sent") > 4 * count("unknown"), "{outcomes:?}");
 }
 
 /// nginx sends one GOAWAY after a number of requests, and drops those that are on their way.

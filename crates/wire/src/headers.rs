@@ -22,6 +22,8 @@ pub(crate) const STEADY_PROBLEM: HeaderName = HeaderName::from_static("steady-pr
 
 /// Response: [`SHOULD_RETRY`], as Stripe's SDKs read it.
 pub const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+/// Response: [`SHOULD_RETRY`], as the SDKs of OpenAI and Anthropic read it.
+pub const X_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 /// gRPC request: the time that this attempt has.
 pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// gRPC request: how many attempts came before this one.
@@ -122,13 +124,20 @@ pub fn is_grpc_web(headers: &HeaderMap) -> bool {
     text(headers, CONTENT_TYPE).is_some_and(|media| media.starts_with("application/grpc-web"))
 }
 
+/// Whether these are the headers of a stream of server-sent events.
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    let media = text(headers, CONTENT_TYPE).and_then(|text| text.split(';').next());
+    media.is_some_and(|media| media.trim_ascii().eq_ignore_ascii_case("text/event-stream"))
+}
+
 /// Tells every client that we know of not to retry this response.
 pub fn forbid_retry(headers: &mut HeaderMap) {
     if is_grpc(headers) || headers.contains_key(GRPC_STATUS) {
         headers.insert(GRPC_PUSHBACK, HeaderValue::from_static("-1"));
     } else {
-        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
-        headers.insert(STRIPE_SHOULD_RETRY, HeaderValue::from_static("false"));
+        for name in [SHOULD_RETRY, STRIPE_SHOULD_RETRY, X_SHOULD_RETRY] {
+            headers.insert(name, HeaderValue::from_static("false"));
+        }
     }
 }
 

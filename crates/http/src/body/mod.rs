@@ -8,7 +8,7 @@ mod timed;
 
 pub use buffered::Buffered;
 pub(crate) use buffered::FrameObserver;
-pub(crate) use probe::Progress;
+pub(crate) use probe::{End, Progress};
 pub(crate) use recording::Quota;
 pub use request::Body;
 pub(crate) use request::SavedBody;

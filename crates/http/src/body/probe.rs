@@ -21,13 +21,27 @@ pub(crate) enum Progress {
     Unknown,
 }
 
+/// How an attempt has ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum End {
+    Answered,
+    /// It failed or was cancelled.
+    Abandoned,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    progress: Progress,
+    end: Option<End>,
+}
+
 /// Shared by an attempt's body and its call.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Probe(Arc<Mutex<Progress>>);
+pub(super) struct Probe(Arc<Mutex<State>>);
 
 impl Probe {
     pub(super) fn progress(&self) -> Progress {
-        *lock(&self.0)
+        lock(&self.0).progress
     }
 
     pub(super) fn was_read(&self) -> bool {
@@ -35,18 +49,34 @@ impl Probe {
     }
 
     pub(super) fn measured(&self) {
-        let mut progress = lock(&self.0);
+        let progress = &mut lock(&self.0).progress;
         if *progress == Progress::Untouched {
             *progress = Progress::Measured;
         }
     }
 
     /// Notes a read. hyper makes none once the body has said that it has `ended`.
-    pub(super) fn read(&self, ended: bool) {
-        let mut progress = lock(&self.0);
+    ///
+    /// The read fails if the attempt was abandoned while it waited for a stream. hyper sends such a
+    /// request all the same, and only an error from its body makes it reset the stream.
+    pub(super) fn read(&self, ended: bool) -> Result<(), &'static str> {
+        let State { progress, end } = &mut *lock(&self.0);
         *progress = match *progress {
+            Progress::Measured if *end == Some(End::Abandoned) => {
+                return Err("the request was cancelled before it could be sent");
+            }
             Progress::Measured | Progress::Sending if !ended => Progress::Sending,
             _ => Progress::Unknown,
         };
+        Ok(())
+    }
+
+    /// Only the first end counts.
+    pub(super) fn end(&self, end: End) {
+        lock(&self.0).end.get_or_insert(end);
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        lock(&self.0).end.is_some()
     }
 }

@@ -13,7 +13,7 @@ use tower_steady_core::BoxError;
 use tower_steady_internal::{Activity, lock};
 
 use super::{
-    probe::{Probe, Progress},
+    probe::{End, Probe, Progress},
     recording::{Quota, Reader, Recording},
 };
 
@@ -172,7 +172,7 @@ impl Body {
     }
 
     /// Starts keeping the body, within `quota`. With `probe`, the latest attempt's progress is kept
-    /// too, so attempts must not overlap.
+    /// too, until two attempts overlap.
     #[inline]
     pub(crate) fn save(&mut self, quota: &Arc<Quota>, probe: bool) -> SavedBody {
         self.probe = probe.then(Probe::default);
@@ -229,7 +229,7 @@ impl HttpBody for Body {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         self.unread = None;
         if let Some(probe) = &self.probe {
-            probe.read(self.is_end_stream());
+            probe.read(self.is_end_stream())?;
         }
         let Self { kind, watched, .. } = &mut *self;
         let Some(watched) = watched else { return kind.poll_frame(cx) };
@@ -293,6 +293,13 @@ impl Default for Kept {
     }
 }
 
+impl Drop for SavedBody {
+    #[inline]
+    fn drop(&mut self) {
+        self.end_attempt(End::Abandoned);
+    }
+}
+
 impl SavedBody {
     /// The same body from its start, unless it was not kept whole.
     pub(crate) fn replay(&mut self) -> Option<Body> {
@@ -300,9 +307,16 @@ impl SavedBody {
             Kept::Memory(bytes) => Kind::Memory(bytes.clone()),
             Kept::Recorded(recording) => Kind::Recorded(recording.replay()?),
         };
-        self.probe = self.probe.as_ref().map(|_| Probe::default());
+        // An earlier attempt that is still open must not be judged by this one's progress.
+        self.probe = self.probe.take().filter(Probe::has_ended).map(|_| Probe::default());
         let watched = self.activity.clone().map(Watched::new);
         Some(Body { kind, watched, probe: self.probe.clone(), unread: None })
+    }
+
+    /// Notes how the latest attempt has ended.
+    #[inline]
+    pub(crate) fn end_attempt(&self, end: End) {
+        self.probe.iter().for_each(|probe| probe.end(end));
     }
 
     /// How far the transport got with the latest attempt's body.

@@ -9,17 +9,16 @@ use http::{
 use tower_steady_core::{ChildEffects, Effect, Verdict};
 use tower_steady_wire::{
     grpc,
-    headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY},
+    headers::{self, GRPC_PUSHBACK, SHOULD_RETRY, STRIPE_SHOULD_RETRY, X_SHOULD_RETRY},
 };
 
 use super::{rate_limit, rules::Reply};
 
-const OPENAI_SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const AMZ_RETRY_AFTER: HeaderName = HeaderName::from_static("x-amz-retry-after");
 
 fn should_retry_says(headers: &HeaderMap, word: &str) -> bool {
-    let spellings = [SHOULD_RETRY, STRIPE_SHOULD_RETRY, OPENAI_SHOULD_RETRY];
+    let spellings = [SHOULD_RETRY, STRIPE_SHOULD_RETRY, X_SHOULD_RETRY];
     spellings.into_iter().any(|name| headers::says(headers, name, word))
 }
 

@@ -21,7 +21,10 @@ use super::{
     trailers::TrailerWatcher,
     transport,
 };
-use crate::{body::Buffered, credentials};
+use crate::{
+    body::{Buffered, End},
+    credentials,
+};
 
 /// Takes in a response, and says for how long to read on if its verdict needs more of it.
 #[inline]
@@ -30,6 +33,7 @@ pub(super) fn hold<R>(
     saved: &SavedRequest,
     mut response: Response<R>,
 ) -> (Response<Buffered<R>>, Option<Duration>) {
+    saved.body.end_attempt(End::Answered);
     if let Some(rpc) = &saved.rpc {
         rpc.name_timeout(response.headers_mut());
     }
@@ -123,6 +127,7 @@ pub(super) fn classify<R: Body<Data = Bytes, Error: Into<BoxError>>>(
 /// Judges an attempt that got no response.
 #[cold]
 pub(super) fn classify_error(rules: &Rules, saved: &SavedRequest, error: &Error) -> Judgement {
+    saved.body.end_attempt(End::Abandoned);
     let builtin = || {
         let verdict = transport::classify(error, rules, &saved.body, saved.rpc.is_some());
         saved.rpc.map_or(verdict, |rpc| rpc.broken(rules, verdict))

@@ -105,7 +105,7 @@ impl SavedRequest {
         described.policy = info.route.and_then(|it| rules.routes[it].retry.clone()).map(Box::new);
 
         // Only a write that is never hedged or repeated in doubt needs proof that it was not sent.
-        let probe = safety == Safety::Write && !info.has_key;
+        let probe = safety == Safety::Write && !(info.has_key && rules.dedupes);
         self.rpc = info.grpc.then(|| Rpc::new(info, rules));
         self.body = request.body_mut().save(&rules.quota, probe);
         self.head = HeadCopy::of(request);
