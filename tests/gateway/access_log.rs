@@ -88,3 +88,18 @@ async fn a_log_that_nobody_reads_holds_up_no_request() {
     }
     assert!(gateway.stop().await.contains("lines of the access log were not read in time"));
 }
+
+#[tokio::test]
+async fn the_caller_is_the_last_address_that_trusted_proxies_vouch_for() {
+    let dependency = answering("ok", []);
+    let tables = table("api", "/", dependency.url(""), "");
+    for (trusted, claim, caller) in [
+        ("", "192.0.2.1", "127.0.0.1"),
+        ("'127.0.0.1', '10.0.0.0/8'", "192.0.2.9, 192.0.2.1:443 ,10.1.1.1", "192.0.2.1"),
+        ("'127.0.0.1'", "192.0.2.1, unknown", "127.0.0.1"),
+    ] {
+        let mut gateway = Gateway::start(&format!("trusted_proxies = [{trusted}]\n{tables}")).await;
+        gateway.send(gateway.request("GET", "/").header("x-forwarded-for", claim), ()).await;
+        assert_eq!(gateway.logged().await["caller"], caller);
+    }
+}

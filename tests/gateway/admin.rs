@@ -102,3 +102,44 @@ async fn health_needs_no_token_and_fails_while_the_gateway_drains() {
         } => {}
     }
 }
+
+#[tokio::test]
+async fn the_metrics_token_reads_only_metrics() {
+    let tokens = "admin_token = 'all'\nmetrics_token = '${TEST_SECRET}'\n".to_owned();
+    let dependency = answering("ok", []);
+    let gateway = Gateway::start(&(tokens + &table("a", "/", dependency.url(""), ""))).await;
+    for (method, path, status) in
+        [("GET", "/metrics", 200), ("GET", "/unresolved", 401), ("PUT", "/dial", 401)]
+    {
+        let head = gateway.request(method, "").uri(format!("http://{}{path}", gateway.admin));
+        assert_eq!(
+            gateway.send(head.header("authorization", "Bearer hunter2"), "off").await.status(),
+            status
+        );
+    }
+}
+
+#[tokio::test]
+async fn each_series_starts_at_zero_and_names_its_dependency() {
+    let dependency = answering("ok", [Fault::DropReply, Fault::Stall(PATIENCE)]);
+    let gateway = fronting(&dependency, &(dedupe("sqlite://r.db") + "max_requests = 1")).await;
+    let series = [
+        r#"steady_calls_total{dependency="api",outcome="unknown"}"#,
+        r#"steady_dedupe_total{dependency="api",layer="api",result="ran"}"#,
+        r#"steady_gateway_responses_total{dependency="api",status="502"}"#,
+        r#"steady_gateway_responses_total{dependency="api",status="503"}"#,
+        r#"steady_gateway_refusals_total{dependency="api",problem="overloaded"}"#,
+        &format!(
+            r#"steady_gateway_replica_attempts_total{{dependency="api",replica="{}",status="none"}}"#,
+            dependency.address()
+        ),
+    ];
+    let values = async || futures_util::future::join_all(series.map(|it| gateway.metric(it))).await;
+    assert_eq!(values().await, [0; 6]);
+    gateway.post("/", "k", &[("authorization", "a")]).await;
+    let _stalled =
+        tokio::spawn(gateway.client.request(gateway.request("GET", "/").body(().into()).unwrap()));
+    dependency.wait_for(2).await;
+    assert_eq!(gateway.call("GET", "/").await.status(), 503);
+    assert_eq!(values().await, [1; 6]);
+}

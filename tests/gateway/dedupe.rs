@@ -1,32 +1,17 @@
 //! One effect for each key, in front of a dependency that knows nothing of keys.
 
-use std::{
-    fs,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-};
+use std::fs;
 
-use axum::Router;
 use futures_util::future::join_all;
 use http::Response;
 use tokio::net::TcpSocket;
-use tower_steady_test::{Fault, Proxy};
+use tower_steady_test::{Fault, Reply};
 use tower_steady_tests::{ms, services};
 
 use crate::{support::*, wire::*};
 
-/// Answers each request with its number.
-fn counting() -> Proxy {
-    let count = Arc::new(AtomicU32::new(1));
-    let number = async move |_: bytes::Bytes| count.fetch_add(1, Relaxed).to_string();
-    Proxy::to_service(Router::new().fallback(number), [])
-}
-
 async fn post(gateway: &Gateway, token: &str, key: &str) -> Response<String> {
-    let head = gateway.request("POST", "/").header("authorization", token);
-    gateway.send(head.header("idempotency-key", key), "amount=5").await
+    gateway.post("/", key, &[("authorization", token)]).await
 }
 
 async fn two_gateways_keep_each_callers_keys_apart(store: &str) {
@@ -71,7 +56,9 @@ async fn a_key_is_freed_only_by_a_request_that_had_no_effect() {
     let gateway =
         fronting(&dependency, &("max_attempts = 1\n".to_owned() + &dedupe("sqlite://r.db"))).await;
     dependency.go_down().await;
-    assert_eq!(post(&gateway, "a", "down").await.status(), 502);
+    let unsent = post(&gateway, "a", "down").await;
+    assert_eq!((verdict(&unsent).0, verdict(&unsent).1), (502, "not-sent"));
+    assert!(unsent.body().contains("not-sent"), "{unsent:?}");
     dependency.come_up();
     assert_eq!(post(&gateway, "a", "down").await.body(), "1");
 
@@ -113,9 +100,7 @@ async fn an_operator_finds_and_resolves_what_is_in_doubt() {
 
         let finding =
             serde_json::json!({ "id": entry["id"], "outcome": outcome, "result": "found" });
-        let head = http::Request::post(format!("http://{}/resolve", gateway.admin));
-        let head = head.header("content-type", "application/json");
-        assert_eq!(gateway.send(head, finding.to_string()).await.status(), 200);
+        assert_eq!(gateway.resolve(finding).await.status(), 200);
         assert_eq!(post(&gateway, "hunter2", key).await.body(), then);
     }
 }
@@ -137,7 +122,7 @@ async fn a_request_whose_caller_left_is_recorded_through_a_reload_and_a_shutdown
     let tables = table("api", "/", dependency.url(""), &store);
     let mut gateway = Gateway::start(&tables).await;
     dependency.inject([Fault::StallReply(ms(1_000))]);
-    let head = "POST / HTTP/1.1\r\nHost: a\r\nAuthorization: a\r\nIdempotency-Key: k\r\n";
+    let head = "POST / HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: a\r\nIdempotency-Key: k\r\n";
     let caller =
         send_raw(&gateway.address, &format!("{head}Content-Length: 8\r\n\r\namount=5")).await;
     dependency.wait_for(1).await;
@@ -190,4 +175,118 @@ async fn a_store_that_cannot_be_opened_is_named_without_its_password() {
         let named = said.contains(":6: dependency.api.dedupe.store: cannot be opened");
         assert!(named && said.contains("refused") && !said.contains("hunter2"), "{said}");
     }
+}
+
+#[tokio::test]
+async fn a_keyed_put_or_delete_is_forwarded_once() {
+    let dependency = answering("ok", std::iter::repeat(Fault::DropReply));
+    let gateway = fronting(&dependency, &dedupe("sqlite://r.db")).await;
+    for method in ["PUT", "PUT", "DELETE", "DELETE"] {
+        let head = gateway.request(method, "/").header("authorization", "a");
+        let response = gateway.send(head.header("idempotency-key", method), ()).await;
+        assert_eq!(verdict(&response), (502, "unknown", "false"));
+    }
+    assert_eq!(dependency.seen().len(), 2);
+}
+
+#[tokio::test]
+async fn a_key_follows_only_the_redirects_that_it_was_given_and_each_runs_once() {
+    let dependency = counting();
+    let gateway = fronting(&dependency, &dedupe("sqlite://r.db")).await;
+    let redirect = |status, to| Fault::Answer(Reply::new(status).with_header("location", to));
+    dependency.inject([
+        redirect(307, "/b?q"),
+        redirect(308, "http://shop/c"),
+        Fault::Pass,
+        redirect(302, "/b"),
+    ]);
+    let status =
+        async |path, key| gateway.post(path, key, &[("authorization", "a")]).await.status();
+    for _ in 0..2 {
+        for (path, expected) in [("/a", 307), ("/b", 422), ("/b?q", 308), ("/c", 200), ("/d", 422)]
+        {
+            assert_eq!(status(path, "k").await, expected, "{path}");
+        }
+        assert_eq!([status("/a", "form").await, status("/b", "form").await], [302, 422]);
+    }
+    assert_eq!((dependency.seen().len(), gateway.unresolved().await.len()), (4, 0));
+}
+
+#[tokio::test]
+async fn each_route_requires_takes_or_ignores_keys() {
+    let dependency = counting();
+    let routes =
+        "dedupe.route = { '/v1/' = 'required', '/v1/chat' = 'ignored', '/v1/notes/' = 'optional' }";
+    let gateway = fronting(&dependency, &format!("{DEDUPE}{routes}")).await;
+    for (path, unkeyed, is_deduped) in [
+        ("/", 200, true),
+        ("/v1/pay", 400, true),
+        ("/v1/chat", 200, false),
+        ("/v1/notes/1", 200, true),
+    ] {
+        assert_eq!(gateway.call("POST", path).await.status(), unkeyed, "{path}");
+        let (first, second) =
+            (gateway.post(path, path, &[]).await, gateway.post(path, path, &[]).await);
+        assert_eq!(first.body() == second.body(), is_deduped, "{path}");
+    }
+    assert_eq!(gateway.call("POST", "/%761/pay").await.status(), 400);
+}
+
+#[tokio::test]
+async fn a_service_that_honours_keys_settles_a_resend_and_no_other_is_sent_one() {
+    let dependency = counting();
+    let window = |time| {
+        format!("{DEDUPE}max_attempts = 1\ndedupe_window = '{time}'\nroute.'/plain'.keyed = false")
+    };
+    let gateway = fronting(&dependency, &window("24h")).await;
+    let (alice, bob) = ([("authorization", "alice")], [("authorization", "bob")]);
+    dependency.inject([Fault::DropReply, Fault::status(503)]);
+    for status in [502, 503] {
+        let response = gateway.post("/", "k", &alice).await;
+        assert_eq!((verdict(&response).0, verdict(&response).1), (status, "unknown"));
+        assert_eq!(gateway.unresolved().await.len(), 1);
+    }
+    assert_eq!(gateway.post("/", "k", &bob).await.status(), 422);
+    for _ in 0..2 {
+        assert_eq!(gateway.post("/", "k", &alice).await.body(), "2");
+    }
+    assert_eq!((dependency.seen().len(), gateway.unresolved().await.len()), (3, 0));
+
+    // A resend may take all of `work_limit`, by when a short window would be over.
+    for (gateway, path) in [(gateway, "/plain"), (fronting(&dependency, &window("30s")).await, "/")]
+    {
+        let before = dependency.seen().len();
+        dependency.inject([Fault::DropReply]);
+        for _ in 0..2 {
+            assert_eq!(verdict(&gateway.post(path, "other", &alice).await).1, "unknown");
+        }
+        assert_eq!(dependency.seen().len() - before, 1);
+    }
+}
+
+#[tokio::test]
+async fn the_list_says_what_each_request_was_and_many_are_resolved_at_once() {
+    let dependency = counting();
+    let gateway = fronting(&dependency, &dedupe("sqlite://r.db")).await;
+    let started = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    dependency.inject([Fault::DropReply, Fault::status(500)]);
+    for key in ["502", "500"] {
+        post(&gateway, "a", key).await;
+    }
+    let listed = gateway.unresolved().await;
+    for entry in &listed {
+        assert_eq!(
+            [&entry["method"], &entry["status"].to_string().into()],
+            ["POST", entry["key"].as_str().unwrap()]
+        );
+        assert!(entry["time"].as_str().unwrap() >= &*started, "{entry}");
+    }
+    let ids = [&listed[0]["id"], &"none".into(), &listed[1]["id"]];
+    let answer = gateway.resolve(serde_json::json!({ "ids": ids, "outcome": "not-applied" })).await;
+    assert_eq!((answer.status().as_u16(), &json(&answer)["changed"]), (409, &2.into()));
+    assert_eq!(json(&answer)["unchanged"][0]["id"], "none");
+    assert_eq!(
+        (gateway.unresolved().await.len(), verdict(&post(&gateway, "a", "500").await).0),
+        (0, 200)
+    );
 }

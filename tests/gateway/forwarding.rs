@@ -18,21 +18,6 @@ use tower_steady_test::{Fault, Reply, serve};
 use crate::support::*;
 
 #[tokio::test]
-async fn the_longest_prefix_wins_on_whole_segments() {
-    let (short, long) = (answering("short", []), answering("long", []));
-    let tables = table("a", "/v1", short.url(""), "") + &table("b", "/v1/pay/", long.url("/"), "");
-    let gateway = Gateway::start(&tables).await;
-    for (path, answer) in
-        [("/v1", "short"), ("/v1/payments", "short"), ("/v1/pay", "long"), ("/v1/pay/1", "long")]
-    {
-        assert_eq!(gateway.call("GET", path).await.body(), answer, "{path}");
-    }
-    for path in ["/", "/v10", "/V1"] {
-        assert_eq!(verdict(&gateway.call("GET", path).await), (404, "not-sent", ""));
-    }
-}
-
-#[tokio::test]
 async fn both_versions_of_http_arrive_unchanged_but_for_the_host() {
     let dependency = answering("ok", []);
     let mut gateway = fronting(&dependency, "").await;
@@ -103,7 +88,8 @@ async fn a_callers_account_of_itself_is_believed_only_from_a_trusted_address() {
             "",
             [all, "claimed", "https", "192.0.2.1", "192.0.2.1", "for=192.0.2.1", via],
         ),
-        ("", "forwarded_headers = false", ["", "", "", "", "", "", "1.1 edge"]),
+        ("", "forwarded_headers = false", [""; 7]),
+        ("'127.0.0.0/8'", "forwarded_headers = false", [""; 7]),
     ] {
         let dependency = answering("ok", []);
         let tables = table("a", "/", dependency.url(""), more);

@@ -43,9 +43,8 @@ fn load_balancer(addresses: Arc<Mutex<[String; 2]>>) -> Proxy {
 }
 
 async fn listed(gateway: &Gateway) -> BTreeSet<String> {
-    let listing = json(&gateway.ask_admin("GET", "/unresolved?limit=10000", "").await);
-    let entries = listing["unresolved"].as_array().unwrap().iter();
-    entries.map(|entry| entry["key"].as_str().unwrap().to_owned()).collect()
+    let entries = gateway.unresolved().await;
+    entries.iter().map(|entry| entry["key"].as_str().unwrap().to_owned()).collect()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -15,6 +15,7 @@ use tower_steady_test::Fault;
 use crate::support::*;
 
 const SAMPLE: &str = include_str!("../../crates/gateway/gateway.toml");
+const STORE: &str = "dedupe.store = \"sqlite://records.db\"";
 
 #[tokio::test]
 async fn the_file_means_the_same_however_it_was_saved() {
@@ -25,9 +26,7 @@ async fn the_file_means_the_same_however_it_was_saved() {
         format!("\u{feff}{SAMPLE}"),
         format!("\u{feff}# café\r\n\r\n{}", SAMPLE.replace(" = ", "\t=").trim_end()),
         SAMPLE.replace('"', "'"),
-        SAMPLE
-            .replace("dedupe.store", "[dependency.payments.dedupe]\nstore")
-            .replace("dedupe.t", "t"),
+        SAMPLE.replace("dedupe.store", "[dependency.payments.dedupe]\nstore"),
         clean.clone(),
     ] {
         assert_eq!(check(&text).await.as_ref(), Ok(&clean), "{text}");
@@ -47,7 +46,7 @@ async fn the_file_means_the_same_however_it_was_saved() {
 #[tokio::test]
 async fn the_gateways_own_fields_are_checked_with_their_lines() {
     let url = "http://127.0.0.1:7001";
-    let twin = format!("\"authorization\"\n[dependency.twin]\nurl = \"{url}\"\nprefix = \"/\"");
+    let twin = format!("{STORE}\n[dependency.twin]\nurl = \"{url}\"\nprefix = \"/\"");
     for (from, to, complaint) in [
         ("listen", "listen_on", ":1: listen_on: unknown field, expected one of `listen`"),
         ("listen", "# listen", "gateway.toml: missing field `listen`"),
@@ -96,28 +95,54 @@ async fn the_gateways_own_fields_are_checked_with_their_lines() {
             "dedupe.store: error with configuration: invalid port",
         ),
         ("records.db", "absent/records.db", "dedupe.store: there is no folder"),
-        ("authorization", "authorization.", "dedupe.tenant_header: must be a header's name"),
         ("records.db", ":memory:", "dedupe.store: must be a file's path"),
-        ("dedupe.tenant_header", "# ", "dependency.payments.dedupe: missing field `tenant_header`"),
-        (
-            "\"authorization\"",
-            "'Authorization:'",
-            ":14: dependency.payments.dedupe.tenant_header: must be",
-        ),
+        (STORE, "dedupe.lease = '5s'", "dependency.payments.dedupe: missing field `store`"),
         (
             "dedupe.store",
             "dedupe.lease = '1ms'\ndedupe.store",
             ":13: dependency.payments.dedupe.lease",
         ),
         ("\"/\"", "\"/v1/*\"", ":6: dependency.payments.prefix: must be a path"),
-        (
-            "\"authorization\"",
-            &twin,
-            ":17: dependency.twin.prefix: is also the prefix of `payments`",
-        ),
+        (STORE, &twin, ":16: dependency.twin.prefix: is also the prefix of `payments`"),
     ] {
         let said = check(&SAMPLE.replacen(from, to, 1)).await.unwrap_err();
         assert!(said.contains(complaint) && !said.contains("hunter2"), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn a_bad_line_is_named() {
+    let (top, table) = (true, false);
+    for (place, line, complaint) in [
+        (top, "drain_delay = 5", "must be a duration with its unit"),
+        (top, "drain_timeout = '0s'", "must be above zero"),
+        (top, "metrics_token = 'hunter2'", "needs an `admin_token`"),
+        (table, "host = 'https://api.example.com'", "with no scheme, port or wildcard"),
+        (table, "host = ['a', 'b:8080']", "with no scheme, port or wildcard"),
+        (table, "host = '*.example.com'", "with no scheme, port or wildcard"),
+        (table, "host = 'a, b'", "must be a name"),
+        (table, "host = 5", "a name in quotes, or a list"),
+        (table, "strip_prefix = '/v1'", "expected a boolean"),
+        (table, "pool_idle_timeout = '5'", "must be a duration with its unit"),
+        (table, "tls = { certificate = 'a.pem', key = 'b.pem' }", "needs an https://"),
+        (table, "dedupe.tenant_header = 'authorization.'", "must be a header's name"),
+        (table, "dedupe.tenant_header = ['a', 'Authorization:']", "must be a header's name"),
+        (table, "dedupe.previous_tenant_header = 'a, b'", "must be a header's name, or a list"),
+        (table, "dedupe.ignored_headers = 'Authorization'", "needs a `tenant_header`"),
+        (table, "dedupe.route = { '/v1/*' = 'ignored' }", "with no wildcard"),
+        (table, "dedupe.route.'/v1' = 'off'", "expected one of `required`"),
+    ] {
+        let (file, number) = if place == top {
+            (format!("{line}\n{SAMPLE}"), 1)
+        } else {
+            (format!("{SAMPLE}{line}"), 14)
+        };
+        let said = check(&file).await.unwrap_err();
+        let field = line.split([' ', '\'']).next().unwrap().trim_end_matches('.');
+        let is_named = [&format!("gateway.toml:{number}: "), field, complaint]
+            .iter()
+            .all(|it| said.contains(it));
+        assert!(is_named && !said.contains("hunter2"), "{line}: {said}");
     }
 }
 
@@ -194,18 +219,58 @@ async fn a_bad_file_is_reported_and_the_old_settings_stay() {
         assert_eq!(gateway.call("GET", "/").await.body(), "old");
         assert_eq!(json(&gateway.ask_admin("GET", "/dial", "").await)["api"]["ratio"], 0.2);
     }
+    assert_eq!(gateway.metric(r#"steady_gateway_reloads_total{result="failed"}"#).await, 5);
+    assert_eq!(gateway.metric("steady_gateway_last_reload_failed").await, 1);
     gateway.reload(&good).await;
+    assert_eq!(gateway.metric("steady_gateway_last_reload_failed").await, 0);
     assert_eq!(gateway.call("GET", "/").await.body(), "new");
 }
 
 #[tokio::test]
 async fn sigterm_lets_a_request_under_way_finish() {
     let dependency = answering("ok", [Fault::StallReply(Duration::from_millis(500))]);
-    let mut gateway = fronting(&dependency, "").await;
+    let mut gateway =
+        Gateway::start(&format!("drain_delay = '0s'\n{}", table("a", "/", dependency.url(""), "")))
+            .await;
     let (response, ()) = tokio::join!(gateway.call("POST", "/"), async {
         dependency.wait_for(1).await;
         gateway.signal("TERM").await;
     });
     assert_eq!(response.body(), "ok");
     assert!(timeout(PATIENCE, gateway.process.wait()).await.unwrap().unwrap().success());
+}
+
+#[tokio::test]
+async fn health_fails_while_new_callers_are_still_served() {
+    let dependency = answering("ok", []);
+    let mut gateway =
+        Gateway::start(&format!("drain_delay = '1h'\n{}", table("a", "/", dependency.url(""), "")))
+            .await;
+    gateway.signal("TERM").await;
+    while gateway.ask_admin("GET", "/health", "").await.status() != 503 {}
+    let response = gateway.call("POST", "/").await;
+    assert_eq!((&**response.body(), header(&response, "connection")), ("ok", "close"));
+    gateway.stop().await;
+}
+
+#[tokio::test]
+async fn a_keyed_request_outlasts_a_shutdown_unless_the_drain_timeout_is_shorter() {
+    for (setting, stall, is_answered) in
+        [("", long_wait(), true), ("drain_timeout = '1s'", PATIENCE, false)]
+    {
+        let dependency = answering("ok", [Fault::StallReply(stall)]);
+        let mut gateway = Gateway::start(&format!(
+            "{setting}\n{}",
+            table("a", "/", dependency.url(""), &dedupe("sqlite://r.db"))
+        ))
+        .await;
+        let head = gateway
+            .request("POST", "/")
+            .header("idempotency-key", "k")
+            .header("authorization", "a");
+        let response = tokio::spawn(gateway.client.request(head.body("x".into()).unwrap()));
+        dependency.wait_for(1).await;
+        assert_eq!(gateway.stop().await.contains("still under way"), !is_answered);
+        assert_eq!(response.await.unwrap().is_ok_and(|it| it.status() == 200), is_answered);
+    }
 }

@@ -2,9 +2,12 @@
 
 mod access_log;
 mod admin;
+mod callers;
 mod dedupe;
 mod failures;
 mod forwarding;
+mod frameworks;
+mod http2;
 mod isolation;
 mod kills;
 mod lifecycle;
@@ -15,7 +18,11 @@ mod prometheus;
 mod protocols;
 mod rate_limit;
 mod registry;
+mod routing;
+mod servers;
 mod settings;
+mod soak;
+mod streams;
 mod support;
 mod tls;
 mod wire;

@@ -25,6 +25,9 @@ const CASES: &[(&str, &str)] = &[
     ("absolute form", "GET http://other:81/a HTTP/1.1\r\n~"),
     ("asterisk form", "OPTIONS * HTTP/1.1\r\n~"),
     ("HTTP/1.0 with no host", "GET / HTTP/1.0\r\n\r\n"),
+    ("no host", "GET / HTTP/1.1\r\nConnection: close\r\n\r\n"),
+    ("two hosts", "GET / HTTP/1.1\r\nHost: other\r\n~"),
+    ("half-close", "GET /slow HTTP/1.1\r\n~"),
     ("empty line first", "\r\nGET / HTTP/1.1\r\n~"),
     ("unknown method", "PURGE / HTTP/1.1\r\n~"),
     ("repeated and empty fields", "GET / HTTP/1.1\r\nX-A: 1\r\nX-A:  2 \r\nX-B:\r\nX-C: é\r\n~"),
@@ -38,6 +41,11 @@ const CASES: &[(&str, &str)] = &[
         "trailer",
         "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nTrailer: x-t\r\n~2\r\nhi\r\n0\r\nx-t: 1\r\n\r\n",
     ),
+    (
+        "unannounced trailer",
+        "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n~2\r\nhi\r\n0\r\nx-t: 1\r\n\r\n",
+    ),
+    ("reply with an unannounced trailer", "GET /trailer HTTP/1.1\r\nTE: trailers\r\n~"),
     ("gzip coding", "POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n~2\r\nhi\r\n0\r\n\r\n"),
     ("HEAD", "HEAD /head HTTP/1.1\r\n~"),
     ("304 with a length", "GET /304 HTTP/1.1\r\n~"),
@@ -87,6 +95,14 @@ async fn backend(mut stream: TcpStream) {
         "/304" => "304 Same\r\nConnection: close\r\nContent-Length: 5\r\n\r\n".into(),
         "/close" => format!("{ok}\r\nhi"),
         "/chunks" => format!("{ok}Transfer-Encoding: {chunks}"),
+        "/trailer" => {
+            format!("{ok}Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nx-t: 1\r\n\r\n")
+        }
+        "/slow" => {
+            // A proxy that has given up on its caller closes this connection meanwhile.
+            _ = timeout(ms(2_000), stream.read_u8()).await;
+            format!("{ok}Content-Length: 2\r\n\r\nhi")
+        }
         "/both" => format!("{ok}Content-Length: 1\r\nTransfer-Encoding: {chunks}"),
         "/gzip" => format!("{ok}Transfer-Encoding: gzip, {chunks}"),
         "/103" => {
@@ -120,8 +136,12 @@ async fn send([http1, http2]: &[String; 2], request: &str) -> String {
     } else {
         let mut stream =
             send_raw(http1, &request.replace('~', "Host: shop\r\nConnection: close\r\n\r\n")).await;
+        if request.contains("/slow") {
+            sleep(ms(100)).await;
+            stream.shutdown().await.unwrap();
+        }
         let head = read_head(&mut stream).await.to_lowercase();
-        status = head[9..12].into();
+        status = head.get(9..12).unwrap_or("no reply").into();
         length = head
             .lines()
             .find_map(|line| line.strip_prefix("content-length: "))

@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{support::*, wire::*};
+use crate::{servers::Server, support::*, wire::*};
 
 /// Answers one request that has no body, unless the connection has closed.
 async fn answer(stream: &mut TcpStream, text: &str) -> bool {
@@ -25,7 +25,7 @@ async fn answer(stream: &mut TcpStream, text: &str) -> bool {
 }
 
 fn to(address: &str) -> String {
-    table("api", "/", format!("http://{address}"), "")
+    table("api", "/", format!("http://{address}"), "pool_idle_timeout = '1h'")
 }
 
 #[tokio::test]
@@ -67,16 +67,20 @@ async fn a_connection_that_the_dependency_closed_is_closed_in_turn_and_fails_no_
 #[tokio::test]
 async fn a_write_on_a_dead_connection_is_unknown_and_the_older_connections_are_not_tried() {
     const DEAD: usize = 5;
-    let (all_open, mut opened) = (Arc::new(Barrier::new(DEAD)), 0);
+    let (all_asked, mut opened) = (Arc::new(Barrier::new(DEAD)), 0);
     let address = listen(move |mut stream| {
         opened += 1;
-        let all_open = (opened <= DEAD).then(|| all_open.clone());
+        let all_asked = (opened <= DEAD).then(|| all_asked.clone());
         async move {
-            if let Some(all_open) = &all_open {
-                all_open.wait().await;
-            }
-            while answer(&mut stream, "ok").await && all_open.is_none() {}
-            read_head(&mut stream).await
+            let Some(all_asked) = all_asked else {
+                while answer(&mut stream, "ok").await {}
+                return;
+            };
+            // No connection is freed before each has a request, so none of them stays unused.
+            read_head(&mut stream).await;
+            all_asked.wait().await;
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            read_head(&mut stream).await;
         }
     });
     let gateway = Gateway::start(&to(&address.await)).await;
@@ -121,4 +125,65 @@ async fn requests_that_cannot_connect_take_turns_on_the_connection_that_is_open(
     };
     let responses = tokio::select! { responses = call => responses, () = serve_one => Vec::new() };
     assert_eq!(Vec::from_iter(responses.iter().map(verdict)), [(200, "", ""); 4]);
+}
+
+/// Whether a request after each of these pauses goes on the connection before it.
+async fn reuses(server: &Server, settings: &str, pauses: &[u64]) -> Vec<bool> {
+    let gateway = Gateway::start(&table("api", "/", server.url(), settings)).await;
+    let mut ports = vec![gateway.call("POST", "/port").await.into_body()];
+    for &pause in pauses {
+        sleep(Duration::from_millis(pause)).await;
+        ports.push(gateway.call("POST", "/port").await.into_body());
+    }
+    ports.windows(2).map(|pair| pair[0] == pair[1]).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs Node and gunicorn"]
+async fn a_connection_is_retired_before_its_server_closes_it() {
+    let (node, gunicorn) = tokio::join!(Server::node(5_000), Server::gunicorn());
+    let reused = tokio::join!(
+        // Node says that it allows 5 s. gunicorn allows 2 s, and says nothing.
+        reuses(&node, "", &[1_100, 4_100]),
+        reuses(&node, "pool_idle_timeout = '1h'", &[4_100]),
+        reuses(&node, "pool_idle_timeout = '200ms'", &[300]),
+        reuses(&gunicorn, "", &[1_100]),
+    );
+    assert_eq!(reused, (vec![true, false], vec![false], vec![false], vec![false]));
+}
+
+/// Logs a connection in as NTLM does: a challenge, and then an answer on the same connection.
+async fn serve_logins(mut stream: TcpStream) {
+    let (mut is_challenged, mut user) = (false, None);
+    loop {
+        let head = read_head(&mut stream).await;
+        let login = head.lines().find_map(|line| line.strip_prefix("authorization: "));
+        match login.and_then(|login| login.split_once(' ')) {
+            Some(("NTLM", "hello")) => is_challenged = true,
+            Some((scheme, name)) if is_challenged || scheme != "NTLM" => {
+                user = Some(name.to_owned())
+            }
+            _ => {}
+        }
+        let (status, page) = user.as_ref().map_or((401, ""), |user| (200, user));
+        let reply = format!("HTTP/1.1 {status} \r\ncontent-length: {}\r\n\r\n{page}", page.len());
+        if head.is_empty() || stream.write_all(reply.as_bytes()).await.is_err() {
+            return;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_login_that_belongs_to_a_connection_works_and_is_never_shared() {
+    let url = format!("http://{}", listen(serve_logins).await);
+    let gateway = Gateway::start(&table("api", "/", url, "")).await;
+    let mut caller = send_raw(&gateway.address, "").await;
+    for (login, status) in
+        [("NTLM hello", "401"), ("NTLM a", "200"), ("", "401"), ("negotiate a", "200"), ("", "401")]
+    {
+        let request = format!("GET / HTTP/1.1\r\nHost: a\r\nAuthorization: {login}\r\n\r\n");
+        caller.write_all(request.as_bytes()).await.unwrap();
+        assert!(read_head(&mut caller).await.contains(&format!("HTTP/1.1 {status}")), "{login}");
+        assert_eq!(gateway.call("GET", "/").await.status(), 401, "after {login}");
+    }
 }

@@ -92,13 +92,15 @@ async fn the_dependency_decides_whether_an_upload_continues() {
     }
 }
 
-/// Its first connection takes bytes and never answers, as one behind a lost route does.
+/// Its first connection opens as HTTP/2 and then never answers, as one behind a lost route does.
 async fn silent_at_first() -> String {
     let mut first = true;
     listen(move |mut stream| {
         let silent = std::mem::take(&mut first);
         async move {
             if silent {
+                const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+                _ = stream.write_all(&SETTINGS).await;
                 _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
             }
             serve_echoes(stream, None).await

@@ -2,6 +2,10 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::{Output, Stdio},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -77,6 +81,31 @@ impl Gateway {
         self.send(self.request(method, path), ()).await
     }
 
+    /// POSTs the same body under `key`, with further `headers`.
+    pub(crate) async fn post(
+        &self,
+        path: &str,
+        key: &str,
+        headers: &[(&str, &str)],
+    ) -> Response<String> {
+        let head = self.request("POST", path).header("idempotency-key", key);
+        self.send(
+            headers.iter().fold(head, |head, &(name, value)| head.header(name, value)),
+            "amount=5",
+        )
+        .await
+    }
+
+    pub(crate) async fn unresolved(&self) -> Vec<Value> {
+        let listing = self.ask_admin("GET", "/unresolved?limit=10000", "").await;
+        json(&listing)["unresolved"].as_array().unwrap().clone()
+    }
+
+    pub(crate) async fn resolve(&self, finding: Value) -> Response<String> {
+        let head = Request::post(format!("http://{}/resolve", self.admin));
+        self.send(head.header("content-type", "application/json"), finding.to_string()).await
+    }
+
     pub(crate) async fn ask_admin(&self, method: &str, path: &str, body: &str) -> Response<String> {
         let head = self.request(method, "").uri(format!("http://{}{path}", self.admin));
         self.send(head, body.to_owned()).await
@@ -98,8 +127,7 @@ impl Gateway {
     }
 
     pub(crate) async fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.process.id().unwrap());
-        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+        assert!(signal(&self.process, name));
     }
 
     /// The access log's next line.
@@ -108,9 +136,9 @@ impl Gateway {
         serde_json::from_str(&line.unwrap()).unwrap()
     }
 
-    /// Sends SIGTERM, and returns the rest of both logs.
+    /// Sends SIGINT, which drains with no delay, and returns the rest of both logs.
     pub(crate) async fn stop(&mut self) -> String {
-        self.signal("TERM").await;
+        self.signal("INT").await;
         let mut rest = String::new();
         while let Some(line) = self.access_log.next_line().await.unwrap() {
             rest += &line;
@@ -133,6 +161,13 @@ impl Gateway {
             }
         }
     }
+}
+
+/// Returns whether the process was there to be signalled.
+pub(crate) fn signal(process: &Child, name: &str) -> bool {
+    let kill =
+        |id| std::process::Command::new("sh").args(["-c", &format!("kill -{name} {id}")]).status();
+    process.id().is_some_and(|id| kill(id).unwrap().success())
 }
 
 fn command(text: &str) -> (Command, PathBuf, TempDir) {
@@ -159,6 +194,11 @@ pub(crate) async fn run(text: &str, flags: &[&str]) -> Result<String, String> {
     if status.success() { Ok(text(stdout)) } else { Err(text(stderr)) }
 }
 
+/// 2 s, or with `STEADY_LONG_WAITS` set, longer than the limits of 30 s that must not apply.
+pub(crate) fn long_wait() -> Duration {
+    Duration::from_secs(if env::var_os("STEADY_LONG_WAITS").is_some() { 35 } else { 2 })
+}
+
 pub(crate) fn client(http2: bool) -> Client<HttpConnector, Body> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
@@ -179,6 +219,13 @@ pub(crate) fn answering(
     Proxy::to_service(Router::new().fallback(async move |_: bytes::Bytes| text), faults)
 }
 
+/// A dependency that answers each request with its number.
+pub(crate) fn counting() -> Proxy {
+    let count = Arc::new(AtomicU32::new(1));
+    let number = async move |_: bytes::Bytes| count.fetch_add(1, Relaxed).to_string();
+    Proxy::to_service(Router::new().fallback(number), [])
+}
+
 pub(crate) fn table(name: &str, prefix: &str, url: String, more: &str) -> String {
     format!("[dependency.{name}]\nurl = \"{url}\"\nprefix = \"{prefix}\"\n{more}\n")
 }
@@ -188,6 +235,10 @@ pub(crate) async fn fronting(dependency: &Proxy, settings: &str) -> Gateway {
     Gateway::start(&table("api", "/", dependency.url(""), settings)).await
 }
 
+/// Dedupe as the manual's opening file has it.
+pub(crate) const DEDUPE: &str = "dedupe.store = 'sqlite://r.db'\n";
+
+/// Dedupe with a space of keys for each `Authorization`.
 pub(crate) fn dedupe(store: &str) -> String {
     format!("dedupe.store = '{store}'\ndedupe.tenant_header = 'authorization'\n")
 }

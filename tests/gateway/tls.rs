@@ -16,6 +16,7 @@ use rcgen::{CertificateParams, KeyPair};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
 };
 use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::mpsc};
@@ -142,6 +143,28 @@ async fn a_dependency_that_cannot_prove_its_name_is_sent_nothing_and_the_log_say
         assert_eq!((verdict(&response).0, verdict(&response).1), (502, "not-sent"));
         let log = gateway.stop().await;
         assert!(log.contains(cause), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn a_dependency_that_asks_for_a_certificate_is_shown_the_one_in_its_table() {
+    let (back, ours, other) =
+        (Identity::new("127.0.0.1"), Identity::new("gateway"), Identity::new("gateway"));
+    let mut roots = RootCertStore::empty();
+    roots.add(ours.der()).unwrap();
+    let verifier = WebPkiClientVerifier::builder(roots.into()).build().unwrap();
+    let config = ServerConfig::builder().with_client_cert_verifier(verifier);
+    let config =
+        config.with_single_cert(vec![back.der()], PrivateKeyDer::from_pem_file(&back.key).unwrap());
+    let url = format!("https://{}", echo_server(Some(Arc::new(config.unwrap()).into())).await);
+    let file = |shown: &str| {
+        ADDRESSES.to_owned()
+            + &table("api", "/", url.clone(), &format!("ca_file = '{}'\n{shown}", back.certificate))
+    };
+    let mut gateway = Gateway::from_file(&file("")).await;
+    for (shown, status) in [(String::new(), 502), (ours.fields(), 200), (other.fields(), 502)] {
+        assert!(gateway.reload(&file(&shown)).await.contains("reloaded"));
+        assert_eq!(gateway.call("GET", "/").await.status(), status);
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     fmt::Display,
     io::{self, Write},
     mem,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex},
     thread,
     time::{Duration, SystemTime},
@@ -13,6 +13,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::{Body, Frame};
+use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 use tokio::{
     sync::oneshot,
@@ -26,7 +27,7 @@ use tower_steady_wire::{
     status::Meaning,
 };
 
-use crate::{config::Top, routes::Route};
+use crate::{config::Config, routes::Route};
 
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 /// Past this many unwritten bytes, lines are dropped, so that a stalled reader stalls no request.
@@ -115,7 +116,9 @@ pub(crate) struct Entry {
     log: Arc<AccessLog>,
     started: Instant,
     caller: IpAddr,
-    route: Option<Arc<Route>>,
+    dependency: Option<Arc<str>>,
+    /// Whether a reply that breaks is recorded as a failure.
+    is_deduped: bool,
     method: Method,
     path: Option<String>,
     operation_id: Option<OperationId>,
@@ -139,17 +142,21 @@ struct Answer {
 impl Entry {
     pub(crate) fn begin<B>(
         log: &Arc<AccessLog>,
-        top: &Top,
+        config: &Config,
         caller: &Caller,
-        route: Option<&Arc<Route>>,
+        route: Option<&Route>,
         request: &Request<B>,
     ) -> Option<Self> {
+        let top = &config.settings.app;
         let key = || headers::read_key(request.headers(), &IDEMPOTENCY_KEY).ok().flatten();
         (top.access_log != Some(false)).then(|| Self {
             log: log.clone(),
             started: Instant::now(),
-            caller: caller.address(),
-            route: route.cloned(),
+            caller: original_caller(caller.address(), request.headers(), &config.trusted_proxies),
+            dependency: route.map(|route| route.name.clone()),
+            is_deduped: route.is_some_and(|route| route.dedupe_layer().is_some())
+                && !request.method().is_safe()
+                && headers::has(request.headers(), &IDEMPOTENCY_KEY),
             method: request.method().clone(),
             path: (top.log_paths == Some(true)).then(|| request.uri().path().into()),
             operation_id: key().map(|key| key.operation_id()),
@@ -169,6 +176,9 @@ impl Entry {
 
     pub(crate) fn sent(&mut self, next: &Option<Result<Frame<Bytes>, BoxError>>, ended: bool) {
         let answer = &mut self.answer;
+        if self.is_deduped && matches!(next, Some(Err(_))) {
+            answer.told = Some("unknown");
+        }
         let Some(Ok(frame)) = next else { return answer.complete = next.is_none() };
         answer.bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
         answer.complete = ended || frame.is_trailers();
@@ -176,6 +186,26 @@ impl Entry {
             answer.read(trailers);
         }
     }
+}
+
+/// The last address in `X-Forwarded-For` that trusted proxies vouch for, or else the `peer`.
+fn original_caller(peer: IpAddr, request: &HeaderMap, trusted: &[IpNet]) -> IpAddr {
+    let is_trusted = |address: &IpAddr| trusted.iter().any(|range| range.contains(address));
+    if !is_trusted(&peer) {
+        return peer;
+    }
+    let lines = request.get_all("x-forwarded-for").iter().rev();
+    let hops = lines.flat_map(|line| line.to_str().unwrap_or_default().rsplit(',')).map(str::trim);
+    // Some load balancers add the port.
+    let parse = |hop: &str| hop.parse().or_else(|_| hop.parse().map(|it: SocketAddr| it.ip())).ok();
+    let mut caller = peer;
+    for address in hops.map_while(parse) {
+        caller = address.to_canonical();
+        if !is_trusted(&caller) {
+            break;
+        }
+    }
+    caller
 }
 
 impl Answer {
@@ -225,7 +255,7 @@ impl Drop for Entry {
         self.log.write(&Line {
             time: Text(humantime::format_rfc3339_millis(SystemTime::now())),
             caller: self.caller,
-            dependency: self.route.as_ref().map(|route| &*route.name),
+            dependency: self.dependency.as_deref(),
             method: self.method.as_str(),
             path: self.path.as_deref(),
             status: answer.status.map(Into::into),

@@ -5,48 +5,39 @@
 
 mod access_log;
 mod admin;
+mod buffers;
+mod callers;
 mod config;
-mod connect;
 mod dedupe;
-mod exchange;
-mod http1;
+mod gateway;
+mod host;
+mod metrics;
+mod pool;
 mod routes;
-mod secret;
-mod server;
+mod streams;
 mod tls;
 mod transport;
-mod upload;
+mod values;
 
-use std::{
-    path::PathBuf,
-    process::ExitCode,
-    sync::{
-        Arc, RwLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use tokio::{
     runtime,
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
-use tower_steady::{BoxError, Registry};
+use tower_steady::BoxError;
 use tracing::{Level, Metadata};
 use tracing_subscriber::{filter::filter_fn, prelude::*};
 
 use crate::{
-    access_log::AccessLog,
+    callers::{Server, bind},
     config::Config,
     dedupe::Stores,
-    routes::Routes,
-    server::{Server, bind},
+    gateway::Gateway,
+    metrics::Exporter,
 };
-
-/// How long requests under way may take after SIGTERM.
-const DRAIN: Duration = Duration::from_secs(30);
 
 /// Forwards each request to the dependency with the longest matching prefix. SIGHUP reloads FILE.
 #[derive(Parser)]
@@ -60,14 +51,6 @@ struct Args {
     /// Forward with no deadlines, retries or dedupe, as a baseline for benchmarks
     #[arg(long)]
     bare: bool,
-}
-
-struct Gateway {
-    registry: Registry,
-    /// Replaced whole on a reload. A request under way keeps the stack that it started with.
-    routes: RwLock<Arc<Routes>>,
-    log: Arc<AccessLog>,
-    stopping: AtomicBool,
 }
 
 /// Runs the program with this process's arguments.
@@ -102,59 +85,47 @@ async fn run(args: Args) -> Result<(), BoxError> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let (top, registry, mut stores) = (&config.settings.app, Registry::new(), Stores::default());
-    let (listen, admin, max_connections) = (top.listen, top.admin, top.max_connections());
-    let routes = Routes::new(config, None, &registry, &mut stores, args.bare).await?;
-    let gateway = Arc::new(Gateway {
-        registry,
-        routes: RwLock::new(Arc::new(routes)),
-        log: AccessLog::start(),
-        stopping: AtomicBool::new(false),
-    });
+    let (top, mut stores) = (&config.settings.app, Stores::default());
+    let (listen, max_connections) = (top.listen, top.max_connections());
+    // Series are made with the routes, so the exporter comes first.
+    let admin = top.admin.map(|address| Exporter::install().map(|it| (address, it))).transpose()?;
+    let gateway = Gateway::start(config, &mut stores, args.bare).await?;
 
     let listener = bind(listen)?;
     let mut bound = format!("listening on {}", listener.local_addr()?);
-    if let Some(address) = admin {
+    if let Some((address, exporter)) = admin {
         let listener = bind(address)?;
         bound += &format!("\nadmin on {}", listener.local_addr()?);
-        tokio::spawn(axum::serve(listener, admin::router(gateway.clone())?).into_future());
+        tokio::spawn(axum::serve(listener, admin::router(gateway.clone(), exporter)).into_future());
     }
     println!("{bound}");
     let server = Server::start(listener, max_connections, gateway.clone());
 
-    loop {
+    let is_interrupted = loop {
         tokio::select! {
-            _ = hangup.recv() => match gateway.reload(&args, &mut stores).await {
-                Ok(()) => tracing::info!("reloaded {}", args.file.display()),
-                Err(error) => tracing::error!("keeping the old settings: {error}"),
-            },
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            _ = hangup.recv() => gateway.reload(&args.file, &mut stores).await,
+            _ = terminate.recv() => break false,
+            _ = interrupt.recv() => break true,
+        }
+    };
+    gateway.begin_stopping();
+    let routes = gateway.routes();
+    if !is_interrupted {
+        // Load balancers go on sending requests until they have seen `/health` fail.
+        tokio::select! {
+            () = sleep(routes.config.settings.app.drain_delay()) => {}
+            _ = interrupt.recv() => {}
         }
     }
-    gateway.stopping.store(true, Relaxed);
     let drain = async {
         server.stop().await;
         // A keyed request goes on after its caller has left.
         stores.drain().await;
     };
-    if timeout(DRAIN, drain).await.is_err() {
-        tracing::warn!("ending the requests that are still under way after {DRAIN:?}");
+    let limit = routes.config.drain_timeout();
+    if timeout(limit, drain).await.is_err() {
+        tracing::warn!("ending the requests that are still under way after {limit:?}");
     }
     gateway.log.finish().await;
     Ok(())
-}
-
-impl Gateway {
-    fn routes(&self) -> Arc<Routes> {
-        self.routes.read().unwrap().clone()
-    }
-
-    async fn reload(&self, args: &Args, stores: &mut Stores) -> Result<(), BoxError> {
-        let (config, old) = (Config::load(&args.file)?, self.routes());
-        config.check_reloadable(&old.config)?;
-        let routes = Routes::new(config, Some(&old), &self.registry, stores, args.bare).await?;
-        *self.routes.write().unwrap() = Arc::new(routes);
-        Ok(())
-    }
 }

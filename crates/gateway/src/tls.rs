@@ -13,12 +13,13 @@ use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor, UnixTime, pem::PemObject},
     server::ParsedCertificate,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 use tower_steady::BoxError;
 
-use crate::config::FieldError;
+use crate::values::FieldError;
 
 pub(crate) type Roots = Vec<TrustAnchor<'static>>;
 
@@ -27,17 +28,52 @@ pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// What a dependency's connections trust, and the protocols that they offer.
-pub(crate) fn client(roots: &Roots, protocols: &[&str]) -> ClientConfig {
-    let builder = ClientConfig::builder_with_provider(provider().into());
-    let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
-    let roots = RootCertStore { roots: roots.clone() };
-    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
-    config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
-    config
+/// What a dependency's connections trust, and the certificate that they show if asked.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Client {
+    pub(crate) roots: Roots,
+    pub(crate) identity: Option<Identity>,
 }
 
-/// The `tls` table.
+impl Client {
+    pub(crate) fn config(&self, protocols: &[&str]) -> ClientConfig {
+        let builder = ClientConfig::builder_with_provider(provider().into());
+        let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
+        let builder = builder.with_root_certificates(RootCertStore { roots: self.roots.clone() });
+        let mut config = match &self.identity {
+            Some(identity) => builder.with_client_cert_resolver(identity.resolver()),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+        config
+    }
+}
+
+/// A chain of certificates, and the key of the first.
+#[derive(Clone)]
+pub(crate) struct Identity(Arc<CertifiedKey>);
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.cert == other.0.cert
+    }
+}
+
+impl Identity {
+    pub(crate) fn acceptor(&self) -> TlsAcceptor {
+        let builder = ServerConfig::builder_with_provider(provider().into());
+        let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
+        let mut config = builder.with_no_client_auth().with_cert_resolver(self.resolver());
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Arc::new(config).into()
+    }
+
+    fn resolver(&self) -> Arc<SingleCertAndKey> {
+        Arc::new(CertifiedKey::clone(&self.0).into())
+    }
+}
+
+/// A `tls` table.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `certificate` and `key`")]
 pub(crate) struct Files {
@@ -46,24 +82,21 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn acceptor(&self, folder: &Path) -> Result<TlsAcceptor, FieldError> {
+    pub(crate) fn identity(&self, folder: &Path) -> Result<Identity, FieldError> {
         let (chain_file, key_file) = (folder.join(&self.certificate), folder.join(&self.key));
         let chain = read::<CertificateDer>(&chain_file, "certificate");
-        let chain = chain.map_err(|error| ("certificate", error))?;
-        check_leaf(&chain[0]).map_err(|problem| ("certificate", about(&chain_file, problem)))?;
+        let chain = chain.map_err(|error| ("tls.certificate", error))?;
+        check_leaf(&chain[0])
+            .map_err(|problem| ("tls.certificate", about(&chain_file, problem)))?;
         let key = read::<PrivateKeyDer>(&key_file, "unencrypted private key");
-        let key = key.map_err(|error| ("key", error))?.remove(0);
-        let builder = ServerConfig::builder_with_provider(provider().into());
-        let builder = builder.with_safe_default_protocol_versions().expect("ring has them");
-        let config = builder.with_no_client_auth().with_single_cert(chain, key);
-        let mut config = config.map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => {
-                ("key", about(&key_file, "is not the key of the first certificate"))
+        let key = key.map_err(|error| ("tls.key", error))?.remove(0);
+        match CertifiedKey::from_der(chain, key, &provider()) {
+            Ok(certified) => Ok(Identity(certified.into())),
+            Err(rustls::Error::InconsistentKeys(_)) => {
+                Err(("tls.key", about(&key_file, "is not the key of the first certificate")))
             }
-            other => ("key", about(&key_file, other)),
-        })?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Arc::new(config).into())
+            Err(other) => Err(("tls.key", about(&key_file, other))),
+        }
     }
 }
 

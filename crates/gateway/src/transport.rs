@@ -1,209 +1,122 @@
-//! A dependency's connections.
+//! What a dependency's stack sends each attempt through.
 
 use std::{
-    mem,
-    pin::Pin,
-    sync::{Arc, Mutex},
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use http::{
-    Request, Response, Uri, Version,
-    header::{EXPECT, HOST, UPGRADE},
-    uri::Scheme,
-};
-use hyper::body::Incoming;
-use hyper_rustls::HttpsConnector;
-use hyper_util::{
-    client::legacy,
-    rt::{TokioExecutor, TokioTimer},
-};
-use tokio::time::Instant;
+use http::{HeaderValue, Request, Response, Uri, Version, header::LOCATION};
 use tower::{Service, util::Either};
-use tower_steady::{BoxError, Endpoint, PerEndpoint, await_continue, http::Body};
-use tower_steady_internal::lock;
+use tower_steady::{BoxError, PerEndpoint, http::Body};
+use tower_steady_wire::headers;
 
 use crate::{
-    connect::{ConnectLog, Connector},
-    http1::Pool,
-    server::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW},
-    tls::{self, Roots},
+    metrics::ReplicaMetrics,
+    pool::{Connector, Pool, PoolSettings},
+    streams::{self, Arriving, Silence},
 };
-
-/// How long an HTTP/2 connection may be silent, unless `keep_alive` is set.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
-/// By default, gRPC's own servers close a connection that pings more often than every 5 minutes.
-const GRPC_PINGS: Duration = Duration::from_secs(310);
-
-type Client = legacy::Client<HttpsConnector<Connector>, Body>;
-type Sent = Result<Response<Incoming>, BoxError>;
-type Sending = Pin<Box<dyn Future<Output = Sent> + Send>>;
 
 /// One transport for a single address, or one for each endpoint.
 pub(crate) type Transports = Either<Transport, PerEndpoint<Transport>>;
 
-/// Connections outlive a reload that leaves these the same.
 #[derive(Clone, PartialEq)]
 pub(crate) struct TransportSettings {
-    /// The dependency's one address, unless it has endpoints. A [`Pool`] takes any idle connection
-    /// whatever a request's URL, so a new address must get a new one.
-    pub(crate) url: Option<String>,
-    pub(crate) roots: Roots,
-    /// For requests other than gRPC. If unset, TLS negotiates it and plain text has HTTP/1.1.
-    pub(crate) http2: Option<bool>,
-    pub(crate) keep_alive: Option<Duration>,
+    /// The dependency's one address, unless it has endpoints.
+    pub(crate) url: Option<Uri>,
+    pub(crate) pool: PoolSettings,
+    pub(crate) tunnel_timeout: Duration,
+    /// False if the file sets an `idle_timeout`, which then holds for gRPC calls.
+    pub(crate) grpc_may_rest: bool,
 }
 
 impl TransportSettings {
-    pub(crate) fn has_endpoints(&self) -> bool {
-        self.url.is_none()
-    }
-
     pub(crate) fn transports(&self, dependency: &str) -> Transports {
-        let (settings, log) = (Arc::new(self.clone()), Arc::new(ConnectLog::new(dependency)));
-        if !self.has_endpoints() {
-            return Either::Left(Transport::new(settings, log, None));
+        let connector = Arc::new(Connector::new(dependency, &self.pool.tls));
+        let (dependency, settings) = (dependency.to_owned(), Arc::new(self.pool.clone()));
+        let Self { tunnel_timeout, grpc_may_rest, .. } = *self;
+        let transport = move |origin: &Uri, address: Uri| {
+            let metrics =
+                ReplicaMetrics::new(&dependency, address.authority().map_or("", |it| it.as_str()));
+            let pool = Pool::new(origin.clone(), address, connector.clone(), settings.clone());
+            Transport(Arc::new(Replica { pool, metrics, tunnel_timeout, grpc_may_rest }))
+        };
+        match &self.url {
+            Some(url) => Either::Left(transport(url, url.clone())),
+            None => {
+                Either::Right(PerEndpoint::new(move |it| Ok(transport(it.uri(), it.address_uri()))))
+            }
         }
-        Either::Right(PerEndpoint::new(move |endpoint| {
-            Ok(Transport::new(settings.clone(), log.clone(), Some(endpoint.clone())))
-        }))
-    }
-
-    fn connector(
-        &self,
-        endpoint: Option<&Endpoint>,
-        protocols: &[&str],
-    ) -> HttpsConnector<Connector> {
-        let tcp = Connector::new(endpoint.map(Endpoint::address_uri));
-        (tcp, tls::client(&self.roots, protocols)).into()
-    }
-
-    fn client(&self, endpoint: Option<&Endpoint>, protocols: &[&str], pings: Duration) -> Client {
-        legacy::Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .http1_max_buf_size(BUFFER)
-            .http2_only(protocols == ["h2"])
-            .http2_initial_stream_window_size(STREAM_WINDOW)
-            .http2_initial_connection_window_size(CONNECTION_WINDOW)
-            .http2_keep_alive_interval(self.keep_alive.unwrap_or(pings))
-            .http2_keep_alive_timeout(self.silence())
-            .build(self.connector(endpoint, protocols))
-    }
-
-    fn grpc_client(&self, endpoint: Option<&Endpoint>) -> Client {
-        self.client(endpoint, &["h2"], GRPC_PINGS)
-    }
-
-    fn silence(&self) -> Duration {
-        self.keep_alive.unwrap_or(KEEP_ALIVE)
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Transport(Arc<Clients>);
+pub(crate) struct Transport(Arc<Replica>);
 
-struct Clients {
-    settings: Arc<TransportSettings>,
-    log: Arc<ConnectLog>,
-    endpoint: Option<Endpoint>,
-    http1: Arc<Pool>,
-    /// For requests that may go over HTTP/2.
-    preferred: Client,
-    grpc: Mutex<Grpc>,
+struct Replica {
+    pool: Arc<Pool>,
+    metrics: ReplicaMetrics,
+    tunnel_timeout: Duration,
+    grpc_may_rest: bool,
 }
 
-/// gRPC's pings are too rare to find a silent connection. Instead, new calls get a new connection
-/// once no call has been answered for a while. Calls under way keep the old one.
-struct Grpc {
-    client: Client,
-    unanswered_since: Option<Instant>,
-}
-
-impl Transport {
-    fn new(
-        settings: Arc<TransportSettings>,
-        log: Arc<ConnectLog>,
-        endpoint: Option<Endpoint>,
-    ) -> Self {
-        let to = endpoint.as_ref();
-        let preferred =
-            if settings.http2 == Some(true) { &["h2"][..] } else { &["h2", "http/1.1"] };
-        Self(Arc::new(Clients {
-            http1: Pool::new(settings.connector(to, &["http/1.1"]), log.clone()),
-            preferred: settings.client(to, preferred, KEEP_ALIVE),
-            grpc: Mutex::new(Grpc { client: settings.grpc_client(to), unanswered_since: None }),
-            settings,
-            log,
-            endpoint,
-        }))
-    }
-
-    /// HTTP/2 takes the host from the URL, where the stack may have put an address. Some servers
-    /// refuse a `Host` beside it, and for HTTP/1.1 the client writes one again.
-    fn move_host_to_url(&self, request: &mut Request<Body>) {
-        request.headers_mut().remove(HOST);
-        if let Some(endpoint) = &self.0.endpoint {
-            let mut parts = mem::take(request.uri_mut()).into_parts();
-            parts.authority = endpoint.uri().authority().cloned();
-            *request.uri_mut() = Uri::from_parts(parts).expect("only the authority has changed");
-        }
-    }
-
-    fn send_grpc(&self, mut request: Request<Body>) -> Sending {
-        self.move_host_to_url(&mut request);
-        let Clients { settings, endpoint, grpc, .. } = &*self.0;
-        let (mut grpc, now) = (lock(grpc), Instant::now());
-        if now - *grpc.unanswered_since.get_or_insert(now) > settings.silence() {
-            let client = settings.grpc_client(endpoint.as_ref());
-            *grpc = Grpc { client, unanswered_since: Some(now) };
-        }
-        let (response, transport) = (self.send(&grpc.client, request), self.clone());
-        Box::pin(async move {
-            let result = response.await;
-            lock(&transport.0.grpc).unanswered_since = None;
-            result
+impl Replica {
+    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Arriving>, BoxError> {
+        let may_rest = self.grpc_may_rest && request.version() == Version::HTTP_2;
+        let activity = request.body().activity().filter(|_| may_rest);
+        let mut silence =
+            activity.map(|activity| Silence::new(self.tunnel_timeout, Some(activity)));
+        let (attempt, mut sending) = (self.metrics.attempt(), pin!(self.pool.send(request)));
+        // Many gRPC servers send their head only with their first message.
+        let mut response = poll_fn(|cx| match &mut silence {
+            Some(silence) => silence.watch(sending.as_mut().poll(cx), cx),
+            None => sending.as_mut().poll(cx).map(Ok),
         })
+        .await??;
+        attempt.answered(response.status());
+
+        if let Some(location) = response.headers_mut().get_mut(LOCATION)
+            && let Some(path) = self.own_path(location)
+        {
+            *location = path;
+        }
+        if !response.status().is_success() || !headers::is_event_stream(response.headers()) {
+            return Ok(response.map(|body| Arriving::new(body, silence)));
+        }
+        let mut response =
+            response.map(|body| Arriving::new(body, Some(Silence::new(self.tunnel_timeout, None))));
+        streams::detach(&mut response);
+        Ok(response)
     }
 
-    fn send(&self, client: &Client, request: Request<Body>) -> impl Future<Output = Sent> + use<> {
-        let (response, log) = (client.request(request), self.0.log.clone());
-        async move {
-            let result = response.await;
-            if let Err(error) = &result
-                && error.is_connect()
-            {
-                log.failed(error);
-            }
-            Ok(result?)
-        }
+    /// The path in a `Location` that names this replica, which callers reach only through the gateway.
+    fn own_path(&self, location: &HeaderValue) -> Option<HeaderValue> {
+        let (scheme, rest) = location.to_str().ok()?.split_once("://")?;
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        // With no port, another scheme is another server. With one, it echoes `X-Forwarded-Proto`.
+        let is_own = |own: &&Uri| {
+            own.authority().is_some_and(|it| it == authority)
+                && (own.scheme_str() == Some(scheme)
+                    || own.port().is_some() && scheme.starts_with("http"))
+        };
+        [&self.pool.origin, &self.pool.address].into_iter().find(is_own)?;
+        // Two slashes would start a host's name.
+        format!("/{}", path.trim_start_matches(['/', '\\'])).try_into().ok()
     }
 }
 
 impl Service<Request<Body>> for Transport {
-    type Response = Response<Incoming>;
+    type Response = Response<Arriving>;
     type Error = BoxError;
-    type Future = Sending;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, BoxError>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, mut request: Request<Body>) -> Sending {
-        if request.version() == Version::HTTP_2 {
-            return self.send_grpc(request);
-        }
-        let has = |name| request.headers().contains_key(name);
-        // hyper passes on neither an upgrade nor "100 Continue" over HTTP/2.
-        let may_be_http2 = match self.0.settings.http2 {
-            Some(http2) => http2 && !has(UPGRADE),
-            None => request.uri().scheme() == Some(&Scheme::HTTPS) && !has(UPGRADE) && !has(EXPECT),
-        };
-        if !may_be_http2 {
-            return Box::pin(self.0.http1.clone().send(await_continue(request)));
-        }
-        self.move_host_to_url(&mut request);
-        Box::pin(self.send(&self.0.preferred, request))
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        Box::pin(self.0.clone().send(request))
     }
 }

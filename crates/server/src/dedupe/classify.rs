@@ -72,6 +72,8 @@ fn ending(head: &mut Parts, body: &mut Content) -> Ending {
         // A proxy's classifier can find a failure in a 200.
         Meaning::Done if proxied && headers::has(last, &REQUEST_OUTCOME) => Ending::Failure,
         Meaning::Done => return Ending::Success,
+        // Many apps answer a form that they have accepted with a 302, so this is no fault to list.
+        Meaning::Redirected if proxied => return Ending::Success,
         Meaning::Redirected => Ending::Redirect,
         Meaning::Refused => Ending::Refusal,
         Meaning::Deferred => Ending::Deferral,

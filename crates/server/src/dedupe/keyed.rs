@@ -1,25 +1,28 @@
 //! Handling a keyed request: read it, find its record's id, and give it to the engine.
 
-use std::{fmt::Debug, sync::Arc};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header, request::Parts};
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 use tower_service::Service;
-use tower_steady_core::ChildEffects;
-use tower_steady_dedupe::{Ending, Finished, Intent, Operation};
+use tower_steady_core::{ChildEffects, Context};
+use tower_steady_dedupe::{Ending, Finished, Intent, Operation, Record};
 use tower_steady_http::Body;
+use tower_steady_internal::usable_window;
 use tower_steady_wire::{
     Problem,
     headers::{self, is_grpc},
 };
 
 use super::{
-    DedupeLayer, KeyRule, classify,
+    DedupeLayer, KeyRule,
+    binding::Binding,
+    classify,
     content::{AnyBody, Content},
     inbox,
     layer::{Reconcile, Settings},
-    messages, resolution,
+    messages, recorded, redirect, resolution,
     respond::{self, Rejection},
     stream::{self, EarlyReply},
     transaction::Unkeyed,
@@ -45,6 +48,8 @@ pub(super) struct Keyed<S> {
     grpc: bool,
     max_reply: usize,
     reconcile: Option<Arc<Reconcile>>,
+    resend_window: Option<Duration>,
+    binding: Option<Binding>,
     /// Takes a reply that may be sent before it is recorded, which only leased mode allows.
     early: Option<oneshot::Sender<EarlyReply>>,
 }
@@ -58,7 +63,18 @@ impl<S> Keyed<S> {
     ) -> Box<Self> {
         let (grpc, body) = (is_grpc(&head.headers), Bytes::new().into());
         let (max_reply, reconcile) = (settings.max_reply, settings.reconcile.clone());
-        Box::new(Self { inner, head, body, grpc, max_reply, reconcile, early })
+        let (resend_window, binding) = (settings.resend_window, None);
+        Box::new(Self {
+            inner,
+            head,
+            body,
+            grpc,
+            max_reply,
+            reconcile,
+            resend_window,
+            binding,
+            early,
+        })
     }
 }
 
@@ -113,20 +129,51 @@ where
             }
             Err(rejection) => return Ok(rejection.response(grpc)),
         };
-        let intent = Intent::new(id, settings.fingerprint(&self.head, data), settings.retention);
-        self.body = body;
+        let fingerprint = settings.fingerprint(&self.head, data);
+        let bound = settings.bound_headers.as_ref().map(|bound| bound(&self.head));
+        let binding = bound.map(|bound| Binding::new(&id, &self.head.method, &bound));
+        let intent = |id| {
+            let intent = Intent::new(id, fingerprint, settings.retention);
+            binding.iter().map(recorded::note).fold(intent, Intent::with_note)
+        };
+        let target = settings.follows_redirects.then(|| self.head.uri.clone());
+        (self.body, self.binding) = (body, binding.clone());
         // The engine keeps the work and then its value, so the permit lasts until the commit.
         let permit = Permit::of(&self.head);
         let work = move |operation| {
             Box::pin(async move {
+                let (binding, resends) = (self.binding.clone(), self.resend_window.is_some());
                 let mut finished = self.handle(operation).await;
+                finished.data = recorded::bind(finished.data, binding.as_ref());
+                if resends && finished.ending == Ending::Failure {
+                    // Only what is left unfinished can be taken over by a duplicate.
+                    finished.ending = Ending::Unknown;
+                }
                 if is_inbox {
                     inbox::record_only_success(&mut finished);
                 }
                 finished.map(|reply| (reply, permit))
             })
         };
-        respond::to_answer(layer.0.dedupe.run(intent, work).await, grpc)
+        let answer = match target {
+            Some(target) => {
+                Box::pin(redirect::run(&layer.0.dedupe, id, target, intent, work)).await
+            }
+            None => layer.0.dedupe.run(intent(id), work).await,
+        };
+        respond::to_answer(answer, binding.as_ref(), grpc)
+    }
+
+    /// The answer for a duplicate that must not take over the `first` request's record: it is
+    /// another caller's, or the service may have forgotten the key before this run ends.
+    fn refuse_takeover(&self, first: &Record) -> Option<Response<Content>> {
+        let bound = recorded::decode(first.data.clone()).and_then(|note| note.binding);
+        respond::other_caller(self.binding.as_ref(), bound.as_ref(), self.grpc).or_else(|| {
+            let run_time = Context::current().deadline()? - Instant::now();
+            let is_too_late =
+                first.age.saturating_add(run_time) > usable_window(self.resend_window?);
+            is_too_late.then(|| respond::outcome_unknown(self.grpc))
+        })
     }
 
     fn call(mut self) -> S::Future {
@@ -138,6 +185,10 @@ where
         operation: Operation<C>,
     ) -> HandlerResult<S::Error> {
         let (grpc, max_reply) = (self.grpc, self.max_reply);
+        if let Some(refusal) = operation.abandoned().and_then(|first| self.refuse_takeover(first)) {
+            let value = Ok(Box::new(refusal));
+            return Finished { ending: Ending::Unknown, data: Bytes::new(), value };
+        }
         let mut earlier_run = operation.abandoned().is_some();
         if let Some(reconcile) = self.reconcile.take_if(|_| earlier_run) {
             let data = self.body.data().cloned().unwrap_or_default();

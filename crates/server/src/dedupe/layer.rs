@@ -2,18 +2,24 @@ use std::{fmt, pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-use http::{HeaderName, Request, request::Parts};
+use http::{HeaderMap, HeaderName, Request, request::Parts};
 use tower_layer::Layer;
 use tower_steady_core::{ConfigError, IdempotencyKey};
 use tower_steady_dedupe::{
-    Dedupe, Fingerprint, Finished, Listing, RecordId, StoreError, Unresolved, store::Records,
+    Dedupe, Fingerprint, Finished, Listing, RecordId, State, Status, StoreError, Unresolved,
+    store::Records,
 };
 use tower_steady_wire::headers::IDEMPOTENCY_KEY;
 
-use super::{DedupeService, EventId, KeyRule, Resolution, Scope, StatusRoute, resolution};
+use super::{
+    DedupeService, EventId, KeyRule, Resolution, Scope, StatusRoute,
+    recorded::{self, Recorded},
+    resolution,
+};
 
 type KeyFromBody = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 type FingerprintBody = dyn Fn(&Parts, &[u8]) -> Option<Fingerprint> + Send + Sync;
+type BoundHeaders = dyn Fn(&Parts) -> HeaderMap + Send + Sync;
 type ReconcileFuture = Pin<Box<dyn Future<Output = Resolution> + Send>>;
 pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture + Send + Sync;
 
@@ -34,7 +40,8 @@ pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture 
 /// - In leased mode a streamed success reaches its first caller while it is recorded, and must end
 ///   within `work_limit`. If it breaks, the body ends in an error and duplicates get a failure.
 /// - Around a `ProxyLayer`, the key stays free if the request was never sent, or had no effect and
-///   may pass later, as after a 429.
+///   may pass later, as after a 429. A redirect is replayed and is not listed as unresolved. An event
+///   stream may outlast `work_limit`, and is kept only if it ends in the first half of that.
 ///
 /// # Requests
 ///
@@ -93,6 +100,9 @@ pub(super) struct Settings {
     pub(super) max_request: usize,
     pub(super) max_reply: usize,
     pub(super) reconcile: Option<Arc<Reconcile>>,
+    pub(super) bound_headers: Option<Arc<BoundHeaders>>,
+    pub(super) follows_redirects: bool,
+    pub(super) resend_window: Option<Duration>,
 }
 
 impl<C: Send + 'static> DedupeLayer<C> {
@@ -114,6 +124,9 @@ impl<C: Send + 'static> DedupeLayer<C> {
             max_request: 2 << 20,
             max_reply: 2 << 20,
             reconcile: None,
+            bound_headers: None,
+            follows_redirects: false,
+            resend_window: None,
         };
         Self(Arc::new(Shared { dedupe, settings }))
     }
@@ -245,7 +258,21 @@ impl<C: Send + 'static> DedupeLayer<C> {
             return self.0.dedupe.rerun(id).await;
         }
         let Finished { ending, data, .. } = resolution::classify(found);
+        let mut binding = None;
+        if self.0.settings.bound_headers.is_some() {
+            binding = self.recorded(id).await?.and_then(|(_, reply)| reply.binding);
+        }
+        let data = recorded::bind(data, binding.as_ref());
         self.0.dedupe.resolve(id, ending, data, self.0.settings.retention).await
+    }
+
+    /// What is stored of a request that has finished or was abandoned.
+    pub(super) async fn recorded(
+        &self,
+        id: &RecordId,
+    ) -> Result<Option<(State, Recorded)>, StoreError> {
+        let Status::Recorded(record) = self.0.dedupe.status(id).await? else { return Ok(None) };
+        Ok(recorded::decode(record.data).map(|reply| (record.state, reply)))
     }
 
     /// As [`resolve`](Self::resolve), for a reply or a refusal that is to commit with your own

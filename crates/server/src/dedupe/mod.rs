@@ -5,6 +5,7 @@
 
 #[cfg(feature = "axum")]
 mod axum;
+mod binding;
 mod classify;
 mod content;
 mod fingerprint;
@@ -14,7 +15,9 @@ mod keys;
 mod layer;
 mod messages;
 mod operation;
+mod proxying;
 mod recorded;
+mod redirect;
 mod resolution;
 mod respond;
 mod service;

@@ -2,11 +2,15 @@
 //!
 //! The form is: version (1 byte), flags (1), status (2), the headers, the trailers if flagged,
 //! and the body to the end. Each field is its name's length (2), the name, its value's length (4)
-//! and the value; a name of length zero ends the list. Numbers are big-endian.
+//! and the value; a name of length zero ends the list. Numbers are big-endian. The request's
+//! [`Binding`], if it has one, is the first of the headers.
 
 use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
+use super::binding::Binding;
+
+const BINDING: HeaderName = HeaderName::from_static("steady-request");
 const VERSION: u8 = 1;
 const HAS_TRAILERS: u8 = 1;
 const BODY_NOT_KEPT: u8 = 2;
@@ -17,6 +21,7 @@ pub(super) struct Recorded {
     /// `None` if it was too large to keep.
     pub(super) body: Option<Bytes>,
     pub(super) trailers: Option<Box<HeaderMap>>,
+    pub(super) binding: Option<Binding>,
 }
 
 pub(super) fn encode(
@@ -42,25 +47,47 @@ pub(super) fn encode(
 fn put_fields(data: &mut Vec<u8>, fields: &HeaderMap) {
     let is_hop_by_hop = tower_steady_wire::headers::hop_by_hop(fields);
     for (name, value) in fields {
-        if name != header::SET_COOKIE && !is_hop_by_hop(name) {
-            let name = name.as_str();
-            data.put_u16(name.len() as u16);
-            data.put_slice(name.as_bytes());
-            data.put_u32(value.len() as u32);
-            data.put_slice(value.as_bytes());
+        if name != header::SET_COOKIE && name != BINDING && !is_hop_by_hop(name) {
+            put_field(data, name, value);
         }
     }
     data.put_u16(0);
+}
+
+fn put_field(data: &mut Vec<u8>, name: &HeaderName, value: &HeaderValue) {
+    data.put_u16(name.as_str().len() as u16);
+    data.put_slice(name.as_str().as_bytes());
+    data.put_u32(value.len() as u32);
+    data.put_slice(value.as_bytes());
+}
+
+/// Adds `binding` to what [`encode`] made. Data with no reply in it is left as it is.
+pub(super) fn bind(data: Bytes, binding: Option<&Binding>) -> Bytes {
+    let (Some(Binding(value)), Some((start, rest))) = (binding, data.split_at_checked(4)) else {
+        return data;
+    };
+    let mut bound = Vec::with_capacity(data.len() + 6 + BINDING.as_str().len() + value.len());
+    bound.put_slice(start);
+    put_field(&mut bound, &BINDING, value);
+    bound.put_slice(rest);
+    bound.into()
+}
+
+/// What stands in the record while its request runs, and after a crash.
+pub(super) fn note(binding: &Binding) -> Bytes {
+    bind(encode(StatusCode::PROCESSING, &HeaderMap::new(), None, None), Some(binding))
 }
 
 /// `None` if it is damaged, or of a later version.
 pub(super) fn decode(mut data: Bytes) -> Option<Recorded> {
     let [VERSION, flags] = data.try_get_u16().ok()?.to_be_bytes() else { return None };
     let status = StatusCode::from_u16(data.try_get_u16().ok()?).ok()?;
-    let headers = take_fields(&mut data)?;
+    let mut headers = take_fields(&mut data)?;
+    let binding = headers.remove(BINDING).map(Binding);
     let trailers =
         if flags & HAS_TRAILERS == 0 { None } else { Some(take_fields(&mut data)?.into()) };
-    Some(Recorded { status, headers, body: (flags & BODY_NOT_KEPT == 0).then_some(data), trailers })
+    let body = (flags & BODY_NOT_KEPT == 0).then_some(data);
+    Some(Recorded { status, headers, body, trailers, binding })
 }
 
 fn take_fields(data: &mut Bytes) -> Option<HeaderMap> {

@@ -4,6 +4,7 @@ use std::{error::Error, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use tower_steady_core::Outcome;
 use tower_steady_dedupe::{Answer, Ending, Ran, ReceiveError, Record, State};
 use tower_steady_http::Body;
 use tower_steady_wire::{
@@ -14,11 +15,12 @@ use tower_steady_wire::{
 };
 
 use super::{
+    binding::Binding,
     classify::is_grpc_reply,
     content::Content,
     recorded::{self, Recorded},
 };
-use crate::inbound::Permit;
+use crate::{inbound::Permit, proxy::Proxied};
 
 const GRPC_ABORTED: u8 = 10;
 
@@ -50,11 +52,15 @@ pub(super) fn unsupported_protocol(request: &HeaderMap) -> Option<Response<Body>
 /// What the handler returned, and what kept its request counted as running.
 type Handled<E> = (Result<Box<Response<Content>>, E>, Option<Arc<Permit>>);
 
-pub(super) fn to_answer<E>(answer: Answer<Handled<E>>, grpc: bool) -> Result<Response<Body>, E> {
+pub(super) fn to_answer<E>(
+    answer: Answer<Handled<E>>,
+    binding: Option<&Binding>,
+    grpc: bool,
+) -> Result<Response<Body>, E> {
     let problem = |problem, detail| unknown(problem, grpc, detail);
     let response = match answer {
         Answer::Ran(ran) => first_reply(ran)?,
-        Answer::Replayed(record) => replay(record, grpc),
+        Answer::Replayed(record) => replay(record, binding, grpc),
         Answer::InProgress => {
             let detail = "the first request with this key is still running; repeat this one later";
             retry_soon(problem(Problem::InProgress, detail))
@@ -136,16 +142,38 @@ fn first_reply<E>(ran: Ran<Handled<E>>) -> Result<Response<Content>, E> {
             (may_have_applied || !refused).then_some(may_have_applied),
             no_retry,
         );
+        let call = response.extensions().get().map(Proxied::report);
+        if !may_have_applied && call.is_some_and(|call| call.outcome == Outcome::NotSent) {
+            response.headers_mut().insert(REQUEST_OUTCOME, HeaderValue::from_static("not-sent"));
+        }
     }
     Ok(response)
 }
 
-fn replay(record: Record, grpc: bool) -> Response<Content> {
-    let Some(Recorded { status, mut headers, body, trailers }) = recorded::decode(record.data)
+/// The refusal of a request whose bound headers are not those of the key's first request.
+pub(super) fn other_caller(
+    asked: Option<&Binding>,
+    first: Option<&Binding>,
+    grpc: bool,
+) -> Option<Response<Content>> {
+    let name = asked?.difference(first?)?;
+    let detail = format!(
+        "this key was first used with another `{name}` header, and that request may have taken \
+         effect; repeat it with the same header, or use a new key for a separate operation"
+    );
+    Some(unknown(Problem::KeyMismatch, grpc, &detail))
+}
+
+fn replay(record: Record, asked: Option<&Binding>, grpc: bool) -> Response<Content> {
+    let Some(Recorded { status, mut headers, body, trailers, binding }) =
+        recorded::decode(record.data)
     else {
         tracing::error!("a recorded reply is damaged, or was written by a later release");
         return store_unavailable(grpc);
     };
+    if let Some(refusal) = other_caller(asked, binding.as_ref(), grpc) {
+        return refusal;
+    }
     let succeeded = record.state == State::Succeeded;
     let mut response = match body {
         Some(data) => Response::new(Content::Whole { data, trailers }),

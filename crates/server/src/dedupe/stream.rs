@@ -11,8 +11,11 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Response, header::CONTENT_TYPE, response::Parts};
 use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use tokio::sync::{mpsc, oneshot};
-use tower_steady_core::BoxError;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
+use tower_steady_core::{BoxError, Context};
 use tower_steady_http::{Body, Buffered};
 use tower_steady_wire::{headers, status::Meaning};
 
@@ -20,6 +23,7 @@ use super::{
     content::{AnyBody, Content},
     service::BoxedFuture,
 };
+use crate::proxy::Proxied;
 
 /// A reply's head, and the queue in which its data follows.
 pub(super) type EarlyReply = Box<Response<mpsc::UnboundedReceiver<Bytes>>>;
@@ -61,7 +65,14 @@ async fn tee(
     head.extensions.insert(Streamed);
 
     let (mut body, mut data, mut trailers) = (Box::pin(body), BytesMut::new(), None);
-    while let Some(frame) = body.frame().await {
+    let record_until = record_until(head);
+    loop {
+        let next = match record_until {
+            Some(time) => timeout_at(time, body.frame()).await.ok(),
+            None => Some(body.frame().await),
+        };
+        let Some(next) = next else { return Ok(Content::TooLarge(Box::new(Body::new(body)))) };
+        let Some(frame) = next else { break };
         match frame?.into_data() {
             Ok(chunk) if chunk.is_empty() => {}
             Ok(chunk) => {
@@ -75,6 +86,15 @@ async fn tee(
         }
     }
     Ok(Content::Whole { data: data.freeze(), trailers })
+}
+
+/// When to stop recording a dependency's event stream, which may stay open for ever. It is then
+/// on record as a success that was not kept, and goes on to its caller.
+fn record_until(head: &Parts) -> Option<Instant> {
+    let may_last =
+        head.extensions.get::<Proxied>().is_some() && headers::is_event_stream(&head.headers);
+    let limit = Context::current().deadline().filter(|_| may_last)?;
+    Some(limit - (limit - Instant::now()) / 2)
 }
 
 /// Drops from a recorded reply the data that its caller already has.

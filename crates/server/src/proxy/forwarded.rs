@@ -54,6 +54,13 @@ pub(super) fn is_claim(name: &HeaderName) -> bool {
     name == http::header::FORWARDED || starts_with("x-forwarded-") || starts_with("x-real-ip")
 }
 
+/// Whether a header holds the address or name of the caller, or of a proxy on its way.
+pub(super) fn names_a_hop(name: &HeaderName) -> bool {
+    // Load balancers and CDNs each have their own, such as `True-Client-IP` and `CF-Connecting-IP`.
+    const ENDINGS: [&str; 4] = ["client-ip", "connecting-ip", "-forwarded-for", "-original-host"];
+    is_claim(name) || name == VIA || ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
+}
+
 /// Adds this hop. Any claim still in `fields` is a trusted proxy's.
 pub(super) fn add(
     fields: &mut HeaderMap,

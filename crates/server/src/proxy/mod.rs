@@ -132,7 +132,8 @@ impl ProxyLayer {
         self.with(|settings| settings.keep_host = true)
     }
 
-    /// Adds no `X-Forwarded-*` or `Via`, for a third party that should not learn your addresses.
+    /// Sends no `X-Forwarded-*`, `Via` or the like, even from a trusted caller. It is for a third party
+    /// that should not learn your addresses.
     pub fn without_forwarded_headers(self) -> Self {
         self.with(|settings| settings.forwarded_headers = false)
     }

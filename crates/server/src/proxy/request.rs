@@ -8,11 +8,12 @@ use http::{
     uri::{Authority, PathAndQuery, Scheme},
 };
 use http_body::Body;
-use tower_steady_core::ConfigError;
+use tower_steady_core::{ConfigError, Safety};
+use tower_steady_http::CallOptions;
 use tower_steady_wire::headers::{self, GRPC_ATTEMPTS, REQUEST_TIMEOUT_MS, RETRY_ATTEMPT};
 
 use super::{Caller, Settings, forwarded};
-use crate::inbound::Permit;
+use crate::inbound::{InsideDedupe, Permit};
 
 /// Where requests go.
 #[derive(Clone, Debug)]
@@ -54,6 +55,11 @@ pub(super) fn prepare(request: &mut Request<impl Body>, settings: &Settings, grp
     let caller: Option<Caller> = request.extensions_mut().remove();
     // The stack copies a request's extensions, and even an empty map of them.
     request.extensions_mut().remove::<Weak<Permit>>();
+    if request.extensions().get::<InsideDedupe>().is_some() && request.method().is_idempotent() {
+        // A caller that gives a PUT or a DELETE a key wants it sent once.
+        let options = request.extensions_mut().remove::<CallOptions>().unwrap_or_default();
+        request.extensions_mut().insert(options.safety(Safety::Write));
+    }
     if request.extensions().is_empty() {
         *request.extensions_mut() = http::Extensions::new();
     }
@@ -65,7 +71,8 @@ pub(super) fn prepare(request: &mut Request<impl Body>, settings: &Settings, grp
     super::strip(fields, |name| {
         // hyper can say "continue" only to a caller on HTTP/1.1.
         let is_vain = name == EXPECT && version != Version::HTTP_11;
-        is_vain || is_per_attempt(name) || !trusted && forwarded::is_claim(name)
+        let is_private = !settings.forwarded_headers && forwarded::names_a_hop(name);
+        is_vain || is_private || is_per_attempt(name) || !trusted && forwarded::is_claim(name)
     });
     for (name, value) in takes_trailers.then_some((TE, "trailers")).into_iter().chain(framing) {
         headers::set(fields, name, Some(HeaderValue::from_static(value)));

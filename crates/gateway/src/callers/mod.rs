@@ -1,14 +1,16 @@
 //! Callers' connections.
 
+mod exchange;
+
 use std::{
     convert::Infallible,
     net::SocketAddr,
     pin::pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONNECTION};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -24,20 +26,14 @@ use tokio::{
 use tower_steady::{Caller, Proxied};
 use tower_steady_internal::lock;
 
+use self::exchange::{CHECKS, Exchange, Exchanges};
 use crate::{
-    Gateway,
     access_log::Entry,
-    exchange::{CHECKS, Exchange, Exchanges},
-    routes,
-    upload::Upload,
+    buffers::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW},
+    gateway::Gateway,
+    pool::Login,
+    routes::Upload,
 };
-
-/// The most that is buffered each way for an HTTP/1.1 connection, and so the largest head.
-pub(crate) const BUFFER: usize = 128 << 10;
-/// The most that is buffered for an HTTP/2 stream.
-pub(crate) const STREAM_WINDOW: u32 = 512 << 10;
-/// The largest that HTTP/2 allows, so that stalled streams leave room for the others.
-pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
 pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, String> {
     let listen = || {
@@ -95,6 +91,7 @@ struct Connection {
     gateway: Arc<Gateway>,
     caller: Caller,
     exchanges: Mutex<Exchanges>,
+    login: OnceLock<Login>,
     stopped: watch::Receiver<bool>,
     _slot: OwnedSemaphorePermit,
 }
@@ -111,8 +108,8 @@ async fn serve(
     let (tls, limit) = (routes.config.tls.clone(), routes.config.settings.app.caller_timeout());
     drop(routes);
     let caller = if tls.is_some() { Caller::https(peer.ip()) } else { Caller::http(peer.ip()) };
-    let exchanges = Mutex::default();
-    let connection = Arc::new(Connection { gateway, caller, exchanges, stopped, _slot });
+    let (exchanges, login) = Default::default();
+    let connection = Arc::new(Connection { gateway, caller, exchanges, login, stopped, _slot });
     let Some(tls) = tls else { return connection.serve(stream, limit).await };
     // Boxed, so that a plain connection's task does not have room for it.
     Box::pin(async {
@@ -166,16 +163,37 @@ impl Connection {
         mut request: Request<Incoming>,
     ) -> Result<Response<Exchange>, Infallible> {
         let (route, exchange, caller_timeout) = {
-            let routes = self.gateway.routes.read().unwrap();
-            let (route, top) = (routes.find(request.uri().path()), &routes.config.settings.app);
-            let entry = Entry::begin(&self.gateway.log, top, &self.caller, route, &request);
-            (route.cloned(), lock(&self.exchanges).begin(entry), top.caller_timeout())
+            let routes = self.gateway.read_routes();
+            let (route, config) = (routes.find(&request).cloned(), &routes.config);
+            let entry = Entry::begin(
+                &self.gateway.log,
+                config,
+                &self.caller,
+                route.as_deref().ok(),
+                &request,
+            );
+            (route, lock(&self.exchanges).begin(entry), config.settings.app.caller_timeout())
         };
+        let is_http1 = request.version() < Version::HTTP_2;
         request.extensions_mut().insert(self.caller.clone());
-        let response = match route {
-            Some(route) => route.forward(Upload::limit(request, caller_timeout)).await,
-            None => routes::not_found(),
+        if Login::is_in(request.headers()) {
+            request.extensions_mut().insert(self.login.get_or_init(Login::default).clone());
+        }
+        let mut response = match route {
+            Ok(route) => {
+                let response = route.forward(Upload::limit(request, caller_timeout)).await;
+                route.metrics.count(&response);
+                response
+            }
+            Err(unrouted) => unrouted.response(),
         };
+        // A caller that is told now has no idle connection to be closed under its next request.
+        if is_http1
+            && self.gateway.is_stopping()
+            && response.status() != StatusCode::SWITCHING_PROTOCOLS
+        {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         if let Some(proxied) = response.extensions().get::<Proxied>() {
             proxied.hold_during_tunnel(|| (exchange.clone(), self));
         }

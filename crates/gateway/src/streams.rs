@@ -1,0 +1,126 @@
+//! Event streams and gRPC streams, which may rest for far longer than a response may stall.
+//!
+//! A request does not show that its response will be such a stream, so the stack cannot be told
+//! beforehand. Like a tunnel, each may be silent for `tunnel_timeout`.
+
+use std::{
+    io, mem,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::Response;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::Either::{self, Left, Right};
+use tower_steady::BoxError;
+use tower_steady_internal::{Activity, Timer, Timestamp, lock};
+
+use crate::pool::PooledBody;
+
+/// Well inside the stack's own limit on silence, which is 30 s.
+const TOUCH_EVERY: Duration = Duration::from_secs(10);
+
+/// Times a stream's silence.
+pub(crate) struct Silence {
+    limit: Duration,
+    /// A gRPC call's progress. Until the limit, it is touched to hold off the stack's own limit.
+    activity: Option<Activity>,
+    /// When the silence began, and when to look at it next.
+    times: Option<(Timestamp, Timestamp)>,
+    timer: Timer,
+}
+
+impl Silence {
+    pub(crate) fn new(limit: Duration, activity: Option<Activity>) -> Box<Self> {
+        Box::new(Self { limit, activity, times: None, timer: Timer::default() })
+    }
+
+    /// Passes on what was `polled`, or fails if an event stream has been silent for too long. A
+    /// gRPC call is left for the stack to end, which also sees its upload move.
+    pub(crate) fn watch<T>(
+        &mut self,
+        polled: Poll<T>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<T>> {
+        if polled.is_ready() {
+            self.times = None;
+            return polled.map(Ok);
+        }
+        loop {
+            let (since, next) = self.times.get_or_insert_with(|| {
+                let now = Timestamp::now();
+                (now, now + TOUCH_EVERY.min(self.limit))
+            });
+            ready!(self.timer.poll_until(*next, cx));
+            let (now, end) = (Timestamp::now(), *since + self.limit);
+            match &self.activity {
+                None if now >= end => {
+                    return Poll::Ready(Err(io::Error::new(
+                        io::ErrorKind::TimedOut,
+                        "the stream fell silent",
+                    )));
+                }
+                Some(_) if now >= end => return Poll::Pending,
+                activity => activity.iter().for_each(Activity::touch),
+            }
+            *next = end.min(now + TOUCH_EVERY);
+        }
+    }
+}
+
+/// The body of a dependency's response. The default is empty.
+#[derive(Default)]
+pub(crate) struct Arriving {
+    body: Option<PooledBody>,
+    silence: Option<Box<Silence>>,
+}
+
+impl Arriving {
+    pub(crate) fn new(body: PooledBody, silence: Option<Box<Silence>>) -> Self {
+        Self { body: Some(body), silence }
+    }
+}
+
+impl Body for Arriving {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { body: Some(body), silence } = self.get_mut() else { return Poll::Ready(None) };
+        let polled = Pin::new(body).poll_frame(cx);
+        let Some(silence) = silence else { return polled };
+        silence.watch(polled, cx).map(|next| next.unwrap_or_else(|error| Some(Err(error.into()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint)
+    }
+}
+
+/// An event stream's body, on its way round the stack.
+#[derive(Clone)]
+struct Detached(Arc<Mutex<Arriving>>);
+
+/// Moves the body into the response's extensions, so that the call and its deadline end at the head.
+pub(crate) fn detach(response: &mut Response<Arriving>) {
+    let body = mem::take(response.body_mut());
+    response.extensions_mut().insert(Detached(Arc::new(Mutex::new(body))));
+}
+
+/// Puts back a body that was [detached](detach).
+pub(crate) fn reattach<B>(mut response: Response<B>) -> Response<Either<B, Arriving>> {
+    match response.extensions_mut().remove::<Detached>() {
+        Some(Detached(body)) => response.map(|_| Right(mem::take(&mut *lock(&body)))),
+        None => response.map(Left),
+    }
+}
