@@ -1,5 +1,6 @@
 //! What the integration tests share.
 
+pub mod libraries;
 #[cfg(doctest)]
 mod manual;
 pub mod services;

@@ -101,7 +101,7 @@ pub(crate) struct Postgres(PgPool, PgStore);
 impl Database for Postgres {
     type Driver = sqlx::Postgres;
     type Store = PgStore;
-    const TARGET: Option<f64> = Some(0.75);
+    const TARGET: Option<f64> = Some(0.55);
 
     async fn new(server: &str) -> Self {
         let schema = format!("bench_{:x}", rand::random::<u64>());

@@ -17,6 +17,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Postgres,
+    /// PostgreSQL behind it. It has no failover, since its own settings name the primary.
+    PgBouncer,
     Redis,
     Cluster,
     Sqlite,
@@ -71,6 +73,7 @@ impl Backend {
         let service = match (kind, fault == Fault::Failover) {
             (Kind::Postgres, false) => Some("postgres"),
             (Kind::Postgres, true) => Some("postgres-replicated"),
+            (Kind::PgBouncer, _) => Some("pgbouncer"),
             (Kind::Redis, false) => Some("redis"),
             (Kind::Redis, true) => Some("redis-replicated"),
             (Kind::Cluster, false) => Some("redis-cluster"),
@@ -135,7 +138,7 @@ impl Backend {
     fn set_read_only(&self, on: bool) {
         let setting = format!("ALTER SYSTEM SET default_transaction_read_only = {on}");
         match self.kind {
-            Kind::Postgres => self.sql(0, &[&setting, "SELECT pg_reload_conf()"]),
+            Kind::Postgres | Kind::PgBouncer => self.sql(0, &[&setting, "SELECT pg_reload_conf()"]),
             _ => self.on_each_node(&format!("CONFIG SET min-replicas-to-write {}", u8::from(on))),
         }
     }

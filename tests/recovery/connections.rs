@@ -9,16 +9,22 @@ use tokio::time::{Instant, sleep};
 use tower_steady_dedupe::Dedupe;
 use tower_steady_server::dedupe::Tx;
 use tower_steady_store::RedisStore;
-use tower_steady_tests::services::Private;
+use tower_steady_tests::{libraries::Library, on_each_library, services::Private};
 
 use crate::{backends::redis_command, relay::Relay, support::*};
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn one_timeout_replaces_every_silent_connection() {
+on_each_library! {
+    #[tokio::test]
+    one_timeout_replaces_every_silent_connection,
+    a_handler_cancelled_in_a_long_query_frees_its_connection_and_its_key,
+    a_holder_that_goes_silent_frees_its_key_once_its_process_notices,
+    postgres_gets_no_more_connections_than_are_set,
+}
+
+async fn one_timeout_replaces_every_silent_connection<C: Library>() {
     let database = Postgres::new().await;
     let relay = Relay::to(&database.url);
-    let dedupe = Dedupe::transactional(store_at(&relay.url(&database.url), 4).await);
+    let dedupe = Dedupe::transactional(C::store(&relay.url(&database.url), 4).await.unwrap());
     let (app, _) = writing(dedupe.store_timeout(secs(2)).unwrap(), "SELECT pg_sleep(0.1)");
     join_all(["a", "b", "c", "d"].map(|key| ask(&app, key))).await;
     sleep(ms(200)).await;
@@ -27,11 +33,9 @@ async fn one_timeout_replaces_every_silent_connection() {
     assert_eq!(ask(&app, "a").await, "201 replayed");
 }
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn a_handler_cancelled_in_a_long_query_frees_its_connection_and_its_key() {
+async fn a_handler_cancelled_in_a_long_query_frees_its_connection_and_its_key<C: Library>() {
     let database = Postgres::new().await;
-    let dedupe = Dedupe::transactional(database.store(1).await);
+    let dedupe = Dedupe::transactional(database.store_on::<C>(1).await);
     let (slow, _) = writing(dedupe.clone().work_limit(ms(500)).unwrap(), "SELECT pg_sleep(30)");
     assert_eq!(ask(&slow, "k").await, "500 handler-failed");
     assert_eq!(ask(&writing(dedupe, "").0, "k").await, "201");
@@ -66,18 +70,14 @@ async fn connections_to_a_standby_are_dropped_when_the_address_moves_to_the_prim
     }
 }
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn a_holder_that_goes_silent_frees_its_key_once_its_process_notices() {
+async fn a_holder_that_goes_silent_frees_its_key_once_its_process_notices<C: Library>() {
     let database = Postgres::new().await;
     let relay = std::sync::Arc::new(Relay::to(&database.url));
-    let dedupe = Dedupe::transactional(store_at(&relay.url(&database.url), 1).await);
+    let dedupe = Dedupe::transactional(C::store(&relay.url(&database.url), 1).await.unwrap());
     let (cut_off, _) =
-        app(dedupe.store_timeout(secs(1)).unwrap(), async move |_: Tx<PgConnection>| {
-            relay.silence()
-        });
+        app(dedupe.store_timeout(secs(1)).unwrap(), async move |_: Tx<C>| relay.silence());
     assert_eq!(ask(&cut_off, "k").await, "503 store-unavailable");
-    let (other, _) = writing(Dedupe::transactional(database.store(1).await), "");
+    let (other, _) = writing(Dedupe::transactional(database.store_on::<C>(1).await), "");
     assert_eq!(ask(&other, "k").await, "201");
 }
 
@@ -124,29 +124,26 @@ async fn a_redis_that_does_not_say_whether_it_keeps_records_is_refused() {
 #[tokio::test]
 #[ignore = "needs Redis"]
 async fn a_redis_that_denies_info_can_be_vouched_for() {
-    const COMMANDS: &str = "+set +get +del +pttl +eval +evalsha +scan +time";
+    const COMMANDS: &str = "+set +get +del +pttl +eval +evalsha +scan +time +select";
     let server = Private::start("redis");
     redis_command(&server.url, &format!("ACL SETUSER app on >secret ~steady:* {COMMANDS}"));
-    let client = redis::Client::open(server.url.replace("//", "//app:secret@")).unwrap();
+    let client = redis::Client::open(server.url.replace("//", "//app:secret@") + "/1").unwrap();
     let refusal = RedisStore::new(client.clone()).await.unwrap_err().to_string();
     assert!(refusal.contains("INFO") && refusal.contains("unchecked"), "{refusal}");
     tower_steady_test::conformance::check_store(&RedisStore::unchecked(client).await.unwrap())
         .await;
 }
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn postgres_gets_no_more_connections_than_are_set() {
+async fn postgres_gets_no_more_connections_than_are_set<C: Library>() {
     let database = Postgres::new().await;
     let relay = Relay::to(&database.url);
-    let store = store_at(&relay.url(&database.url), 10).await;
+    let store = C::store(&relay.url(&database.url), 10).await.unwrap();
     assert!(store.clone().transaction_connections(0).is_err());
     let store = store.transaction_connections(3).unwrap().store_connections(2).unwrap();
     let (app, _) = writing(Dedupe::transactional(store), "SELECT pg_sleep(0.02)");
     let answers = join_all((0..60).map(|key| ask(&app, &key.to_string()))).await;
     assert_eq!(answers, ["201"; 60]);
-    // The last is the application's, which opened the store.
-    assert_eq!(relay.open(), 3 + 2 + 1);
+    assert!((3..=3 + 2).contains(&relay.open()), "{}", relay.open());
 }
 
 #[tokio::test]

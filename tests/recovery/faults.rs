@@ -1,7 +1,8 @@
 //! Each store and mode under steady load, through each fault: the manual's recovery table.
 //!
 //! A fault lasts 3 s and `store_timeout` is 1 s. With `STEADY_FAULT_SECONDS` it lasts that long,
-//! under default settings. `STEADY_RATE` is the requests in a second, 25 unless set.
+//! under default settings. `STEADY_RATE` is the requests in a second, 25 unless set. With
+//! `STEADY_POOLED`, transactions go through PgBouncer.
 
 use std::{
     process::Command,
@@ -12,7 +13,7 @@ use std::{
 
 use axum::Router;
 use http::{HeaderMap, StatusCode};
-use sqlx::{Connection, Executor, SqliteConnection, SqlitePool};
+use sqlx::{Connection, Executor, PgConnection, SqliteConnection, SqlitePool};
 use tokio::{
     runtime::Handle,
     time::{Instant, interval, sleep},
@@ -20,6 +21,10 @@ use tokio::{
 use tower_steady_dedupe::Dedupe;
 use tower_steady_server::dedupe::Tx;
 use tower_steady_store::SqliteStore;
+use tower_steady_tests::{
+    libraries::{Library, is_pooled},
+    on_each_library,
+};
 
 use crate::{
     backends::{Backend, Fault, Fault::*, Kind},
@@ -56,7 +61,7 @@ struct Load {
 }
 
 impl Load {
-    async fn new(backend: &Backend, kind: Kind, transactional: bool) -> Self {
+    async fn new<C: Library>(backend: &Backend, kind: Kind, transactional: bool) -> Self {
         let runs = Arc::new(Mutex::new(vec![0; MAX_REQUESTS]));
         let leased = |dedupe: Dedupe| {
             let runs = runs.clone();
@@ -67,10 +72,10 @@ impl Load {
         };
         let (app, _) = match kind {
             Kind::Redis | Kind::Cluster => leased(Dedupe::leased(backend.redis().await)),
-            Kind::Postgres => {
+            Kind::Postgres | Kind::PgBouncer => {
                 let database = Postgres::at(backend.url()).await;
                 database.pool.close().await;
-                match database.store(10).await {
+                match database.store_on::<C>(10).await {
                     store if transactional => {
                         let dedupe = Dedupe::transactional(store).store_timeout(store_timeout());
                         writing(dedupe.unwrap().work_limit(store_timeout() * 2).unwrap(), "")
@@ -136,17 +141,18 @@ async fn write_to_sqlite(headers: HeaderMap, mut tx: Tx<SqliteConnection>) -> St
 
 async fn duplicate_rows(kind: Kind, url: &str) -> i64 {
     const SQL: &str = "SELECT count(*) - count(DISTINCT key) FROM effects";
-    if kind == Kind::Postgres {
-        let mut connection = sqlx::PgConnection::connect(url).await.unwrap();
+    if kind != Kind::Sqlite {
+        let mut connection = PgConnection::connect(url).await.unwrap();
         return sqlx::query_scalar(SQL).fetch_one(&mut connection).await.unwrap();
     }
     let mut connection = SqliteConnection::connect(url).await.unwrap();
     sqlx::query_scalar(SQL).fetch_one(&mut connection).await.unwrap()
 }
 
-fn recovers(kind: Kind, transactional: bool, fault: Fault) {
+/// `C` matters only on PostgreSQL.
+fn recovers<C: Library>(kind: Kind, transactional: bool, fault: Fault) {
     let (runtime, backend) = (one_thread(), Backend::start(kind, fault));
-    let load = runtime.block_on(Load::new(&backend, kind, transactional));
+    let load = runtime.block_on(Load::new::<C>(&backend, kind, transactional));
     let (url, backend) = (backend.url(), Arc::new(Mutex::new(backend)));
     let calls = || backend.lock().unwrap().relays.iter().map(|relay| relay.calls()).sum();
     let open = || backend.lock().unwrap().relays.iter().map(|it| it.open()).sum::<usize>();
@@ -177,7 +183,10 @@ fn recovers(kind: Kind, transactional: bool, fault: Fault) {
             }
             load.send_until(|| load.back_at(from).is_some() || since.elapsed() > secs(20)).await;
             back = load.back_at(from).expect("the service comes back") - since;
-            until("tasks end", async || tasks() <= healthy_tasks + 2).await;
+            // tokio-postgres has a task for each connection.
+            let per_connection = usize::from(["tokio-postgres", "diesel-async"].contains(&C::NAME));
+            until("tasks end", async || tasks() <= healthy_tasks + 2 + per_connection * open())
+                .await;
             until("connections close", async || open() <= MAX_CONNECTIONS).await;
             sleep(ms(100)).await;
         });
@@ -212,44 +221,50 @@ fn recovers(kind: Kind, transactional: bool, fault: Fault) {
     assert!(kind == Kind::Sqlite || kib < 1024, "{figures}");
 }
 
-fn recovers_from_each_fault(kind: Kind, transactional: bool) {
+fn recovers_from_each_fault<C: Library>(kind: Kind, transactional: bool) {
     thread::scope(|scope| {
         for fault in [Frozen, Silent, Failover, ReadOnly, Full] {
+            if (kind, fault) == (Kind::PgBouncer, Failover) {
+                continue;
+            }
             let named = thread::Builder::new().name(format!("{kind:?} {transactional} {fault:?}"));
-            named.spawn_scoped(scope, move || recovers(kind, transactional, fault)).unwrap();
+            named.spawn_scoped(scope, move || recovers::<C>(kind, transactional, fault)).unwrap();
         }
     });
 }
 
-#[test]
-#[ignore = "needs PostgreSQL"]
-fn transactions_on_postgres_recover() {
-    recovers_from_each_fault(Kind::Postgres, true);
+on_each_library! {
+    #[tokio::test]
+    transactions_on_postgres_recover,
+}
+
+async fn transactions_on_postgres_recover<C: Library>() {
+    recovers_from_each_fault::<C>(if is_pooled() { Kind::PgBouncer } else { Kind::Postgres }, true);
 }
 
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn leases_on_postgres_recover() {
-    recovers_from_each_fault(Kind::Postgres, false);
+    recovers_from_each_fault::<PgConnection>(Kind::Postgres, false);
 }
 
 #[test]
 #[ignore = "needs Redis"]
 fn leases_on_redis_recover() {
-    recovers_from_each_fault(Kind::Redis, false);
+    recovers_from_each_fault::<PgConnection>(Kind::Redis, false);
 }
 
 #[test]
 #[ignore = "needs Redis"]
 fn leases_on_a_redis_cluster_recover() {
-    recovers_from_each_fault(Kind::Cluster, false);
+    recovers_from_each_fault::<PgConnection>(Kind::Cluster, false);
 }
 
 #[test]
 fn sqlite_recovers_from_a_held_write_lock() {
     thread::scope(|scope| {
-        scope.spawn(|| recovers(Kind::Sqlite, true, Frozen));
-        recovers(Kind::Sqlite, false, Frozen);
+        scope.spawn(|| recovers::<PgConnection>(Kind::Sqlite, true, Frozen));
+        recovers::<PgConnection>(Kind::Sqlite, false, Frozen);
     });
 }
 
@@ -258,7 +273,7 @@ fn sqlite_recovers_from_a_held_write_lock() {
 #[ignore = "needs prlimit"]
 fn sqlite_recovers_from_a_full_disk() {
     if let Some(mode) = setting("STEADY_TRANSACTIONAL") {
-        return recovers(Kind::Sqlite, mode == 1, Full);
+        return recovers::<PgConnection>(Kind::Sqlite, mode == 1, Full);
     }
     thread::scope(|scope| {
         for mode in ["0", "1"] {

@@ -5,14 +5,17 @@ use sqlx::PgConnection;
 use tower_steady_dedupe::Dedupe;
 use tower_steady_server::dedupe::Tx;
 use tower_steady_store::{Isolation, PgStore};
-use tower_steady_test::conformance;
 
-use crate::support::*;
+use crate::{libraries::conforms, support::*};
 
-/// A store whose connections start at `level`, as after `ALTER DATABASE`.
-async fn store_with_default(database: &Postgres, level: &str) -> PgStore {
+/// A URL whose connections start at `level`, as after `ALTER DATABASE`.
+fn with_default(database: &Postgres, level: &str) -> String {
     let level = level.replace(' ', "%5C%20");
-    store_at(&format!("{}%20-c%20default_transaction_isolation%3D{level}", database.url), 8).await
+    format!("{}%20-c%20default_transaction_isolation%3D{level}", database.url)
+}
+
+async fn store_with_default(database: &Postgres, level: &str) -> PgStore {
+    store_at(&with_default(database, level), 8).await
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -125,16 +128,6 @@ async fn handlers_that_conflict_with_each_other_may_be_retried() {
 async fn the_store_conforms_at_each_stricter_level() {
     for level in ["repeatable read", "serializable"] {
         let database = Postgres::new().await;
-        let store = store_with_default(&database, level).await;
-        let write = async |connection: &mut PgConnection, number: i64| {
-            let insert = sqlx::query("INSERT INTO effects VALUES ($1::text)").bind(number);
-            insert.execute(connection).await.unwrap();
-        };
-        let is_written = async |number| {
-            database.number(&format!("SELECT count(*) FROM effects WHERE key = '{number}'")).await
-                > 0
-        };
-        conformance::check_store(&store).await;
-        conformance::check_transactions(&store, write, is_written).await;
+        conforms::<PgConnection>(&database, &with_default(&database, level)).await;
     }
 }

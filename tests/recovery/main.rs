@@ -6,6 +6,7 @@ mod connections;
 mod engine;
 mod faults;
 mod isolation;
+mod libraries;
 mod relay;
 mod sessions;
 mod support;

@@ -26,6 +26,7 @@ struct State {
     silent_below: AtomicUsize,
     open: AtomicUsize,
     packets: AtomicUsize,
+    round_trips: AtomicUsize,
 }
 
 pub(crate) fn port_of(url: &str) -> u16 {
@@ -79,6 +80,11 @@ impl Relay {
     pub(crate) fn calls(&self) -> usize {
         self.state.accepted.load(SeqCst) + self.state.packets.load(SeqCst)
     }
+
+    /// How often a client has spoken after hearing from the server.
+    pub(crate) fn round_trips(&self) -> usize {
+        self.state.round_trips.load(SeqCst)
+    }
 }
 
 impl State {
@@ -90,18 +96,21 @@ impl State {
         let _ = (client.set_nodelay(true), server.set_nodelay(true));
         let (mut up, mut down) = (vec![0; 1 << 14], vec![0; 1 << 14]);
         self.open.fetch_add(1, SeqCst);
+        let mut has_heard = true;
         loop {
             tokio::select! {
+                biased;
                 read = client.read(&mut up) => {
                     let Ok(length @ 1..) = read else { break };
                     self.packets.fetch_add(1, SeqCst);
+                    self.round_trips.fetch_add(std::mem::take(&mut has_heard).into(), SeqCst);
                     if !silent() && server.write_all(&up[..length]).await.is_err() {
                         break;
                     }
                 }
                 read = server.read(&mut down), if !silent() => match read {
                     _ if silent() => {}
-                    Ok(length @ 1..) if client.write_all(&down[..length]).await.is_ok() => {}
+                    Ok(length @ 1..) if client.write_all(&down[..length]).await.is_ok() => has_heard = true,
                     _ => break,
                 }
             }

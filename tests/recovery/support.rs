@@ -11,14 +11,14 @@ use std::{
 use axum::{Router, body::Body, extract::State, handler::Handler, routing::post};
 use http::{HeaderMap, Request, StatusCode, request::Builder};
 use http_body_util::BodyExt;
-use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, postgres::PgPoolOptions};
+use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool};
 use tokio::{runtime::Runtime, time::sleep};
 use tower::ServiceExt;
 use tower_steady_dedupe::Dedupe;
 use tower_steady_server::dedupe::{DedupeLayer, Scope, Tx};
 use tower_steady_store::PgStore;
 pub(crate) use tower_steady_tests::ms;
-use tower_steady_tests::services::postgres_schema;
+use tower_steady_tests::{libraries::Library, services::postgres_schema};
 
 pub(crate) const EFFECTS: &str = "CREATE TABLE effects (key TEXT NOT NULL)";
 
@@ -71,13 +71,13 @@ pub(crate) fn key_of(headers: &HeaderMap) -> &str {
 }
 
 /// Runs `sql` in the transaction, and stores the key as an effect first.
-pub(crate) fn writing(dedupe: Dedupe<PgConnection>, sql: &str) -> (Router, Count) {
+pub(crate) fn writing<C: Library>(dedupe: Dedupe<C>, sql: &str) -> (Router, Count) {
     let sql: Arc<str> = sql.into();
-    app(dedupe, async move |runs: State<Count>, headers: HeaderMap, mut tx: Tx<PgConnection>| {
+    app(dedupe, move |runs: State<Count>, headers: HeaderMap, mut tx: Tx<C>| async move {
         runs.add();
-        let insert = sqlx::query("INSERT INTO effects VALUES ($1)").bind(key_of(&headers));
-        let failed = insert.execute(&mut *tx).await.is_err()
-            || !sql.is_empty() && tx.execute(AssertSqlSafe(sql)).await.is_err();
+        let insert = format!("INSERT INTO effects VALUES ($key${}$key$)", key_of(&headers));
+        let failed =
+            tx.run(&insert).await.is_err() || !sql.is_empty() && tx.run(&sql).await.is_err();
         if failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::CREATED }
     })
 }
@@ -138,6 +138,10 @@ impl Postgres {
         store_at(&self.url, connections).await
     }
 
+    pub(crate) async fn store_on<C: Library>(&self, connections: u32) -> PgStore<C> {
+        C::store(&self.url, connections).await.unwrap()
+    }
+
     pub(crate) async fn execute(&self, sql: &str) {
         self.pool.execute(AssertSqlSafe(sql)).await.unwrap();
     }
@@ -156,6 +160,5 @@ impl Postgres {
 }
 
 pub(crate) async fn store_at(url: &str, connections: u32) -> PgStore {
-    let pool = PgPoolOptions::new().max_connections(connections).connect_lazy(url).unwrap();
-    PgStore::new(pool).await.unwrap()
+    PgConnection::store(url, connections).await.unwrap()
 }

@@ -1,6 +1,7 @@
 //! Two server processes on one store, under `kill -9`, dropped replies and a database restart.
 //!
 //! Each run has 50 operations for every kill, and 6 kills unless `STEADY_KILLS` gives a number.
+//! With `STEADY_POOLED`, each PostgreSQL library's run goes through PgBouncer.
 
 use std::{net::TcpListener, os::fd::OwnedFd, path::PathBuf, process::Stdio, sync::Arc};
 
@@ -19,7 +20,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tower_steady_test::{Fault, Proxy, seeded};
-use tower_steady_tests::services::Private;
+use tower_steady_tests::{
+    libraries::{Library, is_pooled},
+    on_each_library,
+    services::Private,
+};
 
 use crate::support::{Reply, millis, secs};
 
@@ -87,6 +92,10 @@ async fn run(mode: &str, service: Option<&'static str>, options: &str) -> Tally 
     let file = |name| folder.path().join(name).display().to_string();
     let store =
         database.as_ref().map_or(format!("sqlite://{}", file("db")), |db| db.url.clone()) + options;
+    let has_table = !["bare", "leased", "transactional"].contains(&mode);
+    if has_table {
+        query(&store, "CREATE TABLE ledger (charge text)").await;
+    }
     let mut servers = [(); 2].map(|()| Server {
         socket: TcpListener::bind("127.0.0.1:0").unwrap(),
         arguments: [mode.into(), store.clone(), file("ledger")],
@@ -126,7 +135,11 @@ async fn run(mode: &str, service: Option<&'static str>, options: &str) -> Tally 
     let answers = operations.join_all().await;
 
     let mut charges = vec![0; answers.len()];
-    for charge in charges_made(mode, urls, file("ledger").into()).await {
+    let made = match has_table {
+        true => query(&store, "SELECT charge FROM ledger").await,
+        false => charges_made(mode, urls, file("ledger").into()).await,
+    };
+    for charge in made {
         charges[charge["amount"].as_u64().unwrap() as usize - 1] += 1;
     }
     let mut tally = Tally::default();
@@ -137,6 +150,12 @@ async fn run(mode: &str, service: Option<&'static str>, options: &str) -> Tally 
     }
     println!("{mode} on {}{options}, {kills} kills: {tally:?}", service.unwrap_or("sqlite"));
     tally
+}
+
+async fn query(url: &str, sql: &'static str) -> Vec<Value> {
+    let pool = sqlx::PgPool::connect(url).await.unwrap();
+    let rows: Vec<String> = sqlx::query_scalar(sql).fetch_all(&pool).await.unwrap();
+    rows.iter().map(|row| row.parse().unwrap()).collect()
 }
 
 async fn charges_made(mode: &str, urls: Arc<[String; 2]>, ledger: PathBuf) -> Vec<Value> {
@@ -162,10 +181,14 @@ async fn transactions_on_sqlite_charge_exactly_once() {
     check_transactional(None, "").await;
 }
 
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn transactions_on_postgres_charge_exactly_once() {
-    check_transactional(Some("postgres"), "").await;
+on_each_library! {
+    #[tokio::test]
+    transactions_on_postgres_charge_exactly_once,
+}
+
+async fn transactions_on_postgres_charge_exactly_once<C: Library>() {
+    let tally = run(C::NAME, Some(if is_pooled() { "pgbouncer" } else { "postgres" }), "").await;
+    assert_eq!((tally.charged_twice, tally.acknowledged_but_lost, tally.unknown), (0, 0, 0));
 }
 
 #[tokio::test]

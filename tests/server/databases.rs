@@ -34,7 +34,9 @@ const EFFECTS: &str = "CREATE TABLE effects (number BIGINT NOT NULL)";
 pub(crate) trait Database: Sync + 'static {
     type Connection: sqlx::Connection<Database: sqlx::Database<Connection = Self::Connection>>
         + 'static;
-    type Store: TransactionalStore<Connection = Self::Connection>;
+    type Store: TransactionalStore<Connection = Self::Connection>
+        + tower_steady_outbox::store::OutboxWriter<Connection = Self::Connection>
+        + Clone;
     /// Records as the first release stored them.
     const FIXTURE: &str;
 

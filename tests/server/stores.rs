@@ -1,18 +1,21 @@
 //! Each store against the conformance suite, its schema, and the records of earlier releases.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::{TryStreamExt, future::try_join_all};
 use redis::{AsyncCommands, cluster::ClusterClient};
+use sqlx::SqliteConnection;
 use tower_steady_dedupe::{
-    Dedupe, Fingerprint, Listing, MemoryStore, Record, RecordId, State, Store,
+    Dedupe, Fingerprint, Listing, MemoryStore, Record, RecordId, State, Store, StoreError,
+    TransactionalStore,
+    store::{Begun, Fence, HoldOptions, Records, async_trait},
 };
 use tower_steady_store::{RedisStore, SqliteStore};
-use tower_steady_test::conformance::{check_store, check_transactions};
+use tower_steady_test::conformance::{check_outbox, check_store, check_transactions};
 use tower_steady_tests::services::variable;
 
 use crate::{
-    databases::{Database, Postgres, on_each_database},
+    databases::{Database, Postgres, Sqlite, on_each_database},
     support::*,
 };
 
@@ -61,6 +64,65 @@ async fn conforms<D: Database>(database: D) {
     let store = database.store().await.unwrap();
     check_store(&store).await;
     let write = async |connection: &mut D::Connection, number| D::write(connection, number).await;
+    check_transactions(&store, write, async |number| database.rows().await.contains(&number)).await;
+    check_outbox(&store).await;
+}
+
+/// SQLite with no side store: a step cannot be logged while its handler has the one writer.
+#[derive(Clone, Debug)]
+struct OneWriter(SqliteStore);
+
+#[async_trait]
+impl Store for OneWriter {
+    async fn claim(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+        self.0.claim(id, record).await
+    }
+
+    async fn swap(
+        &self,
+        id: &RecordId,
+        fence: Fence,
+        next: Option<&Record>,
+    ) -> Result<bool, StoreError> {
+        self.0.swap(id, fence, next).await
+    }
+
+    async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
+        self.0.get(id).await
+    }
+
+    fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
+        self.0.list(namespace, listing)
+    }
+
+    async fn sweep(&self, limit: usize) -> Result<usize, StoreError> {
+        self.0.sweep(limit).await
+    }
+
+    async fn now(&self) -> Result<SystemTime, StoreError> {
+        self.0.now().await
+    }
+}
+
+#[async_trait]
+impl TransactionalStore for OneWriter {
+    type Connection = SqliteConnection;
+
+    async fn begin(
+        &self,
+        id: &RecordId,
+        options: HoldOptions,
+    ) -> Result<Begun<SqliteConnection>, StoreError> {
+        self.0.begin(id, options).await
+    }
+}
+
+#[tokio::test]
+#[should_panic = "needs a side store"]
+async fn a_store_with_one_writer_and_no_side_store_does_not_conform() {
+    let database = Sqlite::new().await;
+    let store = OneWriter(database.store().await.unwrap());
+    let write = async |connection: &mut _, number| Sqlite::write(connection, number).await;
     check_transactions(&store, write, async |number| database.rows().await.contains(&number)).await;
 }
 

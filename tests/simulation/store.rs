@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 use tower_steady::dedupe::{
     Listing, Record, RecordId, State, Store, StoreError, TransactionalStore,
-    store::{Begun, Fence, Hold, Records, async_trait},
+    store::{Begun, Fence, Hold, HoldOptions, Records, async_trait},
 };
 
 use crate::world::{Plant, World, now};
@@ -125,7 +125,7 @@ impl Store for SimulatedStore {
 impl TransactionalStore for SimulatedStore {
     type Connection = Writes;
 
-    async fn begin(&self, id: &RecordId, _: Duration) -> Result<Begun<Writes>, StoreError> {
+    async fn begin(&self, id: &RecordId, _: HoldOptions) -> Result<Begun<Writes>, StoreError> {
         self.ask(|disk| match disk.read(id) {
             Some(record) => Begun::Found(record),
             None if disk.held.insert(*id.digest()) => {
@@ -177,7 +177,9 @@ impl Hold<Writes> for Transaction {
         store.ask(commit).await
     }
 
-    async fn rollback(self: Box<Self>) {}
+    async fn rollback(self: Box<Self>) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
 
 /// A crash drops it too, as a database ends the transaction of a lost connection.

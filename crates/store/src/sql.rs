@@ -1,38 +1,48 @@
-//! What SQLite and PostgreSQL share: statements, rows, errors, and the `Store` made of them.
+//! What SQLite and PostgreSQL share: statements, rows, and the `Store` made of them.
 
-use std::sync::Arc;
+use tower_steady_core::IdempotencyKey;
+use tower_steady_dedupe::{Record, RecordId, StoreError};
 
-use sqlx::{AssertSqlSafe, FromRow, Row, SqlSafeStr, SqlStr};
-use tower_steady_dedupe::{Record, StoreError};
+use crate::{
+    format::{Stored, VERSION, check_version},
+    values::{Columns, Sql, Value},
+};
 
-use crate::format::{Stored, check_version};
-
-/// The first columns of every row that holds a record.
-type Columns = (i16, i16, i64, i64, i64, Vec<u8>, Vec<u8>);
-
-pub(crate) fn record<R: Row>(row: &R) -> Result<Record, StoreError>
-where
-    Columns: for<'r> FromRow<'r, R>,
-{
-    let columns = Columns::from_row(row).map_err(StoreError::unwritten)?;
-    let (version, state, token, ttl, age, ref fingerprint, data) = columns;
-    let (version, state, data) = (version.into(), state.into(), data.into());
-    Stored { version, state, token, ttl, age, fingerprint, data }.into_record()
+/// Reads a row that starts with [`columns`].
+pub(crate) fn record(row: &impl Columns) -> Result<Record, StoreError> {
+    let stored = Stored {
+        version: row.integer(0)?,
+        state: row.integer(1)?,
+        token: row.integer(2)?,
+        ttl: row.integer(3)?,
+        age: row.integer(4)?,
+        fingerprint: &row.bytes(5)?,
+        data: row.bytes(6)?.into(),
+    };
+    stored.into_record()
 }
 
-pub(crate) fn code(error: &sqlx::Error) -> Option<std::borrow::Cow<'_, str>> {
-    error.as_database_error()?.code()
+/// The values of [`Statements::put`]. `key` is the key of `id`.
+pub(crate) fn record_values<'a>(
+    id: &'a RecordId,
+    key: &'a IdempotencyKey,
+    record: &'a Record,
+) -> [Value<'a>; 10] {
+    [
+        Value::Bytes(id.digest()),
+        Value::Integer(VERSION.into()),
+        Value::Integer(record.state as i64),
+        Value::Integer(record.token.cast_signed()),
+        Value::Integer(record.ttl_millis()),
+        Value::Bytes(&record.fingerprint.0),
+        Value::Bytes(&record.data),
+        id.namespace().into(),
+        Value::Bytes(id.scope()),
+        key.as_str().into(),
+    ]
 }
 
-/// An error that the database itself reports for a statement means that it was not carried out,
-/// unless the error is that the connection or the server is going away.
-pub(crate) fn failed(error: sqlx::Error) -> StoreError {
-    match code(&error) {
-        Some(code) if !is_going_away(&code) => StoreError::unwritten(error),
-        _ => StoreError::new(error),
-    }
-}
-
+/// Whether this SQLSTATE says that the connection or the server is going away.
 pub(crate) fn is_going_away(code: &str) -> bool {
     ["08", "57P", "58", "XX"].iter().any(|class| code.starts_with(class))
 }
@@ -40,31 +50,32 @@ pub(crate) fn is_going_away(code: &str) -> bool {
 /// The migrations that a schema of this `version` lacks.
 pub(crate) fn pending(
     migrations: &'static [&'static str],
-    version: i16,
+    version: i64,
 ) -> Result<&'static [&'static str], StoreError> {
-    check_version("the schema", version.into(), migrations.len() as i64)?;
+    check_version("the schema", version, migrations.len() as i64)?;
     Ok(&migrations[usize::try_from(version).map_err(StoreError::unwritten)?..])
 }
 
-/// A statement that is cheap to clone. Only names that the database has quoted go into its text.
-pub(crate) fn statement(text: String) -> SqlStr {
-    AssertSqlSafe(Arc::<str>::from(text)).into_sql_str()
+pub(crate) fn statement(text: String) -> Sql {
+    text.into()
 }
 
 /// The statements that differ between the databases only in their table and their clock.
 pub(crate) struct Statements {
-    pub(crate) get: SqlStr,
-    pub(crate) list_all: SqlStr,
-    pub(crate) list_unresolved: SqlStr,
-    pub(crate) sweep: SqlStr,
-    pub(crate) now: SqlStr,
-    /// Writes a held key's record over whatever is there. Takes the values of `bind_record!`.
-    pub(crate) put: SqlStr,
+    pub(crate) get: Sql,
+    pub(crate) list_all: Sql,
+    pub(crate) list_unresolved: Sql,
+    pub(crate) sweep: Sql,
+    pub(crate) now: Sql,
+    /// Writes a held key's record over whatever is there. Takes [`record_values`].
+    #[cfg(feature = "sqlite")]
+    pub(crate) put: Sql,
     /// As `put`, but only over nothing, or over a record with the token that is bound last.
-    pub(crate) put_fenced: SqlStr,
+    /// Returns a row if it wrote.
+    pub(crate) put_fenced: Sql,
     /// As `put`, but it fails if there is a record, and deletes the one whose id is bound last.
-    #[cfg(feature = "postgres")]
-    pub(crate) put_instead: SqlStr,
+    #[cfg(feature = "_postgres")]
+    pub(crate) put_instead: Sql,
 }
 
 pub(crate) fn columns(now: &str) -> String {
@@ -104,10 +115,11 @@ impl Statements {
             now: statement(format!("SELECT {now}")),
             put_fenced: statement(format!(
                 "{put} WHERE steady_records.token = $11 \
-                 OR steady_records.state <> 0 AND steady_records.expires_at <= {now}"
+                 OR steady_records.state <> 0 AND steady_records.expires_at <= {now} RETURNING 1"
             )),
+            #[cfg(feature = "sqlite")]
             put: statement(put),
-            #[cfg(feature = "postgres")]
+            #[cfg(feature = "_postgres")]
             put_instead: statement(format!(
                 "WITH deleted AS (DELETE FROM {table} WHERE id = $11) {insert}"
             )),
@@ -115,32 +127,13 @@ impl Statements {
     }
 }
 
-/// Binds the values of [`Statements::put`]. This and the next are macros because sqlx's generic
-/// bounds would be longer than the code.
-macro_rules! bind_record {
-    ($sql:expr, $id:expr, $record:expr) => {
-        sqlx::query($sql)
-            .bind(&$id.digest()[..])
-            .bind(i16::from($crate::format::VERSION))
-            .bind($record.state as i16)
-            .bind($record.token.cast_signed())
-            .bind($record.ttl_millis())
-            .bind(&$record.fingerprint.0[..])
-            .bind(&$record.data[..])
-            .bind($id.namespace())
-            .bind($id.scope())
-            .bind($id.key().as_str())
-    };
-}
-
 /// Implements `Store` for a type with `statements()`, a `writer()` for batches, and `read` and
 /// `change`, which each run one query and return its rows.
 macro_rules! impl_store {
-    ($store:ty) => {
+    ($store:ty $(, $connection:ident)?) => {
         const _: () = {
             use std::time::{SystemTime, UNIX_EPOCH};
 
-            use sqlx::{Row, query};
             use tower_steady_dedupe::{
                 Listing, Record, RecordId, Store, StoreError,
                 store::{
@@ -149,10 +142,11 @@ macro_rules! impl_store {
             };
             use $crate::{
                 format::{PAGE, damaged, millis, paged},
-                sql::{failed, record},
+                sql::record,
+                values::{Columns, Value},
             };
 
-            async fn write_one(
+            async fn write_one$(<$connection: Send + 'static>)?(
                 store: &$store,
                 id: &RecordId,
                 change: Change,
@@ -162,7 +156,7 @@ macro_rules! impl_store {
             }
 
             #[async_trait]
-            impl Store for $store {
+            impl$(<$connection: Send + 'static>)? Store for $store {
                 async fn claim(
                     &self,
                     id: &RecordId,
@@ -185,8 +179,8 @@ macro_rules! impl_store {
                 }
 
                 async fn get(&self, id: &RecordId) -> Result<Option<Record>, StoreError> {
-                    let get = query(self.statements().get.clone()).bind(&id.digest()[..]);
-                    self.read(get).await?.first().map(record).transpose()
+                    let rows = self.read(&self.statements().get, &[Value::Bytes(id.digest())]).await?;
+                    rows.first().map(record).transpose()
                 }
 
                 fn list<'a>(&'a self, namespace: &'a str, listing: Listing) -> Records<'a> {
@@ -195,11 +189,11 @@ macro_rules! impl_store {
                         Listing::Unresolved => &self.statements().list_unresolved,
                     };
                     paged(Vec::new(), move |after: Vec<u8>| async move {
-                        let page = query(sql.clone()).bind(after).bind(namespace).bind(PAGE as i64);
+                        let page =
+                            [Value::Bytes(&after), namespace.into(), Value::Integer(PAGE as i64)];
                         let mut records = Vec::new();
-                        for row in self.read(page).await? {
-                            let scope: &[u8] = row.try_get("scope").map_err(failed)?;
-                            let key: &str = row.try_get("key").map_err(failed)?;
+                        for row in self.read(sql, &page).await? {
+                            let (scope, key) = (row.bytes(7)?, row.text(8)?);
                             let key = key.parse().map_err(|_| damaged())?;
                             records.push((RecordId::new(namespace, scope, &key), record(&row)?));
                         }
@@ -209,13 +203,13 @@ macro_rules! impl_store {
                 }
 
                 async fn sweep(&self, limit: usize) -> Result<usize, StoreError> {
-                    let limit = i64::try_from(limit).unwrap_or(i64::MAX);
-                    Ok(self.change(query(self.statements().sweep.clone()).bind(limit)).await?.len())
+                    let limit = Value::Integer(limit.try_into().unwrap_or(i64::MAX));
+                    Ok(self.change(&self.statements().sweep, &[limit]).await?.len())
                 }
 
                 async fn now(&self) -> Result<SystemTime, StoreError> {
-                    let rows = self.read(query(self.statements().now.clone())).await?;
-                    let now = rows.first().ok_or_else(damaged)?.try_get(0).map_err(failed)?;
+                    let rows = self.read(&self.statements().now, &[]).await?;
+                    let now = rows.first().ok_or_else(damaged)?.integer(0)?;
                     Ok(UNIX_EPOCH + millis(now))
                 }
 
@@ -227,4 +221,4 @@ macro_rules! impl_store {
     };
 }
 
-pub(crate) use {bind_record, impl_store};
+pub(crate) use impl_store;

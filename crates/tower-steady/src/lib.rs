@@ -42,7 +42,8 @@
 //! | `opentelemetry` | Trace context, sent with each attempt and read by the inbound layer |
 //! | `dedupe` | Run-once for messages, steps and slots, and the client's journal |
 //! | `server`, `axum` | The dedupe layer for HTTP and gRPC servers, and its axum extractors |
-//! | `sqlite`, `postgres`, `redis` | Durable stores |
+//! | `sqlite`, `postgres`, `redis` | Durable stores. The SQL ones use sqlx. |
+//! | `tokio-postgres`, `diesel-async`, `sea-orm` | The PostgreSQL store, on that library |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -96,7 +97,14 @@ pub use tower_steady_server::{
 };
 #[cfg(feature = "server")]
 pub use tower_steady_server::{admin, dedupe as server};
-#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+#[cfg(any(
+    feature = "diesel-async",
+    feature = "postgres",
+    feature = "redis",
+    feature = "sea-orm",
+    feature = "sqlite",
+    feature = "tokio-postgres"
+))]
 pub use tower_steady_store as store;
 
 /// The deadline layer's service, and how it is adapted to a request type.

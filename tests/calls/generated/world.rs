@@ -14,8 +14,8 @@ use tokio::{sync::Notify, time::sleep};
 use tower_steady::{
     BoxError,
     dedupe::{
-        Fingerprint, Listing, MemoryStore, Record, RecordId, Store, StoreError, TransactionalStore,
-        store::{Begun, Fence, Hold, Records, async_trait},
+        Listing, MemoryStore, Record, RecordId, Store, StoreError, TransactionalStore,
+        store::{Begun, Fence, Hold, HoldOptions, Records, async_trait},
     },
     http::Body,
     once::Failure,
@@ -258,19 +258,13 @@ impl Store for Process {
 impl TransactionalStore for Process {
     type Connection = ();
 
-    async fn begin(&self, id: &RecordId, limit: Duration) -> Result<Begun<()>, StoreError> {
-        if self.get(id).await?.is_none() && self.get(&id.call_log()).await?.is_some() {
+    async fn begin(&self, id: &RecordId, options: HoldOptions) -> Result<Begun<()>, StoreError> {
+        if !options.has_lease
+            && self.get(id).await?.is_none()
+            && self.get(&id.call_log()).await?.is_some()
+        {
             return Ok(Begun::Logged);
         }
-        self.resume(id, Fingerprint::default(), limit).await
-    }
-
-    async fn resume(
-        &self,
-        id: &RecordId,
-        _: Fingerprint,
-        _: Duration,
-    ) -> Result<Begun<()>, StoreError> {
         Ok(self.get(id).await?.map(Begun::Found).unwrap_or_else(|| {
             self.world.books().connections.push(self.run);
             Begun::Held(Box::new(Transaction(self.clone(), id.clone(), ())))
@@ -307,7 +301,9 @@ impl Hold<()> for Transaction {
         self.0.write(Some(record), commit).await
     }
 
-    async fn rollback(self: Box<Self>) {}
+    async fn rollback(self: Box<Self>) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
 
 impl Drop for Transaction {

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Answer, Intent, Record, RecordId, StoreError, TransactionalStore,
     call_log::{LeaseTerms, RunLog, SaveError, StackLog, Storage, StoredLog},
-    store::Begun,
+    store::{Begun, HoldOptions},
 };
 
 /// The right to run: the key's hold, or else the lease of its log.
@@ -49,7 +49,9 @@ impl<C: Send + 'static> Engine<C> {
     ) -> Result<Started<C>, Answer<T>> {
         loop {
             let _reservation = self.reserve(store, intent, deadline).await?;
-            let begin = store.begin_for(&intent.id, intent.fingerprint, self.hold_limit());
+            let (fingerprint, limit) = (intent.fingerprint, self.hold_limit());
+            let begin =
+                store.begin(&intent.id, HoldOptions { fingerprint, limit, has_lease: false });
             let earlier = match call_store(self.settings.store_timeout, begin).await? {
                 Begun::Found(record) => return Ok(Err(record)),
                 Begun::Held(hold) => {

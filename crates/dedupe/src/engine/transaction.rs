@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Fingerprint, Record, RecordId, StoreError, TransactionalStore,
     call_log::{Halt, IdleHold, RunLog, SaveError},
-    store::{Begun, Hold, Reservation},
+    store::{Begun, Hold, HoldOptions, Reservation},
 };
 
 pub(crate) struct Held<C> {
@@ -75,8 +75,9 @@ impl From<SaveError> for Uncommitted {
 
 impl<C: Send + 'static> Source<C> {
     pub(super) async fn resume(&self) -> Result<Begun<C>, StoreError> {
-        let resume = self.store.resume(&self.id, self.fingerprint, self.hold_limit);
-        call_store(self.timeout, resume).await
+        let options =
+            HoldOptions { fingerprint: self.fingerprint, limit: self.hold_limit, has_lease: true };
+        call_store(self.timeout, self.store.begin(&self.id, options)).await
     }
 }
 

@@ -156,7 +156,7 @@ impl<C: Send + 'static> Engine<C> {
     /// Fails only if the work had ended the transaction. If the store does not answer, dropping
     /// the hold rolls it back.
     pub(super) async fn rollback(&self, held: Held<C>) -> Result<(), StoreError> {
-        match call_store(self.settings.store_timeout, held.hold.try_rollback()).await {
+        match call_store(self.settings.store_timeout, held.hold.rollback()).await {
             Err(error) if error.is_transaction_ended() => Err(error),
             _ => Ok(()),
         }
@@ -259,7 +259,7 @@ async fn record_once_settled<C: Send + 'static>(source: &Source<C>) -> Option<Op
         Begun::Busy | Begun::Logged => None,
         Begun::Held(mut hold) => {
             let found = call_store(source.timeout, hold.open()).await;
-            _ = call_store(source.timeout, hold.try_rollback()).await;
+            _ = call_store(source.timeout, hold.rollback()).await;
             found.ok()
         }
     }

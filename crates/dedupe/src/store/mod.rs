@@ -12,7 +12,7 @@ use futures_util::stream::BoxStream;
 pub use self::{
     batch::{BatchWriter, Change, PendingWriter, Write, Written},
     error::StoreError,
-    transactional::{Begun, Hold, Reservation, SideStore, TransactionalStore},
+    transactional::{Begun, Hold, HoldOptions, Reservation, SideStore, TransactionalStore},
 };
 use crate::{Record, RecordId};
 

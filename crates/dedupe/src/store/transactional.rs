@@ -11,35 +11,13 @@ pub trait TransactionalStore: Store {
     /// What the work writes through.
     type Connection: Send + 'static;
 
-    /// Looks for the record and, if there is none, holds the key without writing anything. The
-    /// hold must end by itself if its process dies, and may end once it is `limit` old.
+    /// Looks for the record and, if there is none, holds the key without committing anything. The
+    /// hold must end by itself if its process dies.
     async fn begin(
         &self,
         id: &RecordId,
-        limit: Duration,
+        options: HoldOptions,
     ) -> Result<Begun<Self::Connection>, StoreError>;
-
-    /// What the engine calls in place of `begin`, for a store that needs the fingerprint to mark
-    /// the key within the transaction.
-    async fn begin_for(
-        &self,
-        id: &RecordId,
-        _fingerprint: Fingerprint,
-        limit: Duration,
-    ) -> Result<Begun<Self::Connection>, StoreError> {
-        self.begin(id, limit).await
-    }
-
-    /// As `begin_for`, for a run that has the lease of the key's call log. It never answers
-    /// [`Begun::Logged`].
-    async fn resume(
-        &self,
-        id: &RecordId,
-        fingerprint: Fingerprint,
-        limit: Duration,
-    ) -> Result<Begun<Self::Connection>, StoreError> {
-        self.begin_for(id, fingerprint, limit).await
-    }
 
     /// Writes `record` in the application's own transaction, if `id` has no record or one with the
     /// token `replacing`. Returns whether it did.
@@ -69,6 +47,18 @@ pub trait TransactionalStore: Store {
     fn side_store(&self) -> Option<Arc<dyn SideStore>> {
         None
     }
+}
+
+/// What [`TransactionalStore::begin`] is told about a run.
+#[derive(Clone, Copy, Debug)]
+pub struct HoldOptions {
+    /// The request's, for a store that marks the key within the transaction.
+    pub fingerprint: Fingerprint,
+    /// The hold may end by itself once it is this old.
+    pub limit: Duration,
+    /// Whether the run has the lease of the key's call log. If so, `begin` must not answer
+    /// [`Begun::Logged`].
+    pub has_lease: bool,
 }
 
 /// A second store for call logs, which is created when the first write is logged.
@@ -128,13 +118,7 @@ pub trait Hold<C>: fmt::Debug + Send {
     /// while the key stays held.
     async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError>;
 
-    /// Undoes everything, and frees the key.
-    async fn rollback(self: Box<Self>);
-
-    /// What the engine calls in place of `rollback`, for a store that can find that the work
-    /// [ended the transaction](StoreError::transaction_ended) by itself.
-    async fn try_rollback(self: Box<Self>) -> Result<(), StoreError> {
-        self.rollback().await;
-        Ok(())
-    }
+    /// Undoes everything, and frees the key. The engine heeds only an error which says that the
+    /// work [ended the transaction](StoreError::transaction_ended) by itself.
+    async fn rollback(self: Box<Self>) -> Result<(), StoreError>;
 }

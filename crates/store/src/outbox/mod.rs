@@ -1,24 +1,22 @@
 //! The outbox's store, written once for both SQL databases over a [`Session`] that runs statements.
 
 mod statements;
-mod values;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde_json::to_string as json;
-use sqlx::SqlStr;
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
     BacklogStats, SetAsideReason,
     store::{Filter, NewEntry, OutboxTransaction, Page, Queue, Row, State},
 };
 
-pub(crate) use self::{
-    statements::{Dialect, Statements},
-    values::{Columns, Value, bind},
+pub(crate) use self::statements::{Dialect, Statements};
+use crate::{
+    format::{damaged, millis},
+    values::{Columns, Sql, Value},
 };
-use crate::format::{damaged, millis};
 
 /// A connection that runs the outbox's statements.
 pub(crate) trait Session: Send {
@@ -26,7 +24,7 @@ pub(crate) trait Session: Send {
 
     fn run(
         &mut self,
-        sql: &SqlStr,
+        sql: &Sql,
         values: &[Value<'_>],
     ) -> impl Future<Output = Result<Vec<Self::Row>, StoreError>> + Send;
 
@@ -105,7 +103,7 @@ impl<S: Session> Transaction<S> {
     /// Runs the statement that `choose` picks, on the outbox's name and then `values`.
     async fn run(
         &mut self,
-        choose: impl FnOnce(&Statements) -> &SqlStr,
+        choose: impl FnOnce(&Statements) -> &Sql,
         values: &[Value<'_>],
     ) -> Result<Vec<S::Row>, StoreError> {
         let values = [&[self.outbox.as_str().into()], values].concat();
@@ -115,7 +113,7 @@ impl<S: Session> Transaction<S> {
     /// As [`run`](Self::run), with a JSON array or object before `values`. An empty one is not sent.
     async fn run_batch(
         &mut self,
-        choose: impl FnOnce(&Statements) -> &SqlStr,
+        choose: impl FnOnce(&Statements) -> &Sql,
         batch: serde_json::Result<String>,
         values: &[Value<'_>],
     ) -> Result<Vec<S::Row>, StoreError> {

@@ -3,10 +3,9 @@
 //! Each takes the outbox's name as `$1`. A batch is one JSON text, so a driver binds only integers,
 //! texts and bytes.
 
-use sqlx::SqlStr;
 use tower_steady_outbox::store::SMALL_PAYLOAD;
 
-use crate::sql::statement;
+use crate::{sql::statement, values::Sql};
 
 /// Few, since each may have 2 MiB of payload.
 const PAGE: usize = 32;
@@ -44,37 +43,37 @@ const DUE: [(&str, &str, &str); 3] = [
 
 pub(crate) struct Statements {
     /// Takes the values of `new_entry`. A `WHERE` may follow.
-    pub(crate) insert: SqlStr,
+    pub(crate) insert: Sql,
     /// Counts each destination.
-    pub(super) stats: SqlStr,
+    pub(super) stats: Sql,
     /// Takes a destination.
-    pub(super) destination_stats: SqlStr,
+    pub(super) destination_stats: Sql,
     /// By `Filter`. Takes the id to start after. Ends each row with the time.
-    pub(super) list: [SqlStr; 2],
+    pub(super) list: [Sql; 2],
     /// As `list`, and also takes a destination.
-    pub(super) destination_list: [SqlStr; 2],
+    pub(super) destination_list: [Sql; 2],
     /// Takes an array of ids.
-    pub(super) rows: SqlStr,
+    pub(super) rows: Sql,
     /// Takes the time and a limit.
-    pub(super) due: SqlStr,
+    pub(super) due: Sql,
     /// By `Queue`. Takes the name to start from, and a limit.
-    pub(super) destinations: [SqlStr; 2],
+    pub(super) destinations: [Sql; 2],
     /// By `Queue`. Takes an object of limits by destination, the largest of them, and the time.
-    pub(super) ready: [SqlStr; 2],
+    pub(super) ready: [Sql; 2],
     /// Takes an array of ids.
-    pub(super) payloads: SqlStr,
+    pub(super) payloads: Sql,
     /// Takes an array of ids. A database with one writer needs none.
-    pub(super) behind_uncommitted: Option<SqlStr>,
+    pub(super) behind_uncommitted: Option<Sql>,
     /// Takes an array of orderings.
-    pub(super) firsts: SqlStr,
+    pub(super) firsts: Sql,
     /// Takes an object by id of arrays: the fence, the key, and the values of [`UPDATED`].
-    pub(super) update: SqlStr,
+    pub(super) update: Sql,
     /// Takes an object of keys by id.
-    pub(super) delete: SqlStr,
+    pub(super) delete: Sql,
     /// Takes an array of destinations.
-    pub(super) pauses: SqlStr,
+    pub(super) pauses: Sql,
     /// Takes an object of times by destination.
-    pub(super) pause: SqlStr,
+    pub(super) pause: Sql,
 }
 
 /// What the databases spell differently.

@@ -9,23 +9,26 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use scopeguard::{ScopeGuard, guard};
-use sqlx::{Connection as _, PgConnection, PgPool, Postgres, pool::PoolConnection};
 use tokio::{
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout},
+    time::Instant,
 };
 use tower_steady_internal::lock;
 
+use super::driver::{Driver, Error, Failed, Pool, PoolOptions, Pooled, Result, Row};
 use crate::{
     silence::{self, RECONNECT_EVERY},
-    sql::{code, is_going_away},
+    values::{Sql, Value},
 };
 
 /// For connecting, and for tidying up after a call. It is under the engine's default limit.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(4);
 pub(super) const READ_ONLY: &str = "25006";
+/// Begins a transaction of the store's own.
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
 /// What a connection is for. Each has a pool, so that handlers cannot starve replays.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,70 +43,66 @@ pub(super) struct Sizes {
     pub(super) store: u32,
 }
 
-pub(super) struct Connections {
-    /// Gives its settings and hooks, and no connections.
-    pub(super) application: PgPool,
+pub(super) struct Connections<C> {
+    pub(super) driver: Arc<dyn Driver<C>>,
     pub(super) sizes: Sizes,
+    /// How long getting a connection may take.
+    timeout: Duration,
     /// By [`Use`]. They outlast the pools, so old and new connections count together.
     permits: [Arc<Semaphore>; 2],
-    pools: Mutex<Pools>,
+    pools: Mutex<Pools<C>>,
 }
 
-#[derive(Default)]
-struct Pools {
+struct Pools<C> {
     generation: u64,
     replaced: Option<Instant>,
     /// By [`Use`], and made when first needed.
-    pools: [Option<PgPool>; 2],
+    pools: [Option<Arc<dyn Pool<C>>>; 2],
 }
 
-impl Connections {
-    pub(super) fn new(application: PgPool, sizes: Sizes) -> Arc<Self> {
+impl<C: Send + 'static> Connections<C> {
+    pub(super) fn new(driver: Arc<dyn Driver<C>>, sizes: Sizes, timeout: Duration) -> Arc<Self> {
         let permits =
             [sizes.transactions, sizes.store].map(|it| Semaphore::new(it as usize).into());
-        Arc::new(Self { application, sizes, permits, pools: Mutex::default() })
+        let pools = Mutex::new(Pools { generation: 0, replaced: None, pools: [None, None] });
+        Arc::new(Self { driver, sizes, timeout, permits, pools })
     }
 
-    pub(super) async fn acquire(self: &Arc<Self>, purpose: Use) -> sqlx::Result<Connection> {
+    pub(super) async fn acquire(self: &Arc<Self>, purpose: Use) -> Result<Connection<C>> {
         let permit = self.permits[purpose as usize].clone().acquire_owned().await;
-        let permit = permit.map_err(|_| sqlx::Error::PoolClosed)?;
-        if self.application.is_closed() {
-            lock(&self.pools).pools = Default::default();
-            return Err(sqlx::Error::PoolClosed);
+        let permit = permit.map_err(Error::other)?;
+        if self.driver.is_closed() {
+            lock(&self.pools).pools = [None, None];
+            return Err(Error::other("the application's pool is closed"));
         }
         let (pool, generation) = self.pool(purpose);
-        let reused = pool.num_idle() > 0;
+        let reused = pool.would_reuse();
         let held = if reused {
-            (silence::watch(pool.acquire(), || self.replace(generation)).await?, permit)
+            let acquired = silence::watch(pool.acquire(), || self.replace(generation)).await;
+            (acquired.inspect_err(|_| self.replace(generation))?, permit)
         } else {
-            // The application may have changed its password.
-            pool.set_connect_options((*self.application.connect_options()).clone());
             // This goes on if its caller leaves. Otherwise a server that is slow to accept would
             // get one abandoned connection for each request.
             let connect = Box::pin(async move { pool.acquire().await.map(|raw| (raw, permit)) });
-            let mut connect = guard(connect, spawn);
+            let mut connect = guard(connect, |connect| {
+                spawn(async { connect.await.map(|(raw, _permit)| raw.give_back()) });
+            });
             let connected = connect.as_mut().await;
             drop(ScopeGuard::into_inner(connect));
             connected?
         };
         let (held, owner) = (Some(held), self.clone());
-        Ok(Connection { held, owner, generation, reused, sound: true, in_own_transaction: false })
+        Ok(Connection { held, owner, generation, reused, sound: true, in_transaction: false })
     }
 
-    fn pool(&self, purpose: Use) -> (PgPool, u64) {
+    fn pool(&self, purpose: Use) -> (Arc<dyn Pool<C>>, u64) {
         let Pools { generation, pools, .. } = &mut *lock(&self.pools);
         let pool = pools[purpose as usize].get_or_insert_with(|| {
-            let options = self.application.options().clone().min_connections(0);
-            let limit = options.get_acquire_timeout().min(TIMEOUT);
             // `BEGIN` is as good a test as a ping, and is repeated if it fails. A batch is not.
-            let options = match purpose {
-                Use::Transaction => {
-                    options.max_connections(self.sizes.transactions).test_before_acquire(false)
-                }
-                Use::Store => options.max_connections(self.sizes.store).test_before_acquire(true),
-            };
-            let connect = (*self.application.connect_options()).clone();
-            options.acquire_timeout(limit).connect_lazy_with(connect)
+            let for_handlers = purpose == Use::Transaction;
+            let size = if for_handlers { self.sizes.transactions } else { self.sizes.store };
+            let (timeout, is_replacement) = (self.timeout, *generation > 0);
+            self.driver.clone().pool(PoolOptions { size, timeout, for_handlers, is_replacement })
         });
         (pool.clone(), *generation)
     }
@@ -113,7 +112,7 @@ impl Connections {
         let mut pools = lock(&self.pools);
         if pools.generation == generation {
             let replaced = Some(Instant::now());
-            *pools = Pools { generation: generation + 1, replaced, pools: Default::default() };
+            *pools = Pools { generation: generation + 1, replaced, pools: [None, None] };
         }
     }
 
@@ -129,46 +128,81 @@ pub(super) fn spawn(task: impl Future<Output: Send> + Send + 'static) {
     }
 }
 
-pub(super) struct Connection {
+pub(super) struct Connection<C> {
     /// `None` only while it is dropped.
-    held: Option<(PoolConnection<Postgres>, OwnedSemaphorePermit)>,
-    owner: Arc<Connections>,
+    held: Option<(Box<dyn Pooled<C>>, OwnedSemaphorePermit)>,
+    owner: Arc<Connections<C>>,
     generation: u64,
     reused: bool,
     /// Whether its last call was answered, by a server that is staying.
     sound: bool,
-    /// Whether it is in a transaction that was begun by a plain statement, which sqlx does not see.
-    pub(super) in_own_transaction: bool,
+    /// Whether a transaction may be open. If so, dropping the connection closes it.
+    pub(super) in_transaction: bool,
 }
 
-impl Connection {
-    pub(super) fn raw(&self) -> &PgConnection {
-        &self.held.as_ref().expect("not yet dropped").0
+impl<C: Send + 'static> Connection<C> {
+    pub(super) fn raw(&self) -> &C {
+        self.held.as_ref().expect("not yet dropped").0.get()
     }
 
-    pub(super) fn raw_mut(&mut self) -> &mut PgConnection {
-        &mut self.held.as_mut().expect("not yet dropped").0
+    pub(super) fn raw_mut(&mut self) -> &mut C {
+        self.held.as_mut().expect("not yet dropped").0.get_mut()
     }
 
-    pub(super) async fn call<'a, T, F: Future<Output = sqlx::Result<T>>>(
+    pub(super) async fn query(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<Row>> {
+        self.call(|driver, raw| driver.query(raw, sql, values)).await
+    }
+
+    pub(super) async fn script(&mut self, sql: &str) -> Result<()> {
+        self.call(|driver, raw| driver.script(raw, sql)).await
+    }
+
+    /// Runs a script that begins a transaction.
+    pub(super) async fn begin(&mut self, sql: &str) -> Result<()> {
+        self.in_transaction = true;
+        self.script(sql).await
+    }
+
+    /// Runs `COMMIT` or `ROLLBACK`.
+    pub(super) async fn end(&mut self, sql: &str) -> Result<()> {
+        self.script(sql).await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    /// Runs a last query, and then a script that ends the transaction.
+    pub(super) async fn end_after(
+        &mut self,
+        query: (&Sql, &[Value<'_>]),
+        script: &str,
+    ) -> Result<(), Failed> {
+        self.call(|driver, raw| driver.query_then_script(raw, query, script)).await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    async fn call<'a, T, E: AsRef<Error>>(
         &'a mut self,
-        call: impl FnOnce(&'a mut PgConnection) -> F,
-    ) -> sqlx::Result<T> {
+        call: impl FnOnce(&'a dyn Driver<C>, &'a mut C) -> BoxFuture<'a, Result<T, E>>,
+    ) -> Result<T, E> {
         let Self { held, owner, generation, sound, .. } = self;
         *sound = false;
-        let call = call(&mut held.as_mut().expect("not yet dropped").0);
+        let call = call(&*owner.driver, held.as_mut().expect("not yet dropped").0.get_mut());
         let result = silence::watch(call, || owner.replace(*generation)).await;
-        let code = result.as_ref().err().and_then(code);
-        *sound = result.is_ok() || code.as_deref().is_some_and(|code| !is_going_away(code));
-        if !*sound || code.as_deref() == Some(READ_ONLY) && !owner.was_just_replaced() {
+        let error = result.as_ref().err().map(E::as_ref);
+        *sound = error.is_none_or(Error::is_refusal);
+        let is_read_only = error.is_some_and(|error| error.code() == READ_ONLY);
+        if !*sound || is_read_only && !owner.was_just_replaced() {
             owner.replace(*generation);
         }
         result
     }
+}
 
+impl<C> Connection<C> {
     /// Whether the server may still hold a transaction for it.
     pub(super) fn is_unfinished(&self) -> bool {
-        !self.sound || self.in_own_transaction || self.raw().is_in_transaction()
+        !self.sound || self.in_transaction
     }
 
     /// Whether it had been idle and is now given up, so that a new one may do better.
@@ -181,18 +215,11 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl<C> Drop for Connection<C> {
     fn drop(&mut self) {
-        let discard = self.is_unfinished() || self.is_replaced();
-        let Some((mut raw, permit)) = self.held.take() else { return };
-        if discard || Handle::try_current().is_err() {
-            return drop(raw.detach());
+        let keep = !self.is_unfinished() && !self.is_replaced() && Handle::try_current().is_ok();
+        if let Some((raw, _permit)) = self.held.take().filter(|_| keep) {
+            raw.give_back();
         }
-        // sqlx would do the same with no time limit, and so lose the place to a silent connection.
-        let returning = raw.return_to_pool();
-        spawn(async move {
-            let _ = timeout(TIMEOUT, returning).await;
-            drop(permit);
-        });
     }
 }

@@ -1,35 +1,37 @@
 mod batch;
 mod connections;
+mod driver;
+mod drivers;
+mod hold;
 mod outbox;
 mod schema;
 mod transaction;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
-use sqlx::{
-    Connection as _, PgPool, Postgres,
-    postgres::{PgArguments, PgRow},
-};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, broadcast};
 use tower_steady_core::ConfigError;
 use tower_steady_dedupe::StoreError;
 
-pub use self::transaction::Isolation;
 use self::{
     batch::Writer,
-    connections::{Connection, Connections, Sizes, Use},
+    connections::{BEGIN, Connection, Connections, Sizes, TIMEOUT, Use},
+    driver::{Error, Row},
     schema::Schema,
 };
-use crate::sql::{Statements, failed, impl_store};
-
-type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
+pub use self::{driver::PostgresPool, transaction::Isolation};
+use crate::{
+    sql::{Statements, impl_store},
+    values::{Sql, Value},
+};
 
 /// Two for batches of writes, and two for reads.
 const STORE_CONNECTIONS: u32 = 4;
 
-/// Records in PostgreSQL 12 or later.
+/// Records in PostgreSQL 12 or later, through [any of four libraries](PostgresPool). `C` is that
+/// library's connection, which handlers write through.
 ///
-/// It opens connections of its own, with the settings and hooks of the pool that it is given:
+/// It opens connections of its own, with the settings of the pool that it is given:
 /// [some for transactions](Self::transaction_connections), one for each open transaction, and
 /// [four](Self::store_connections) for everything else. Nothing outlives a transaction on its
 /// connection, so a transaction pooler may sit in front. Clones share their connections.
@@ -51,29 +53,33 @@ const STORE_CONNECTIONS: u32 = 4;
 /// - at once, if its handler is cancelled;
 /// - at once or when its query ends, if its process dies and its host closes the connection;
 /// - when its process notices, if its connection goes silent;
-/// - after `work_limit` plus `store_timeout`, if its host vanishes or freezes, or silence falls
-///   during its `COMMIT`.
+/// - after `work_limit` plus `store_timeout`, if its host vanishes or freezes.
 ///
 /// # Example
 ///
 /// ```no_run
-/// # async fn example(pool: sqlx::PgPool) -> Result<(), Box<dyn std::error::Error>> {
-/// # use {tower_steady_dedupe::Dedupe, tower_steady_store::{Isolation, PgStore}};
+/// # use {tower_steady_dedupe::Dedupe, tower_steady_store::{Isolation, PgStore, PostgresPool}};
+/// # async fn example(pool: impl PostgresPool) -> Result<(), Box<dyn std::error::Error>> {
 /// let store = PgStore::new(pool).await?.transaction_connections(20)?;
 /// let orders = Dedupe::transactional(store.clone());
 /// let transfers = Dedupe::transactional(store.isolation(Isolation::Serializable));
 /// # Ok(()) }
 /// ```
-#[derive(Clone)]
-pub struct PgStore {
+pub struct PgStore<
+    #[cfg(feature = "postgres")] C = sqlx::PgConnection,
+    #[cfg(not(feature = "postgres"))] C,
+> {
     schema: Arc<Schema>,
-    connections: Arc<Connections>,
+    connections: Arc<Connections<C>>,
     /// One permit for each connection for transactions. Waiting here is not a call to the store.
     reservations: Arc<Semaphore>,
     isolation: Option<Isolation>,
+    /// The name of the outbox of each entry that is added, for relays that cannot listen.
+    additions: broadcast::Sender<String>,
 }
 
-impl PgStore {
+// Given for one `C` alone, so that `PgStore::MIGRATIONS` need not name any.
+impl PgStore<()> {
     /// The schema, as one script for each version, for those who run migrations themselves. Run
     /// them with the store's schema first on the `search_path`.
     pub const MIGRATIONS: &[&str] = &[
@@ -82,8 +88,11 @@ impl PgStore {
         include_str!("../../migrations/postgres/0003_outbox.sql"),
         include_str!("../../migrations/postgres/0004_call_logs.sql"),
         include_str!("../../migrations/postgres/0005_destinations.sql"),
+        include_str!("../../migrations/postgres/0006_commits.sql"),
     ];
+}
 
+impl<C: Send + 'static> PgStore<C> {
     /// Keeps records in the first schema of the pool's `search_path`, and creates or updates the
     /// tables there. Replicas may do so at the same time.
     ///
@@ -92,7 +101,7 @@ impl PgStore {
     /// If the database cannot be reached or changed, or a later release has migrated it. Also if
     /// that schema has no records and a later one on the path has the first release's: then say
     /// which is meant with [`in_schema`](Self::in_schema).
-    pub async fn new(pool: PgPool) -> Result<Self, StoreError> {
+    pub async fn new(pool: impl PostgresPool<Connection = C>) -> Result<Self, StoreError> {
         Self::open(pool, None).await
     }
 
@@ -102,25 +111,38 @@ impl PgStore {
     ///
     /// If there is no such schema, the database cannot be reached or changed, or a later release
     /// has migrated it.
-    pub async fn in_schema(pool: PgPool, schema: &str) -> Result<Self, StoreError> {
+    pub async fn in_schema(
+        pool: impl PostgresPool<Connection = C>,
+        schema: &str,
+    ) -> Result<Self, StoreError> {
         Self::open(pool, Some(schema)).await
     }
 
-    async fn open(pool: PgPool, schema: Option<&str>) -> Result<Self, StoreError> {
-        let mut connection = pool.acquire().await.map_err(StoreError::unwritten)?;
-        let schema = Arc::new(Schema::open(&mut connection, schema).await?);
-        let transactions = pool.options().get_max_connections();
-        Ok(Self::with(schema, pool, Sizes { transactions, store: STORE_CONNECTIONS }, None))
-    }
-
-    fn with(schema: Arc<Schema>, pool: PgPool, sizes: Sizes, isolation: Option<Isolation>) -> Self {
-        let reservations = Arc::new(Semaphore::new(sizes.transactions as usize));
-        Self { schema, connections: Connections::new(pool, sizes), reservations, isolation }
+    async fn open(
+        pool: impl PostgresPool<Connection = C>,
+        schema: Option<&str>,
+    ) -> Result<Self, StoreError> {
+        let driver = pool.into_driver()?.0;
+        let sizes = Sizes { transactions: driver.max_connections(), store: STORE_CONNECTIONS };
+        // A database that is still starting gets as long as the application's pool would give it.
+        let patient = Connections::new(driver.clone(), sizes, Duration::MAX);
+        let mut connection = patient.acquire(Use::Store).await.map_err(Error::unwritten)?;
+        Ok(Self {
+            schema: Arc::new(Schema::open(&mut connection, schema).await?),
+            connections: Connections::new(driver, sizes, TIMEOUT),
+            reservations: Arc::new(Semaphore::new(sizes.transactions as usize)),
+            isolation: None,
+            additions: broadcast::Sender::new(64),
+        })
     }
 
     fn resized(self, setting: &'static str, max: u32, sizes: Sizes) -> Result<Self, ConfigError> {
         ConfigError::check((1..=10_000).contains(&max), setting, "must be from 1 to 10,000")?;
-        Ok(Self::with(self.schema, self.connections.application.clone(), sizes, self.isolation))
+        Ok(Self {
+            connections: Connections::new(self.connections.driver.clone(), sizes, TIMEOUT),
+            reservations: Arc::new(Semaphore::new(sizes.transactions as usize)),
+            ..self
+        })
     }
 
     /// The most connections for transactions: the pool's `max_connections` unless set. Work that is
@@ -155,44 +177,59 @@ impl PgStore {
         &self.schema.statements
     }
 
-    async fn connection(&self) -> Result<Connection, StoreError> {
-        self.connections.acquire(Use::Store).await.map_err(StoreError::unwritten)
+    async fn connection(&self) -> Result<Connection<C>, StoreError> {
+        self.connections.acquire(Use::Store).await.map_err(Error::unwritten)
     }
 
-    async fn writer(&self) -> Result<Writer<'_>, StoreError> {
+    async fn writer(&self) -> Result<Writer<'_, C>, StoreError> {
         Ok(Writer { store: self, connection: self.connection().await? })
     }
 
-    async fn read(&self, query: Query<'_>) -> Result<Vec<PgRow>, StoreError> {
-        self.fetch(self.connection().await?, query).await.map_err(StoreError::unwritten)
+    async fn read(&self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<Row>, StoreError> {
+        self.fetch(&mut self.connection().await?, sql, values).await.map_err(Error::unwritten)
     }
 
-    async fn change(&self, query: Query<'_>) -> Result<Vec<PgRow>, StoreError> {
-        self.fetch(self.connection().await?, query).await.map_err(failed)
+    async fn change(&self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<Row>, StoreError> {
+        Ok(self.fetch(&mut self.connection().await?, sql, values).await?)
     }
 
     /// Runs one of the store's own statements under READ COMMITTED. At a stricter level it could
     /// fail to serialize, or make a handler's transaction fail.
     async fn fetch(
         &self,
-        mut connection: Connection,
-        query: Query<'_>,
-    ) -> sqlx::Result<Vec<PgRow>> {
+        connection: &mut Connection<C>,
+        sql: &Sql,
+        values: &[Value<'_>],
+    ) -> Result<Vec<Row>, Error> {
         if self.schema.reads_committed {
-            return connection.call(|raw| query.fetch_all(raw)).await;
+            return connection.query(sql, values).await;
         }
-        let fetch = connection.call(|raw| async move {
-            let mut transaction = raw.begin_with(Isolation::ReadCommitted.begin()).await?;
-            let rows = query.fetch_all(&mut *transaction).await?;
-            transaction.commit().await.map(|()| rows)
-        });
-        fetch.await
+        connection.begin(BEGIN).await?;
+        let rows = connection.query(sql, values).await;
+        match rows {
+            Ok(_) => connection.end("COMMIT").await?,
+            Err(ref error) if error.is_refusal() => _ = connection.end("ROLLBACK").await,
+            Err(_) => {}
+        }
+        rows
     }
 }
 
-impl_store!(PgStore);
+impl_store!(PgStore<C>, C);
 
-impl fmt::Debug for PgStore {
+impl<C> Clone for PgStore<C> {
+    fn clone(&self) -> Self {
+        Self {
+            schema: self.schema.clone(),
+            connections: self.connections.clone(),
+            reservations: self.reservations.clone(),
+            isolation: self.isolation,
+            additions: self.additions.clone(),
+        }
+    }
+}
+
+impl<C> fmt::Debug for PgStore<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PgStore").field("isolation", &self.isolation).finish_non_exhaustive()
     }

@@ -1,74 +1,61 @@
 //! The outbox on PostgreSQL.
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use sqlx::{
-    AssertSqlSafe, Executor, PgConnection, PgPool, SqlStr,
-    postgres::{PgListener, PgRow},
+use tokio::{
+    sync::broadcast,
+    time::{sleep, timeout},
 };
-use tokio::time::{sleep, timeout};
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
     BacklogStats,
     store::{Filter, NewEntry, OutboxStore, OutboxTransaction, OutboxWriter, Page},
 };
 
-use super::{PgStore, connections::Connection};
+use super::{
+    PgStore,
+    connections::{BEGIN, Connection},
+    driver::{Driver, Error, Row},
+};
 use crate::{
     format::damaged,
-    outbox::{self, Columns, Session, Transaction, Value, bind},
-    sql::{failed, statement},
+    outbox::{self, Session, Transaction},
+    values::{Columns, Sql, Value},
 };
 
 /// A listener that has heard nothing for this long is replaced, since it may have gone silent.
 const LISTEN_FOR: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
-/// A connection in a transaction that sqlx does not know of. Unless that is committed, the
-/// connection is closed, which rolls it back.
-struct PgSession(Connection);
+/// Unless its transaction is committed, the connection is closed, which rolls that back.
+impl<C: Send + 'static> Session for Connection<C> {
+    type Row = Row;
 
-impl Session for PgSession {
-    type Row = PgRow;
-
-    async fn run(&mut self, sql: &SqlStr, values: &[Value<'_>]) -> Result<Vec<PgRow>, StoreError> {
-        self.0.call(|raw| bind(sql, values).fetch_all(raw)).await.map_err(failed)
+    async fn run(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<Row>, StoreError> {
+        Ok(self.query(sql, values).await?)
     }
 
     async fn finish(mut self) -> Result<(), StoreError> {
-        self.0.call(|raw| raw.execute("COMMIT")).await.map_err(failed)?;
-        self.0.in_own_transaction = false;
-        Ok(())
+        Ok(self.end("COMMIT").await?)
     }
 }
 
-impl PgStore {
-    /// Begins a transaction, takes the turn on `outbox` if one is given, and reads the time, all in
-    /// one round trip. That allows no parameters, so the names are written in hexadecimal.
-    async fn begin_outbox(&self, outbox: Option<&str>) -> Result<(PgSession, i64), StoreError> {
-        let text =
-            |text: &str| format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex::encode(text));
-        let schema = &self.schema.name;
-        let begin = AssertSqlSafe(format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; \
-             SELECT {schema}.steady_outbox_begin({}::regclass, {})",
-            text(&format!("{schema}.steady_outbox")),
-            outbox.map_or_else(|| "NULL".into(), text),
-        ));
+impl<C: Send + 'static> PgStore<C> {
+    /// Begins a transaction, takes the turn on `outbox` if one is given, and reads the time.
+    async fn begin_outbox(&self, outbox: Option<&str>) -> Result<(Connection<C>, i64), StoreError> {
         let mut connection = self.connection().await?;
-        connection.in_own_transaction = true;
-        let rows =
-            connection.call(|raw| raw.fetch_all(begin)).await.map_err(StoreError::unwritten)?;
-        Ok((PgSession(connection), rows.first().ok_or_else(damaged)?.integer(0)?))
+        connection.begin(BEGIN).await.map_err(Error::unwritten)?;
+        let rows = connection.query(&self.schema.begin_outbox, &[Value::Text(outbox)]).await;
+        Ok((connection, rows.map_err(Error::unwritten)?.first().ok_or_else(damaged)?.integer(0)?))
     }
 }
 
 #[async_trait]
-impl OutboxStore for PgStore {
+impl<C: Send + 'static> OutboxStore for PgStore<C> {
     async fn lock(&self, outbox: &str) -> Result<Box<dyn OutboxTransaction>, StoreError> {
         let (session, now) = self.begin_outbox(Some(outbox)).await?;
         let statements = self.schema.outbox.clone();
@@ -96,53 +83,72 @@ impl OutboxStore for PgStore {
     }
 
     fn wakeups(&self, outbox: &str) -> BoxStream<'static, ()> {
-        let start = (self.connections.application.clone(), outbox.to_owned(), None);
-        let wakeups = stream::unfold(start, |(pool, outbox, listener)| async {
-            let heard = timeout(LISTEN_FOR, next_wakeup(&pool, &outbox, listener)).await;
-            if let Ok(Err(_)) = heard {
-                sleep(PAUSE_AFTER_ERROR).await;
-            }
-            Some(((), (pool, outbox, heard.ok().and_then(Result::ok))))
+        let start = (self.clone(), outbox.to_owned(), Source::None);
+        let wakeups = stream::unfold(start, async |(store, outbox, source)| {
+            let source = store.next_wakeup(&outbox, source).await;
+            Some(((), (store, outbox, source)))
         });
         wakeups.boxed()
     }
 }
 
-/// Returns at once with a new listener, since commits may have been missed while there was none.
-async fn next_wakeup(
-    application: &PgPool,
-    outbox: &str,
-    listener: Option<PgListener>,
-) -> sqlx::Result<PgListener> {
-    if let Some(mut listener) = listener {
-        while listener.try_recv().await?.is_some_and(|heard| heard.payload() != outbox) {}
-        return Ok(listener);
+/// What tells a relay the name of each outbox that is added to.
+enum Source {
+    None,
+    /// The server, at each commit of any process.
+    Listener(BoxStream<'static, String>),
+    /// This store's clones, just before they commit. The relay polls for the rest.
+    Additions(broadcast::Receiver<String>),
+}
+
+impl<C: Send + 'static> PgStore<C> {
+    /// Returns at once with a new source, since entries may have been missed while there was none.
+    async fn next_wakeup(&self, outbox: &str, mut source: Source) -> Source {
+        match &mut source {
+            Source::None => match timeout(LISTEN_FOR, listen(&*self.connections.driver)).await {
+                Ok(Ok(Some(listener))) => source = Source::Listener(listener),
+                Ok(Ok(None)) => source = Source::Additions(self.additions.subscribe()),
+                _ => sleep(PAUSE_AFTER_ERROR).await,
+            },
+            Source::Listener(listener) => {
+                let heard = listener.any(|name| ready(name == outbox));
+                match timeout(LISTEN_FOR, heard).await {
+                    Ok(true) => return source,
+                    Ok(false) => sleep(PAUSE_AFTER_ERROR).await,
+                    Err(_) => {}
+                }
+                source = Source::None;
+            }
+            Source::Additions(added) => while added.recv().await.is_ok_and(|it| it != outbox) {},
+        }
+        source
     }
-    let options = application.options().clone().min_connections(0).max_connections(1);
-    let own = options.connect_lazy_with((*application.connect_options()).clone());
-    let mut listener = PgListener::connect_with(&own).await?;
-    listener.listen("steady_outbox").await?;
-    Ok(listener)
+}
+
+/// Listens, if the library can and the session is its own. A pooler would keep a `LISTEN` on a
+/// session that it lends to others. Such a session was not started under our new, random name.
+async fn listen<C: Send + 'static>(
+    driver: &dyn Driver<C>,
+) -> Result<Option<BoxStream<'static, String>>, Error> {
+    let name = format!("tower-steady relay {:x}", rand::random::<u32>());
+    let is_own =
+        format!("SELECT FROM pg_settings WHERE name = 'application_name' AND reset_val = '{name}'");
+    driver.listen(&name, &is_own.into(), "steady_outbox").await
 }
 
 #[async_trait]
-impl OutboxWriter for PgStore {
-    type Connection = PgConnection;
+impl<C: Send + 'static> OutboxWriter for PgStore<C> {
+    type Connection = C;
 
     async fn add(
         &self,
-        transaction: &mut PgConnection,
+        transaction: &mut C,
         entry: NewEntry<'_>,
         limit: u32,
     ) -> Result<bool, StoreError> {
-        // The count is a setting that ends with the transaction, so no table is read.
-        let sql = statement(format!(
-            "{} WHERE set_config('steady.outbox_added', (coalesce(nullif(current_setting(\
-             'steady.outbox_added', true), ''), '0')::bigint + 1)::text, true)::bigint <= $11",
-            self.schema.outbox.insert.as_str()
-        ));
-        let insert = bind(&sql, &outbox::new_entry(entry)).bind(i64::from(limit));
-        let done = insert.execute(transaction).await.map_err(failed)?;
-        Ok(done.rows_affected() == 1)
+        let values = [&outbox::new_entry(entry)[..], &[Value::Integer(limit.into())]].concat();
+        let added = self.connections.driver.query(transaction, &self.schema.add, &values).await?;
+        _ = self.additions.send(entry.outbox.into());
+        Ok(!added.is_empty())
     }
 }

@@ -3,18 +3,23 @@
 
 use std::sync::Arc;
 
-use sqlx::{Connection, Executor, PgConnection, SqlStr, query_as, query_scalar};
 use tower_steady_dedupe::StoreError;
 
-use super::PgStore;
+use super::{
+    PgStore,
+    connections::{BEGIN, Connection},
+    driver::Row,
+};
 use crate::{
+    format::{VERSION, damaged},
     outbox::{self, Dialect},
-    sql::{Statements, failed, pending, statement},
+    sql::{Statements, pending},
+    values::{Columns, Sql, Value},
 };
 
 /// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
 /// compared against an index.
-pub(super) const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
+const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
 /// What is found out when the store is opened.
 pub(super) struct Schema {
@@ -24,32 +29,38 @@ pub(super) struct Schema {
     pub(super) reads_committed: bool,
     pub(super) statements: Statements,
     pub(super) outbox: Arc<outbox::Statements>,
-    pub(super) write: SqlStr,
-    pub(super) is_held: SqlStr,
-    /// These two end the work's part of a transaction, and go back to the role that opened the
-    /// store. Each fails if the work has ended the transaction, and so lost the savepoint.
-    pub(super) keep_work: SqlStr,
-    pub(super) undo_work: SqlStr,
+    /// Takes an outbox's name or null, and returns the time.
+    pub(super) begin_outbox: Sql,
+    /// Takes the values of `new_entry` and a limit, and returns a row if it added the entry.
+    pub(super) add: Sql,
+    pub(super) write: Sql,
+    /// Takes a lock's key, and returns a row if it is held.
+    pub(super) is_held: Sql,
+    /// Takes the values of `record_values`, and keeps them for `commit`. It names nothing in the
+    /// schema, so it works under any role that the work has set.
+    pub(super) stage: Sql,
+    /// Writes the staged record, under the role that opened the store, and commits. If it fails
+    /// and the savepoint is still there, the work's own writes are at fault.
+    pub(super) commit: String,
 }
 
 impl Schema {
-    pub(super) async fn open(
-        connection: &mut PgConnection,
+    pub(super) async fn open<C: Send + 'static>(
+        connection: &mut Connection<C>,
         wanted: Option<&str>,
     ) -> Result<Self, StoreError> {
-        const SESSION: &str = "SELECT quote_ident(nspname), \
-            quote_literal(quote_ident(nspname) || '.steady_records'), \
+        const SESSION: &str = "SELECT quote_ident(nspname), quote_literal(quote_ident(nspname)), \
             quote_literal(current_setting('role')), \
-            current_setting('default_transaction_isolation') = 'read committed' \
+            current_setting('default_transaction_isolation') \
             FROM pg_namespace WHERE nspname = coalesce($1, current_schema())";
-        let session = query_as(SESSION).bind(wanted).fetch_optional(&mut *connection).await;
-        let (name, table, role, reads_committed): (String, String, String, bool) =
-            session.map_err(failed)?.ok_or_else(|| {
-                StoreError::unwritten(wanted.map_or_else(
-                    || "no schema on the search_path exists and may be used".into(),
-                    |wanted| format!("there is no schema {wanted:?}"),
-                ))
-            })?;
+        let session = query(connection, SESSION, &[Value::Text(wanted)]).await?.pop();
+        let session = session.ok_or_else(|| {
+            StoreError::unwritten(wanted.map_or_else(
+                || "no schema on the search_path exists and may be used".into(),
+                |wanted| format!("there is no schema {wanted:?}"),
+            ))
+        })?;
+        let name = session.text(0)?;
         // A current schema is only read, which needs no rights to change it.
         let found = version(connection, &name).await?;
         if found == 0 && wanted.is_none() {
@@ -58,52 +69,91 @@ impl Schema {
         if !pending(PgStore::MIGRATIONS, found)?.is_empty() {
             migrate(connection, &name).await?;
         }
-        let records = format!("{name}.steady_records");
-        Ok(Self {
+        let reads_committed = session.text(3)? == "read committed";
+        Ok(Self::new(name, &session.text(1)?, &session.text(2)?, reads_committed))
+    }
+
+    /// `literal` is `name` as a quoted literal, and so is `role`.
+    fn new(name: String, literal: &str, role: &str, reads_committed: bool) -> Self {
+        let table = |table| format!("{}.{table}'::regclass", &literal[..literal.len() - 1]);
+        let outbox = Arc::new(outbox::Statements::new(Dialect::Postgres(&name), NOW));
+        Self {
             reads_committed,
-            statements: Statements::new(&records, NOW, "FOR UPDATE SKIP LOCKED"),
-            outbox: Arc::new(outbox::Statements::new(Dialect::Postgres(&name), NOW)),
-            write: statement(format!(
-                "SELECT * FROM {name}.steady_write($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
+            statements: Statements::new(
+                &format!("{name}.steady_records"),
+                NOW,
+                "FOR UPDATE SKIP LOCKED",
+            ),
+            begin_outbox: Sql::from(format!(
+                "SELECT {name}.steady_outbox_begin({}, $1)",
+                table("steady_outbox")
             )),
-            is_held: statement(format!(
-                "SELECT NOT pg_try_advisory_xact_lock_shared($1 # {table}::regclass::oid::bigint)"
+            // The count is a setting that ends with the transaction, so no table is read.
+            add: Sql::from(format!(
+                "{} WHERE set_config('steady.outbox_added', (coalesce(nullif(current_setting(\
+                 'steady.outbox_added', true), ''), '0')::bigint + 1)::text, true)::bigint <= $11 \
+                 RETURNING 1",
+                outbox.insert
             )),
-            // Deferred triggers run first, under the work's own role.
-            keep_work: statement(format!(
-                "SET CONSTRAINTS ALL IMMEDIATE; SET ROLE {role}; RELEASE steady"
+            outbox,
+            write: Sql::from(format!(
+                "SELECT * FROM {name}.steady_write({VERSION}::smallint, $1::bytea[], $2::bigint[], \
+                 $3::bigint[], $4::boolean[], $5::smallint[], $6::bigint[], $7::bigint[], \
+                 $8::bytea[], $9::bytea[], $10::text[], $11::bytea[], $12::text[])"
             )),
-            undo_work: statement(format!("ROLLBACK TO steady; SET ROLE {role}")),
+            is_held: Sql::from(format!(
+                "SELECT 1 WHERE NOT pg_try_advisory_xact_lock_shared($1 # {}::oid::bigint)",
+                table("steady_records")
+            )),
+            stage: Sql::from(
+                "SELECT set_config('steady.record', ARRAY[$1::text, $2::text, $3::text, $4::text, \
+                 $5::text, $6::text, $7::text, $8, $9::text, $10]::text, true) IS NULL",
+            ),
+            // The first `RELEASE` fails if the work has ended the transaction. Deferred triggers
+            // run next, under the work's own role.
+            commit: format!(
+                "RELEASE steady; SAVEPOINT steady; SET CONSTRAINTS ALL IMMEDIATE; SET ROLE {role}; \
+                 RELEASE steady; SELECT {name}.steady_commit(); COMMIT"
+            ),
             name,
-        })
+        }
     }
 }
 
+async fn query<C: Send + 'static>(
+    connection: &mut Connection<C>,
+    sql: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<Row>, StoreError> {
+    Ok(connection.query(&sql.into(), values).await?)
+}
+
 /// Zero if the schema has no tables of ours.
-async fn version(connection: &mut PgConnection, schema: &str) -> Result<i16, StoreError> {
-    const EXISTS: &str = "SELECT EXISTS (SELECT FROM pg_tables \
-        WHERE tablename = 'steady_schema' AND quote_ident(schemaname) = $1)";
-    if !query_scalar(EXISTS).bind(schema).fetch_one(&mut *connection).await.map_err(failed)? {
+async fn version<C: Send + 'static>(
+    connection: &mut Connection<C>,
+    schema: &str,
+) -> Result<i64, StoreError> {
+    const EXISTS: &str = "SELECT 1 FROM pg_tables WHERE tablename = 'steady_schema' AND quote_ident(schemaname) = $1";
+    if query(connection, EXISTS, &[schema.into()]).await?.is_empty() {
         return Ok(0);
     }
-    let read = query_scalar(statement(format!("SELECT version FROM {schema}.steady_schema")));
-    read.fetch_one(connection).await.map_err(failed)
+    let read = format!("SELECT version FROM {schema}.steady_schema");
+    query(connection, &read, &[]).await?.first().ok_or_else(damaged)?.integer(0)
 }
 
 /// The first release used tables anywhere on the path. They may hold this service's records, which
 /// new tables would forget, or another tenant's.
-async fn refuse_older_tables_on_the_path(
-    connection: &mut PgConnection,
+async fn refuse_older_tables_on_the_path<C: Send + 'static>(
+    connection: &mut Connection<C>,
     first: &str,
 ) -> Result<(), StoreError> {
     const READABLE: &str = "SELECT quote_ident(nspname) \
         FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace \
         WHERE relname = 'steady_schema' AND nspname = ANY (current_schemas(false)) \
         AND has_table_privilege(pg_class.oid, 'SELECT')";
-    let others: Vec<String> =
-        query_scalar(READABLE).fetch_all(&mut *connection).await.map_err(failed)?;
-    for other in others.iter().filter(|&other| other != first) {
-        if version(connection, other).await? == 1 {
+    for row in query(connection, READABLE, &[]).await? {
+        let other = row.text(0)?;
+        if other != first && version(connection, &other).await? == 1 {
             return Err(StoreError::unwritten(format!(
                 "schema {first} is first on the search_path and has no records, but an earlier \
                  release kept some in {other}; say which to use with `PgStore::in_schema`"
@@ -113,15 +163,23 @@ async fn refuse_older_tables_on_the_path(
     Ok(())
 }
 
-async fn migrate(connection: &mut PgConnection, schema: &str) -> Result<(), StoreError> {
-    let one_replica_at_a_time = statement(format!(
-        "BEGIN ISOLATION LEVEL READ COMMITTED; \
-         SELECT pg_advisory_xact_lock(hashtext('steady_schema')); \
+async fn migrate<C: Send + 'static>(
+    connection: &mut Connection<C>,
+    schema: &str,
+) -> Result<(), StoreError> {
+    // The table has no primary key. Without this, a publication would forbid updating it.
+    const IDENTIFY: &str = "ALTER TABLE steady_schema REPLICA IDENTITY FULL";
+    let one_replica_at_a_time = format!(
+        "{BEGIN}; SELECT pg_advisory_xact_lock(hashtext('steady_schema')); \
          SET LOCAL search_path = {schema}, pg_temp"
-    ));
-    let mut transaction = connection.begin_with(one_replica_at_a_time).await.map_err(failed)?;
-    for &migration in pending(PgStore::MIGRATIONS, version(&mut transaction, schema).await?)? {
-        transaction.execute(migration).await.map_err(failed)?;
+    );
+    connection.begin(&one_replica_at_a_time).await?;
+    let found = version(connection, schema).await?;
+    for (from, migration) in (found..).zip(pending(PgStore::MIGRATIONS, found)?) {
+        if from > 0 {
+            connection.script(IDENTIFY).await?;
+        }
+        connection.script(migration).await?;
     }
-    transaction.commit().await.map_err(failed)
+    Ok(connection.end("COMMIT").await?)
 }

@@ -37,9 +37,9 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 /// server makes them: a failover can lose the latest, whose operations could then run again.
 ///
 /// An ACL must allow `SET`, `GET`, `DEL`, `PTTL`, `EVAL`, `EVALSHA`, `SCAN`, `TIME` and `INFO`, on
-/// the keys `steady:*`. A cluster's client also needs `CLUSTER SLOTS`, `CLUSTER INFO`, `PING`,
-/// `READONLY` and `ASKING`. Listing what is unresolved scans every key of every primary. For TLS,
-/// enable it in the `redis` crate.
+/// the keys `steady:*`, and `SELECT` for any database but 0. A cluster's client also needs
+/// `CLUSTER SLOTS`, `CLUSTER INFO`, `PING`, `READONLY` and `ASKING`. Listing what is unresolved
+/// scans every key of every primary. For TLS, enable it in the `redis` crate.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {

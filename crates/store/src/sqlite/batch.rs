@@ -2,21 +2,22 @@
 
 use std::{collections::HashMap, sync::LazyLock};
 
-use sqlx::{Row, SqlStr};
+use sqlx::Row;
 use tower_steady_dedupe::{
     StoreError,
     store::{BatchWriter, Write, Written, async_trait},
 };
 
-use super::{NOW, Writer};
+use super::{NOW, Writer, values::failed};
 use crate::{
     format::{VERSION, damaged},
-    sql::{columns, failed, record, statement},
+    sql::{columns, record, statement},
+    values::{Sql, bind},
 };
 
 /// Takes the claims, the replacements and the deletions as three JSON arrays of [`to_json`]. It
 /// returns the id of each write that it applied, and then the records of the claims' keys.
-static WRITE: LazyLock<SqlStr> = LazyLock::new(|| {
+static WRITE: LazyLock<Sql> = LazyLock::new(|| {
     let [claims, replacements, deletions] = [1, 2, 3].map(|parameter| {
         format!(
             "(SELECT unhex(value->>0) AS w_id, value->>1 AS w_fence, value->>2 AS w_lapsed, \
@@ -79,7 +80,7 @@ impl BatchWriter for Writer<'_> {
             let kind = write.fence().map_or(0, |_| write.record().map_or(2, |_| 1));
             kinds[kind].push(to_json(write));
         }
-        let query = kinds.iter().fold(sqlx::query(WRITE.clone()), |query, writes| {
+        let query = kinds.iter().fold(bind::<sqlx::Sqlite>(&WRITE, &[]), |query, writes| {
             query.bind(format!("[{}]", writes.join(",")))
         });
         let rows = self.fetch(query).await?;

@@ -1,10 +1,12 @@
 mod batch;
+mod files;
 mod outbox;
 mod side;
 mod transaction;
+mod values;
 
 use std::{
-    fmt,
+    fmt, mem,
     path::Path,
     sync::{
         Arc, LazyLock,
@@ -15,14 +17,19 @@ use std::{
 
 use sqlx::{
     Connection, Executor, Sqlite, SqliteConnection, SqlitePool, query_scalar,
-    sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow, SqliteTransactionManager},
+    sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow},
 };
-use sqlx_core::transaction::TransactionManager;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tower_steady_dedupe::StoreError;
 
-use self::side::SideFile;
-use crate::sql::{Statements, code, failed, impl_store, pending};
+use self::{
+    side::SideFile,
+    values::{code, failed},
+};
+use crate::{
+    sql::{Statements, impl_store, pending},
+    values::{Sql, Value, bind},
+};
 
 type Query<'a> = sqlx::query::Query<'a, Sqlite, SqliteArguments>;
 
@@ -75,12 +82,13 @@ impl SqliteStore {
         include_str!("../../migrations/sqlite/0004_destinations.sql"),
     ];
 
-    /// Opens the database at `path`, and creates it if it is absent.
+    /// Opens the database at `path`, and creates it for its owner alone if it is absent.
     ///
     /// # Errors
     ///
     /// As [`new`](Self::new).
     pub async fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
+        files::create_private(path.as_ref(), None);
         let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
         Self::new(SqlitePool::connect_with(options).await.map_err(failed)?).await
     }
@@ -127,16 +135,16 @@ impl SqliteStore {
     }
 
     /// Uses the writer if it is idle, since its cache is warm.
-    async fn read(&self, query: Query<'_>) -> Result<Vec<SqliteRow>, StoreError> {
+    async fn read(&self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
         let mut connection = match self.writer.try_lock().ok().filter(|writer| writer.is_some()) {
             Some(writer) => self.lend(writer).await?,
             None => self.lend(self.reader.lock().await).await?,
         };
-        query.fetch_all(&mut *connection).await.map_err(StoreError::unwritten)
+        bind(sql, values).fetch_all(&mut *connection).await.map_err(StoreError::unwritten)
     }
 
-    async fn change(&self, query: Query<'_>) -> Result<Vec<SqliteRow>, StoreError> {
-        self.writer().await?.fetch(query).await
+    async fn change(&self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
+        self.writer().await?.fetch(bind(sql, values)).await
     }
 
     async fn writer(&self) -> Result<Writer<'_>, StoreError> {
@@ -163,7 +171,7 @@ impl SqliteStore {
                 .await?;
             // Transactions begin and end below in batches of statements, which sqlx does not
             // count. Left believing that one is open, it nests the work's own as savepoints.
-            SqliteTransactionManager::begin(&mut connection, None).await?;
+            mem::forget(connection.begin().await?);
             connection.execute("COMMIT").await?;
             let working = self.working.clone();
             connection.lock_handle().await?.set_commit_hook(move || !working.load(SeqCst));

@@ -12,7 +12,7 @@ use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use sqlx::{Executor, Row, SqlStr, SqliteConnection, query, sqlite::SqliteRow};
+use sqlx::{Executor, Row, SqliteConnection, query, sqlite::SqliteRow};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tower_steady_dedupe::{StoreError, store::async_trait};
 use tower_steady_outbox::{
@@ -20,17 +20,17 @@ use tower_steady_outbox::{
     store::{Filter, NewEntry, OutboxStore, OutboxTransaction, OutboxWriter, Page},
 };
 
-use super::{NOW, Query, SqliteStore};
+use super::{NOW, Query, SqliteStore, values::failed};
 use crate::{
     format::damaged,
-    outbox::{self, Columns, Dialect, Session, Statements, Transaction, Value, bind},
-    sql::{failed, statement},
+    outbox::{self, Dialect, Session, Statements, Transaction},
+    sql::statement,
+    values::{Columns, Sql, Value, bind},
 };
 
 static STATEMENTS: LazyLock<Arc<Statements>> =
     LazyLock::new(|| Arc::new(Statements::new(Dialect::Sqlite, NOW)));
-static BEGIN: LazyLock<SqlStr> =
-    LazyLock::new(|| statement(format!("BEGIN IMMEDIATE; SELECT {NOW}")));
+static BEGIN: LazyLock<Sql> = LazyLock::new(|| statement(format!("BEGIN IMMEDIATE; SELECT {NOW}")));
 
 /// What a store's clones know of the entries that they add.
 #[derive(Default)]
@@ -51,11 +51,7 @@ struct Writing {
 impl Session for Writing {
     type Row = SqliteRow;
 
-    async fn run(
-        &mut self,
-        sql: &SqlStr,
-        values: &[Value<'_>],
-    ) -> Result<Vec<SqliteRow>, StoreError> {
+    async fn run(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
         bind(sql, values).fetch_all(&mut self.connection).await.map_err(failed)
     }
 
@@ -72,11 +68,7 @@ struct Reading<'a>(&'a SqliteStore);
 impl Session for Reading<'_> {
     type Row = SqliteRow;
 
-    async fn run(
-        &mut self,
-        sql: &SqlStr,
-        values: &[Value<'_>],
-    ) -> Result<Vec<SqliteRow>, StoreError> {
+    async fn run(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
         self.0.read_committed(bind(sql, values)).await
     }
 

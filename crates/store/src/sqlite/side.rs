@@ -10,8 +10,7 @@ use tower_steady_dedupe::{
     store::{SideStore, async_trait},
 };
 
-use super::SqliteStore;
-use crate::sql::failed;
+use super::{SqliteStore, files::create_private, values::failed};
 
 pub(super) struct SideFile {
     /// `None` if the database is in memory.
@@ -30,6 +29,7 @@ impl SideFile {
 
     async fn connect(&self) -> Result<Arc<dyn Store>, StoreError> {
         let Some(path) = &self.path else { return Ok(Arc::new(MemoryStore::new())) };
+        create_private(path, Some(self.options.get_filename()));
         let options = (*self.options).clone().filename(path).create_if_missing(true);
         let pool = SqlitePool::connect_with(options).await.map_err(StoreError::unwritten)?;
         Ok(Arc::new(SqliteStore::new(pool).await?))

@@ -1,28 +1,27 @@
 //! An operation's transaction, which begins only when its work asks for it.
 
-use std::{
-    sync::{Arc, LazyLock, atomic::Ordering::SeqCst},
-    time::Duration,
-};
+use std::sync::{Arc, LazyLock, atomic::Ordering::SeqCst};
 
-use sqlx::{Connection, Executor, SqlStr, SqliteConnection};
+use sqlx::{Connection, Executor, SqliteConnection};
 use tokio::sync::OwnedMutexGuard;
 use tower_steady_dedupe::{
     Record, RecordId, Store, StoreError, TransactionalStore,
-    store::{Begun, Hold, SideStore, async_trait},
+    store::{Begun, Hold, HoldOptions, SideStore, async_trait},
 };
 
-use super::{STATEMENTS, SqliteStore};
-use crate::sql::{self, bind_record, statement};
+use super::{STATEMENTS, SqliteStore, values::failed};
+use crate::{
+    sql::{self, record_values, statement},
+    values::{Sql, Value, bind},
+};
 
-static OPEN: LazyLock<SqlStr> = LazyLock::new(|| {
-    statement(format!("BEGIN IMMEDIATE; SAVEPOINT steady; {}", STATEMENTS.get.as_str()))
-});
+static OPEN: LazyLock<Sql> =
+    LazyLock::new(|| statement(format!("BEGIN IMMEDIATE; SAVEPOINT steady; {}", STATEMENTS.get)));
 
 /// To keep the work's writes, and to undo them. Both start at the savepoint, so both fail if SQLite
 /// has rolled back by itself, as it does on a full disk. The record must not be written alone.
-static COMMIT: LazyLock<[SqlStr; 2]> = LazyLock::new(|| {
-    let put = STATEMENTS.put.as_str();
+static COMMIT: LazyLock<[Sql; 2]> = LazyLock::new(|| {
+    let put = &STATEMENTS.put;
     ["RELEASE", "ROLLBACK TO"].map(|verb| statement(format!("{verb} steady; {put}; COMMIT")))
 });
 
@@ -33,7 +32,7 @@ impl TransactionalStore for SqliteStore {
     async fn begin(
         &self,
         id: &RecordId,
-        _: Duration,
+        _: HoldOptions,
     ) -> Result<Begun<SqliteConnection>, StoreError> {
         let hold = || Box::new(SqliteHold { store: self.clone(), id: id.clone(), open: None });
         Ok(self.get(id).await?.map_or_else(|| Begun::Held(hold()), Begun::Found))
@@ -46,9 +45,10 @@ impl TransactionalStore for SqliteStore {
         record: &Record,
         replacing: Option<u64>,
     ) -> Result<bool, StoreError> {
-        let put = bind_record!(self.statements().put_fenced.clone(), id, record);
-        let written = put.bind(replacing.map(u64::cast_signed)).execute(connection).await;
-        Ok(written.map_err(sql::failed)?.rows_affected() == 1)
+        let key = id.key();
+        let put = bind::<sqlx::Sqlite>(&STATEMENTS.put_fenced, &record_values(id, &key, record));
+        let written = put.bind(replacing.map(u64::cast_signed)).fetch_all(connection).await;
+        Ok(!written.map_err(failed)?.is_empty())
     }
 
     fn side_store(&self) -> Option<Arc<dyn SideStore>> {
@@ -92,7 +92,7 @@ impl Hold<SqliteConnection> for SqliteHold {
         let mut turn = self.store.writer.clone().lock_owned().await;
         let mut open = Open { connection: self.store.take_or_connect(&mut turn).await?, turn };
         self.store.working.store(true, SeqCst);
-        let query = sqlx::query(OPEN.clone()).bind(&self.id.digest()[..]);
+        let query = bind(&OPEN, &[Value::Bytes(self.id.digest())]);
         let found =
             query.fetch_optional(&mut open.connection).await.map_err(StoreError::unwritten)?;
         match found {
@@ -113,16 +113,18 @@ impl Hold<SqliteConnection> for SqliteHold {
     async fn commit(self: Box<Self>, record: &Record, undo: bool) -> Result<(), StoreError> {
         let mut open = self.open.expect("opened first");
         self.store.working.store(false, SeqCst);
-        let commit = bind_record!(COMMIT[usize::from(undo)].clone(), self.id, record);
+        let key = self.id.key();
+        let commit = bind(&COMMIT[usize::from(undo)], &record_values(&self.id, &key, record));
         commit.execute(&mut open.connection).await.map_err(commit_failed)?;
         open.give_back();
         Ok(())
     }
 
-    async fn rollback(self: Box<Self>) {
+    async fn rollback(self: Box<Self>) -> Result<(), StoreError> {
         if let Some(open) = self.open {
             open.rollback().await;
         }
+        Ok(())
     }
 }
 

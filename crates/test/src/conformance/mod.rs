@@ -1,7 +1,7 @@
 //! What every dedupe store must do.
 //!
 //! Each check panics at the first rule that the store breaks. They write under namespaces of
-//! their own, take about a second of real time, and leave a few records behind.
+//! their own, take a second or two of real time, and leave a few records behind.
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")] async fn main() {
@@ -9,13 +9,16 @@
 //! # }
 //! ```
 
+mod engine;
 mod leased;
+mod outbox;
 mod transactional;
 
 use std::time::Duration;
 
 use bytes::Bytes;
 pub use leased::check_store;
+pub use outbox::check_outbox;
 use tower_steady_dedupe::{Fingerprint, Record, RecordId, State, Store};
 pub use transactional::check_transactions;
 

@@ -2,19 +2,20 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use tower_steady_dedupe::{
-    RecordId, State, TransactionalStore,
-    store::{Begun, Hold},
+    Fingerprint, RecordId, State, TransactionalStore,
+    store::{Begun, Hold, HoldOptions},
 };
 
-use super::{LONG, SHORT, assert_same, get, new_id, outlast_short, put, record};
+use super::{LONG, SHORT, assert_same, engine, get, new_id, outlast_short, put, record};
 
-/// Checks the primitives of [`TransactionalStore`]. `write` puts a number in a table of yours
-/// through the connection, and `is_written` looks for it from outside the transaction.
+/// Checks the primitives of [`TransactionalStore`], and then runs operations and steps on it through
+/// the real engine. `write` puts a number in a table of yours through the connection, and
+/// `is_written` looks for it from outside the transaction.
 ///
 /// # Panics
 ///
 /// If the store fails, or breaks a rule.
-pub async fn check_transactions<S: TransactionalStore>(
+pub async fn check_transactions<S: TransactionalStore + Clone>(
     store: &S,
     write: impl AsyncFn(&mut S::Connection, i64),
     is_written: impl AsyncFn(i64) -> bool,
@@ -34,7 +35,7 @@ pub async fn check_transactions<S: TransactionalStore>(
         outlast_short().await;
         let (hold, number) = start_writing(&id).await;
         let rival = async {
-            match store.begin(&id, LONG).await.expect("beginning") {
+            match store.begin(&id, lasting(LONG)).await.expect("beginning") {
                 Begun::Held(mut hold) => {
                     assert_same(hold.open().await.expect("opening"), &done, "a key has one holder");
                 }
@@ -55,7 +56,7 @@ pub async fn check_transactions<S: TransactionalStore>(
         };
         tokio::join!(rival, commit);
         assert_eq!(is_written(number).await, !undo, "writes commit unless they are undone");
-        let Ok(Begun::Found(found)) = store.begin(&id, Duration::MAX).await else {
+        let Ok(Begun::Found(found)) = store.begin(&id, lasting(Duration::MAX)).await else {
             panic!("a committed key cannot be held again");
         };
         assert_same(Some(found), &done, "the record commits");
@@ -68,7 +69,7 @@ pub async fn check_transactions<S: TransactionalStore>(
         if dropped {
             drop(hold)
         } else {
-            hold.rollback().await
+            hold.rollback().await.expect("rolling back")
         }
         take(store, &id)
             .await
@@ -77,13 +78,19 @@ pub async fn check_transactions<S: TransactionalStore>(
             .expect("committing");
         assert!(!is_written(number).await, "a hold that ends without a commit writes nothing");
     }
+
+    engine::check(store, &write, &is_written).await;
+}
+
+fn lasting(limit: Duration) -> HoldOptions {
+    HoldOptions { fingerprint: Fingerprint::default(), limit, has_lease: false }
 }
 
 /// Holds a key that is free, or soon will be.
 async fn take<S: TransactionalStore>(store: &S, id: &RecordId) -> Box<dyn Hold<S::Connection>> {
     let taking = async {
         loop {
-            match store.begin(id, LONG).await.expect("beginning") {
+            match store.begin(id, lasting(LONG)).await.expect("beginning") {
                 Begun::Held(mut hold) => {
                     assert_eq!(hold.open().await.expect("opening"), None, "a free key opens");
                     return hold;

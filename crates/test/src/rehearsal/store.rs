@@ -1,14 +1,10 @@
 //! SQLite, with a crash at a chosen commit.
 
-use std::{
-    future::pending,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{future::pending, sync::Arc, time::SystemTime};
 
 use tower_steady_dedupe::{
     Listing, Record, RecordId, Store, StoreError, TransactionalStore,
-    store::{Begun, Fence, Hold, PendingWriter, Records, SideStore, async_trait},
+    store::{Begun, Fence, Hold, HoldOptions, PendingWriter, Records, SideStore, async_trait},
 };
 use tower_steady_store::SqliteStore;
 
@@ -64,9 +60,13 @@ impl Store for Watched<SqliteStore> {
 impl TransactionalStore for Watched<SqliteStore> {
     type Connection = Connection;
 
-    async fn begin(&self, id: &RecordId, limit: Duration) -> Result<Begun<Connection>, StoreError> {
+    async fn begin(
+        &self,
+        id: &RecordId,
+        options: HoldOptions,
+    ) -> Result<Begun<Connection>, StoreError> {
         lock(&self.scenario.namespaces).insert(id.namespace().into());
-        Ok(match self.inner.begin(id, limit).await? {
+        Ok(match self.inner.begin(id, options).await? {
             Begun::Held(inner) => {
                 Begun::Held(Box::new(Watched { inner, scenario: self.scenario.clone() }))
             }
@@ -119,7 +119,7 @@ impl Hold<Connection> for Watched<Box<dyn Hold<Connection>>> {
         pending().await
     }
 
-    async fn rollback(self: Box<Self>) {
-        self.inner.rollback().await;
+    async fn rollback(self: Box<Self>) -> Result<(), StoreError> {
+        self.inner.rollback().await
     }
 }
