@@ -6,8 +6,10 @@ use std::{
     net::{Shutdown, TcpListener, TcpStream},
     sync::mpsc,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
+
+use tokio::time::Instant;
 
 pub(crate) const EACH_WAY: Duration = Duration::from_millis(1);
 

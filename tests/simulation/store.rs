@@ -6,7 +6,7 @@ use std::{
     fmt,
     future::pending,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use futures_util::{StreamExt, stream};
