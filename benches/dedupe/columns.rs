@@ -13,7 +13,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{Table, harness};
+use crate::Table;
 
 /// Names the store whose column this process measures.
 pub(crate) const STORE: &str = "STEADY_COLUMN";
@@ -35,7 +35,7 @@ pub(crate) fn print(table: &mut Table, section: &str, title: &str) {
         column.arg(section).env(STORE, store).stderr(Stdio::inherit());
         if slow {
             // These rounds are long, and vary little.
-            column.env("LD_PRELOAD", &library).env(harness::ROUNDS, "3");
+            column.env("LD_PRELOAD", &library).env(tower_steady_load::ROUNDS, "3");
         }
         let output = column.output().unwrap();
         assert!(output.status.success(), "the column for {store} failed");
@@ -56,8 +56,8 @@ pub(crate) fn cell(name: &str, text: impl Display) {
     println!("{name}\t{text}");
 }
 
-/// As [`harness::verdict`]. The targets are for the machine's own disk.
+/// As [`tower_steady_load::verdict`]. The targets are for the machine's own disk.
 pub(crate) fn verdict(met: bool) -> &'static str {
     let is_slow = env::var("LD_PRELOAD").is_ok_and(|library| library.ends_with("slow_sync.so"));
-    if is_slow { "" } else { harness::verdict(met) }
+    if is_slow { "" } else { tower_steady_load::verdict(met) }
 }

@@ -18,10 +18,9 @@ use tempfile::TempDir;
 use tower::{Layer, service_fn};
 use tower_steady::{Policy, http::Body};
 use tower_steady_dedupe::{Dedupe, TransactionalStore};
+use tower_steady_load::{CHARGE, charged, deduped};
 use tower_steady_server::dedupe::Operation;
 use tower_steady_store::{PgStore, SqliteStore};
-
-use crate::harness::{CHARGE, charged, deduped};
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 const CHARGES: &str = "CREATE TABLE charges (id TEXT PRIMARY KEY, amount BIGINT, currency TEXT)";

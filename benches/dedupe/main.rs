@@ -6,12 +6,8 @@
 
 mod columns;
 mod databases;
-mod harness;
 mod once;
 mod scale;
-#[path = "../../tests/services.rs"]
-#[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
-mod services;
 mod sql;
 
 use std::{
@@ -22,10 +18,10 @@ use std::{
 };
 
 use databases::{Database, Postgres, Sqlite};
-use harness::verdict;
-use services::Private;
 use tokio::time::Instant;
 use tower_steady_dedupe::Fingerprint;
+use tower_steady_load::verdict;
+use tower_steady_services::Private;
 
 /// The sections that have a column for each SQL store, and their tables' titles.
 const SQL_SECTIONS: [(&str, &str); 4] = [
@@ -119,7 +115,7 @@ fn fingerprints(table: &mut Table) {
     let members =
         (0..140_000_u64).map(|n| format!(r#""{:08x}":1"#, n.wrapping_mul(0x9e37_79b9) as u32));
     for (name, json) in [
-        ("A charge", harness::CHARGE.to_owned()),
+        ("A charge", tower_steady_load::CHARGE.to_owned()),
         ("200 KiB of objects", items(200 << 10)),
         ("2 MiB of objects", items(2 << 20)),
         ("One large unsorted object", format!("{{{}}}", members.collect::<Vec<_>>().join(","))),

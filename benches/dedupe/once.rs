@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{BoxError, Effect, IdempotencyKey, Policy};
 use tower_steady_dedupe::{Dedupe, Operation};
+use tower_steady_load::{CHARGE, median, per_second, rounds};
 use tower_steady_once::{RunOnce, RunOnceLayer, Task};
 use tower_steady_outbox::journal::Journal;
 use tower_steady_store::classify_sqlx;
@@ -14,7 +15,6 @@ use tower_steady_store::classify_sqlx;
 use crate::{
     columns::cell,
     databases::{Conn, DAY, Database},
-    harness::{CHARGE, median, per_second, rounds},
 };
 
 const OPERATIONS: u32 = 100;

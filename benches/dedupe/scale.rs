@@ -7,13 +7,10 @@ use std::time::Duration;
 
 use axum::Router;
 use tower_steady_dedupe::{Dedupe, Fingerprint, MemoryStore, Record, RecordId, State, Store};
+use tower_steady_load::{CHARGE, Keys, Load, bare, deduped, per_second, race};
 use tower_steady_store::RedisStore;
 
-use crate::{
-    columns::cell,
-    databases::Database,
-    harness::{CHARGE, Keys, Load, bare, deduped, per_second, race},
-};
+use crate::{columns::cell, databases::Database};
 
 pub(crate) const SIZES: [u32; 3] = [0, 100_000, 1_000_000];
 

@@ -3,12 +3,12 @@
 use axum::{Router, body::Bytes, routing::post};
 use tower_steady::{Effect, IdempotencyKey};
 use tower_steady_dedupe::Dedupe;
+use tower_steady_load::{CHARGE, Keys, Load, charged, deduped, per_second, race, round};
 use tower_steady_outbox::journal::Journal;
 
 use crate::{
     columns::{cell, verdict},
     databases::{DAY, Database},
-    harness::{CHARGE, Keys, Load, charged, deduped, per_second, race, round},
 };
 
 pub(crate) async fn modes<D: Database>(server: &str) {

@@ -5,11 +5,6 @@
 
 #[expect(dead_code, reason = "the `dedupe` benchmark uses the rest")]
 mod databases;
-#[expect(dead_code, reason = "the `dedupe` benchmark uses the rest")]
-mod harness;
-#[path = "../../tests/services.rs"]
-#[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
-mod services;
 
 use std::{convert::Infallible, future::ready};
 
@@ -20,15 +15,13 @@ use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::{IdempotencyKey, Policy, http::Body};
 use tower_steady_dedupe::{Dedupe, Ending, Fingerprint, Finished, Intent, RecordId};
+use tower_steady_load::{CHARGE, Keys, Load, round};
 use tower_steady_server::{
     admin::Admin,
     dedupe::{DedupeLayer, Scope},
 };
 
-use crate::{
-    databases::{DAY, Database, Postgres, Sqlite},
-    harness::{CHARGE, Keys, Load, round},
-};
+use crate::databases::{DAY, Database, Postgres, Sqlite};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
@@ -86,7 +79,7 @@ async fn column<D: Database>(server: &str) -> Vec<String> {
             let many = measure(&many, SIZES[1], work).await;
             (0..2).for_each(|figure| ratios[figure].push(many[figure] / few[figure]));
         }
-        let [time, heap] = ratios.map(harness::median);
+        let [time, heap] = ratios.map(tower_steady_load::median);
         cells.push(format!("{time:.1}×, {heap:.1}×"));
     }
     cells
@@ -94,7 +87,7 @@ async fn column<D: Database>(server: &str) -> Vec<String> {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() {
-    let server = services::Private::start("postgres");
+    let server = tower_steady_services::Private::start("postgres");
     let columns = [column::<Postgres>(&server.url).await, column::<Sqlite>("").await];
     println!("| {} unresolved over {}: time, heap | PostgreSQL | SQLite |", SIZES[1], SIZES[0]);
     println!("|---|--:|--:|");

@@ -5,24 +5,18 @@
 //! the length.
 
 mod delay;
-#[path = "../dedupe/harness.rs"]
-#[expect(dead_code, reason = "the dedupe benchmark uses the rest")]
-mod harness;
 mod libraries;
-#[path = "../../tests/services.rs"]
-#[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
-mod services;
 
 use axum::{Router, body::Bytes, routing::post};
-use harness::{Keys, Load, charged, deduped, per_second, race, verdict};
 use libraries::Library;
 use tower_steady_dedupe::Dedupe;
+use tower_steady_load::{Keys, Load, charged, deduped, per_second, race, verdict};
 use tower_steady_server::dedupe::Tx;
 use tower_steady_store::PgStore;
 
 #[tokio::main(worker_threads = 2)]
 async fn main() {
-    let server = services::Private::start("postgres");
+    let server = tower_steady_services::Private::start("postgres");
     let pool = sqlx::PgPool::connect(&server.url).await.unwrap();
     let charges = "CREATE TABLE charges (id TEXT PRIMARY KEY, amount BIGINT, currency TEXT)";
     sqlx::raw_sql(charges).execute(&pool).await.unwrap();

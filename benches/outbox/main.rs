@@ -3,10 +3,6 @@
 //! `cargo bench --bench outbox [-- ENTRIES]` starts its own PostgreSQL. Deliveries take no time, so
 //! only the relay and the database are measured.
 
-#[path = "../../tests/services.rs"]
-#[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
-mod services;
-
 use std::{future::pending, hint::black_box, sync::Arc, time::Duration};
 
 use sqlx::{Executor, PgConnection, PgPool, query, query_as};
@@ -132,7 +128,7 @@ fn percentile(values: &mut [f64], percent: usize) -> f64 {
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result<(), BoxError> {
     let entries = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(10_000);
-    let postgres = services::Private::start("postgres");
+    let postgres = tower_steady_services::Private::start("postgres");
     let pool = PgPool::connect(&postgres.url).await?;
     let outbox = Outbox::new(PgStore::new(pool.clone()).await?, "mail", DAY)?;
     let bench = Bench { pool, outbox, payload: "x".repeat(200) };

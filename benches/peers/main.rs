@@ -1,14 +1,10 @@
 //! The rows of the `dedupe` benchmark that compare with other crates: `peers memory`, or
 //! `peers redis URL`.
 
-#[path = "../dedupe/harness.rs"]
-mod harness;
-
 use std::sync::Arc;
 
 use axum::{Router, body::Body, http::Request, routing::get};
 use axum_idempotent::{IdempotentLayer, IdempotentOptions};
-use harness::{Contender, Keys, Load, bare, deduped, per_second, race, verdict};
 use idempotent::{IdempotencyStore, middleware::IdempotencyLayer, valkey::ValkeyStore};
 use ruts::{
     CookieOptions, Session, SessionLayer,
@@ -17,6 +13,7 @@ use ruts::{
 use tokio::runtime::{Builder, Runtime};
 use tower::Service;
 use tower_steady_dedupe::{Dedupe, MemoryStore};
+use tower_steady_load::{Contender, Keys, Load, bare, deduped, per_second, race, verdict};
 use tower_steady_store::RedisStore;
 
 fn main() {

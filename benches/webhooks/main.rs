@@ -3,10 +3,6 @@
 //! `cargo bench --bench webhooks [-- FLOOD]` starts its own PostgreSQL. Deliveries go through a
 //! stack and reqwest to a server on loopback, in this process.
 
-#[path = "../../tests/services.rs"]
-#[expect(dead_code, unreachable_pub, reason = "it is a module of the tests' library")]
-mod services;
-
 use std::{
     collections::HashMap,
     future::pending,
@@ -184,7 +180,7 @@ async fn main() -> Result<(), BoxError> {
     );
     println!("|---|--:|--:|--:|--:|--:|");
 
-    let postgres = services::Private::start("postgres");
+    let postgres = tower_steady_services::Private::start("postgres");
     let pool = PgPool::connect(&postgres.url).await?;
     let replica =
         async || Ok::<_, BoxError>(Outbox::new(PgStore::new(pool.clone()).await?, "hooks", DAY)?);

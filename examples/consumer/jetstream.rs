@@ -26,7 +26,7 @@ const FIRST_PUBLISHED: &str = "First-Published-Ms";
 const MAX_DELIVERIES: i64 = 20;
 
 /// Creates, or finds, a stream for `NAME.new` and `NAME.dead`, and a consumer of the first.
-pub(crate) async fn open(
+pub async fn open(
     broker: &jetstream::Context,
     name: &str,
     ack_wait: Duration,
@@ -53,7 +53,7 @@ pub(crate) async fn open(
 
 /// The publisher's id also catches a message published twice, which the stream's sequence number
 /// would not.
-pub(crate) fn identify(message: &Message) -> Result<Task, BoxError> {
+pub fn identify(message: &Message) -> Result<Task, BoxError> {
     let info = message.info()?;
     if info.delivered > MAX_DELIVERIES {
         return Err(format!("it was delivered more than {MAX_DELIVERIES} times").into());
@@ -97,7 +97,7 @@ fn dead_letter_headers(message: &Message) -> Result<HeaderMap, BoxError> {
 }
 
 /// If this fails, the broker delivers the message again, which is safe.
-pub(crate) async fn answer<T>(message: &Message, handled: &Handled<T>) -> Result<(), BoxError> {
+pub async fn answer<T>(message: &Message, handled: &Handled<T>) -> Result<(), BoxError> {
     let kind = match handled {
         Handled::Acknowledge { .. } => AckKind::Ack,
         Handled::Redeliver { after, .. } => AckKind::Nak(Some(*after)),
@@ -113,7 +113,7 @@ pub(crate) async fn answer<T>(message: &Message, handled: &Handled<T>) -> Result
 }
 
 /// Waits until every message has been acknowledged or set aside.
-pub(crate) async fn drained(consumer: &PullConsumer) -> Result<(), BoxError> {
+pub async fn drained(consumer: &PullConsumer) -> Result<(), BoxError> {
     loop {
         let info = consumer.get_info().await?;
         if info.num_pending == 0 && info.num_ack_pending == 0 {

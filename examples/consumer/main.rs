@@ -1,7 +1,5 @@
 //! Two JetStream consumers apply each payment once, however often it is delivered.
 
-mod jetstream;
-
 use std::{path::Path, time::Duration};
 
 use async_nats::jetstream::{Message, consumer::PullConsumer, message::PublishMessage};
@@ -15,6 +13,7 @@ use tower_steady::{
     once::{Failure, Handled, RunOnce, RunOnceLayer},
     store::SqliteStore,
 };
+use tower_steady_examples::consumer::jetstream;
 
 const PAYMENTS: u32 = 200;
 const RETENTION: Duration = Duration::from_secs(14 * 86_400);

@@ -22,17 +22,17 @@ struct Charge {
     currency: String,
 }
 
-pub(crate) struct Client {
-    pub(crate) journal: Journal,
+pub struct Client {
+    pub journal: Journal,
     http: BoxCloneSyncService<Request<Body>, Response<Body>, Error>,
     url: String,
 }
 
-pub(crate) const TOKEN: &str = "sk_test_never_stored";
+pub const TOKEN: &str = "sk_test_never_stored";
 
 impl Client {
     /// `window` is how long the server at `url` remembers a key.
-    pub(crate) async fn start(file: &Path, url: &str, window: Duration) -> Result<Self, BoxError> {
+    pub async fn start(file: &Path, url: &str, window: Duration) -> Result<Self, BoxError> {
         let http = ServiceBuilder::new()
             .map_response(|response: Response<_>| response.map(Body::new))
             .layer(Policy::new("payments").dedupe_window(window).build()?)
@@ -41,18 +41,14 @@ impl Client {
         Ok(Self { journal, http: BoxCloneSyncService::new(http), url: url.to_owned() })
     }
 
-    pub(crate) async fn charge(
-        &self,
-        key: &IdempotencyKey,
-        amount: u32,
-    ) -> Result<Outcome, BoxError> {
+    pub async fn charge(&self, key: &IdempotencyKey, amount: u32) -> Result<Outcome, BoxError> {
         let charge = Charge { amount, currency: "eur".into() };
         let request = self.request(key, &charge)?;
         Ok(self.journal.send(key, &charge, || self.send(request)).await?.outcome)
     }
 
     /// Settles an entry in the first of three ways that works, and says which.
-    pub(crate) async fn reconcile(&self, entry: &Entry) -> Result<(Outcome, &str), BoxError> {
+    pub async fn reconcile(&self, entry: &Entry) -> Result<(Outcome, &str), BoxError> {
         let (key, charge) = (entry.key(), entry.payload::<Charge>()?);
         let unknown = || Outcome::Unknown { key: Some(key.clone()) };
 
@@ -82,7 +78,7 @@ impl Client {
         Ok((self.journal.resolve(entry, search).await?, "a search of the account"))
     }
 
-    pub(crate) async fn amounts_charged(&self) -> Result<Vec<u32>, BoxError> {
+    pub async fn amounts_charged(&self) -> Result<Vec<u32>, BoxError> {
         let request = self.head("/v1/charges", &IdempotencyKey::random()).body(Body::empty())?;
         let list = serde_json::from_slice::<Value>(&self.read(request).await?)?["data"].take();
         let charges: Vec<Charge> = serde_json::from_value(list)?;

@@ -1,15 +1,13 @@
 //! A client dies in the middle of a charge. Its successor finds that in the journal, and settles it.
 
-mod client;
-
 use std::time::Duration;
 
 use clap::Parser;
-use client::Client;
 use futures_util::FutureExt;
 use tokio::time::sleep;
 use tower_steady::{BoxError, IdempotencyKey, Outcome};
 use tower_steady_examples::payments;
+use tower_steady_examples::reconcile::client::Client;
 use tower_steady_test::{Fault, Proxy};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

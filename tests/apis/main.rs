@@ -3,20 +3,16 @@
 mod credentials;
 mod evidence;
 mod idle;
-#[expect(dead_code, reason = "shared with the client's tests")]
-#[path = "../client/mock.rs"]
-mod mock;
 mod origins;
 mod outcomes;
 mod presets;
 mod rate_limits;
 mod reload;
 mod serialized;
-#[expect(dead_code, reason = "shared with the client's tests")]
-#[path = "../client/support.rs"]
-mod support;
 mod tokens;
 mod trace_context;
+
+use tower_steady_tests::{client as support, mock};
 
 use tower_steady::{Policy, settings::Settings};
 

@@ -1,12 +1,5 @@
 //! Handlers, messages and steps that call out.
 
-#[allow(dead_code, reason = "shared with the server's tests")]
-#[path = "../server/databases.rs"]
-mod databases;
-#[allow(dead_code, reason = "shared with the server's tests")]
-#[path = "../server/support.rs"]
-mod support;
-
 mod admin;
 mod bank;
 mod branches;
@@ -25,3 +18,5 @@ mod steps;
 mod storage;
 mod unresolved;
 mod upgrade;
+
+use tower_steady_tests::{databases, server as support};

@@ -2,9 +2,7 @@
 
 #[macro_use]
 mod adapters;
-mod mock;
 mod scene;
-mod support;
 mod wire;
 
 mod bodies;
@@ -23,3 +21,5 @@ mod statuses;
 mod transient;
 mod unsent;
 mod waits;
+
+use tower_steady_tests::{client as support, mock};

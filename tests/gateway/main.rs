@@ -11,6 +11,7 @@ mod http2;
 mod isolation;
 mod kills;
 mod lifecycle;
+mod limits;
 mod payments;
 mod peers;
 mod pool;

@@ -2,9 +2,6 @@
 //!
 //! `STEADY_MESSAGES=10000` gives the long form, and `--nocapture` its figures.
 
-#[path = "../../examples/consumer/jetstream.rs"]
-mod jetstream;
-
 use std::collections::BTreeMap;
 
 use async_nats::jetstream::{AckKind, Context, Message, message::PublishMessage};
@@ -22,6 +19,7 @@ use tower_steady::{
     once::{Failure, Handled, Reason, RunOnceLayer},
     store::{PgStore, SqliteStore},
 };
+use tower_steady_examples::consumer::jetstream;
 use tower_steady_tests::services::{postgres_schema, variable};
 
 use crate::{

@@ -1,16 +1,13 @@
 //! The `reconcile` example's client, in a process that is killed.
 
-#[path = "../../examples/reconcile/client.rs"]
-mod client;
-
 use std::{fs, path::Path, time::Duration};
 
-use client::{Client, TOKEN};
 use futures_util::future::join_all;
 use serde_json::json;
 use tokio::time::sleep;
 use tower_steady::{Effect, IdempotencyKey, Outcome};
 use tower_steady_examples::payments;
+use tower_steady_examples::reconcile::client::{Client, TOKEN};
 use tower_steady_test::{Fault, Proxy, serve};
 
 use crate::{process, support::*};

@@ -2,9 +2,6 @@
 
 mod adding;
 mod admin;
-#[path = "../server/databases.rs"]
-#[allow(dead_code, reason = "the server's tests use the rest")]
-mod databases;
 mod delivering;
 mod destinations;
 mod fairness;
@@ -12,9 +9,6 @@ mod inbox;
 mod kills;
 mod model;
 mod order;
-#[path = "../once/process.rs"]
-#[allow(dead_code, reason = "the tests of `once` use the rest")]
-mod process;
 mod relay;
 mod simulation;
 mod stacks;
@@ -22,3 +16,5 @@ mod support;
 mod tables;
 mod trace;
 mod upgrade;
+
+use tower_steady_tests::{databases, process};

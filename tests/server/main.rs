@@ -2,7 +2,6 @@
 
 mod client;
 mod crash;
-mod databases;
 mod duplicates;
 mod encodings;
 mod engine;
@@ -16,5 +15,6 @@ mod replies;
 mod requests;
 mod stores;
 mod streams;
-mod support;
 mod transactions;
+
+use tower_steady_tests::{databases, server as support};

@@ -2,7 +2,6 @@
 
 mod client;
 mod files;
-mod gateway;
 mod server;
 mod test_kit;
 

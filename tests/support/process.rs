@@ -11,12 +11,12 @@ const ARGUMENTS: &str = "STEADY_CHILD_ARGUMENTS";
 const HALTED: &str = "halted";
 
 /// The arguments of this process, if it is a child.
-pub(crate) fn arguments<const N: usize>() -> Option<[String; N]> {
+pub fn arguments<const N: usize>() -> Option<[String; N]> {
     let arguments: Vec<String> = serde_json::from_str(&std::env::var(ARGUMENTS).ok()?).unwrap();
     Some(arguments.try_into().unwrap())
 }
 
-pub(crate) fn spawn(test: &str, arguments: &[&str]) -> Child {
+pub fn spawn(test: &str, arguments: &[&str]) -> Child {
     Command::new(std::env::current_exe().unwrap())
         .args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
         .env(ARGUMENTS, serde_json::to_string(arguments).unwrap())
@@ -27,7 +27,7 @@ pub(crate) fn spawn(test: &str, arguments: &[&str]) -> Child {
 }
 
 /// Stops a child where it is, for its parent to kill.
-pub(crate) fn halt() -> ! {
+pub fn halt() -> ! {
     println!("{HALTED}");
     loop {
         std::thread::park();
@@ -35,7 +35,7 @@ pub(crate) fn halt() -> ! {
 }
 
 /// Sends SIGKILL once the child halts. Returns false if it runs to a clean end instead.
-pub(crate) async fn kill_when_halted(mut child: Child) -> bool {
+pub async fn kill_when_halted(mut child: Child) -> bool {
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     while let Some(line) = lines.next_line().await.unwrap() {
         if line == HALTED {

@@ -6,32 +6,33 @@ use sqlx::{
 };
 use tempfile::TempDir;
 use tower_steady_dedupe::{Dedupe, StoreError, TransactionalStore};
+use tower_steady_services::postgres_schema;
 use tower_steady_store::{PgStore, SqliteStore};
-use tower_steady_tests::services::postgres_schema;
 
 /// Runs each generic test on SQLite, and on PostgreSQL.
+#[macro_export]
 macro_rules! on_each_database {
     ($($test:ident),* $(,)?) => {
         mod sqlite {$(
             #[tokio::test]
             async fn $test() {
-                super::$test(crate::databases::Sqlite::new().await).await;
+                super::$test($crate::databases::Sqlite::new().await).await;
             }
         )*}
         mod postgres {$(
             #[tokio::test]
             #[ignore = "needs PostgreSQL"]
             async fn $test() {
-                super::$test(crate::databases::Postgres::new().await).await;
+                super::$test($crate::databases::Postgres::new().await).await;
             }
         )*}
     };
 }
-pub(crate) use on_each_database;
+pub use crate::on_each_database;
 
 const EFFECTS: &str = "CREATE TABLE effects (number BIGINT NOT NULL)";
 
-pub(crate) trait Database: Sync + 'static {
+pub trait Database: Sync + 'static {
     type Connection: sqlx::Connection<Database: sqlx::Database<Connection = Self::Connection>>
         + 'static;
     type Store: TransactionalStore<Connection = Self::Connection>
@@ -92,13 +93,13 @@ macro_rules! queries {
     };
 }
 
-pub(crate) struct Sqlite {
-    pub(crate) pool: SqlitePool,
-    pub(crate) folder: TempDir,
+pub struct Sqlite {
+    pub pool: SqlitePool,
+    pub folder: TempDir,
 }
 
 impl Sqlite {
-    pub(crate) async fn new() -> Self {
+    pub async fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let options = SqliteConnectOptions::new().filename(folder.path().join("test.db"));
         let pool = SqlitePool::connect_with(options.create_if_missing(true)).await.unwrap();
@@ -110,7 +111,7 @@ impl Sqlite {
 impl Database for Sqlite {
     type Connection = SqliteConnection;
     type Store = SqliteStore;
-    const FIXTURE: &str = include_str!("fixtures/sqlite-1.sql");
+    const FIXTURE: &str = include_str!("../server/fixtures/sqlite-1.sql");
 
     async fn store(&self) -> Result<SqliteStore, StoreError> {
         SqliteStore::open(self.folder.path().join("test.db")).await
@@ -119,17 +120,17 @@ impl Database for Sqlite {
     queries!();
 }
 
-pub(crate) struct Postgres {
-    pub(crate) pool: PgPool,
+pub struct Postgres {
+    pub pool: PgPool,
     url: String,
 }
 
 impl Postgres {
-    pub(crate) async fn new() -> Self {
+    pub async fn new() -> Self {
         Self::at(postgres_schema().await).await
     }
 
-    pub(crate) async fn at(url: String) -> Self {
+    pub async fn at(url: String) -> Self {
         let pool = PgPool::connect(&url).await.unwrap();
         pool.execute(EFFECTS).await.unwrap();
         Self { pool, url }
@@ -139,7 +140,7 @@ impl Postgres {
 impl Database for Postgres {
     type Connection = PgConnection;
     type Store = PgStore;
-    const FIXTURE: &str = include_str!("fixtures/postgres-1.sql");
+    const FIXTURE: &str = include_str!("../server/fixtures/postgres-1.sql");
 
     async fn store(&self) -> Result<PgStore, StoreError> {
         PgStore::new(PgPoolOptions::new().max_connections(4).connect_lazy(&self.url).unwrap()).await

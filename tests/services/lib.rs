@@ -42,7 +42,8 @@ impl Private {
     /// Does `stop` (as a crash), `start`, `restart`, `freeze`, `fill` or `heal`, and returns what
     /// the script printed.
     pub fn control(&self, action: &str) -> String {
-        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/services"));
+        let mut script =
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/services"));
         let output = script.arg(action).arg(self.folder.path()).arg(self.service).output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() || std::thread::panicking(), "{complaint}");

@@ -1,4 +1,6 @@
-//! Driving axum routers in process, in interleaved rounds. `benches/peers` uses this too.
+//! Sends requests to axum routers in process, and times them in interleaved rounds.
+
+#![allow(missing_docs, missing_debug_implementations, reason = "only benchmarks use this library")]
 
 use std::{
     env,
@@ -19,23 +21,23 @@ use tower::Service;
 use tower_steady_dedupe::Dedupe;
 use tower_steady_server::dedupe::{DedupeLayer, Scope};
 
-pub(crate) const CHARGE: &str = r#"{"amount":1200,"currency":"eur","customer":"cus_17"}"#;
+pub const CHARGE: &str = r#"{"amount":1200,"currency":"eur","customer":"cus_17"}"#;
 const CHARGED: &str = r#"{"id":"ch_1","object":"charge","amount":1200,"currency":"eur"}"#;
 /// The environment variable that sets how many rounds are timed.
-pub(crate) const ROUNDS: &str = "STEADY_ROUNDS";
+pub const ROUNDS: &str = "STEADY_ROUNDS";
 
-pub(crate) fn rounds() -> usize {
+pub fn rounds() -> usize {
     let parse = |text: String| text.parse().ok().filter(|&rounds| rounds > 0);
     env::var(ROUNDS).map_or(15, |text| parse(text).expect("STEADY_ROUNDS must be above zero"))
 }
 
-pub(crate) fn charged() -> Response {
+pub fn charged() -> Response {
     let headers = [(header::CONTENT_TYPE, "application/json"), (header::LOCATION, "/charges/ch_1")];
     (StatusCode::CREATED, headers, CHARGED).into_response()
 }
 
 /// A handler that reads its body and is pending once, as if for I/O.
-pub(crate) fn bare() -> Router {
+pub fn bare() -> Router {
     let charge = async |_: Bytes| {
         let mut polled = false;
         let pending_once = poll_fn(|cx| {
@@ -51,7 +53,7 @@ pub(crate) fn bare() -> Router {
     Router::new().route("/charges", post(charge)).with_state(())
 }
 
-pub(crate) fn deduped<C: Send + 'static>(app: Router, dedupe: Dedupe<C>) -> Router {
+pub fn deduped<C: Send + 'static>(app: Router, dedupe: Dedupe<C>) -> Router {
     app.layer(DedupeLayer::new(
         dedupe,
         "requests",
@@ -61,7 +63,7 @@ pub(crate) fn deduped<C: Send + 'static>(app: Router, dedupe: Dedupe<C>) -> Rout
 
 /// Which keys are sent.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Keys {
+pub enum Keys {
     New,
     /// Those of as many earlier requests, which are not timed.
     Replayed,
@@ -70,22 +72,22 @@ pub(crate) enum Keys {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Load {
-    pub(crate) keys: Keys,
-    pub(crate) clients: u64,
-    pub(crate) requests: u64,
-    pub(crate) task_per_request: bool,
+pub struct Load {
+    pub keys: Keys,
+    pub clients: u64,
+    pub requests: u64,
+    pub task_per_request: bool,
 }
 
 impl Load {
-    pub(crate) fn new(keys: Keys, clients: u64, requests: u64) -> Self {
+    pub fn new(keys: Keys, clients: u64, requests: u64) -> Self {
         Self { keys, clients, requests, task_per_request: false }
     }
 }
 
 /// A router, and the cookie that its requests carry.
 #[derive(Clone)]
-pub(crate) struct Contender(pub(crate) Router, pub(crate) HeaderValue);
+pub struct Contender(pub(crate) Router, pub(crate) HeaderValue);
 
 impl From<Router> for Contender {
     fn from(app: Router) -> Self {
@@ -134,7 +136,7 @@ async fn pass(contender: &Contender, load: Load, first_key: u64) -> (f64, u64) {
 }
 
 /// Nanoseconds a request. A contender that replays at all must replay exactly what it should.
-pub(crate) async fn round(contender: &Contender, load: Load) -> f64 {
+pub async fn round(contender: &Contender, load: Load) -> f64 {
     static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
     let first_key = NEXT_KEY.fetch_add(load.requests, Ordering::Relaxed);
     let expected = match load.keys {
@@ -149,10 +151,7 @@ pub(crate) async fn round(contender: &Contender, load: Load) -> f64 {
 }
 
 /// The median nanoseconds a request of each contender. `make` is called for every round.
-pub(crate) async fn race<const N: usize>(
-    load: Load,
-    make: impl AsyncFn(usize) -> Contender,
-) -> [f64; N] {
+pub async fn race<const N: usize>(load: Load, make: impl AsyncFn(usize) -> Contender) -> [f64; N] {
     let mut times = [(); N].map(|()| Vec::new());
     for _ in 0..=rounds() {
         for (index, times) in times.iter_mut().enumerate() {
@@ -163,16 +162,16 @@ pub(crate) async fn race<const N: usize>(
     times.map(|mut times| median(times.split_off(1)))
 }
 
-pub(crate) fn median(mut figures: Vec<f64>) -> f64 {
+pub fn median(mut figures: Vec<f64>) -> f64 {
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
 }
 
-pub(crate) fn per_second(nanos: f64) -> f64 {
+pub fn per_second(nanos: f64) -> f64 {
     1e9 / nanos
 }
 
 /// Ends a cell that has a target. The benchmark counts these words.
-pub(crate) fn verdict(met: bool) -> &'static str {
+pub fn verdict(met: bool) -> &'static str {
     if met { ", met" } else { ", **missed**" }
 }

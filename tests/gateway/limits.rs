@@ -1,17 +1,18 @@
 //! The limits of the gateway, as a real process.
 
-#[expect(dead_code, reason = "the gateway's own tests use the rest")]
-#[path = "../../gateway/support.rs"]
-mod support;
-
 use std::{iter, time::Duration};
 
 use axum::body::Body;
 use tokio::{task::JoinSet, time::timeout};
 use tower_steady_test::Fault;
 
-use self::support::{Gateway, answering, client, fronting, header};
-use super::{DAY, MIB, TIME_CAP};
+use tower_steady_tests::client::DAY;
+
+use crate::support::{Gateway, answering, client, fronting, header};
+
+const MIB: usize = 1 << 20;
+/// Each case takes a few seconds at most, so only a hang or quadratic work comes near this.
+const TIME_CAP: Duration = Duration::from_secs(120);
 
 fn check_memory(gateway: &Gateway, cap: usize) {
     if cfg!(target_os = "linux") {

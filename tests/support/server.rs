@@ -20,29 +20,29 @@ use tower_steady_dedupe::{
 };
 use tower_steady_server::dedupe::{DedupeLayer, Scope};
 
-pub(crate) const fn secs(count: u64) -> Duration {
+pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-pub(crate) const fn millis(count: u64) -> Duration {
+pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
 /// Counts the runs of a handler.
 #[derive(Clone, Default)]
-pub(crate) struct Runs(Arc<AtomicUsize>);
+pub struct Runs(Arc<AtomicUsize>);
 
 impl Runs {
     /// Counts one, and returns its number from 1.
-    pub(crate) fn add(&self) -> usize {
+    pub fn add(&self) -> usize {
         self.0.fetch_add(1, Ordering::SeqCst) + 1
     }
 
-    pub(crate) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.0.load(Ordering::SeqCst)
     }
 
-    pub(crate) async fn reach(&self, count: usize) {
+    pub async fn reach(&self, count: usize) {
         while self.count() < count {
             tokio::time::sleep(millis(1)).await;
         }
@@ -50,26 +50,26 @@ impl Runs {
 }
 
 /// A write to a dependency that ignores keys.
-pub(crate) async fn send_mail(mails: &Runs) {
+pub async fn send_mail(mails: &Runs) {
     let mail = tower_steady::Policy::new("mail").retrier(|_| None).unwrap();
     mail.run(async |_| Ok::<_, Infallible>(mails.add())).await.unwrap();
 }
 
 /// The tenant is the `tenant` header.
-pub(crate) fn layer<C: Send + 'static>(dedupe: Dedupe<C>) -> DedupeLayer<C> {
+pub fn layer<C: Send + 'static>(dedupe: Dedupe<C>) -> DedupeLayer<C> {
     named(dedupe, "requests")
 }
 
-pub(crate) fn named<C: Send + 'static>(dedupe: Dedupe<C>, name: &str) -> DedupeLayer<C> {
+pub fn named<C: Send + 'static>(dedupe: Dedupe<C>, name: &str) -> DedupeLayer<C> {
     DedupeLayer::new(dedupe, name, Scope::from_fn(|head| head.headers.get("tenant").cloned()))
 }
 
-pub(crate) fn in_memory() -> DedupeLayer {
+pub fn in_memory() -> DedupeLayer {
     layer(Dedupe::leased(MemoryStore::new()))
 }
 
 /// Serves every path and method with `handler`.
-pub(crate) fn app<C: Send + 'static, T: 'static>(
+pub fn app<C: Send + 'static, T: 'static>(
     layer: DedupeLayer<C>,
     handler: impl Handler<T, Runs>,
 ) -> (Router, Runs) {
@@ -78,7 +78,7 @@ pub(crate) fn app<C: Send + 'static, T: 'static>(
 }
 
 /// Counts its run, takes `work`, and answers 201 with the run's number.
-pub(crate) fn charging<C: Send + 'static>(layer: DedupeLayer<C>, work: Duration) -> (Router, Runs) {
+pub fn charging<C: Send + 'static>(layer: DedupeLayer<C>, work: Duration) -> (Router, Runs) {
     app(layer, async move |runs: axum::extract::State<Runs>| {
         let number = runs.add();
         tokio::time::sleep(work).await;
@@ -86,30 +86,28 @@ pub(crate) fn charging<C: Send + 'static>(layer: DedupeLayer<C>, work: Duration)
     })
 }
 
-pub(crate) fn head(key: &str) -> Builder {
+pub fn head(key: &str) -> Builder {
     Request::post("/charges").header("tenant", "acme").header("idempotency-key", key)
 }
 
-pub(crate) fn post(key: &str) -> Request<Body> {
+pub fn post(key: &str) -> Request<Body> {
     head(key).body(Body::empty()).unwrap()
 }
 
-pub(crate) fn typed(key: &str, content_type: &str, body: impl Into<Body>) -> Request<Body> {
+pub fn typed(key: &str, content_type: &str, body: impl Into<Body>) -> Request<Body> {
     head(key).header("content-type", content_type).body(body.into()).unwrap()
 }
 
 #[derive(Debug)]
-pub(crate) struct Reply {
-    pub(crate) status: u16,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
-    pub(crate) trailers: Option<HeaderMap>,
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub trailers: Option<HeaderMap>,
 }
 
 impl Reply {
-    pub(crate) async fn read<B: http_body::Body<Error: std::fmt::Debug>>(
-        response: Response<B>,
-    ) -> Self {
+    pub async fn read<B: http_body::Body<Error: std::fmt::Debug>>(response: Response<B>) -> Self {
         let (head, body) = response.into_parts();
         let body = body.collect().await.unwrap();
         let (status, trailers) = (head.status.as_u16(), body.trailers().cloned());
@@ -117,26 +115,23 @@ impl Reply {
     }
 
     /// Empty if it is absent.
-    pub(crate) fn header(&self, name: &str) -> &str {
+    pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
 
     /// The status, then `replayed` and the problem's name where they apply.
-    pub(crate) fn summary(&self) -> String {
+    pub fn summary(&self) -> String {
         let replayed = if self.header("idempotent-replayed") == "true" { "replayed" } else { "" };
         let words = [&self.status.to_string(), replayed, self.header("steady-problem")];
         words.into_iter().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
     }
 
-    pub(crate) fn json(&self) -> serde_json::Value {
+    pub fn json(&self) -> serde_json::Value {
         serde_json::from_slice(&self.body).unwrap()
     }
 }
 
-pub(crate) fn send<S, B>(
-    service: &S,
-    request: Request<Body>,
-) -> impl Future<Output = Reply> + use<S, B>
+pub fn send<S, B>(service: &S, request: Request<Body>) -> impl Future<Output = Reply> + use<S, B>
 where
     S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + Clone,
     B: http_body::Body<Error: std::fmt::Debug>,
@@ -146,23 +141,19 @@ where
 }
 
 /// The summary of the reply to an empty POST.
-pub(crate) async fn ask(app: &Router, key: &str) -> String {
+pub async fn ask(app: &Router, key: &str) -> String {
     send(app, post(key)).await.summary()
 }
 
 /// Starts an empty POST, and lets it run for `time`.
-pub(crate) async fn start(
-    app: &Router,
-    key: &str,
-    time: Duration,
-) -> tokio::task::JoinHandle<Reply> {
+pub async fn start(app: &Router, key: &str, time: Duration) -> tokio::task::JoinHandle<Reply> {
     let running = tokio::spawn(send(app, post(key)));
     tokio::time::sleep(time).await;
     running
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Link {
+pub enum Link {
     #[default]
     Up,
     Down,
@@ -177,17 +168,17 @@ pub(crate) enum Link {
 
 /// One instance's way to a shared store.
 #[derive(Clone, Debug)]
-pub(crate) struct Flaky {
+pub struct Flaky {
     store: MemoryStore,
     link: Arc<Mutex<Link>>,
 }
 
 impl Flaky {
-    pub(crate) fn to(store: &MemoryStore) -> Self {
+    pub fn to(store: &MemoryStore) -> Self {
         Self { store: store.clone(), link: Arc::default() }
     }
 
-    pub(crate) fn set(&self, link: Link) {
+    pub fn set(&self, link: Link) {
         *self.link.lock().unwrap() = link;
     }
 

@@ -12,18 +12,18 @@ use tower::{Layer, Service, ServiceExt};
 use tower_steady::{BoxError, Error, Policy, http::Body};
 use tower_steady_test::{Fault, Seen};
 
-use crate::support::{ended, usual_body};
+use crate::client::{ended, usual_body};
 
 /// Reads each request whole and plays a fault on it. One that passes gets a 200.
 #[derive(Clone)]
-pub(crate) struct Mock {
+pub struct Mock {
     server: tower_steady_test::Mock,
     latency: Duration,
     start: Instant,
 }
 
 impl Mock {
-    pub(crate) fn new(faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>) -> Self {
+    pub fn new(faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>) -> Self {
         Self {
             server: tower_steady_test::Mock::new(faults),
             latency: Duration::ZERO,
@@ -31,27 +31,27 @@ impl Mock {
         }
     }
 
-    pub(crate) fn with_latency(self, latency: Duration) -> Self {
+    pub fn with_latency(self, latency: Duration) -> Self {
         Self { latency, ..self }
     }
 
-    pub(crate) fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<Seen> {
         self.server.seen()
     }
 
     /// The millisecond at which each attempt arrived.
-    pub(crate) fn arrivals(&self) -> Vec<u128> {
+    pub fn arrivals(&self) -> Vec<u128> {
         self.seen().iter().map(|seen| (seen.at - self.start).as_millis()).collect()
     }
 
     /// Makes a call, and tells how it [`ended`].
-    pub(crate) async fn story(&self, policy: Policy, head: Builder) -> String {
+    pub async fn story(&self, policy: Policy, head: Builder) -> String {
         let body = usual_body(&head);
         ended(&send(policy, self.clone(), head, body).await)
     }
 
     /// The milliseconds since the mock was made.
-    pub(crate) fn now(&self) -> u128 {
+    pub fn now(&self) -> u128 {
         self.start.elapsed().as_millis()
     }
 }
@@ -78,7 +78,7 @@ impl Service<Request<Body>> for Mock {
 }
 
 /// Makes one call through a new stack over `transport`.
-pub(crate) async fn send<S>(
+pub async fn send<S>(
     policy: Policy,
     transport: S,
     head: Builder,
