@@ -20,6 +20,7 @@ pages! {
     migrating "../../docs/migrating.md"
     queues "../../docs/queues.md"
     rate_limits "../../docs/rate-limits.md"
+    resolving "../../docs/resolving.md"
     retries "../../docs/retries.md"
     servers "../../docs/servers.md"
     settings "../../docs/settings.md"
