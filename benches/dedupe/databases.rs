@@ -19,18 +19,22 @@ use tower::{Layer, service_fn};
 use tower_steady::{Policy, http::Body};
 use tower_steady_dedupe::{Dedupe, TransactionalStore};
 use tower_steady_load::{CHARGE, charged, deduped};
+use tower_steady_outbox::store::OutboxWriter;
 use tower_steady_server::dedupe::Operation;
 use tower_steady_store::{PgStore, SqliteStore};
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
-const CHARGES: &str = "CREATE TABLE charges (id TEXT PRIMARY KEY, amount BIGINT, currency TEXT)";
+pub(crate) const CHARGES: &str =
+    "CREATE TABLE charges (id TEXT PRIMARY KEY, amount BIGINT, currency TEXT)";
 
 pub(crate) type Conn<D> = <<D as Database>::Driver as sqlx::Database>::Connection;
 
 /// A new schema or file, with a store and a table of charges.
 pub(crate) trait Database: Sized + 'static {
     type Driver: sqlx::Database;
-    type Store: TransactionalStore<Connection = Conn<Self>> + Clone;
+    type Store: TransactionalStore<Connection = Conn<Self>>
+        + OutboxWriter<Connection = Conn<Self>>
+        + Clone;
     /// The share of a bare write's rate that transactional mode must reach with 16 clients.
     const TARGET: Option<f64>;
 
@@ -54,12 +58,22 @@ pub(crate) trait Database: Sized + 'static {
     /// Adds finished records, of which a tenth have expired.
     async fn fill(&self, records: u32);
 
-    /// A transactional handler that makes so many calls to a dependency, and then its write. On
-    /// SQLite, handlers that took their transactions first would run one at a time.
+    /// The handler of [`Self::with_calls`], in transactional mode, with a dependency that is quick.
     fn app(&self, calls: u32) -> Router {
+        deduped(Self::with_calls(calls, Duration::ZERO), Dedupe::transactional(self.store()))
+    }
+
+    /// A handler that makes so many calls to a dependency, and then its write. On SQLite, handlers
+    /// that took their transactions first would run one at a time.
+    fn with_calls(calls: u32, latency: Duration) -> Router {
+        let answer = move |_| async move {
+            if !latency.is_zero() {
+                tokio::time::sleep(latency).await;
+            }
+            Ok::<_, Infallible>(Response::new(Body::empty()))
+        };
         let bank = Policy::new("bank").dedupe_window(DAY).build().unwrap();
-        let bank =
-            bank.layer(service_fn(async |_| Ok::<_, Infallible>(Response::new(Body::empty()))));
+        let bank = bank.layer(service_fn(answer));
         let charge = async move |operation: Operation<Conn<Self>>, _: Bytes| {
             for call in 0..calls {
                 let request = Request::post(format!("http://bank.test/charges/{call}"));
@@ -68,7 +82,19 @@ pub(crate) trait Database: Sized + 'static {
             Self::write(&mut operation.transaction().await.unwrap()).await;
             charged()
         };
-        deduped(Router::new().route("/charges", post(charge)), Dedupe::transactional(self.store()))
+        Router::new().route("/charges", post(charge))
+    }
+
+    /// A handler that runs so many steps, of the kind that costs most, and then makes its write.
+    fn with_steps(steps: u32) -> Router {
+        let charge = async move |operation: Operation<Conn<Self>>, _: Bytes| {
+            for number in 0..steps {
+                operation.step(&format!("step {number}"), async { Ok(number) }).await.unwrap();
+            }
+            Self::write(&mut operation.transaction().await.unwrap()).await;
+            charged()
+        };
+        Router::new().route("/charges", post(charge))
     }
 }
 

@@ -1,14 +1,15 @@
 //! What the dedupe layer costs on each store, beside bare work and its peers, as Markdown.
 //!
 //! `cargo bench --bench dedupe -- [SECTION]...` runs the sections named, or all of them: `memory`,
-//! `redis`, `sql`, `duplicates`, `once`, `scale` and `fingerprint`. It starts its own PostgreSQL and
-//! Redis, and needs `cc`. `STEADY_ROUNDS` sets the length.
+//! `redis`, `sql`, `duplicates`, `once`, `records`, `steps` and `fingerprint`. It starts its own
+//! PostgreSQL and Redis, needs `cc`, and installs DBOS with pip. `STEADY_ROUNDS` sets the length.
 
 mod columns;
 mod databases;
 mod once;
-mod scale;
+mod records;
 mod sql;
+mod steps;
 
 use std::{
     env,
@@ -28,7 +29,7 @@ const SQL_SECTIONS: [(&str, &str); 4] = [
     ("sql", "Mode, clients: requests/s"),
     ("duplicates", "Duplicates, clients: requests/s"),
     ("once", "One client: operations/s (commits)"),
-    ("scale", "Records: requests/s"),
+    ("records", "Records: requests/s"),
 ];
 
 /// Prints tables, and counts the targets in them.
@@ -74,13 +75,16 @@ async fn main() {
     for (section, title) in SQL_SECTIONS.into_iter().filter(|(section, _)| wanted(section)) {
         columns::print(table, section, title);
     }
-    if wanted("scale") {
+    if wanted("records") {
         let (memory, redis) =
-            (scale::memory().await, scale::redis(&Private::start("redis").url).await);
+            (records::memory().await, records::redis(&Private::start("redis").url).await);
         table.head(&["Records: requests/s", "Memory", "Redis"]);
-        for (n, size) in scale::SIZES.iter().enumerate() {
+        for (n, size) in records::SIZES.iter().enumerate() {
             table.row(format!("| {size} | {:.0} | {:.0} |", memory[n], redis[n]));
         }
+    }
+    if wanted("steps") {
+        steps::print(table, &Private::start("postgres").url).await;
     }
     if wanted("fingerprint") {
         fingerprints(table);
@@ -93,7 +97,7 @@ async fn column<D: Database>(section: &str, server: &str) {
         "sql" => sql::modes::<D>(server).await,
         "duplicates" => sql::duplicates::<D>(server).await,
         "once" => once::all::<D>(server).await,
-        _ => scale::sql::<D>(server).await,
+        _ => records::sql::<D>(server).await,
     }
 }
 

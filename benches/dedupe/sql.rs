@@ -1,10 +1,13 @@
 //! Each mode on an SQL store, beside the same writes without it.
 
+use std::time::Duration;
+
 use axum::{Router, body::Bytes, routing::post};
 use tower_steady::{Effect, IdempotencyKey};
 use tower_steady_dedupe::Dedupe;
 use tower_steady_load::{CHARGE, Keys, Load, charged, deduped, per_second, race, round};
 use tower_steady_outbox::journal::Journal;
+use tower_steady_server::dedupe::{DedupeLayer, EventId, Scope};
 
 use crate::{
     columns::{cell, verdict},
@@ -28,12 +31,19 @@ async fn transactional<D: Database>(database: &D) {
         D::write_in_transaction(&mut pool.acquire().await.unwrap()).await;
         charged()
     };
-    let apps = [Router::new().route("/charges", post(bare)).with_state(()), database.app(0)];
-    for (clients, requests, target) in [(1, 100, None), (16, 480, D::TARGET)] {
-        let [bare, ours] = rates(Load::new(Keys::New, clients, requests), &apps).await;
-        let (share, name) = (ours / bare, format!("Transactional, {clients}"));
-        let verdict = target.map_or("", |target| verdict(share >= target));
-        cell(&name, format_args!("{ours:.0} ({:.0}%){verdict}", 100.0 * share));
+    let bare = Router::new().route("/charges", post(bare)).with_state(());
+    let (dedupe, id) =
+        (Dedupe::transactional(database.store()), EventId::header("idempotency-key"));
+    let inbox = DedupeLayer::inbox(dedupe, "events", Scope::single_tenant(), id);
+    for (name, app, clients, requests, target) in [
+        ("Transactional, 1", database.app(0), 1, 100, None),
+        ("Transactional, 16", database.app(0), 16, 480, D::TARGET),
+        ("An inbox, 16", D::with_calls(0, Duration::ZERO).layer(inbox), 16, 480, None),
+    ] {
+        let [bare, ours] =
+            rates(Load::new(Keys::New, clients, requests), &[bare.clone(), app]).await;
+        let verdict = target.map_or("", |target| verdict(ours / bare >= target));
+        cell(name, format_args!("{ours:.0} ({:.0}%){verdict}", 100.0 * ours / bare));
     }
 }
 

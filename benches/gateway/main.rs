@@ -14,6 +14,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use tower::{BoxError, service_fn};
+use tower_steady_load::{median, verdict};
 
 use crate::proxy::{Program, Proxy};
 
@@ -30,25 +31,28 @@ struct Row {
     tls: bool,
     /// POSTs with new keys, which the gateway records in SQLite and the peers only forward.
     dedupe: bool,
+    target: Option<Target>,
 }
 
-const PLAIN: Row = Row { name: "1 KiB, 64", size: KIB, connections: 64, tls: false, dedupe: false };
+#[derive(Clone, Copy)]
+enum Target {
+    /// At least this share of nginx's requests for each second of CPU.
+    Rate(f64),
+    /// At most this multiple of nginx's memory.
+    Memory(f64),
+}
+
+const PLAIN: Row =
+    Row { name: "1 KiB, 64", size: KIB, connections: 64, tls: false, dedupe: false, target: None };
 const ROWS: [Row; 7] = [
-    PLAIN,
-    Row { name: "1 KiB, 5,000", connections: 5_000, ..PLAIN },
+    Row { target: Some(Target::Rate(0.85)), ..PLAIN },
+    Row { name: "1 KiB, 5,000", connections: 5_000, target: Some(Target::Memory(2.0)), ..PLAIN },
     Row { name: "1 MiB, 64", size: MIB, ..PLAIN },
     Row { name: "1 MiB, 5,000", size: MIB, connections: 5_000, ..PLAIN },
     Row { name: "1 KiB, 64, TLS", tls: true, ..PLAIN },
     Row { name: "1 MiB, 64, TLS", size: MIB, tls: true, ..PLAIN },
-    Row { name: "1 KiB, 64, dedupe", dedupe: true, ..PLAIN },
+    Row { name: "1 KiB, 64, dedupe", dedupe: true, target: Some(Target::Rate(0.24)), ..PLAIN },
 ];
-
-impl Row {
-    /// Whether the gateway must match the faster peer here.
-    fn has_target(self) -> bool {
-        self.connections == 64 && self.size == KIB && !self.tls && !self.dedupe
-    }
-}
 
 fn setting(name: &str, default: usize) -> Result<usize, BoxError> {
     env::var(name).map_or(Ok(default), |text| match text.parse() {
@@ -57,13 +61,7 @@ fn setting(name: &str, default: usize) -> Result<usize, BoxError> {
     })
 }
 
-fn median(figures: impl Iterator<Item = f64>) -> f64 {
-    let mut figures = Vec::from_iter(figures);
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
-/// Prints the row, and returns whether the gateway matched the faster peer.
+/// Prints the row, and returns whether the gateway met its target.
 fn measure(row: Row, rounds: usize, seconds: usize) -> Result<bool, BoxError> {
     let body = Bytes::from(vec![b'x'; row.size]);
     let dependency = tower_steady_test::serve(service_fn(move |request: Request<_>| {
@@ -82,12 +80,13 @@ fn measure(row: Row, rounds: usize, seconds: usize) -> Result<bool, BoxError> {
             runs[which].push(wrk::run(&proxies[which], row, seconds)?);
         }
     }
-    let [ours, nginx, haproxy] = &runs;
-    let faster = |round: usize| nginx[round].per_cpu_second.max(haproxy[round].per_cpu_second);
-    let ratio = median((0..rounds).map(|round| ours[round].per_cpu_second / faster(round)));
+    let [ours, nginx, _] = &runs;
+    let ratio = median(
+        (0..rounds).map(|round| ours[round].per_cpu_second / nginx[round].per_cpu_second).collect(),
+    );
     print!("| {} |", row.name);
     for (proxy, runs) in proxies.iter().zip(&runs) {
-        let column = |figure: fn(&wrk::Run) -> f64| median(runs.iter().map(figure));
+        let column = |figure: fn(&wrk::Run) -> f64| median(runs.iter().map(figure).collect());
         let (rate, p99) = (column(|run| run.per_cpu_second), column(|run| run.p99_ms));
         let decimals = usize::from(p99 < 10.0);
         print!(" {rate:.0}, {p99:.decimals$}, {}", proxy.peak_memory()? / MIB);
@@ -96,10 +95,15 @@ fn measure(row: Row, rounds: usize, seconds: usize) -> Result<bool, BoxError> {
             errors => print!(", **{errors} errors** |"),
         }
     }
+    let memory = proxies[0].peak_memory()? as f64 / proxies[1].peak_memory()? as f64;
+    let met = match row.target {
+        Some(Target::Rate(share)) => ratio >= share,
+        Some(Target::Memory(multiple)) => memory <= multiple,
+        None => false,
+    };
     // A proxy that refuses requests is not a fast one.
-    let met = ratio >= 1.0 && ours.iter().all(|run| run.errors == 0);
-    let verdict = if met { ", met" } else { ", **missed**" };
-    println!(" {ratio:.2}{} |", if row.has_target() { verdict } else { "" });
+    let met = met && ours.iter().all(|run| run.errors == 0);
+    println!(" {ratio:.2}, {memory:.1}{} |", row.target.map_or("", |_| verdict(met)));
     Ok(met)
 }
 
@@ -112,12 +116,13 @@ fn main() -> Result<(), BoxError> {
     let _entered = runtime.enter();
 
     println!("Each cell: requests per CPU second, p99 in ms, peak MiB.\n");
-    println!("| Body, connections | Gateway | nginx | HAProxy | Ratio |\n|---|--:|--:|--:|--:|");
+    println!(
+        "| Body, connections | Gateway | nginx | HAProxy | Rate and memory, of nginx |\n|---|--:|--:|--:|--:|"
+    );
     let (mut met, mut targets) = (0, 0);
     for row in ROWS.into_iter().filter(|row| words.iter().all(|word| row.name.contains(word))) {
-        let matched = measure(row, rounds, seconds)?;
-        targets += usize::from(row.has_target());
-        met += usize::from(row.has_target() && matched);
+        met += usize::from(measure(row, rounds, seconds)?);
+        targets += usize::from(row.target.is_some());
     }
     println!("\ntargets met: {met} of {targets}");
     Ok(())

@@ -87,7 +87,7 @@ impl Load {
 
 /// A router, and the cookie that its requests carry.
 #[derive(Clone)]
-pub struct Contender(pub(crate) Router, pub(crate) HeaderValue);
+pub struct Contender(pub Router, pub HeaderValue);
 
 impl From<Router> for Contender {
     fn from(app: Router) -> Self {

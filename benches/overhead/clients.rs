@@ -4,11 +4,13 @@ use std::{convert::Infallible, future::ready, hint::black_box};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Request, Response, Uri, header::CONTENT_TYPE};
+use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use reqwest::ResponseBuilderExt;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tonic::Status;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 
 use crate::{
@@ -102,16 +104,20 @@ pub(crate) fn reqwest(uri: &Uri) -> Vec<Entrant> {
     ]
 }
 
-/// A unary call, read to its trailers. tower can retry one only after buffering its request.
+/// A unary call, read to its trailers. The peer does the same work as the stack: it buffers the
+/// request, sends the time left in `grpc-timeout`, and reads the final status.
 pub(crate) fn tonic() -> Vec<Entrant> {
     type Body = tonic::body::Body;
     const MESSAGE: Bytes = Bytes::from_static(&[0; 64]);
     const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 
+    #[derive(Clone, Copy)]
+    struct Deadline(Instant);
+
     fn channel() -> impl Inner<Request<Body>, Response = Response<Body>> {
         service_fn(async |request: Request<Body>| {
             black_box(request.into_body().collect().await?);
-            let trailers = HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
+            let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, 0.into())]);
             let body = Full::new(MESSAGE).with_trailers(ready(Some(Ok(trailers))));
             PendingOnce::new(Ok(Response::builder()
                 .header(CONTENT_TYPE, GRPC)
@@ -129,22 +135,33 @@ pub(crate) fn tonic() -> Vec<Entrant> {
     {
         let post = web::posts(Uri::from_static("http://ledger.test/ledger.Ledger/Post"), 1, 0);
         entrant(name, service.map_err(Into::into).and_then(crate::loopback::read), move || {
-            let frames =
-                futures_util::stream::iter([Ok::<_, Infallible>(http_body::Frame::data(MESSAGE))]);
+            let frames = futures_util::stream::iter([Ok::<_, Infallible>(Frame::data(MESSAGE))]);
             let mut request = post().map(|_| Body::new(StreamBody::new(frames)));
             request.headers_mut().insert(CONTENT_TYPE, GRPC);
             request
         })
     }
 
-    let tower =
-        peers::tower_stack(channel().map_request(|post: web::Post| post.map(Body::new)), 0.2);
+    let with_time_left = |mut post: web::Post| {
+        let Deadline(deadline) = *post.extensions().get().unwrap();
+        let left = format!("{}u", (deadline - Instant::now()).as_micros());
+        post.headers_mut().insert("grpc-timeout", left.try_into().unwrap());
+        post.map(Body::new)
+    };
+    let read_status = |frame: Frame<Bytes>| {
+        black_box(
+            frame.trailers_ref().and_then(|it| it.get(Status::GRPC_STATUS)).map(|it| it == "0"),
+        );
+        frame
+    };
+    let tower = peers::tower_stack(channel().map_request(with_time_left), 0.2);
     let buffering = service_fn(move |request: Request<Body>| {
-        let (tower, (head, body)) = (tower.clone(), request.into_parts());
+        let (tower, (mut head, body)) = (tower.clone(), request.into_parts());
+        head.extensions.insert(Deadline(Instant::now() + DEADLINE));
         async move {
-            tower
-                .oneshot(Request::from_parts(head, Full::new(body.collect().await?.to_bytes())))
-                .await
+            let request = Request::from_parts(head, Full::new(body.collect().await?.to_bytes()));
+            let response = tower.oneshot(request).await?;
+            Ok::<_, BoxError>(response.map(|body| body.map_frame(read_status)))
         }
     });
     let ours = web::policy().keyed("/ledger.Ledger/Post").build().unwrap().tonic(channel());

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, future::pending, sync::LazyLock, time::Duration};
 
 use futures_util::future::join_all;
-use http::{Request, Response, Uri};
+use http::{HeaderName, Request, Response, Uri};
 use tokio::runtime::Builder;
 use tower::{
     BoxError, Layer,
@@ -13,7 +13,7 @@ use tower::{
     load::{CompleteOnResponse, PeakEwmaDiscover},
     service_fn,
 };
-use tower_steady::{Budget, Credentials, Endpoints, Policy, Preset, http::Body};
+use tower_steady::{Budget, Credentials, Endpoints, Policy, Preset, RateLimit, http::Body};
 
 use crate::{
     harness::{Entrant, entrant},
@@ -52,6 +52,20 @@ pub(crate) fn limit() -> Vec<Entrant> {
     let runtime = Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(join_all((0..8).map(|_| client.send(posts()()))));
     vec![with("bare", policy()), with("steady", policy().budget(budget))]
+}
+
+/// The rate is so high that no call waits.
+pub(crate) fn rate_limit(keys: u32) -> Vec<Entrant> {
+    let (post, tenant) = (posts(), HeaderName::from_static("x-tenant"));
+    let limit = RateLimit::per_second(1_000_000_000).unwrap().with_burst(1_000).unwrap();
+    let limited = policy().rate_limit(limit).rate_limit_header(tenant.clone());
+    let post = move || {
+        let mut request = post();
+        request.headers_mut().insert(&tenant, rand::random_range(0..keys).into());
+        request
+    };
+    let client = |policy: Policy| policy.build().unwrap().layer(accept());
+    vec![sending("bare", client(policy()), post.clone()), sending("steady", client(limited), post)]
 }
 
 pub(crate) fn preset() -> Vec<Entrant> {

@@ -50,6 +50,11 @@ fn main() {
         table.row(&work, ONE, Target::OfFastest(0.5), || features::endpoints(count));
     }
     table.row("After slow calls", ONE, Target::None, features::limit);
+    for keys in [1, 10_000] {
+        table.row(&format!("Rate limit, keys: {keys}"), ONE, Target::None, || {
+            features::rate_limit(keys)
+        });
+    }
     table.row("A preset", ONE, Target::None, features::preset);
     table.row("Credentials", ONE, Target::None, features::credentials);
     generic::hedging(&mut table, ONE);

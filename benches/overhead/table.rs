@@ -21,7 +21,7 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn start(filter: Option<String>) -> Self {
-        println!("| Work | Bare | Added | Fastest peer | Ratio (must reach) |");
+        println!("| Work | Bare | Added | Fastest peer | Ratio |");
         println!("|---|--:|--:|--:|--:|");
         Self { filter, met: 0, targets: 0 }
     }
@@ -50,19 +50,20 @@ impl Table {
         let result = match target {
             Target::None => shown,
             Target::OfFastest(share) => {
-                self.count(format!("{shown} ({share})"), ratio.is_some_and(|it| it <= share))
+                format!("{shown}{} ({share})", self.count(ratio.is_some_and(|it| it <= share)))
             }
             Target::Throughput(share) => {
-                self.count(format!("{:.0}% ({:.0}%)", kept * 100.0, share * 100.0), kept >= share)
+                let verdict = self.count(kept >= share);
+                format!("{:.0}% of the bare rate{verdict} ({:.0}%)", kept * 100.0, share * 100.0)
             }
         };
         println!("| {name} | {bare:.0} | {ours:.0} | {} | {result} |", peer.unwrap_or_default());
     }
 
-    /// Counts a target, and marks its `result` if it was missed.
-    fn count(&mut self, result: String, is_met: bool) -> String {
+    /// Counts a target, and returns the words that say whether it was met.
+    fn count(&mut self, is_met: bool) -> &'static str {
         self.targets += 1;
         self.met += usize::from(is_met);
-        if is_met { result } else { format!("{result} **missed**") }
+        tower_steady_load::verdict(is_met)
     }
 }
