@@ -23,6 +23,12 @@ async fn another_account_or_host_is_refused_with_the_header_that_differs() {
         "x-tenant-id",
         "x_api_key",
         "x-auth-request-user",
+        "x-forwarded-host",
+        "x-forwarded-email",
+        "cf-access-jwt-assertion",
+        // The gateway has never heard of these.
+        "x-seller",
+        "dropbox-api-select-admin",
         "cookie",
         "host",
     ];
@@ -53,10 +59,24 @@ async fn headers_that_describe_an_attempt_do_not_cost_a_retry_its_reply() {
         "x-stripe-client-user-agent",
         "x-forwarded-for",
         "request-context",
+        "x-real-ip",
+        "cf-ray",
+        "x-amzn-trace-id",
+        "x-envoy-attempt-count",
+        "accept-encoding",
     ];
     for (value, host) in [("1", "10.0.0.1:80"), ("2", "[::1]:81")] {
         let headers = [&names.map(|name| (name, value))[..], &[("host", host)]].concat();
         assert_eq!(gateway.post("/", "k", &headers).await.body(), "1");
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_header_that_differs_in_each_retry_can_be_ignored() {
+    let dependency = counting();
+    let gateway = fronting(&dependency, &format!("{DEDUPE}dedupe.ignored_headers = 'x-hop'")).await;
+    for hop in ["1", "2"] {
+        assert_eq!(gateway.post("/", "k", &[("x-hop", hop)]).await.body(), "1");
     }
 }
 

@@ -1,5 +1,7 @@
 //! Whose key a request has, and who may be given its reply.
 
+use std::iter;
+
 use http::{HeaderMap, HeaderName, HeaderValue, header::HOST, request::Parts};
 
 use crate::host;
@@ -43,31 +45,56 @@ const ACCOUNT_WORDS: &[&str] = &[
     "username",
     "workspace",
 ];
-/// So is one whose name has one of these endings.
-const ACCOUNT_ENDINGS: &[&str] = &["client-id", "forwarded-host", "stripe-context"];
-/// A header whose name has one of these words describes the attempt or the program that made it.
-const OTHER_WORDS: &[&str] = &["agent", "idempotency", "trace"];
+/// A header whose name has one of these words is about the attempt, even if it also has one of the
+/// words above, as `user-agent` and `idempotency-key` do.
+const ATTEMPT_WORDS: &[&str] = &["agent", "idempotency", "trace"];
+/// A header whose name has one of these words, and none above, may differ in a retry.
+#[rustfmt::skip]
+const VARYING_WORDS: &[&str] = &[
+    "attempt", "attempts", "b3", "baggage", "correlation", "datadog", "date", "deadline",
+    "encoding", "invocation-id", "ip", "nonce", "request-id", "requestid", "retry", "signature",
+    "span", "telemetry", "timeout", "timestamp",
+];
+/// A header whose name starts with one of these, and has no credential or account word, may differ
+/// in a retry. They are HTTP's own headers, and those that SDKs, proxies and CDNs add.
+#[rustfmt::skip]
+const VARYING_PREFIXES: &[&str] = &[
+    "accept", "amz-sdk", "cache-control", "cdn", "cf", "cloudfront", "connection", "content",
+    "expect", "fastly", "fly", "forwarded", "host", "keep-alive", "l5d", "newrelic", "pragma",
+    "priority", "referer", "request-context", "sec", "te", "traceparent", "tracestate", "trailer",
+    "via", "x-amz-cf", "x-arr", "x-azure", "x-envoy", "x-forwarded-for", "x-forwarded-port",
+    "x-forwarded-proto", "x-forwarded-scheme", "x-forwarded-server", "x-original-forwarded-for",
+    "x-queue-start", "x-request-start", "x-stainless", "x-varnish",
+];
 
 pub(super) fn is_credential(name: &HeaderName) -> bool {
-    has_word(name, CREDENTIAL_WORDS) && !has_word(name, OTHER_WORDS)
+    let name = name.as_str().replace('_', "-");
+    has_word(&name, CREDENTIAL_WORDS) && !has_word(&name, ATTEMPT_WORDS)
 }
 
-/// A wrong yes costs a retry its replay, and a wrong no could give it to another account.
-fn names_caller(name: &HeaderName) -> bool {
-    let names_account = has_word(name, ACCOUNT_WORDS) && !has_word(name, OTHER_WORDS);
-    names_account
-        || is_credential(name)
-        || ACCOUNT_ENDINGS.iter().any(|it| name.as_str().ends_with(it))
+/// Whether a header may say who is calling. An unknown name may. A wrong yes only refuses a retry,
+/// with a message that names the header, while a wrong no gives one account another's reply.
+fn may_name_caller(name: &HeaderName) -> bool {
+    let name = name.as_str().replace('_', "-");
+    let may_vary = || starts_with_word(&name, VARYING_PREFIXES) || has_word(&name, VARYING_WORDS);
+    !has_word(&name, ATTEMPT_WORDS)
+        && (has_word(&name, CREDENTIAL_WORDS) || has_word(&name, ACCOUNT_WORDS) || !may_vary())
 }
 
-fn has_word(name: &HeaderName, words: &[&str]) -> bool {
-    name.as_str().split(['-', '_']).any(|word| words.contains(&word))
+fn starts_with_word(name: &str, words: &[&str]) -> bool {
+    let mut rests = words.iter().filter_map(|word| name.strip_prefix(word));
+    rests.any(|rest| rest.is_empty() || rest.starts_with('-'))
+}
+
+fn has_word(name: &str, words: &[&str]) -> bool {
+    let later_words = name.match_indices('-').map(|(hyphen, _)| &name[hyphen + 1..]);
+    iter::once(name).chain(later_words).any(|rest| starts_with_word(rest, words))
 }
 
 /// The headers that a duplicate must repeat to be given the reply, apart from the `ignored` ones.
 pub(super) fn identity(head: &Parts, ignored: &[HeaderName]) -> HeaderMap {
     let fields =
-        head.headers.iter().filter(|(name, _)| names_caller(name) && !ignored.contains(name));
+        head.headers.iter().filter(|(name, _)| may_name_caller(name) && !ignored.contains(name));
     let mut identity: HeaderMap =
         fields.map(|(name, value)| (name.clone(), value.clone())).collect();
     // A retry may go to another gateway by its address, which names no site.
