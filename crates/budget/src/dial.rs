@@ -51,7 +51,8 @@ impl Dial {
             }
             gate.dials.push(self.setting.clone());
             let budgets = &mut *lock(&self.budgets);
-            // Pruning only when full keeps it cheap for those who make a budget for each host.
+            // Dropped budgets are removed only when the list is full, which keeps this cheap for a
+            // program with a budget for each host.
             if budgets.len() == budgets.capacity() {
                 budgets.retain(|budget| budget.strong_count() > 0);
                 budgets.reserve(budgets.len());

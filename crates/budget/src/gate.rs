@@ -13,7 +13,7 @@ use tower_steady_internal::{Allowance, Timestamp};
 
 use crate::{
     health::HealthMonitor,
-    limit::Limit,
+    limit::AttemptLimit,
     log::HealthLog,
     release::ReleaseRate,
     settings::{DialSetting, Settings},
@@ -27,11 +27,11 @@ pub(crate) struct Gate {
     pub(crate) settings: Settings,
     pub(crate) monitor: HealthMonitor,
     pub(crate) waiters: Waiters,
-    pub(crate) limit: Limit,
+    pub(crate) limit: AttemptLimit,
     pub(crate) log: HealthLog,
-    /// When it last caught up.
+    /// When `catch_up` last ran.
     stepped_at: Timestamp,
-    /// The latest moment that a success is known to have come at or after.
+    /// The latest success came at or after this moment.
     answered_at: Timestamp,
     /// When an attempt was last found waiting in a queue of this process.
     queued_here_at: Timestamp,
@@ -39,7 +39,8 @@ pub(crate) struct Gate {
     /// The strictest of the dials.
     dial: DialSetting,
     allowance: Arc<Allowance>,
-    /// Deposits accounted for. Any beyond these are successes that did not take the lock.
+    /// The allowance's deposits that the gate has seen. Any beyond these are successes that did not
+    /// take the lock.
     deposits: u64,
     /// Set from the gate's closing until its backlog is gone.
     release: Option<ReleaseRate>,
@@ -53,7 +54,7 @@ impl Gate {
             settings,
             monitor: HealthMonitor::default(),
             waiters: Waiters::default(),
-            limit: Limit::default(),
+            limit: AttemptLimit::default(),
             log: HealthLog::default(),
             stepped_at: Timestamp::default(),
             answered_at: Timestamp::default(),
@@ -68,14 +69,15 @@ impl Gate {
         }
     }
 
-    /// Puts the settings and dials in force, on those already waiting too.
+    /// Applies the settings and dials, also to the retries that are already waiting.
     pub(crate) fn enforce(&mut self, strictest_dial: DialSetting) {
         self.dial = strictest_dial;
         self.allowance.set(self.ratio(), self.settings.reserve);
         self.waiters.wake_all();
     }
 
-    /// Takes in what happened while the lock was free. Comes before every other step.
+    /// Accounts for the successes and the time that have passed since the lock was last held. Call
+    /// it before every other step.
     pub(crate) fn catch_up(&mut self, now: Timestamp) {
         self.monitor.forget_if_idle(now);
         if !self.settings.adaptive_limit {
@@ -94,8 +96,8 @@ impl Gate {
         }
     }
 
-    /// Gives out the grants that are due. Comes after every other step, so that none can forget a
-    /// wake-up. Returns whether the gate needs to hear of each success as it happens.
+    /// Gives out the grants that are due. Call it after every other step, so that no step can
+    /// forget a wake-up. Returns whether the gate must be told of each success as it happens.
     pub(crate) fn settle(&mut self, now: Timestamp) -> bool {
         let closed = self.monitor.unhealthy_for(now).is_some();
         if closed {
@@ -157,8 +159,9 @@ impl Gate {
         }
     }
 
-    /// A request that is unread while earlier ones are answered shows a queue in this process.
-    /// Those that were under way with it have waited there too, even if they have now been read.
+    /// Whether an attempt waited in a queue of this process, such as a `Buffer`. The sign is a
+    /// request whose body is unread while earlier requests are answered. Attempts that were under
+    /// way at the same time have waited there too, even if they have now been read.
     pub(crate) fn was_queued_here(
         &mut self,
         now: Timestamp,

@@ -8,11 +8,12 @@ use crate::snapshot::Health;
 
 /// Failures in a row that make the dependency down.
 const DOWN_AFTER: u32 = 8;
-/// A run of failures shorter than this may be an overloaded server turning work away in bursts…
+/// A run of failures shorter than this may come from an overloaded server that turns work away in
+/// bursts.
 const BRIEF: Duration = Duration::from_millis(250);
-/// …and is taken for that if it ends this soon after the last run did.
+/// A brief run of failures is taken for overload if it ends this soon after the last run did.
 const RECURRING: Duration = Duration::from_secs(1);
-/// With no attempt for this long, nothing is known any more.
+/// After this long with no attempt, the dependency's health is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(20);
 
 /// Trips at about 15% for a busy client, and on three in a row for a quiet one.
@@ -29,7 +30,7 @@ struct Threshold {
     slack: f64,
     /// About how many attempts are remembered.
     attempts: f64,
-    /// In seconds.
+    /// The time in which old attempts lose half their weight, in seconds.
     half_life: f64,
 }
 
@@ -128,7 +129,7 @@ impl HealthMonitor {
         self.throttled.too_high
     }
 
-    /// How long it has been anything but healthy.
+    /// How long the dependency has been anything but healthy.
     pub(crate) fn unhealthy_for(&self, now: Timestamp) -> Option<Duration> {
         self.unhealthy_since.map(|since| now - since)
     }

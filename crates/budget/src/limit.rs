@@ -29,11 +29,12 @@ use self::{
     symptoms::Symptoms,
 };
 
-/// Following attempts takes a lock. A client that has this many answers in one deadline stops…
+/// Following attempts takes a lock. So the limit stops following a client that has this many
+/// answers in one deadline, unless one was noticeable within [`WATCH_FOR`].
 const BUSY: u32 = 1_000;
-/// …unless an attempt has taken more than its deadline divided by this…
+/// An attempt is noticeable if it takes more than its deadline divided by this.
 const NOTICEABLE: u32 = 32;
-/// …within this long. The next such attempt starts it again.
+/// How long attempts are followed after a noticeable one.
 const WATCH_FOR: f64 = 12.0;
 /// For this long after a refusal, slow answers are enough to bring back a limit that has lifted.
 const REMEMBER_FOR: f64 = 8.0;
@@ -45,16 +46,17 @@ const MOSTLY: f64 = 0.85;
 const FOR_RETRIES: f64 = 0.75;
 
 #[derive(Debug)]
-pub(crate) struct Limit {
+pub(crate) struct AttemptLimit {
     /// `None` while attempts are not being followed.
-    watch: Option<Watch>,
+    watch: Option<Observations>,
     first_sample_at: Option<Timestamp>,
 }
 
 /// What is known while attempts are being followed.
 #[derive(Debug, Default)]
-struct Watch {
-    /// The time that a call has, as the latest noticeable attempt told. Zero before any sample.
+struct Observations {
+    /// The time that a call has in all, as the latest noticeable attempt showed. Zero before any
+    /// sample.
     deadline: Duration,
     noticed_at: Timestamp,
     /// Samples since this moment, which is at most a deadline ago.
@@ -70,18 +72,19 @@ struct Watch {
     refused_at: Option<Timestamp>,
 }
 
-impl Default for Limit {
+impl Default for AttemptLimit {
     fn default() -> Self {
-        Self { watch: Some(Watch::default()), first_sample_at: None }
+        Self { watch: Some(Observations::default()), first_sample_at: None }
     }
 }
 
-impl Limit {
+impl AttemptLimit {
     pub(crate) fn current(&self) -> Option<u32> {
         self.watch.as_ref()?.current().map(|limit| limit as u32)
     }
 
-    /// Whether it needs to hear of every attempt. Otherwise it needs only the noticeable ones.
+    /// Whether the limit must be told of every attempt. Otherwise it needs only the noticeable
+    /// ones.
     pub(crate) fn is_watching(&self) -> bool {
         self.watch.is_some()
     }
@@ -145,10 +148,11 @@ impl Limit {
         let first_sample_at = *self.first_sample_at.get_or_insert(now);
         if sample.took > Self::noticeable(sample.call_time) {
             let watch = self.watch.get_or_insert_with(|| {
-                // Slow answers cannot have been missed if there was no time for them to come.
+                // The dependency counts as quick only if slow answers had time to arrive and none
+                // did.
                 let was_quick = now - first_sample_at > sample.call_time;
                 let baseline = if was_quick { Baseline::quick() } else { Baseline::default() };
-                Watch { baseline, ..Watch::default() }
+                Observations { baseline, ..Observations::default() }
             });
             (watch.deadline, watch.noticed_at) = (sample.call_time, now);
         } else if let Some(watch) = &mut self.watch {
@@ -165,7 +169,7 @@ impl Limit {
     }
 }
 
-impl Watch {
+impl Observations {
     fn current(&self) -> Option<f64> {
         let overflowing = self.symptoms.may_overflow(&self.baseline);
         self.control.as_ref().map(|control| control.limit(overflowing))
@@ -231,8 +235,9 @@ impl Watch {
         }
     }
 
-    /// Whether the attempts in flight are nearly all of the latest ones, or as many as the dependency
-    /// usually gets in a deadline. Fewer may be one route's, and a limit would refuse the others too.
+    /// Whether nearly all of the latest attempts are still in flight, or as many as the dependency
+    /// usually gets in a deadline. Fewer may all belong to one hung route, and a limit would refuse
+    /// the healthy routes too.
     fn is_mostly_stuck(&self) -> bool {
         let in_flight = self.cohorts.in_flight();
         let latest = in_flight + self.cohorts.answered_ahead();

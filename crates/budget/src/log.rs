@@ -6,8 +6,8 @@ use tower_steady_internal::Timestamp;
 
 use crate::snapshot::Health;
 
-/// A gate that closes again this soon is not announced until this has passed, so that one on the
-/// edge cannot flood the log.
+/// If the gate closes again within this time, the warning waits until the time has passed. So a
+/// gate that keeps opening and closing cannot flood the log.
 const QUIET: Duration = Duration::from_secs(1);
 
 /// What the log was last told.

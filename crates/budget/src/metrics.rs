@@ -68,7 +68,7 @@ pub(crate) struct Metrics {
 
 /// What is timed, in the order of [`HISTOGRAMS`].
 #[derive(Clone, Copy)]
-pub(crate) enum Timed {
+pub(crate) enum TimedWork {
     Call,
     Attempt,
 }
@@ -266,13 +266,13 @@ impl Metrics {
 
     /// Records how long a call or attempt that began at `start` has taken.
     #[inline]
-    pub(crate) fn time(&self, timed: Timed, start: Timestamp) {
+    pub(crate) fn time(&self, timed: TimedWork, start: Timestamp) {
         if !self.untimed.load(Relaxed) {
             self.record(timed, start);
         }
     }
 
-    fn record(&self, timed: Timed, start: Timestamp) {
+    fn record(&self, timed: TimedWork, start: Timestamp) {
         let plain = self.plain.get_or_default();
         if lock(plain).histograms.is_none() {
             self.start();

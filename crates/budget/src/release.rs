@@ -8,20 +8,21 @@ use crate::waiters::Grant;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// Traffic that would release the whole backlog within this time is left to do so alone. Steady
-/// traffic always would, since retries only join for the first three seconds of an outage.
+/// If first attempts would release the whole backlog within this time, the release is not sped up.
+/// Steady traffic always would, since retries join the backlog only in the first three seconds of
+/// an outage.
 const DRAIN_WITHIN: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
 pub(crate) struct ReleaseRate {
-    /// Retries that successes have paid for, and that may go now.
+    /// How many waiting retries may go now. Each successful first attempt adds one.
     credits: u64,
     reopened: Timestamp,
-    /// Successful first attempts since then.
+    /// Successful first attempts since the release began.
     traffic: u64,
-    /// Retries released since then.
+    /// Retries released since the release began.
     released: u64,
-    /// When one attempt may go unpaid, to see how things stand.
+    /// When one retry may go with no credit, as a probe of the dependency.
     probe_at: Timestamp,
     /// When a probe that is under way stops holding up the next. It may hang, or belong to a
     /// future that nobody polls.
@@ -40,12 +41,13 @@ impl ReleaseRate {
         }
     }
 
-    /// The gate is still closed, so successes pay for nothing.
+    /// Clears the credits, since successes release nothing while the gate is still closed.
     pub(crate) fn hold(&mut self, now: Timestamp) {
         (self.credits, self.reopened, self.traffic, self.released) = (0, now, 0, 0);
     }
 
-    /// Something else has just tested the dependency. Probes back off as an outage goes on.
+    /// Puts off the probe, since another attempt has just tested the dependency. Probes back off as
+    /// an outage goes on.
     pub(crate) fn postpone_probe(&mut self, now: Timestamp, failing_for: Duration) {
         self.probe_at = now + (failing_for / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
     }
@@ -55,7 +57,8 @@ impl ReleaseRate {
         self.credits += count;
     }
 
-    /// With too little traffic to pace the backlog, each success releases two, so it ramps up.
+    /// If there are too few first attempts to release the backlog, each retry that succeeds
+    /// releases two more, so the rate ramps up.
     pub(crate) fn retry_succeeded(&mut self, now: Timestamp, held: usize) {
         let backlog = self.released + held as u64;
         let elapsed = (now - self.reopened).as_secs_f64();

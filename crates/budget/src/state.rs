@@ -24,7 +24,7 @@ use crate::{
     gate::Gate,
     limit::Limit,
     log,
-    metrics::{Metrics, Timed},
+    metrics::{Metrics, TimedWork},
     settings::{DialSetting, Settings},
 };
 
@@ -152,7 +152,7 @@ impl RetryBudget for BudgetState {
     }
 
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd) {
-        self.metrics.time(Timed::Attempt, end.sent_at);
+        self.metrics.time(TimedWork::Attempt, end.sent_at);
         if end.signal == Signal::Healthy {
             self.answered_from.raise(end.sent_at);
             // A first attempt's success is only a deposit, which the gate finds at its next step.
@@ -170,7 +170,7 @@ impl RetryBudget for BudgetState {
 
     fn call_ended(&self, report: &Report, started: Option<Timestamp>, replayed: bool) {
         if let Some(started) = started {
-            self.metrics.time(Timed::Call, started);
+            self.metrics.time(TimedWork::Call, started);
         }
         self.metrics.count(report, replayed);
     }

@@ -43,9 +43,9 @@ impl PermitNote {
 #[derive(Debug)]
 pub(crate) struct Waiter {
     pub(crate) waker: Waker,
-    /// When it will look again by itself.
+    /// When the waiter will ask again without being woken.
     pub(crate) wake_at: Timestamp,
-    /// Whether it will need room in the allowance.
+    /// Whether the waiter will need room in the allowance.
     pub(crate) charged: bool,
     pub(crate) grant: Option<Grant>,
 }
@@ -53,7 +53,7 @@ pub(crate) struct Waiter {
 #[derive(Debug, Default)]
 pub(crate) struct Waiters {
     all: BTreeMap<Ticket, Waiter>,
-    /// Those whose backoff is over, and who have no grant yet.
+    /// The waiters whose backoff is over, and who have no grant yet.
     held: BTreeSet<Ticket>,
     charged: u64,
     last_ticket: Ticket,
@@ -70,7 +70,7 @@ impl Waiters {
         self.held.len()
     }
 
-    /// The room in the allowance that is spoken for.
+    /// The room in the allowance that waiters have reserved.
     pub(crate) fn charged(&self) -> u64 {
         self.charged
     }
@@ -100,7 +100,8 @@ impl Waiters {
         }
     }
 
-    /// Sees that the first in line looks again by `at`. It keeps the probe's timer for all.
+    /// Makes sure that the first waiter asks again by `at`. Its timer serves as the probe's timer
+    /// for the whole queue.
     pub(crate) fn wake_first_by(&mut self, at: Timestamp) {
         let first = self.held.first().and_then(|ticket| self.all.get_mut(ticket));
         if let Some(first) = first.filter(|first| first.wake_at > at) {

@@ -46,10 +46,10 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
     /// or refuses, or [`abandon_retry`](Self::abandon_retry) is called.
     fn admit_retry(&self, retry: &mut PendingRetry, waker: &Waker) -> Admission;
 
-    /// Hears that a retry which was told to wait is no longer wanted.
+    /// Called when a retry that was told to wait is no longer wanted.
     fn abandon_retry(&self, _retry: &mut PendingRetry) {}
 
-    /// Hears of an attempt that has outlasted its timeout, and that its call still waits for.
+    /// Called when an attempt has outlasted its timeout, and its call still waits for it.
     fn attempt_overdue(&self, _sent_at: Timestamp) {}
 
     /// Whether an attempt that has run out of time spent it in a queue of this process. `is_unread`
@@ -58,13 +58,13 @@ pub trait RetryBudget: Debug + Send + Sync + 'static {
         false
     }
 
-    /// Hears of an attempt that `waited` this long for its turn under a rate limit.
+    /// Called when an attempt has `waited` this long for its turn under a rate limit.
     fn attempt_paced(&self, _waited: Duration) {}
 
     /// Takes back the permit of an attempt that is over.
     fn attempt_ended(&self, permit: Permit, end: &AttemptEnd);
 
-    /// Hears of a call that is over, and when it `started` unless it was refused on sight.
+    /// Called when a call is over. `started` is when it began, or `None` if it was refused at once.
     /// `replayed` says that the dependency answered from its record.
     fn call_ended(&self, _report: &Report, _started: Option<Timestamp>, _replayed: bool) {}
 
@@ -170,14 +170,15 @@ impl AttemptEnd {
 /// What an attempt says of the dependency's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// It answered: a success, or a refusal such as a 400.
+    /// The dependency answered: a success, or a refusal such as a 400.
     Healthy,
-    /// It failed, whether or not that is worth a retry.
+    /// The attempt failed, whether or not that is worth a retry.
     Failed,
-    /// It said that it has too much to do.
+    /// The dependency said that it has too much to do.
     Throttled,
-    /// It did not answer in time.
+    /// The dependency did not answer in time.
     TimedOut,
-    /// Nothing: a local error, a caller's short deadline, or a cancelled attempt.
+    /// The attempt says nothing of the dependency: a local error, a caller's short deadline, or a
+    /// cancellation.
     Neutral,
 }

@@ -6,13 +6,13 @@ use crate::{IdempotencyKey, OperationId, Outcome, Report, Stop, TimedOut};
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
 /// A call that ended without a response: the last real error, whole, and the call's [`Report`].
-pub struct Error(Box<Inner>);
+pub struct Error(Box<ErrorDetails>);
 
 /// The error's `source`, which keeps the report within reach behind a `#[error(transparent)]`
 /// wrapper, since that hides the error itself.
 #[derive(Debug, thiserror::Error)]
 #[error("the call did not succeed")]
-struct Inner {
+struct ErrorDetails {
     #[source]
     cause: BoxError,
     report: Option<Report>,
@@ -26,9 +26,12 @@ impl Error {
     pub fn new(cause: impl Into<BoxError>) -> Self {
         match cause.into().downcast::<Self>() {
             Ok(error) => *error,
-            Err(cause) => {
-                Self(Box::new(Inner { cause, report: None, dependency: None, operation_id: None }))
-            }
+            Err(cause) => Self(Box::new(ErrorDetails {
+                cause,
+                report: None,
+                dependency: None,
+                operation_id: None,
+            })),
         }
     }
 
@@ -90,7 +93,7 @@ impl Error {
 
     /// The last real error and everything that caused it, outermost first.
     pub fn causes(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
-        chain(&*self.0.cause).filter(|cause| !cause.is::<Inner>())
+        chain(&*self.0.cause).filter(|cause| !cause.is::<ErrorDetails>())
     }
 
     /// The last real error, as the inner service gave it.
@@ -118,7 +121,7 @@ impl Report {
     /// assert_eq!(Report::find(&wrapped).unwrap().outcome, Outcome::NotSent);
     /// ```
     pub fn find(error: &(dyn StdError + 'static)) -> Option<Self> {
-        chain(error).find_map(|cause| cause.downcast_ref::<Inner>()?.report.clone())
+        chain(error).find_map(|cause| cause.downcast_ref::<ErrorDetails>()?.report.clone())
     }
 }
 

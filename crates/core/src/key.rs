@@ -158,10 +158,10 @@ impl fmt::Display for OperationId {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InvalidKey {
-    /// It has this many bytes.
+    /// The key has this many bytes.
     #[error("an idempotency key has 1 to 255 bytes, not {0}")]
     Length(usize),
-    /// It has a control character or one outside ASCII.
+    /// The key has a control character or one outside ASCII.
     #[error("an idempotency key has only printable ASCII characters")]
     Character,
 }

@@ -10,13 +10,13 @@ use crate::{IdempotencyKey, Safety};
 #[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Outcome {
-    /// The dependency said that it is done, perhaps in a replay.
+    /// The dependency said that the request is done, perhaps in a replay.
     Succeeded,
     /// There is proof that no attempt reached the application.
     NotSent,
-    /// The dependency refused it, and no earlier attempt may have applied.
+    /// The dependency refused the request, and no earlier attempt may have applied.
     Failed,
-    /// It may have applied.
+    /// The request may have applied.
     Unknown {
         /// The key to reconcile by, if the request had one.
         key: Option<IdempotencyKey>,

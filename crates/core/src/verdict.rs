@@ -3,11 +3,11 @@ use std::time::Duration;
 /// What sending a request twice would do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Safety {
-    /// Nothing: it has no effect. Its outcome is never unknown, and it may be hedged.
+    /// The request has no effect. Its outcome is never unknown, and it may be hedged.
     Read,
-    /// The same as sending it once.
+    /// Sending the request twice does the same as sending it once.
     Repeatable,
-    /// It could apply twice, unless it has a key that the dependency honours.
+    /// The request could apply twice, unless it has a key that the dependency honours.
     #[default]
     Write,
 }
@@ -20,14 +20,14 @@ pub enum Effect {
     Succeeded,
     /// The attempt never reached the application.
     NotSent,
-    /// It arrived, and is known to have changed nothing.
+    /// The attempt arrived, and is known to have changed nothing.
     NotApplied,
-    /// It was refused, with no promise that it is safe to send again.
+    /// The attempt was refused, with no promise that it is safe to send again.
     Refused,
     /// The dependency's record of this key says that it was refused, which also speaks for
     /// earlier attempts.
     RefusalReplayed,
-    /// It may have applied.
+    /// The attempt may have applied.
     Unknown,
 }
 

@@ -15,9 +15,10 @@ use tower_steady_internal::{Activity, Deadline, DeadlineKind, Timer, Timestamp};
 /// How long a call may be silent. Silence ends whenever a body moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IdleLimit {
-    /// This long, in a call that has no deadline. The default is 30 seconds.
+    /// The idle limit, for a call that has no deadline. The default is 30 seconds.
     WithoutDeadline(Duration),
-    /// This long, with or without a deadline. Beside one, each attempt has it afresh.
+    /// The idle limit, with or without a deadline. With a deadline, the limit starts again for each
+    /// attempt.
     Always(Duration),
 }
 
@@ -122,11 +123,11 @@ pub struct Expiry {
     body_limit: BodyLimit,
 }
 
-/// What binds a response's body.
+/// The time limit on a response's body.
 #[derive(Debug)]
 enum BodyLimit {
     Same,
-    /// It may outlive the deadline, but not an idle limit that was set for all calls.
+    /// The body may outlive the deadline, but not an idle limit that was set for all calls.
     Idle,
     None,
 }

@@ -9,9 +9,9 @@ use tower_steady_internal::{Deadline, Timer, Timestamp};
 
 use crate::limits::CallLimits;
 
-/// A waiting caller is woken at each [`check_interval`] and at its deadline. One who comes an
-/// interval late, or this long after the deadline, is a new caller, who does not pay for a wait
-/// that another gave up.
+/// The service cannot see a caller give up its wait for readiness. A waiting caller is woken at
+/// each [`check_interval`] and at its deadline. So a poll that comes an interval late, or this long
+/// after the deadline, is from a new caller, whose deadline starts afresh.
 const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 
 fn check_interval(deadline: Deadline) -> Duration {
@@ -23,10 +23,10 @@ fn check_interval(deadline: Deadline) -> Duration {
 /// If the wait uses up the deadline, the service reports ready and its next call has no time
 /// left, since an error from `poll_ready` would mean that the service is dead.
 #[derive(Debug, Default)]
-pub struct ReadinessWait(Option<Box<Wait>>);
+pub struct ReadinessWait(Option<Box<ReadinessState>>);
 
 #[derive(Debug)]
-enum Wait {
+enum ReadinessState {
     Running { since: Timestamp, deadline: Deadline, timer: Timer, next_check: Timestamp },
     Over(Duration),
     Expired(Deadline),
@@ -53,12 +53,12 @@ impl ReadinessWait {
     #[cold]
     fn charge_wait(&mut self, limits: &CallLimits, now: Timestamp) -> Deadline {
         match self.0.take().as_deref() {
-            Some(&Wait::Over(waited)) => limits.deadline(now - waited),
-            Some(&Wait::Expired(mut deadline)) => {
+            Some(&ReadinessState::Over(waited)) => limits.deadline(now - waited),
+            Some(&ReadinessState::Expired(mut deadline)) => {
                 deadline.at = now;
                 deadline
             }
-            Some(Wait::Running { .. }) | None => limits.deadline(now),
+            Some(ReadinessState::Running { .. }) | None => limits.deadline(now),
         }
     }
 
@@ -71,29 +71,29 @@ impl ReadinessWait {
     ) -> Poll<()> {
         let now = Timestamp::now();
         self.0.take_if(|wait| match **wait {
-            Wait::Running { deadline, next_check, .. } => {
+            ReadinessState::Running { deadline, next_check, .. } => {
                 now > (next_check + check_interval(deadline)).min(deadline.at + ABANDONED_AFTER)
             }
-            Wait::Expired(deadline) => now > deadline.at + ABANDONED_AFTER,
-            Wait::Over(_) => inner.is_pending(),
+            ReadinessState::Expired(deadline) => now > deadline.at + ABANDONED_AFTER,
+            ReadinessState::Over(_) => inner.is_pending(),
         });
         if inner.is_ready() {
             if let Some(wait) = self.0.as_deref_mut()
-                && let Wait::Running { since, .. } = *wait
+                && let ReadinessState::Running { since, .. } = *wait
             {
-                *wait = Wait::Over(now - since);
+                *wait = ReadinessState::Over(now - since);
             }
             return inner;
         }
         let wait = self.0.get_or_insert_with(|| {
             let deadline = limits().deadline(now);
             let timer = Timer::default();
-            Box::new(Wait::Running { since: now, deadline, timer, next_check: now })
+            Box::new(ReadinessState::Running { since: now, deadline, timer, next_check: now })
         });
-        if let Wait::Running { deadline, timer, next_check, .. } = &mut **wait {
+        if let ReadinessState::Running { deadline, timer, next_check, .. } = &mut **wait {
             *next_check = (now + check_interval(*deadline)).min(deadline.at);
             ready!(timer.poll_until(*next_check, cx));
-            **wait = Wait::Expired(*deadline);
+            **wait = ReadinessState::Expired(*deadline);
         }
         Poll::Ready(())
     }

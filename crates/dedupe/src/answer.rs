@@ -16,7 +16,7 @@ pub struct Intent {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) retention: Duration,
-    /// Boxed, since few intents have any, and each future on the way holds a copy.
+    /// Boxed, since few intents have extras, and each future that handles an intent holds a copy.
     extras: Option<Box<Extras>>,
 }
 
@@ -76,7 +76,7 @@ impl Intent {
     }
 }
 
-/// Starts a note that is only the intent's name. This is stored data.
+/// The first byte of a note that holds only the intent's name. This is stored data.
 const NAME_NOTE: &[u8] = b"\0name:";
 
 pub(crate) fn name_in_note(note: &[u8]) -> Option<String> {
@@ -111,19 +111,19 @@ impl fmt::Debug for Intent {
 /// earlier run logged is committed, and that write stays listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// It took effect.
+    /// The work took effect.
     Success,
-    /// It sent its caller elsewhere, so its writes stand but the operation may not be done.
+    /// The work redirected its caller, so its writes stand but the operation may not be done.
     Redirect,
-    /// It was refused, and would be again.
+    /// The work refused the request, and would refuse it again.
     Refusal,
-    /// It was refused for now, for want of a permission or a quota.
+    /// The work refused the request for now, because a permission or a quota is missing.
     Deferral,
-    /// It failed, and certainly had no effect.
+    /// The work failed, and certainly had no effect.
     NotApplied,
-    /// It failed, perhaps after taking effect.
+    /// The work failed, perhaps after taking effect.
     Failure,
-    /// It may yet turn out to have taken effect, and must be reconciled.
+    /// The work may yet turn out to have taken effect, and must be reconciled.
     Unknown,
 }
 
@@ -155,25 +155,25 @@ impl<T> fmt::Debug for Finished<T> {
 pub enum Answer<T> {
     /// The work ran now.
     Ran(Ran<T>),
-    /// It had run before: it succeeded, was refused or failed.
+    /// The work had run before, and succeeded, refused or failed.
     Replayed(Record),
-    /// It is running elsewhere, and did not finish in the time allowed for waiting.
+    /// The work is running elsewhere, and did not finish in the time allowed for waiting.
     InProgress,
     /// The key was used for something else.
     Mismatch,
-    /// It is older than its retention, so it may have run and been forgotten.
+    /// The operation is older than its retention, so it may have run and been forgotten.
     Expired,
-    /// It crashed, panicked or ran out of time, now or before, and may have taken effect. It
-    /// will not be run again as things stand.
+    /// The work crashed, panicked or ran out of time, now or before, and may have taken effect. It
+    /// is not run again until someone resolves it.
     Unknown,
-    /// It panicked, ran out of time or was stopped by its call log, and was rolled back. It may
-    /// be run again.
+    /// The work panicked, ran out of time or was stopped by its call log, and was rolled back. It
+    /// may be run again.
     Aborted {
         /// Whether a call that it made may have taken effect.
         may_have_applied: bool,
     },
-    /// The store failed, or [rejected](StoreError::is_rejection) the work's writes. It may be run
-    /// again.
+    /// The store failed, or [rejected](StoreError::is_rejection) the work's writes. The work may be
+    /// run again.
     Unavailable {
         /// How the store failed.
         error: StoreError,
@@ -181,8 +181,8 @@ pub enum Answer<T> {
         /// be read, through a call that the work made, or by a commit that got no reply.
         may_have_applied: bool,
     },
-    /// It did not start: too many operations are running, or its turn did not come in time for
-    /// its caller's deadline. This says nothing of an earlier run.
+    /// The work did not start: too many operations are running, or its turn did not come in time
+    /// for its caller's deadline. This says nothing of an earlier run.
     Overloaded,
 }
 
@@ -221,7 +221,7 @@ impl<T> Answer<T> {
     }
 }
 
-/// Without its record, nothing is known of an operation.
+/// A store that fails cannot show the record, so the operation may have run before.
 impl<T> From<StoreError> for Answer<T> {
     fn from(error: StoreError) -> Self {
         Self::Unavailable { error, may_have_applied: true }
@@ -248,10 +248,10 @@ pub struct Ran<T> {
 /// What has become of a key, so far.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
-    /// Nothing is known of it. A request that is still on its way may yet run.
+    /// The store knows nothing of the operation. A request that is still on its way may yet run.
     Absent,
-    /// It is running.
+    /// The operation is running.
     Running,
-    /// It finished, or was abandoned.
+    /// The operation finished, or was abandoned.
     Recorded(Record),
 }

@@ -63,8 +63,9 @@ impl StdError for Failure {
     }
 }
 
-/// The source of a [`Failure`]. `anyhow`, `io::Error` and `#[error(transparent)]` hide the type of
-/// the error that they wrap, but pass on its text and its source.
+/// The source of a [`Failure`], by which one is found under a wrapper. `anyhow`, `io::Error` and
+/// `#[error(transparent)]` hide the type of the error that they wrap, but pass on its text and its
+/// source.
 #[derive(Debug, thiserror::Error)]
 enum FailureKind {
     #[error("the work had no effect, and never will succeed")]

@@ -92,7 +92,7 @@ impl<C> Operation<C> {
         Uuid::try_parse_ascii(derived.as_bytes()).expect("derived keys are UUIDs")
     }
 
-    /// What this gives is stored data, so it may never change.
+    /// Derived keys and ids are stored data, so this function's results must never change.
     fn derive(&self, purpose: &str, name: &str) -> IdempotencyKey {
         IdempotencyKey::derive(purpose, [self.id.digest(), name.as_bytes()].concat())
     }

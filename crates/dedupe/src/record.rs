@@ -27,14 +27,14 @@ pub struct RecordId {
     /// The namespace, the key and the scope. The first two are text, so a byte that UTF-8 never
     /// uses can end them.
     parts: Arc<[u8]>,
-    /// If it comes from a listing, which writes the operation had made by then.
+    /// If the id comes from a listing, the version of the call log that the listing showed.
     listing: Option<NonZeroU64>,
 }
 
 const END: u8 = 0xff;
 const LOG_PREFIX: &str = "steady-calls/";
 
-/// Where the call logs of `namespace` are.
+/// The namespace that holds the call logs of `namespace`.
 pub(crate) fn log_namespace(namespace: &str) -> String {
     [LOG_PREFIX, namespace].concat()
 }
@@ -103,7 +103,8 @@ impl RecordId {
         self.clone().with_listing(NonZeroU64::new(number))
     }
 
-    /// False if it comes from a listing, and the operation is `now` listed with other writes.
+    /// False if the id comes from a listing, and the operation has made other writes since. `now`
+    /// is its id in a fresh listing.
     pub(crate) fn is_as_listed(&self, now: &Self) -> bool {
         self.listing.is_none() || self.listing == now.listing
     }
@@ -118,7 +119,7 @@ impl RecordId {
     }
 }
 
-/// Fills its one allocation in place.
+/// Joins the parts in one allocation.
 #[inline]
 pub(crate) fn joined<const N: usize>(pieces: [&[u8]; N]) -> Arc<[u8]> {
     let length = pieces.iter().map(|piece| piece.len()).sum();
@@ -160,13 +161,14 @@ impl fmt::Debug for RecordId {
 /// How far an operation has come. Stores keep the number, which never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Claimed, and not finished. Once its lease has lapsed, it is abandoned.
+    /// The key is claimed, and the work has not finished. Once its lease has lapsed, the record is
+    /// abandoned.
     Running = 0,
-    /// It took effect.
+    /// The work took effect.
     Succeeded = 1,
-    /// The work refused it.
+    /// The work refused the request.
     Refused = 2,
-    /// The work failed, redirected its caller or refused it, perhaps after taking effect.
+    /// The work failed, redirected its caller or refused the request, perhaps after taking effect.
     Failed = 3,
     /// The work panicked, perhaps after taking effect, and left no result.
     Panicked = 4,

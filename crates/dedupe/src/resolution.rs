@@ -18,15 +18,15 @@ use crate::Failure;
 /// message; the status is `OK` unless a header says otherwise.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Resolution<T> {
-    /// It took effect, and this is its result.
+    /// The operation took effect, and this is its result.
     Finished(T),
-    /// It has no effect, and must not be tried again. The reason is shown to duplicates.
+    /// The operation has no effect, and must not be tried again. The reason is shown to duplicates.
     Refused(String),
-    /// It had no effect.
+    /// The operation had no effect, and may run from the start.
     NotApplied,
-    /// It may run again as it stands.
+    /// The operation may run again, going on from its call log.
     Rerun,
-    /// It is still not known.
+    /// The operation's outcome is still not known.
     Unknown,
 }
 
@@ -43,7 +43,7 @@ impl<T> Resolution<T> {
     }
 }
 
-/// What work would have returned.
+/// Converts a result in the form that the work itself would have returned.
 impl<T> From<Result<T, Failure>> for Resolution<T> {
     fn from(result: Result<T, Failure>) -> Self {
         match result {

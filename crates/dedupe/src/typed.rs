@@ -10,19 +10,19 @@ const MAX_LEN: usize = 2 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Unreadable {
-    /// Its JSON has this many bytes, and the limit is 2 MiB.
+    /// The result's JSON has this many bytes, and the limit is 2 MiB.
     #[error("the value takes {0} bytes as JSON, and at most 2 MiB are stored")]
     TooLarge(usize),
-    /// Its type refused to be written as JSON.
+    /// The result's type could not be written as JSON.
     #[error("the value cannot be written as JSON")]
     NotJson,
-    /// Only the fact that there was one is on record.
+    /// The record says that there was a result, but does not hold it.
     #[error("the value was not kept: it was over 2 MiB, or could not be written as JSON")]
     NotKept,
-    /// A later release wrote it, in this version of the format.
+    /// A later release wrote the result, in this version of the format.
     #[error("the value is stored in version {0} of the format, and this release reads {VERSION}")]
     Version(u8),
-    /// It does not fit the type of this name, or is nested more than 127 deep.
+    /// The result does not fit the type of this name, or is nested more than 127 deep.
     #[error("the stored value cannot be read as a `{0}`")]
     Type(&'static str),
 }

@@ -52,13 +52,14 @@ pub struct EndpointStatus {
 #[derive(Debug)]
 pub(crate) struct Balancer {
     replicas: Vec<Replica>,
-    /// Indexes of those that are not ejected, and have the lowest rank of any such.
+    /// The indexes of the endpoints in use: those of the lowest rank that has an endpoint which is
+    /// not ejected.
     in_use: Vec<usize>,
-    /// Those of higher ranks, lowest first.
+    /// The endpoints of higher ranks that are not ejected, lowest rank first.
     standby: Vec<usize>,
-    /// The others, by when their probe is due.
+    /// The ejected endpoints, by when their probe is due.
     ejected: BTreeSet<(Timestamp, usize)>,
-    /// The average of successes over all endpoints, in seconds.
+    /// The average latency of successes over all endpoints, in seconds.
     pub(crate) latency: f64,
     /// Fading counts, which leave out runs of failures that have not ended.
     attempts: f64,
@@ -67,13 +68,13 @@ pub(crate) struct Balancer {
     run: u32,
     /// When the latest attempt that was answered had been sent.
     answered_from: Timestamp,
-    /// The same, of the endpoints in use alone.
+    /// As `answered_from`, but only for the endpoints in use.
     in_use_answered_from: Timestamp,
     pub(crate) rng: SmallRng,
 }
 
 /// What an attempt showed.
-pub(crate) struct Ended {
+pub(crate) struct AttemptResult {
     pub(crate) signal: Signal,
     pub(crate) effect: Effect,
     pub(crate) sent_at: Timestamp,
@@ -81,7 +82,7 @@ pub(crate) struct Ended {
 }
 
 /// A change that the log should hear of.
-pub(crate) enum Change {
+pub(crate) enum HealthChange {
     Ejected,
     Returned,
 }
@@ -113,7 +114,7 @@ impl Balancer {
             old.map(|it| (it.endpoint.target().clone(), Some(it))).collect();
         for target in targets {
             let new = || Some(Replica::new(Endpoint::new(target.clone()), self.latency, now));
-            // One that is listed twice has already been taken.
+            // An endpoint that is listed twice is kept only once.
             self.replicas.extend(known.entry(target.clone()).or_insert_with(new).take());
         }
         self.replicas.iter().enumerate().for_each(|(index, it)| it.endpoint.set_index(index));
@@ -192,8 +193,8 @@ impl Balancer {
     ) -> Option<usize> {
         let first = self.draw(tried, None)?;
         let Some(second) = self.draw(tried, Some(first)) else { return Some(first) };
-        // A write that cannot be repeated leaves it to other calls to find out whether a failure
-        // was the last.
+        // A write that cannot be repeated avoids an endpoint whose last attempt failed. Other calls
+        // can find out more safely whether it has recovered.
         let is_suspect = |index: usize| {
             let Replica { failures, was_refused, measured_at, .. } = self.replicas[index];
             !repeatable && failures > 0 && !was_refused && now - measured_at < WAIT_FOR_REPEATABLE
@@ -225,7 +226,7 @@ impl Balancer {
     }
 
     /// Whether a failure at `endpoint` counts against the whole dependency.
-    pub(crate) fn speaks_for_all(&self, endpoint: &Endpoint) -> bool {
+    pub(crate) fn counts_against_dependency(&self, endpoint: &Endpoint) -> bool {
         let Some(index) = self.find(endpoint) else { return false };
         if !self.is_in_use(index) {
             // With none in use, the ejected ones are all that there is.
@@ -245,10 +246,10 @@ impl Balancer {
     pub(crate) fn record(
         &mut self,
         endpoint: &Endpoint,
-        ended: Ended,
+        ended: AttemptResult,
         now: Timestamp,
-    ) -> Option<Change> {
-        let Ended { signal, effect, sent_at, .. } = ended;
+    ) -> Option<HealthChange> {
+        let AttemptResult { signal, effect, sent_at, .. } = ended;
         let (index, latency) = (self.find(endpoint)?, ended.latency.as_secs_f64());
         if signal == Signal::Healthy {
             self.answered(endpoint, sent_at);
@@ -285,7 +286,7 @@ impl Balancer {
         }
         self.postpone_probe(index, now);
         self.regroup();
-        Some(Change::Ejected)
+        Some(HealthChange::Ejected)
     }
 
     /// Notes that the dependency is answering, though this exchange may yet fail.
@@ -296,7 +297,12 @@ impl Balancer {
         }
     }
 
-    fn record_answer(&mut self, index: usize, ended: &Ended, now: Timestamp) -> Option<Change> {
+    fn record_answer(
+        &mut self,
+        index: usize,
+        ended: &AttemptResult,
+        now: Timestamp,
+    ) -> Option<HealthChange> {
         let (sent_at, is_refusal) = (ended.sent_at, ended.effect != Effect::Succeeded);
         if !is_refusal {
             self.latency = average(self.latency, ended.latency.as_secs_f64());
@@ -311,7 +317,7 @@ impl Balancer {
             replica.failures = 0;
             replica.reinstate(latency, now);
             self.regroup();
-            return Some(Change::Returned);
+            return Some(HealthChange::Returned);
         }
         let run = f64::from(mem::take(&mut replica.failures)).min(MEMORY);
         let kept = (1.0 - (run + 1.0) / MEMORY).max(0.0);

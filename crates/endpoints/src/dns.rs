@@ -15,14 +15,15 @@ use tower_steady_internal::Timestamp;
 
 use crate::endpoint::{Rank, Target};
 
-/// The system's resolver does not say how long an answer holds.
+/// How often a name is looked up. The system's resolver does not say how long an answer holds.
 const REFRESH: Duration = Duration::from_secs(10);
-/// After a failure, of a lookup or of an attempt, addresses may have changed.
+/// How soon a name is looked up again after a failed lookup or attempt, since its addresses may
+/// have changed.
 const REFRESH_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// While calls are made, no answer gets this old before its next lookup begins. After a quiet spell
-/// one has, and calls wait for that lookup…
+/// An answer this old is stale, and calls wait for a new one. That happens only after a quiet
+/// spell, since lookups come more often while calls are made.
 const STALE: Duration = Duration::from_secs(11);
-/// …for at most this long.
+/// The longest that a call waits for a stale answer to be replaced.
 pub(crate) const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,17 +35,17 @@ pub(crate) async fn ask_system(host: String, port: u16) -> io::Result<Vec<Socket
 }
 
 #[derive(Default)]
-pub(crate) struct Names {
+pub(crate) struct NameTable {
     entries: Vec<Target>,
     /// `None` if names are left for the transport to resolve.
     pub(crate) resolver: Option<Resolver>,
     /// Those that are being looked up, or have been.
-    lookups: HashMap<Target, Answer>,
+    lookups: HashMap<Target, DnsAnswer>,
     next_check: Timestamp,
     /// The lookups that are replacing stale answers, for the backups and for the other entries.
     stale_backups: usize,
     stale_others: usize,
-    /// The calls that are waiting for those.
+    /// The calls that are waiting for those lookups.
     pub(crate) held: Vec<Waker>,
 }
 
@@ -52,20 +53,21 @@ pub(crate) struct Names {
 pub(crate) struct DueLookup {
     pub(crate) name: Target,
     pub(crate) lookup: Lookup,
-    /// Whether it replaces a stale answer, and so needs a [`Names::release`].
+    /// Whether it replaces a stale answer, and so needs a [`NameTable::release`].
     pub(crate) holds_calls: bool,
 }
 
 #[derive(Default)]
-struct Answer {
+struct DnsAnswer {
     addresses: Vec<SocketAddr>,
     /// `None` while a lookup is under way.
     looked_up_at: Option<Timestamp>,
-    /// Whether the last lookup found any. A resolver that is down is not waited for.
+    /// Whether the last lookup found an address. If not, calls do not wait for the next, since the
+    /// resolver may be down.
     was_found: bool,
 }
 
-impl Names {
+impl NameTable {
     /// Replaces either the backups or the other entries.
     pub(crate) fn set(&mut self, mut entries: Vec<Target>, are_backups: bool) {
         entries.extend(self.entries.drain(..).filter(|it| it.rank.is_backup != are_backups));
@@ -102,7 +104,8 @@ impl Names {
         let names = self.entries.iter().filter(|entry| entry.address.is_none());
         let due = names.filter_map(|entry| {
             let (host, port) = entry.host_and_port()?;
-            let never = || Answer { looked_up_at: Some(Timestamp::default()), ..Answer::default() };
+            let never =
+                || DnsAnswer { looked_up_at: Some(Timestamp::default()), ..DnsAnswer::default() };
             let answer = self.lookups.entry(entry.clone()).or_insert_with(never);
             let is_doubtful = after_failure || answer.addresses.is_empty();
             let age = if is_doubtful { REFRESH_AFTER_FAILURE } else { REFRESH };
@@ -148,7 +151,7 @@ impl Names {
     }
 }
 
-impl fmt::Debug for Names {
+impl fmt::Debug for NameTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Names").field("entries", &self.entries.len()).finish_non_exhaustive()
     }

@@ -25,7 +25,7 @@ struct EndpointParts {
     target: Target,
     /// Its index in the balancer's list, which changes only under the balancer's lock.
     index: AtomicUsize,
-    /// Attempts that waited in vain while it answered no other.
+    /// How many attempts waited in vain while the endpoint answered no other attempt.
     silences: AtomicU32,
 }
 
@@ -42,8 +42,9 @@ pub(crate) struct Target {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Rank {
     pub(crate) is_backup: bool,
-    /// It is an IPv6 address of a name that has IPv4 addresses too. Many hosts that have an IPv6
-    /// route cannot use it, and there a connection hangs where a missing route would fail at once.
+    /// Whether this is an IPv6 address of a name that has IPv4 addresses too. Such addresses rank
+    /// second, because many hosts have an IPv6 route that does not work, and connections over it
+    /// hang.
     pub(crate) is_second_family: bool,
 }
 

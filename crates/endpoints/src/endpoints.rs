@@ -13,8 +13,8 @@ use tower_steady_internal::{Timestamp, lock};
 use tower_steady_retry::NextEndpoint;
 
 use crate::{
-    balancer::{Balancer, Change, Ended, EndpointStatus},
-    dns::{self, DueLookup, Lookup, Names},
+    balancer::{AttemptResult, Balancer, EndpointStatus, HealthChange},
+    dns::{self, DueLookup, Lookup, NameTable},
     endpoint::{Endpoint, Rank, Target},
 };
 
@@ -41,7 +41,7 @@ pub struct Endpoints(Arc<Mutex<EndpointList>>);
 #[derive(Debug)]
 struct EndpointList {
     balancer: Balancer,
-    names: Names,
+    names: NameTable,
     /// Whether an attempt has failed since the names were last checked.
     had_failure: bool,
 }
@@ -55,7 +55,7 @@ impl Endpoints {
     /// Names the first entry that is neither.
     pub fn new(entries: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
         let balancer = Balancer::new(rand::make_rng());
-        let list = EndpointList { balancer, names: Names::default(), had_failure: false };
+        let list = EndpointList { balancer, names: NameTable::default(), had_failure: false };
         let this = Self(Arc::new(Mutex::new(list)));
         this.set(entries)?;
         Ok(this)
@@ -277,22 +277,24 @@ impl Lease {
         }
         let (mut locked, now) = (lock(list), Timestamp::now());
         locked.had_failure |= !matches!(signal, Signal::Healthy | Signal::Neutral);
-        let ended = Ended { signal, effect, sent_at: self.sent_at, latency };
+        let ended = AttemptResult { signal, effect, sent_at: self.sent_at, latency };
         let change = locked.balancer.record(&self.endpoint, ended, now);
-        let speaks_for_all = locked.balancer.speaks_for_all(&self.endpoint);
+        let counts_against_dependency = locked.balancer.counts_against_dependency(&self.endpoint);
         if is_end {
             locked.balancer.release(&self.endpoint);
         }
         drop(locked);
         self.list.take_if(|_| is_end);
         match change {
-            Some(Change::Ejected) => tracing::warn!(endpoint = %self.endpoint, "endpoint ejected"),
-            Some(Change::Returned) => {
+            Some(HealthChange::Ejected) => {
+                tracing::warn!(endpoint = %self.endpoint, "endpoint ejected")
+            }
+            Some(HealthChange::Returned) => {
                 tracing::info!(endpoint = %self.endpoint, "endpoint returned")
             }
             None => {}
         }
-        speaks_for_all
+        counts_against_dependency
     }
 }
 

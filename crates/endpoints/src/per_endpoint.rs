@@ -19,7 +19,8 @@ use tower_steady_internal::{Timestamp, lock};
 
 use crate::endpoint::Endpoint;
 
-/// A replacement is kept at least this long, so that an outage is no storm of handshakes.
+/// A new transport is kept at least this long, so that an outage does not cause a storm of
+/// handshakes.
 const SHORTEST_LIFE: Duration = Duration::from_secs(1);
 
 /// A service that keeps one transport for each [`Endpoint`], and sends each HTTP request through
@@ -63,7 +64,7 @@ struct Transports<S> {
 
 struct Transport<S> {
     service: S,
-    results: Arc<Results>,
+    results: Arc<TransportHealth>,
     /// The endpoint's count of silences when this was made.
     silences: u32,
     keep_until: Timestamp,
@@ -71,7 +72,7 @@ struct Transport<S> {
 
 /// What one transport's attempts have come to.
 #[derive(Debug, Default)]
-struct Results {
+struct TransportHealth {
     answers: AtomicU64,
     /// Whether an attempt failed with none answered since it was sent.
     looks_dead: AtomicBool,
@@ -96,16 +97,18 @@ impl<S: Clone> PerEndpoint<S> {
         let state = match found {
             Ok((service, results)) => {
                 let answers = results.answers.load(Relaxed);
-                State::Sending { exchange: service.oneshot(request), results, answers }
+                SendState::Sending { exchange: service.oneshot(request), results, answers }
             }
-            Err(cause) => State::Unsent { error: Some(Error::not_sent(cause, Stop::NotRetryable)) },
+            Err(cause) => {
+                SendState::Unsent { error: Some(Error::not_sent(cause, Stop::NotRetryable)) }
+            }
         };
         ResponseFuture { state }
     }
 }
 
 impl<S: Clone> Transports<S> {
-    fn get(&mut self, endpoint: &Endpoint) -> Result<(S, Arc<Results>), BoxError> {
+    fn get(&mut self, endpoint: &Endpoint) -> Result<(S, Arc<TransportHealth>), BoxError> {
         if self.calls_until_sweep == 0 {
             self.by_endpoint.retain(|endpoint, _| endpoint.is_listed());
             self.calls_until_sweep = self.by_endpoint.len() + 1;
@@ -170,15 +173,15 @@ pin_project! {
     /// The future of a [`PerEndpoint`].
     pub struct ResponseFuture<S: Service<Req>, Req> {
         #[pin]
-        state: State<Oneshot<S, Req>>,
+        state: SendState<Oneshot<S, Req>>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<F> {
+    enum SendState<F> {
         // `answers` is the transport's count when the attempt began.
-        Sending { #[pin] exchange: F, results: Arc<Results>, answers: u64 },
+        Sending { #[pin] exchange: F, results: Arc<TransportHealth>, answers: u64 },
         Unsent { error: Option<Error> },
     }
 }

@@ -13,7 +13,8 @@ const SMOOTHING: f64 = 0.1;
 const FADE_SECONDS: f64 = 5.0;
 const FIRST_PROBE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A probe that is refused harms no call, so those stay more frequent.
+/// The longest pause between probes of an endpoint that refuses connections. It is short, since a
+/// refused probe harms no call.
 const LONGEST_PAUSE_IF_REFUSED: Duration = Duration::from_secs(2);
 /// An endpoint that comes back gets its full share after this long. If it is ejected again
 /// sooner, its probes carry on from their last pause.
@@ -27,7 +28,8 @@ pub(crate) struct Replica {
     pub(crate) latency: f64,
     /// The moving share of its answers that were refusals, such as a 404.
     refusals: f64,
-    /// The attempts that it would still have in flight, had its quick refusals taken the usual time.
+    /// The attempts that the endpoint would still have in flight, if its quick refusals had taken
+    /// the usual time. They count as load, so that refusing quickly wins it no calls.
     spared: f64,
     /// When its latest attempt ended.
     pub(crate) measured_at: Timestamp,
@@ -81,8 +83,8 @@ impl Replica {
         self.spared * (-(now - self.measured_at).as_secs_f64() / usual).exp()
     }
 
-    /// Takes in an answer, and returns the latency that it counts as. A refusal does no work, so it
-    /// is never quicker than the `usual` success.
+    /// Records an answer, and returns the latency that it counts as. A refusal does no work, so it
+    /// never counts as quicker than the `usual` success.
     pub(crate) fn answered(
         &mut self,
         latency: f64,
@@ -105,7 +107,7 @@ impl Replica {
         self.failures == 0 || now - self.measured_at >= RAMP
     }
 
-    /// The part of its full share that it gets, from 0.1 to 1.
+    /// The part of its full share of calls that the endpoint gets, from 0.1 to 1.
     pub(crate) fn weight(&self, now: Timestamp) -> f64 {
         (now - self.returned_at).div_duration_f64(RAMP).clamp(0.1, 1.0)
     }

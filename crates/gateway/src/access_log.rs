@@ -30,7 +30,8 @@ use tower_steady_wire::{
 use crate::{config::Config, routes::Route};
 
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
-/// Past this many unwritten bytes, lines are dropped, so that a stalled reader stalls no request.
+/// Past this many unwritten bytes, lines are dropped, so that a slow reader of the log holds up no
+/// request.
 const MAX_UNWRITTEN: usize = 8 << 20;
 
 #[derive(Default)]
@@ -83,7 +84,7 @@ impl AccessLog {
 
 #[derive(Serialize)]
 struct Line<'a> {
-    time: Text<humantime::Rfc3339Timestamp>,
+    time: AsText<humantime::Rfc3339Timestamp>,
     caller: IpAddr,
     dependency: Option<&'a str>,
     method: &'a str,
@@ -96,23 +97,23 @@ struct Line<'a> {
     problem: Option<&'a str>,
     outcome: &'a str,
     attempts: Option<u32>,
-    operation_id: Option<Text<OperationId>>,
+    operation_id: Option<AsText<OperationId>>,
     replayed: bool,
     bytes: u64,
     complete: bool,
     duration_ms: f64,
 }
 
-struct Text<T>(T);
+struct AsText<T>(T);
 
-impl<T: Display> Serialize for Text<T> {
+impl<T: Display> Serialize for AsText<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
     }
 }
 
 /// What is known of a request so far. It is logged when dropped, however the request ends.
-pub(crate) struct Entry {
+pub(crate) struct LogEntry {
     log: Arc<AccessLog>,
     started: Instant,
     caller: IpAddr,
@@ -122,11 +123,11 @@ pub(crate) struct Entry {
     method: Method,
     path: Option<String>,
     operation_id: Option<OperationId>,
-    answer: Answer,
+    answer: LoggedResponse,
 }
 
 #[derive(Default)]
-struct Answer {
+struct LoggedResponse {
     status: Option<StatusCode>,
     is_grpc: bool,
     grpc_status: Option<u8>,
@@ -139,7 +140,7 @@ struct Answer {
     complete: bool,
 }
 
-impl Entry {
+impl LogEntry {
     pub(crate) fn begin<B>(
         log: &Arc<AccessLog>,
         config: &Config,
@@ -160,7 +161,7 @@ impl Entry {
             method: request.method().clone(),
             path: (top.log_paths == Some(true)).then(|| request.uri().path().into()),
             operation_id: key().map(|key| key.operation_id()),
-            answer: Answer::default(),
+            answer: LoggedResponse::default(),
         })
     }
 
@@ -208,7 +209,7 @@ fn original_caller(peer: IpAddr, request: &HeaderMap, trusted: &[IpNet]) -> IpAd
     caller
 }
 
-impl Answer {
+impl LoggedResponse {
     fn read(&mut self, fields: &HeaderMap) {
         let said = headers::text(fields, REQUEST_OUTCOME);
         let told = ["not-sent", "failed", "unknown"].into_iter().find(|&word| said == Some(word));
@@ -234,7 +235,7 @@ impl Answer {
     }
 }
 
-impl Drop for Entry {
+impl Drop for LogEntry {
     fn drop(&mut self) {
         let answer = &self.answer;
         let report = answer.proxied.as_ref().map(Proxied::report);
@@ -253,7 +254,7 @@ impl Drop for Entry {
             _ => None,
         });
         self.log.write(&Line {
-            time: Text(humantime::format_rfc3339_millis(SystemTime::now())),
+            time: AsText(humantime::format_rfc3339_millis(SystemTime::now())),
             caller: self.caller,
             dependency: self.dependency.as_deref(),
             method: self.method.as_str(),
@@ -263,7 +264,7 @@ impl Drop for Entry {
             problem: answer.problem.map(Problem::name),
             outcome,
             attempts: report.map(|report| report.attempts).or((!cut_short).then_some(0)),
-            operation_id: self.operation_id.or(made_id).map(Text),
+            operation_id: self.operation_id.or(made_id).map(AsText),
             replayed: answer.replayed,
             bytes: answer.bytes,
             complete: answer.complete,

@@ -61,8 +61,9 @@ pub fn main() -> ExitCode {
     };
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false);
     log.finish().with(filter_fn(is_logged)).init();
-    // A busy worker's tasks overflow into the global queue. By default it is read so seldom that
-    // their callers would wait for seconds while the others were served again and again.
+    // A busy worker's tasks overflow into tokio's global queue. By default tokio reads that queue
+    // so seldom that some callers would wait for seconds while the others were served again and
+    // again.
     let runtime =
         runtime::Builder::new_multi_thread().global_queue_interval(1).enable_all().build();
     let ran = runtime.map_err(Into::into).and_then(|it| it.block_on(run(Args::parse())));

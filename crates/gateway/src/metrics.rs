@@ -150,23 +150,23 @@ impl ReplicaMetrics {
     }
 
     /// Counts an attempt when the guard is dropped, so that one that timed out is counted too.
-    pub(crate) fn attempt(&self) -> Attempt<'_> {
-        Attempt { metrics: self, status: None }
+    pub(crate) fn attempt(&self) -> AttemptCounter<'_> {
+        AttemptCounter { metrics: self, status: None }
     }
 }
 
-pub(crate) struct Attempt<'a> {
+pub(crate) struct AttemptCounter<'a> {
     metrics: &'a ReplicaMetrics,
     status: Option<StatusCode>,
 }
 
-impl Attempt<'_> {
+impl AttemptCounter<'_> {
     pub(crate) fn answered(mut self, status: StatusCode) {
         self.status = Some(status);
     }
 }
 
-impl Drop for Attempt<'_> {
+impl Drop for AttemptCounter<'_> {
     fn drop(&mut self) {
         let class = self.status.map_or(0, |status| usize::from(status.as_u16() / 100));
         self.metrics.0[class.min(5)].increment(1);

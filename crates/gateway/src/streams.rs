@@ -20,13 +20,15 @@ use tower_steady_internal::{Activity, Timer, Timestamp, lock};
 
 use crate::pool::PooledBody;
 
-/// Well inside the stack's own limit on silence, which is 30 s.
+/// How often a quiet gRPC call is marked as active. It is well inside the stack's own limit on
+/// silence, which is 30 s.
 const TOUCH_EVERY: Duration = Duration::from_secs(10);
 
 /// Times a stream's silence.
 pub(crate) struct Silence {
     limit: Duration,
-    /// A gRPC call's progress. Until the limit, it is touched to hold off the stack's own limit.
+    /// A gRPC call's progress. It is marked as active until `tunnel_timeout` has passed, so that
+    /// the stack's shorter limit does not end the call.
     activity: Option<Activity>,
     /// When the silence began, and when to look at it next.
     times: Option<(Timestamp, Timestamp)>,
@@ -73,18 +75,18 @@ impl Silence {
 
 /// The body of a dependency's response. The default is empty.
 #[derive(Default)]
-pub(crate) struct Arriving {
+pub(crate) struct DependencyBody {
     body: Option<PooledBody>,
     silence: Option<Box<Silence>>,
 }
 
-impl Arriving {
+impl DependencyBody {
     pub(crate) fn new(body: PooledBody, silence: Option<Box<Silence>>) -> Self {
         Self { body: Some(body), silence }
     }
 }
 
-impl Body for Arriving {
+impl Body for DependencyBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -107,18 +109,19 @@ impl Body for Arriving {
     }
 }
 
-/// An event stream's body, on its way round the stack.
+/// An event stream's body, while it travels in the response's extensions and so bypasses the
+/// stack's deadline.
 #[derive(Clone)]
-struct Detached(Arc<Mutex<Arriving>>);
+struct Detached(Arc<Mutex<DependencyBody>>);
 
 /// Moves the body into the response's extensions, so that the call and its deadline end at the head.
-pub(crate) fn detach(response: &mut Response<Arriving>) {
+pub(crate) fn detach(response: &mut Response<DependencyBody>) {
     let body = mem::take(response.body_mut());
     response.extensions_mut().insert(Detached(Arc::new(Mutex::new(body))));
 }
 
 /// Puts back a body that was [detached](detach).
-pub(crate) fn reattach<B>(mut response: Response<B>) -> Response<Either<B, Arriving>> {
+pub(crate) fn reattach<B>(mut response: Response<B>) -> Response<Either<B, DependencyBody>> {
     match response.extensions_mut().remove::<Detached>() {
         Some(Detached(body)) => response.map(|_| Right(mem::take(&mut *lock(&body)))),
         None => response.map(Left),

@@ -76,12 +76,12 @@ impl Identity {
 /// A `tls` table.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `certificate` and `key`")]
-pub(crate) struct Files {
+pub(crate) struct TlsFiles {
     certificate: PathBuf,
     key: PathBuf,
 }
 
-impl Files {
+impl TlsFiles {
     pub(crate) fn identity(&self, folder: &Path) -> Result<Identity, FieldError> {
         let (chain_file, key_file) = (folder.join(&self.certificate), folder.join(&self.key));
         let chain = read::<CertificateDer>(&chain_file, "certificate");
@@ -102,7 +102,8 @@ impl Files {
 
 fn check_leaf(leaf: &CertificateDer) -> Result<(), String> {
     let leaf = ParsedCertificate::try_from(leaf).map_err(|error| error.to_string())?;
-    // With no roots this always fails, but it looks at the dates first.
+    // With no trusted roots this check always fails, but it looks at the certificate's dates first,
+    // and only that error matters here.
     let no_roots = RootCertStore::empty();
     match verify_server_cert_signed_by_trust_anchor(&leaf, &no_roots, &[], UnixTime::now(), &[]) {
         Err(rustls::Error::InvalidCertificate(why @ CertificateError::ExpiredContext { .. })) => {

@@ -16,7 +16,7 @@ use tower_steady_wire::headers;
 use crate::{
     metrics::ReplicaMetrics,
     pool::{Connector, Pool, PoolSettings},
-    streams::{self, Arriving, Silence},
+    streams::{self, DependencyBody, Silence},
 };
 
 /// One transport for a single address, or one for each endpoint.
@@ -63,7 +63,10 @@ struct Replica {
 }
 
 impl Replica {
-    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Arriving>, BoxError> {
+    async fn send(
+        self: Arc<Self>,
+        request: Request<Body>,
+    ) -> Result<Response<DependencyBody>, BoxError> {
         let may_rest = self.grpc_may_rest && request.version() == Version::HTTP_2;
         let activity = request.body().activity().filter(|_| may_rest);
         let mut silence =
@@ -83,10 +86,10 @@ impl Replica {
             *location = path;
         }
         if !response.status().is_success() || !headers::is_event_stream(response.headers()) {
-            return Ok(response.map(|body| Arriving::new(body, silence)));
+            return Ok(response.map(|body| DependencyBody::new(body, silence)));
         }
-        let mut response =
-            response.map(|body| Arriving::new(body, Some(Silence::new(self.tunnel_timeout, None))));
+        let mut response = response
+            .map(|body| DependencyBody::new(body, Some(Silence::new(self.tunnel_timeout, None))));
         streams::detach(&mut response);
         Ok(response)
     }
@@ -108,7 +111,7 @@ impl Replica {
 }
 
 impl Service<Request<Body>> for Transport {
-    type Response = Response<Arriving>;
+    type Response = Response<DependencyBody>;
     type Error = BoxError;
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, BoxError>> + Send>>;
 

@@ -22,11 +22,11 @@ pub(crate) fn check_path(path: &str) -> Result<(), BoxError> {
 
 /// A duration that may be zero, written with its unit.
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Wait(#[serde(with = "humantime_serde")] Duration);
+pub(crate) struct AnyDuration(#[serde(with = "humantime_serde")] Duration);
 
-impl<'de> Deserialize<'de> for Wait {
+impl<'de> Deserialize<'de> for AnyDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Timers overflow on much more.
+        // The longest duration. Timers overflow on much more.
         const DECADE: Duration = Duration::from_secs(3_653 * 86_400);
         match humantime_serde::deserialize(deserializer) {
             Ok(wait) => Ok(Self(DECADE.min(wait))),
@@ -35,62 +35,62 @@ impl<'de> Deserialize<'de> for Wait {
     }
 }
 
-impl From<Wait> for Duration {
-    fn from(wait: Wait) -> Self {
+impl From<AnyDuration> for Duration {
+    fn from(wait: AnyDuration) -> Self {
         wait.0
     }
 }
 
 /// A duration above zero.
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Span(Wait);
+pub(crate) struct PositiveDuration(AnyDuration);
 
-impl<'de> Deserialize<'de> for Span {
+impl<'de> Deserialize<'de> for PositiveDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Wait::deserialize(deserializer)? {
-            Wait(Duration::ZERO) => Err(D::Error::custom("must be above zero")),
+        match AnyDuration::deserialize(deserializer)? {
+            AnyDuration(Duration::ZERO) => Err(D::Error::custom("must be above zero")),
             wait => Ok(Self(wait)),
         }
     }
 }
 
-impl From<Span> for Duration {
-    fn from(span: Span) -> Self {
+impl From<PositiveDuration> for Duration {
+    fn from(span: PositiveDuration) -> Self {
         span.0.into()
     }
 }
 
 /// One name, or a list of them.
 #[derive(Serialize)]
-pub(crate) struct List(Vec<String>);
+pub(crate) struct NameList(Vec<String>);
 
-impl List {
+impl NameList {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|name| name.trim())
     }
 }
 
-impl<'de> Deserialize<'de> for List {
+impl<'de> Deserialize<'de> for NameList {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Names)
+        deserializer.deserialize_any(NamesVisitor)
     }
 }
 
-struct Names;
+struct NamesVisitor;
 
-impl<'de> Visitor<'de> for Names {
-    type Value = List;
+impl<'de> Visitor<'de> for NamesVisitor {
+    type Value = NameList;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a name in quotes, or a list of them")
     }
 
-    fn visit_str<E: Error>(self, name: &str) -> Result<List, E> {
-        Ok(List(vec![name.into()]))
+    fn visit_str<E: Error>(self, name: &str) -> Result<NameList, E> {
+        Ok(NameList(vec![name.into()]))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<List, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(names)).map(List)
+    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<NameList, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(names)).map(NameList)
     }
 }
 
@@ -100,13 +100,13 @@ pub(crate) struct Secret(pub(crate) String);
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_str(Text)
+        deserializer.deserialize_str(SecretVisitor)
     }
 }
 
-struct Text;
+struct SecretVisitor;
 
-impl Visitor<'_> for Text {
+impl Visitor<'_> for SecretVisitor {
     type Value = Secret;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -25,9 +25,9 @@ use crate::client::{Http, KeySource};
 /// that follows redirects outside it.
 #[derive(Clone, Debug)]
 pub struct Stack {
-    /// The settings that it was made with.
+    /// The settings that the stack was made with.
     settings: Arc<StackSettings>,
-    /// The latest settings, if it follows reloads.
+    /// The latest settings, if the stack follows reloads.
     reloads: Option<Arc<ArcSwap<StackSettings>>>,
 }
 
@@ -40,7 +40,7 @@ struct StackSettings {
     retry_budget: Arc<dyn RetryBudget>,
     deadline: Option<Duration>,
     dedupe_window: Option<Duration>,
-    /// Whether it stands for one of a dependency's many hosts.
+    /// Whether the stack is for one of a dependency's many hosts.
     is_for_host: bool,
 }
 

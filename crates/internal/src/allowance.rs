@@ -37,12 +37,12 @@ struct Window {
     ratio: f64,
     reserve: u32,
     /// Oldest first.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<WindowSlot>,
     /// The sum of the slots' retries.
     retries: u64,
 }
 
-struct Slot {
+struct WindowSlot {
     opened: Timestamp,
     calls_before: u64,
     retries: u64,
@@ -135,7 +135,11 @@ impl Allowance {
             window.retries -= window.slots.pop_front().map_or(0, |old| old.retries);
         }
         if window.slots.back().is_none_or(|slot| now >= slot.opened + TICK) {
-            window.slots.push_back(Slot { opened: now, calls_before: self.deposits(), retries: 0 });
+            window.slots.push_back(WindowSlot {
+                opened: now,
+                calls_before: self.deposits(),
+                retries: 0,
+            });
         }
         window
     }

@@ -15,7 +15,8 @@ use tokio::time::Instant;
 /// The longest wait, which stands for any that is longer: thirty years, in seconds.
 const FOREVER: u64 = 30 * 365 * 86_400;
 
-/// Any instant will do. It lies mid-range, since a paused clock can be behind it.
+/// Timestamps count from this instant. It maps to the middle of their range, since a paused clock
+/// can be behind it.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 const AT_EPOCH: u64 = 1 << 62;
 
@@ -136,7 +137,7 @@ impl Sub for Timestamp {
 pub struct Deadline {
     /// The moment itself.
     pub at: Timestamp,
-    /// How long it was when it was set.
+    /// The time that the deadline allowed when it was set.
     limit_nanos: u64,
     kind: DeadlineKind,
 }
@@ -144,9 +145,9 @@ pub struct Deadline {
 /// Whose limit a [`Deadline`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeadlineKind {
-    /// The dependency's. Running out of it counts against the dependency's health.
+    /// The dependency's own deadline. Running out of it counts against the dependency's health.
     Dependency,
-    /// A caller's, which may be too short for a healthy dependency.
+    /// A caller's deadline, which may be too short even for a healthy dependency.
     Caller,
     /// The dependency's limit on silence. It moves on while a body flows, and binds no other call.
     Idle,

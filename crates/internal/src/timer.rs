@@ -38,7 +38,8 @@ pub struct Timer(Option<Box<Registration>>);
 struct Registration {
     sleep: Pin<Box<Option<Sleep>>>,
     fires_at: Timestamp,
-    /// The waker that `sleep` was last given. It holds a clone, so the address is not reused.
+    /// The waker that `sleep` was last given. `sleep` holds a clone of it, so no other waker can
+    /// have the same address.
     waker: WakerAddress,
     runtime: Option<runtime::Id>,
     stays_registered: bool,
@@ -105,7 +106,8 @@ impl Registration {
             sleep.as_mut().reset(at.into());
         }
         loop {
-            // A future that always uses up the task's turn must not starve its own timeout.
+            // A future that always uses up the task's cooperative budget must not starve its own
+            // timeout.
             ready!(pin!(coop::unconstrained(sleep.as_mut())).poll(cx));
             if self.fires_at == at {
                 return Poll::Ready(());

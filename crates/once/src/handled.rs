@@ -10,22 +10,22 @@ use tower_steady_dedupe::{Failure, StoreError, Unreadable};
 #[derive(Debug)]
 #[must_use = "the message must be acknowledged, redelivered or set aside"]
 pub enum Handled<T> {
-    /// It is done, and its effect is durable.
+    /// The task is done, and its effect is durable.
     Acknowledge {
         /// What the work returned, read back from its record, so that every delivery gets the same.
         /// The message is done even if that cannot be read.
         result: Result<T, Unreadable>,
-        /// Whether it had been done before.
+        /// Whether an earlier delivery had done the task.
         replayed: bool,
     },
-    /// It is not done, and another delivery is safe.
+    /// The task is not done, and another delivery is safe.
     Redeliver {
         /// How long to wait first.
         after: Duration,
-        /// Why it is not done.
+        /// Why the task is not done.
         reason: Reason,
     },
-    /// Another delivery would not help. Keep it where someone will look.
+    /// Another delivery would not help. Keep the message where someone will look.
     SetAside(Reason),
 }
 
@@ -47,7 +47,7 @@ impl<T> Handled<T> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Reason {
-    /// It is running elsewhere.
+    /// The task is running elsewhere.
     #[error("the task is running elsewhere")]
     InProgress,
     /// Too many tasks are running.
@@ -65,16 +65,16 @@ pub enum Reason {
         "the work failed after a call that may have taken effect, and should be run again: {0}"
     )]
     Incomplete(BoxError),
-    /// The work [refused](super::Failure::permanent) it, now or before, in these words.
+    /// The work [refused](super::Failure::permanent) the task, now or before, in these words.
     #[error("the task failed for good: {0}")]
     Permanent(String),
     /// The work failed or crashed, now or before, and may have taken effect.
     #[error("the task may have taken effect, and must be reconciled: {0}")]
     Unknown(BoxError),
-    /// Its key was used with another payload.
+    /// The task's key was used with another payload.
     #[error("the task's key was used before with another payload")]
     Mismatch,
-    /// It is older than the retention.
+    /// The task is older than the retention.
     #[error("the task is older than the retention, so it may have run and been forgotten")]
     Expired,
     /// The layer could not tell which task the message is.
@@ -84,7 +84,7 @@ pub enum Reason {
     /// step did not run.
     #[error("the step name `{0}` was used twice in one pass; give each step a name of its own")]
     DuplicateStep(String),
-    /// It is done, but its result cannot be read.
+    /// The task is done, but its result cannot be read.
     #[error("the task is done, but {0}")]
     Unreadable(Unreadable),
 }

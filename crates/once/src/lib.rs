@@ -109,7 +109,8 @@ impl<C: Send + 'static> RunOnce<C> {
         let work = async |operation: Operation<C>| {
             let leased = (!self.dedupe.is_transactional()).then(|| operation.clone());
             let result = run_work(|| work(operation)).await;
-            // Leased work has no log to check it by, so its word that it had no effect is taken.
+            // Leased work has no call log to check against, so it is believed when it says that it
+            // had no effect.
             if let (Some(operation), Err(Reason::Permanent(_))) = (leased, &result) {
                 operation.mark_compensated();
             }
@@ -224,9 +225,9 @@ fn has_unkeyed_write(calls: ChildEffects) -> bool {
 }
 
 /// A success's value as it is stored, or why it is not.
-type Stored = Result<Bytes, Unreadable>;
+type StoredValue = Result<Bytes, Unreadable>;
 
-fn to_record<T: Serialize>(result: Result<T, Reason>) -> Finished<Result<Stored, Reason>> {
+fn to_record<T: Serialize>(result: Result<T, Reason>) -> Finished<Result<StoredValue, Reason>> {
     let value = result.map(|value| typed::encode(&value));
     let (ending, data) = match &value {
         Ok(stored) => (Ending::Success, typed::or_omitted(stored.clone())),
@@ -251,7 +252,7 @@ fn resolved<T: Serialize>(found: Resolution<T>) -> (Ending, Bytes) {
 
 /// The acknowledgement, or why there can be none.
 fn acknowledge<T: DeserializeOwned>(
-    answer: Answer<Result<Stored, Reason>>,
+    answer: Answer<Result<StoredValue, Reason>>,
 ) -> Result<Handled<T>, Reason> {
     Err(match answer {
         Answer::Ran(Ran { value: Ok(stored), .. }) => {

@@ -30,7 +30,7 @@ pub struct Task {
     pub(super) fingerprint: Fingerprint,
     pub(super) issued: Option<SystemTime>,
     pub(super) name: Option<Arc<str>>,
-    /// Its id's, if it comes from a listing.
+    /// If the task comes from a listing, the version of the call log that the listing showed.
     pub(super) listing: Option<NonZeroU64>,
 }
 

@@ -87,7 +87,8 @@ impl WorkflowPass {
     ) -> Result<T, Reason> {
         let work = async |operation: Operation| {
             if operation.abandoned().is_some() {
-                // As text, since even a lookup's permanent failure says nothing of the step.
+                // Only the error's text is kept. A lookup's `Failure::permanent` must not be taken
+                // for the step's own.
                 let failed = |error| format!("the lookup of an earlier try failed: {error}");
                 if let Some(found) = timeout(limit, find).await?.map_err(failed)? {
                     return Ok(found);
@@ -96,7 +97,8 @@ impl WorkflowPass {
             let left = match self.deadline.map(|at| at.duration_since(SystemTime::now())) {
                 None => limit,
                 Some(Ok(left)) => left.min(limit),
-                // This is recorded, so a host with a slower clock cannot run the step after all.
+                // The missed deadline is recorded, so that a host with a slower clock cannot run
+                // the step after all.
                 Some(Err(_)) => return Err(Failure::permanent("the run is out of time").into()),
             };
             timeout(left, Context::current().with_deadline(left).scope(act)).await?

@@ -104,7 +104,8 @@ impl<'a, C: Send + 'static> EntryBuilder<'a, C> {
             true => outbox.to_owned(),
             false => format!("{outbox}\n{destination}"),
         };
-        // A failover can lose a commit whose entry was delivered. The rerun then has the same key.
+        // The key is derived from the running operation, if there is one. A failover can lose a
+        // commit whose entry was already delivered, and the rerun's entry then has the same key.
         let key = next_key(&[b"outbox", scope.as_bytes(), payload]);
         let ordering = self.ordering_key.as_ref().map(|key| IdempotencyKey::derive(&scope, key));
         let trace = trace::current();

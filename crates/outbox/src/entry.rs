@@ -68,13 +68,13 @@ impl OutboxEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SetAsideReason {
-    /// It may have applied, and sending it again is unsafe or of no use.
+    /// The entry may have applied, and sending it again is unsafe or of no use.
     Unknown = 0,
-    /// The dependency refused it, and it had no effect.
+    /// The dependency refused the entry, which had no effect.
     Refused = 1,
-    /// Its payload does not fit the relay's type, and it had no effect.
+    /// The entry's payload does not fit the relay's type. It had no effect.
     Unreadable = 2,
-    /// It reached the outbox's [`max_age`](crate::Outbox::max_age), and it had no effect.
+    /// The entry reached the outbox's [`max_age`](crate::Outbox::max_age). It had no effect.
     Expired = 3,
 }
 

@@ -16,14 +16,14 @@ use tower_steady_dedupe::{
     RecordId, State, Store, StoreError, Unreadable, internal::typed,
 };
 
-use crate::send::{Attempt, Doubt};
+use crate::send::{Attempt, EarlierSend};
 
 /// Short enough that a restarted client can wait out its own claim from before the crash.
 const LEASE: Duration = Duration::from_secs(2);
 const MONTH: Duration = Duration::from_secs(30 * 86_400);
 
 /// How an operation has ended, and what the closure that sent it returned, if it did.
-type Learned<R> = (Ending, Option<(Effect, R)>);
+type SendEnding<R> = (Ending, Option<(Effect, R)>);
 
 /// Stores each operation's key and payload before it is sent, and its outcome after.
 ///
@@ -191,7 +191,8 @@ impl Journal {
         ask: impl FnOnce() -> F,
     ) -> Result<Outcome, JournalError> {
         let ask = async |_| {
-            // The engine would record a panic, and the entry would no longer be listed.
+            // A panic is caught here. The engine would record it as final, and the entry would no
+            // longer be listed.
             let ending = match AssertUnwindSafe(async { ask().await }).catch_unwind().await {
                 Ok(Outcome::Succeeded) => Ending::Success,
                 Ok(Outcome::Failed | Outcome::NotSent) => Ending::Refusal,
@@ -221,16 +222,16 @@ impl Journal {
         doubt: Option<Duration>,
         asked: Instant,
         send: impl FnOnce() -> F,
-    ) -> Learned<R> {
+    ) -> SendEnding<R> {
         // An entry stays unresolved whatever its send wrote, and its caller decides when to repeat it.
-        let doubt = doubt.map(|age| Doubt { age, was_repeatable: false });
+        let doubt = doubt.map(|age| EarlierSend { age, was_repeatable: false });
         let attempt = Attempt::new(key, self.window, doubt, asked, drop);
         let judged = attempt.run(Context::current(), async { send().await }, pending::<()>()).await;
         (judged.ending, judged.returned)
     }
 
     /// Runs `work` on an existing entry. One that has been removed since it was listed is not sent.
-    async fn run_existing<R, F: Future<Output = Learned<R>>>(
+    async fn run_existing<R, F: Future<Output = SendEnding<R>>>(
         &self,
         entry: &Entry,
         work: impl FnOnce(Duration) -> F,
@@ -245,13 +246,14 @@ impl Journal {
             }
         };
         let sent = self.run(&entry.key, fingerprint, data, work).await?;
-        // It may have been settled long ago and forgotten, so nothing is known of it.
+        // An entry that is gone may have been settled long ago and forgotten, so its outcome is
+        // unknown.
         let outcome = if gone { outcome_of(State::Running, &entry.key) } else { sent.outcome };
         Ok(Sent { outcome, ..sent })
     }
 
     /// `work` is given the age of an earlier send that is in doubt.
-    async fn run<R, F: Future<Output = Learned<R>>>(
+    async fn run<R, F: Future<Output = SendEnding<R>>>(
         &self,
         key: &IdempotencyKey,
         fingerprint: Fingerprint,

@@ -29,38 +29,38 @@ const UNSAFE_TO_REPEAT: &str = "an earlier send may have applied this write, and
 
 /// An earlier send that may have applied.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Doubt {
+pub(crate) struct EarlierSend {
     /// The age of the first such send.
     pub(crate) age: Duration,
-    /// Whether every such send was seen to end, having made only writes that are safe to repeat.
+    /// Whether every such send ended without a crash, and made only writes that are safe to repeat.
     pub(crate) was_repeatable: bool,
 }
 
 /// One send of an operation.
 #[derive(Clone)]
-pub(crate) struct Attempt(Arc<Shared>);
+pub(crate) struct Attempt(Arc<SharedAttempt>);
 
-struct Shared {
+struct SharedAttempt {
     key: IdempotencyKey,
     /// How long the dependency remembers `key`.
     window: Duration,
-    /// As it was at `began`.
-    doubt: Option<Doubt>,
+    /// The earlier send that may have applied, with its age at `began`.
+    doubt: Option<EarlierSend>,
     began: Instant,
     on_retry_after: Box<dyn Fn(Duration) + Send + Sync>,
-    learned: Mutex<Learned>,
+    learned: Mutex<ObservedWrites>,
 }
 
 /// What the closure's writes have shown.
 #[derive(Debug, Default)]
-struct Learned {
+struct ObservedWrites {
     was_stopped: bool,
     shortest_window: Option<Duration>,
     retry_after: Option<Duration>,
 }
 
 /// What one send says of its operation.
-pub(crate) struct Judged<R> {
+pub(crate) struct SendResult<R> {
     /// `Success`, `Refusal`, `NotApplied` or `Unknown`.
     pub(crate) ending: Ending,
     /// What the closure returned, unless it was not called, panicked or was cancelled.
@@ -76,13 +76,13 @@ impl Attempt {
     pub(crate) fn new(
         key: &IdempotencyKey,
         window: Duration,
-        doubt: Option<Doubt>,
+        doubt: Option<EarlierSend>,
         began: Instant,
         on_retry_after: impl Fn(Duration) + Send + Sync + 'static,
     ) -> Self {
         let (key, on_retry_after, learned) =
             (key.clone(), Box::new(on_retry_after), Mutex::default());
-        Self(Arc::new(Shared { key, window, doubt, began, on_retry_after, learned }))
+        Self(Arc::new(SharedAttempt { key, window, doubt, began, on_retry_after, learned }))
     }
 
     /// Awaits `send` in `context`, unless the window has passed. It is cancelled when the window
@@ -92,7 +92,7 @@ impl Attempt {
         mut context: Context,
         send: impl Future<Output = (Effect, R)>,
         cancelled: impl Future,
-    ) -> Judged<R> {
+    ) -> SendResult<R> {
         let limit = self.0.doubt.map(|_| self.time_to_resend(self.0.window));
         if limit == Some(Duration::ZERO) {
             return self.judge(&context, None);
@@ -123,13 +123,13 @@ impl Attempt {
         learned.retry_after = learned.retry_after.max(Some(wait));
     }
 
-    fn judge<R>(&self, context: &Context, returned: Option<(Effect, R)>) -> Judged<R> {
+    fn judge<R>(&self, context: &Context, returned: Option<(Effect, R)>) -> SendResult<R> {
         // The effect describes the closure's last call, and not one that it made before.
         let (effect, calls) = (returned.as_ref().map(|it| it.0), context.child_effects());
         let is_clear = !calls.may_have_applied();
         let ending = match effect {
             Some(Effect::Succeeded) => Ending::Success,
-            // Only the dependency's record of the key speaks for earlier sends too.
+            // Only a replayed refusal shows that the earlier sends had no effect either.
             Some(Effect::RefusalReplayed) if is_clear => Ending::Refusal,
             _ if !is_clear || self.0.doubt.is_some() => Ending::Unknown,
             Some(Effect::Refused) => Ending::Refusal,
@@ -141,7 +141,7 @@ impl Attempt {
             && calls.is_repeatable()
             && !learned.was_stopped
             && !self.time_to_resend(learned.shortest_window.unwrap_or(self.0.window)).is_zero();
-        Judged { ending, returned, may_repeat, retry_after: learned.retry_after }
+        SendResult { ending, returned, may_repeat, retry_after: learned.retry_after }
     }
 
     /// How long before `began` the first send that may have applied was made.
@@ -163,7 +163,8 @@ impl Attempt {
             learned.shortest_window = window.into_iter().chain(learned.shortest_window).min();
             let may_apply_twice = self.0.doubt.is_some_and(|doubt| match window {
                 Some(window) => self.time_to_resend(window).is_zero(),
-                // Sends that made only repeatable writes did not make this one.
+                // An unkeyed write may go only if every earlier send is known to have made only
+                // repeatable writes, and so cannot have made this one.
                 None => !doubt.was_repeatable,
             });
             if may_apply_twice {

@@ -21,23 +21,25 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     Remove,
-    /// Claims it under a token, for a lease.
+    /// Claims the row under a token, for a lease.
     Claim(i64, Duration),
-    /// Makes its claim last for this long from now.
+    /// Makes the row's claim last for this long from now.
     Renew(Duration),
     /// Undoes a claim under which nothing was sent.
     Release,
-    /// Ends its claim. An earlier doubt stays, whatever this claim led to.
+    /// Ends the row's claim. If an earlier send may have applied, the row stays in doubt, whatever
+    /// this send led to.
     Retry {
         after: Duration,
         in_doubt: bool,
     },
     SetAside(SetAsideReason),
-    /// Puts it back in its queue after it was set aside, with this long to live.
+    /// Puts a row that was set aside back in its queue, with this long to live.
     Redrive(Duration),
-    /// Puts it in its queue. A lapsed claim keeps its token, so its owner may still settle it.
+    /// Puts the row in its queue. A lapsed claim keeps its token, so its owner may still store its
+    /// result.
     MakeReady,
-    /// Keeps it out of its queue for this long.
+    /// Keeps the row out of its queue for this long.
     Postpone(Duration),
     PutBehind,
 }
@@ -71,7 +73,8 @@ impl Row {
                 self.end_claim(State::SetAside, 0);
             }
             Action::Redrive(max_age) => {
-                // The dependency would replay its refusal of the old key.
+                // A refused entry gets a new key, since the dependency would replay its refusal of
+                // the old one.
                 if self.reason.take() == Some(SetAsideReason::Refused) {
                     self.key = self.key.child("redrive");
                 }
@@ -89,7 +92,7 @@ impl Row {
         self.token += 1;
     }
 
-    /// When it may first have been applied. A claim that was never settled counts.
+    /// When the entry may first have applied. A claim that ended in a crash counts.
     fn doubt(&self) -> Option<i64> {
         self.doubted_at.or(self.claimed_at)
     }
@@ -98,8 +101,9 @@ impl Row {
         self.claimed_at.is_some() && self.due_at > now
     }
 
-    /// The action that sets it aside, if it is too late to send: it is past its age limit, or it
-    /// may have applied and the dependency may have forgotten its key. No relay may have it.
+    /// The action that sets the row aside, if it is too late to send. That is so if it is past its
+    /// age limit, or if it may have applied and the dependency may have forgotten its key. Call
+    /// this only for a row that no relay is sending.
     pub(crate) fn expiry(&self, now: i64, window: Duration) -> Option<Action> {
         let is_too_old = self.expires_at.is_some_and(|at| at <= now);
         let Some(doubted_at) = self.doubt() else {

@@ -46,7 +46,7 @@ pub trait OutboxStore: fmt::Debug + Send + Sync + 'static {
 /// transaction rolls it back. A call with an empty batch should cost no round trip.
 #[async_trait]
 pub trait OutboxTransaction: Send {
-    /// The time at which it began.
+    /// The time at which the transaction began.
     fn now(&self) -> i64;
 
     /// Reads the rows with these ids, without their payloads.
@@ -176,15 +176,15 @@ pub struct Row {
 /// Where a row waits. Stores keep the number, which never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// It waits for an operator.
+    /// The row waits for an operator.
     SetAside = 0,
-    /// It waits for its `due_at`: it is claimed, or is to be tried again.
+    /// The row waits for its `due_at`: it is claimed, or is to be tried again.
     Scheduled = 1,
-    /// It waits in one of its destination's two [queues](Queue).
+    /// The row waits in one of its destination's two [queues](Queue).
     Ready = 2,
-    /// It waits for an earlier row of its ordering key.
+    /// The row waits for an earlier row of its ordering key.
     Behind = 3,
-    /// It was added with a delay, and waits for its `due_at`.
+    /// The row was added with a delay, and waits for its `due_at`.
     Delayed = 4,
 }
 
@@ -199,18 +199,18 @@ impl State {
 /// One part of a destination's ready rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
-    /// Those with no attempt, by rising id.
+    /// The rows with no attempt, by rising id.
     New = 0,
-    /// The rest, by rising attempts and then by falling id, so that old failures go last.
+    /// The other rows, by rising attempts and then by falling id, so that old failures go last.
     Repeats = 1,
 }
 
 /// Which rows to list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
-    /// Those that are set aside.
+    /// The rows that are set aside.
     SetAside = 0,
-    /// Those that are not.
+    /// The rows that are not set aside.
     Waiting = 1,
 }
 

@@ -95,11 +95,11 @@ pub trait Replay<Req> {
     /// The request must carry the key that the caller's did, since that is what makes a repeat safe.
     fn build(&self, saved: &mut Self::Saved, attempt: Attempt<'_>) -> Option<Self::Request>;
 
-    /// Hears that the latest attempt's future has had its first poll.
+    /// Called once the latest attempt's future has had its first poll.
     fn sent(&self, _saved: &mut Self::Saved) {}
 
-    /// How far the latest attempt's request has got. Only a request that is streamed, or that can
-    /// wait in a queue, has anything to say.
+    /// How far the latest attempt's request has been sent. Only an adapter whose requests are
+    /// streamed, or can wait in a queue, needs to implement this.
     fn progress(&self, _saved: &Self::Saved) -> RequestProgress {
         RequestProgress::default()
     }
@@ -110,8 +110,8 @@ pub trait Replay<Req> {
         RequestSummary { label: "a call".into(), ..RequestSummary::default() }
     }
 
-    /// The span of the attempt that has `earlier` before it. The layer fills in the fields
-    /// `operation_id`, `error.type` and `otel.status_code`.
+    /// The span for an attempt. `earlier` counts the attempts before it. The layer fills in the
+    /// fields `operation_id`, `error.type` and `otel.status_code`.
     fn span(&self, _saved: &Self::Saved, earlier: u32) -> Span {
         tracing::info_span!(
             "steady.attempt",

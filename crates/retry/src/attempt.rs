@@ -19,14 +19,17 @@ use crate::{
 /// An attempt in flight. `F` is the service's future, and `H` a response that the adapter holds.
 pub(crate) struct OpenAttempt<F, H> {
     pub(crate) sent: SentAttempt,
-    /// The scope of the calls that it makes in turn. The first attempt has the call's own.
+    /// The scope for any calls that the inner service makes through other stacks. The first attempt
+    /// uses the call's own scope.
     pub(crate) scope: Option<Box<CallScope>>,
     pub(crate) timeout: AttemptTimeout,
-    /// The limit that it has passed. Its next poll ends it, with whatever has arrived by then.
+    /// The time limit that the attempt has passed. Its next poll ends it, with whatever has arrived
+    /// by then.
     pub(crate) expired: Option<TimedOut>,
     future: Pin<Box<F>>,
     was_polled: bool,
-    /// Its response, while more of that is read for the verdict, and when the reading must stop.
+    /// The attempt's response while more of it is read for the verdict, and when the reading must
+    /// stop.
     reading: Option<Box<(H, Timestamp)>>,
 }
 
@@ -41,11 +44,11 @@ pub(crate) struct EndedAttempt {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum AttemptTimeout {
     None,
-    /// It becomes [`Overdue`](Self::Overdue) at this moment.
+    /// The attempt becomes [`Overdue`](Self::Overdue) at this moment.
     OverdueAt(Timestamp),
-    /// It has asked for a retry, and is still waited for.
+    /// The attempt has outlasted its timeout and asked for a retry. The call still waits for it.
     Overdue,
-    /// It ends at this moment, since its call has no other limit.
+    /// The attempt ends at this moment, since its call has no other limit.
     GiveUpAt(Timestamp),
 }
 
@@ -65,7 +68,7 @@ impl<F, H> OpenAttempt<F, H> {
         self.timeout == AttemptTimeout::Overdue
     }
 
-    /// When it next needs the timer.
+    /// When the attempt next needs the timer.
     #[inline]
     pub(crate) fn wake_at(&self) -> Option<Timestamp> {
         let overdue_at = match self.timeout {
@@ -75,7 +78,7 @@ impl<F, H> OpenAttempt<F, H> {
         Timestamp::sooner(overdue_at, self.give_up_at())
     }
 
-    /// When to stop waiting for it, if that is before its call's own limits.
+    /// When to stop waiting for the attempt, if that is before its call's own limits.
     #[inline]
     pub(crate) fn give_up_at(&self) -> Option<Timestamp> {
         let read_until = self.reading.as_ref().map(|reading| reading.1);
@@ -160,7 +163,8 @@ fn judge_error<P: Judge<Req, Res>, Req, Res>(
     saved: &P::Saved,
     error: &Error,
 ) -> Judgement {
-    // A layer further in knows of attempts that no classifier can see in its last error.
+    // If the error comes from a retry layer further in, its report covers earlier attempts too. A
+    // classifier sees only the last attempt's error, so the report overrules it.
     let wrapped = error.causes().filter_map(|cause| cause.downcast_ref::<Error>());
     let inner = iter::once(error).chain(wrapped).find(|error| error.has_report());
     if inner.is_none() && error.find::<Overloaded>().is_some() {

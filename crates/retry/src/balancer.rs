@@ -46,7 +46,8 @@ pub enum NextEndpoint {
     Tried,
     /// To one that it has not.
     Untried,
-    /// From the other endpoints to a backup, which a wait that they asked for does not bind.
+    /// From the main endpoints to a backup. A wait that a main endpoint asked for does not apply
+    /// there.
     Backup,
 }
 
@@ -59,14 +60,15 @@ pub trait Lease: Debug + Send + Sync {
     /// before it also tries another.
     fn probe_timeout(&self) -> Option<Duration>;
 
-    /// Hears that the attempt has timed out, though it goes on. Answers as [`end`](Self::end) does.
+    /// Called when the attempt has timed out, though it keeps running. Returns the same as
+    /// [`end`](Self::end).
     fn overdue(&mut self) -> bool;
 
-    /// Hears that a successful response has begun, and that its body is still to come.
+    /// Called when a successful response has begun, and its body is still to come.
     fn head_arrived(&mut self) {}
 
-    /// Hears that the attempt is over, after waiting `latency` for the endpoint. Its `effect` is
-    /// `NotSent` only if it never got there. Says whether a failure there counts against the whole
-    /// dependency, and not just this endpoint.
+    /// Called when the attempt is over, after waiting `latency` for the endpoint. Its `effect` is
+    /// `NotSent` only if it never reached the endpoint. Returns whether a failure counts against
+    /// the whole dependency, and not just this endpoint.
     fn end(&mut self, signal: Signal, effect: Effect, latency: Duration) -> bool;
 }

@@ -28,17 +28,18 @@ pub(crate) struct Call {
     pub(crate) unused_permit: Option<Permit>,
     /// The leases of the attempts that have failed, which name the endpoints to avoid.
     pub(crate) ended_leases: Vec<Box<dyn Lease>>,
-    /// Its entry in its operation's call log.
+    /// The call's entry in its operation's call log.
     pub(crate) log_entry: Option<Box<dyn LogEntry>>,
     /// Whether the call log has replaced the request's own key.
     pub(crate) has_logged_key: bool,
-    /// Whether the call log has answered it with a success, which no attempt was needed for.
+    /// Whether the call log supplied a recorded success, so that no attempt was sent.
     pub(crate) has_logged_success: bool,
     /// Whether the last response came from the dependency's record of the key.
     pub(crate) is_replay: bool,
     /// The limit on the latest attempt's silence, if one is set beside a fixed deadline.
     pub(crate) silence: Option<Deadline>,
-    /// When it was opened, if that was in the poll that will first drive it.
+    /// When the call was opened, if that was in the same poll that first drives it. This saves a
+    /// reading of the clock.
     pub(crate) opened_in_this_poll: Option<Timestamp>,
     upload: Option<Activity>,
     /// `None` once the call is closed.
@@ -46,7 +47,7 @@ pub(crate) struct Call {
     pub(crate) child: ChildCall,
 }
 
-/// What an attempt holds from its sending until the budget hears of its end.
+/// What an attempt holds from when it is sent until its end is reported to the budget.
 #[derive(Debug)]
 pub(crate) struct SentAttempt {
     pub(crate) permit: Permit,
@@ -150,7 +151,8 @@ impl Call {
     /// Tells its endpoint and the budget that an attempt is over.
     #[inline]
     pub(crate) fn end_attempt(&mut self, mut attempt: SentAttempt, signal: Signal, effect: Effect) {
-        // The dependency is judged by the endpoints that are in use.
+        // A failure at one endpoint counts against the whole dependency only if the balancer says
+        // so.
         let end =
             |lease: &mut Box<dyn Lease>| lease.end(signal, effect, Timestamp::now() - attempt.at);
         let counts = attempt.lease.as_mut().is_none_or(end);
@@ -165,7 +167,8 @@ impl Call {
         self.end_attempt(attempt, Signal::Neutral, Effect::Unknown);
     }
 
-    /// Takes in an attempt that did not succeed, and says what it means for health.
+    /// Records an attempt that did not succeed, and returns what it says of the dependency's
+    /// health.
     pub(crate) fn record_failure(
         &mut self,
         verdict: Verdict,
@@ -213,7 +216,8 @@ impl Call {
         let report = self.facts.report(stop, self.scope.child_effects());
         self.return_unused_permit();
         self.child.failed(&report.outcome);
-        // Work that gave up on a call in the middle of its retries has still had them.
+        // A call that is dropped in the middle of its retries stays marked as retrying, so that its
+        // work's caller is still told not to retry.
         if stop != Stop::Cancelled {
             self.child.set_retrying(report.retries_spent());
         }

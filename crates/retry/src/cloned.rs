@@ -26,7 +26,7 @@ pub struct Cloned<Req, Res, Out = Res> {
 
 /// What a caller gets for a response: itself, or a [`Reported`].
 pub trait Finish<Res> {
-    /// Makes it from the call's last response and its report.
+    /// Makes the caller's response from the call's last response and its report.
     fn finish(response: Res, report: Report) -> Self;
 }
 

@@ -46,7 +46,8 @@ pub(crate) struct History {
     left_process: bool,
     /// Whether any attempt ended in a way that another would not mend.
     had_final: bool,
-    /// What any attempt was told of coming back, which outlasts a hedge that was told nothing.
+    /// Whether any attempt was told not to retry. This and the server's hint are kept across
+    /// attempts, so that a hedge which was told nothing cannot erase them.
     vetoed: bool,
     come_back_at: Timestamp,
 }
@@ -58,12 +59,14 @@ pub(crate) struct FailedAttempt {
     pub(crate) sent_at: Timestamp,
     /// Whether a response came, as opposed to an error or a timeout.
     pub(crate) answered: bool,
-    /// What the calls made inside this call's attempts have done.
+    /// The effects of calls that the inner service made through other stacks, during this call's
+    /// attempts.
     pub(crate) children: ChildEffects,
 }
 
 impl FailedAttempt {
-    /// Whether this process stopped waiting for it, by our timer or by one further in.
+    /// Whether this process stopped waiting for the attempt, by our timer or by a timeout further
+    /// in.
     fn is_timeout(&self) -> bool {
         !self.answered && self.verdict.advice == Advice::Throttled
     }
@@ -120,7 +123,7 @@ impl CallFacts {
         self.deadline.is_some_and(|deadline| now + least_useful_time(deadline) >= deadline.at)
     }
 
-    /// Takes in an attempt that did not succeed.
+    /// Records an attempt that did not succeed.
     pub(crate) fn record_failure(&mut self, failed: &FailedAttempt, now: Timestamp) {
         let (effect, history) = (failed.verdict.effect, &mut self.history);
         history.reached_application |= effect != Effect::NotSent;
@@ -135,15 +138,16 @@ impl CallFacts {
         self.settle_doubt(effect);
     }
 
-    /// A replayed refusal speaks for every attempt under its key.
+    /// A replayed refusal shows that no attempt under its key applied, so it clears earlier doubt.
     pub(crate) fn settle_doubt(&mut self, effect: Effect) {
         self.history.may_have_applied &= effect != Effect::RefusalReplayed;
     }
 
     /// What a failed attempt says of the dependency's health.
     pub(crate) fn signal(&self, failed: &FailedAttempt, now: Timestamp) -> Signal {
-        // A server that is told our deadline gives up ahead of it, by a margin and a rounding
-        // for each hop below. A failure that leaves no time for another may be only that echo.
+        // A server that is told our deadline gives up a little before it, since each hop takes off
+        // a margin and rounds down. So a failure that comes just before the caller's deadline may
+        // be caused by that deadline, and not by the dependency.
         let out_of_callers_time = self.deadline.is_some_and(|deadline| {
             deadline.kind() == DeadlineKind::Caller
                 && deadline.at - now <= now - failed.sent_at + ROUNDING
@@ -151,7 +155,8 @@ impl CallFacts {
         let Verdict { advice, effect, blameless, .. } = failed.verdict;
         let is_timeout =
             advice == Advice::Throttled && (!failed.answered || self.is_out_of_time(now));
-        // A wait for readiness, or earlier attempts, may have left it little of the call's time.
+        // A wait for readiness, or earlier attempts, may have left this attempt little of the
+        // call's time.
         let had_little_time = self.is_out_of_time(now)
             && self.deadline.is_some_and(|deadline| now - failed.sent_at < deadline.limit() / 2);
         match (advice, effect) {
@@ -260,7 +265,7 @@ impl CallFacts {
         }
     }
 
-    /// Takes in an attempt that has outlasted its timeout, and may yet be answered.
+    /// Records an attempt that has outlasted its timeout, and may yet be answered.
     pub(crate) fn record_overdue(&mut self) {
         (self.history.left_process, self.history.timed_out) = (true, true);
     }
@@ -273,7 +278,8 @@ impl CallFacts {
         is_excused
     }
 
-    /// Takes in an attempt that was given up while under way, or an earlier call's doubt.
+    /// Records that the request may have applied: an attempt was given up while under way, or the
+    /// call is a resend.
     pub(crate) fn record_doubt(&mut self) {
         (self.history.may_have_applied, self.history.reached_application) = (true, true);
     }

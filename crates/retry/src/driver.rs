@@ -63,10 +63,10 @@ where
 enum State {
     /// The write's entry in the call log. The lock only keeps the call's future `Sync`.
     Logging(Mutex<PendingEntry>),
-    /// Its turn under the rate limit. A retry or hedge has its permit by now, and the first attempt
-    /// has none.
+    /// The attempt's turn under the rate limit. A retry or hedge has its permit by now, and the
+    /// first attempt has none.
     Turn { retry: Option<(PendingRetry, Permit)>, ask_again_at: Option<Timestamp> },
-    /// The service.
+    /// The inner service's `poll_ready`.
     Readiness(Option<(PendingRetry, Permit)>),
     /// The attempts in flight: one must fail or time out, unless a hedge comes due first.
     Attempts { hedge_at: Option<Timestamp> },
@@ -78,7 +78,8 @@ enum State {
 }
 
 impl State {
-    /// Gives back what the state held of the `call`'s budget.
+    /// Gives back to the `call`'s budget the permit, or the place in its queue, that this state
+    /// holds.
     fn release(self, call: &Call) {
         match self {
             Self::Admission { mut retry, ask_again_at: Some(_) } => {
@@ -106,7 +107,7 @@ where
         settings: CallSettings,
         scope: CallScope,
     ) -> Box<Self> {
-        // Allocating first lets the compiler build it in place.
+        // Allocating the box first lets the compiler build the driver in place, with no copy.
         let mut this = Box::write(
             Box::new_uninit(),
             Self {
@@ -162,7 +163,8 @@ where
         }
     }
 
-    /// Polls the attempts in flight, until one has a result. That one is then last in the list.
+    /// Polls the attempts in flight until one has a result, and moves that attempt to the end of
+    /// the list.
     #[inline]
     fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Poll<Result<P::Held, Error>> {
         let mut index = 0;

@@ -28,9 +28,10 @@ const REFRESH_EVERY: usize = 100;
 
 #[derive(Debug, Default)]
 struct Latencies {
-    /// The last of them in nanoseconds, and how many there have been.
+    /// The latest latencies in nanoseconds, and how many there have been in all.
     ring: Mutex<(Vec<u64>, usize)>,
-    /// In nanoseconds plus one; zero until there are enough.
+    /// The latency after which to hedge, in nanoseconds plus one. It is zero until there are enough
+    /// samples.
     threshold: AtomicU64,
 }
 

@@ -26,7 +26,7 @@ impl Call {
         Some(log.append(OutboundWrite { request, safety, key, window, deadline }))
     }
 
-    /// Takes in what the log knows of earlier runs, now that the entry is durable.
+    /// Applies what the log knows of the call's earlier runs, now that its entry is stored.
     pub(crate) fn logged(&mut self, LoggedWrite { key, window, is_resend, entry }: LoggedWrite) {
         (self.log_entry, self.facts.window) = (Some(entry), window);
         if window.is_some() {
@@ -40,8 +40,8 @@ impl Call {
         }
     }
 
-    /// The result of a call that the log did not let go: its ending in an earlier run, if that is
-    /// the `cause`, and otherwise a refusal.
+    /// The result of a call that the log did not allow to be sent. If the `cause` is the call's
+    /// ending in an earlier run, the result is that ending. Otherwise it is a refusal.
     #[cold]
     pub(crate) fn unsent<Held>(
         &mut self,
@@ -62,7 +62,8 @@ impl Call {
         reply.ok_or_else(|| Error::not_sent(cause, Stop::NotRetryable))
     }
 
-    /// Tells the call's entry, if it has one, of a success that no key would have replayed.
+    /// Gives a success to the call's log entry, if it has one. The log keeps the reply of a write
+    /// that has no key to replay it.
     #[inline]
     pub(crate) fn log_success(&mut self, record: impl FnOnce() -> Option<RecordedReply>) {
         if let Some(entry) = &mut self.log_entry
@@ -73,7 +74,8 @@ impl Call {
         }
     }
 
-    /// Tells the call's entry, if it has one, of an attempt that may be its last.
+    /// Gives a failed attempt to the call's log entry, if it has one, since the attempt may be the
+    /// last.
     pub(crate) fn log_failure(
         &mut self,
         verdict: Verdict,

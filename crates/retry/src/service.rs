@@ -19,7 +19,7 @@ use crate::{
     layer::RetryLayer,
 };
 
-/// A service that can be cloned, as a retry needs. It exists for its compiler error.
+/// A service that can be cloned, as a retry needs. The trait exists to give a clear compiler error.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` must be `Clone`, since each call keeps a clone of the service for its retries",
     note = "put a `tower::buffer::Buffer` between the stack and a service that is not"
@@ -64,7 +64,8 @@ where
         let reader = settings.key.as_ref().and_then(|key| key.reader.as_ref());
         let stamped = reader.and_then(|reader| reader.read_key(&mut request));
         let (saved, mut info) = self.layer.adapter.save(request);
-        // The key layer may be another dependency's, whose service is making this call.
+        // The key counts only if this request carries it. The key layer outside may belong to
+        // another dependency, whose service is making this call.
         let carried = info.key.take().or(stamped);
         settings.key.take_if(|provided| carried.as_ref() != Some(&provided.key));
 

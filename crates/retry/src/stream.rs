@@ -16,7 +16,7 @@ use crate::call::{Call, SentAttempt};
 #[derive(Debug)]
 pub struct StreamCompletion {
     call: Call,
-    /// Until the budget has heard of the attempt.
+    /// `None` once the attempt's end has been reported to the budget.
     attempt: Option<SentAttempt>,
     sent_at: Timestamp,
     report: Option<Report>,
@@ -28,7 +28,8 @@ impl StreamCompletion {
         call.set_retrying(false);
         let (is_retry, sent_at) = (attempt.permit.is_retry, attempt.at);
         let mut this = Self { call, attempt: Some(attempt), sent_at, report: None, body: None };
-        // A stream must not keep a retry's place for as long as it lives.
+        // A retry's permit goes back at the head, since a long stream must not fill the budget's
+        // limit on retries in flight.
         if is_retry {
             this.data_arrived();
         }

@@ -10,7 +10,8 @@ pub(crate) struct OptionalSpan(Option<Box<Span>>);
 impl OptionalSpan {
     #[inline]
     fn new(span: impl FnOnce() -> Span) -> Self {
-        // Filters can tell spans apart by name and field, so only the global level is asked here.
+        // Only the global level is checked here. Filters can tell spans apart by name and field, so
+        // a finer check would need the span itself.
         let wanted = tracing::level_filters::LevelFilter::current() >= Level::INFO;
         Self(wanted.then(span).filter(|span| !span.is_disabled()).map(Box::new))
     }

@@ -13,7 +13,7 @@ pub(crate) const VERSION: u8 = 1;
 pub(crate) const PAGE: usize = 200;
 
 /// A record's fields as they were read. Times are milliseconds.
-pub(crate) struct Stored<'a> {
+pub(crate) struct StoredRecord<'a> {
     pub(crate) version: i64,
     pub(crate) state: i64,
     pub(crate) token: i64,
@@ -23,7 +23,7 @@ pub(crate) struct Stored<'a> {
     pub(crate) data: Bytes,
 }
 
-impl Stored<'_> {
+impl StoredRecord<'_> {
     /// A record that cannot be read is an error, never an absence: its operation has run.
     pub(crate) fn into_record(self) -> Result<Record, StoreError> {
         check_version("a record", self.version, VERSION.into())?;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use scopeguard::{ScopeGuard, guard};
 use tokio::time::Instant;
 
-/// A call that is dropped sooner was cancelled for its caller's own reasons.
+/// A call that is dropped after waiting this long suggests a silent connection. One that is dropped
+/// sooner was cancelled for its caller's own reasons.
 const SUSPECT_AFTER: Duration = Duration::from_millis(100);
 
 /// A server that refuses writes gets new connections at most this often, in case its address now

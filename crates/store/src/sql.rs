@@ -4,13 +4,13 @@ use tower_steady_core::IdempotencyKey;
 use tower_steady_dedupe::{Record, RecordId, StoreError};
 
 use crate::{
-    format::{Stored, VERSION, check_version},
+    format::{StoredRecord, VERSION, check_version},
     values::{Columns, Sql, Value},
 };
 
 /// Reads a row that starts with [`columns`].
 pub(crate) fn record(row: &impl Columns) -> Result<Record, StoreError> {
-    let stored = Stored {
+    let stored = StoredRecord {
         version: row.integer(0)?,
         state: row.integer(1)?,
         token: row.integer(2)?,

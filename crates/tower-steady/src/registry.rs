@@ -42,12 +42,12 @@ type Adjust = dyn Fn(&str, Policy) -> Policy + Send + Sync;
 /// ```
 #[derive(Clone)]
 pub struct Registry {
-    entries: Arc<Mutex<BTreeMap<String, Entry>>>,
+    entries: Arc<Mutex<BTreeMap<String, RegisteredDependency>>>,
     dial: Dial,
     adjust: Arc<Adjust>,
 }
 
-struct Entry {
+struct RegisteredDependency {
     settings: Dependency,
     budget: BudgetBuilder,
     reloadable: Reloadable,
@@ -56,13 +56,13 @@ struct Entry {
     authorities: Authorities,
 }
 
-impl Entry {
-    /// The endpoints of its `urls`, whose health outlasts a reload.
+impl RegisteredDependency {
+    /// The endpoints of the dependency's `urls`. Their health outlasts a reload.
     fn listed_endpoints(&self) -> Option<&Endpoints> {
         self.stack.endpoints().filter(|_| self.settings.urls().is_some())
     }
 
-    /// The limit of its `rate_limit`, whose pauses and waiting calls outlast a reload.
+    /// The dependency's rate limit. Its pauses and waiting calls outlast a reload.
     fn listed_rate_limit(&self) -> Option<&RateLimit> {
         self.stack.rate_limit().filter(|_| self.settings.rate_limit().is_some())
     }
@@ -104,10 +104,11 @@ impl Registry {
             // An unchanged stack keeps the latencies that its hedging has learnt, too.
             if old.is_none_or(|old| !settings.repeats(&old.settings)) {
                 let (policy, budget) = settings.check(name)?;
-                let kept =
-                    old.and_then(Entry::listed_endpoints).filter(|_| settings.urls().is_some());
+                let kept = old
+                    .and_then(RegisteredDependency::listed_endpoints)
+                    .filter(|_| settings.urls().is_some());
                 let policy = kept.cloned().into_iter().fold(policy, Policy::endpoints);
-                let kept = old.and_then(Entry::listed_rate_limit);
+                let kept = old.and_then(RegisteredDependency::listed_rate_limit);
                 let kept = kept.filter(|_| settings.rate_limit().is_some());
                 let policy = kept.cloned().into_iter().fold(policy, Policy::rate_limit);
                 let live = match old {
@@ -125,14 +126,15 @@ impl Registry {
         for (name, settings, budget, stack) in changed {
             let old = entries.remove(name);
             if let (Some(kept), Some(urls)) =
-                (old.as_ref().and_then(Entry::listed_endpoints), settings.urls())
+                (old.as_ref().and_then(RegisteredDependency::listed_endpoints), settings.urls())
             {
                 kept.set(urls).expect("they were checked");
                 kept.set_backups(settings.backup_urls()).expect("they were checked");
             }
-            if let (Some(kept), Some(new)) =
-                (old.as_ref().and_then(Entry::listed_rate_limit), settings.rate_limit())
-            {
+            if let (Some(kept), Some(new)) = (
+                old.as_ref().and_then(RegisteredDependency::listed_rate_limit),
+                settings.rate_limit(),
+            ) {
                 kept.set(&new).expect("it is a whole limit");
             }
             let (reloadable, authorities) = match old {
@@ -146,8 +148,10 @@ impl Registry {
             self.dial.attach(stack.budget());
             reloadable.replace(stack);
             let stack = reloadable.stack();
-            entries
-                .insert(name.clone(), Entry { settings, budget, reloadable, stack, authorities });
+            entries.insert(
+                name.clone(),
+                RegisteredDependency { settings, budget, reloadable, stack, authorities },
+            );
         }
         Ok(())
     }
@@ -169,7 +173,7 @@ impl Registry {
     /// until one has been idle for a minute and gives up its place.
     pub fn stack_for(&self, name: &str, authority: &Authority) -> Option<Stack> {
         let mut entries = lock(&self.entries);
-        let Entry { budget, stack, authorities, .. } = entries.get_mut(name)?;
+        let RegisteredDependency { budget, stack, authorities, .. } = entries.get_mut(name)?;
         let dials = [&self.dial, stack.budget().dial()];
         let budget = authorities.budget(authority, budget.clone(), dials);
         let budget = budget.unwrap_or_else(|| stack.budget().clone());

@@ -5,15 +5,16 @@ use http::StatusCode;
 /// What an HTTP status or a gRPC code says of a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meaning {
-    /// It was done.
+    /// The request was carried out.
     Done,
-    /// It was sent elsewhere. Some servers do the work first and some do not.
+    /// The caller was redirected. Some servers do the work first and some do not.
     Redirected,
-    /// It was refused, and would be again.
+    /// The request was refused, and would be again.
     Refused,
-    /// It was refused for a reason that may pass, such as an expired token or a rate limit.
+    /// The request was refused for a reason that may pass, such as an expired token or a rate
+    /// limit.
     Deferred,
-    /// It may have applied.
+    /// The request may have applied.
     Unknown,
 }
 

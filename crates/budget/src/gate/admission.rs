@@ -11,7 +11,8 @@ use tower_steady_internal::Timestamp;
 use super::Gate;
 use crate::waiters::{Grant, PermitNote, Ticket, Waiter};
 
-/// Trouble older than this is not a restart, and no more retries start to wait it out.
+/// An outage that has lasted longer than this is not a restart, so no more retries start to wait
+/// for its end.
 const LONGEST_RESTART: Duration = Duration::from_secs(3);
 /// The longest that a retry is held after its backoff, however far off its deadline is.
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
@@ -22,9 +23,9 @@ const MAX_UNANSWERED_HEDGES: u32 = 8;
 
 /// The conditions on which a retry may go.
 struct Conditions {
-    /// Only when it is given a grant.
+    /// The retry may go only when it is given a grant.
     held: bool,
-    /// Only with room in the allowance.
+    /// The retry may go only if the allowance has room.
     charged: bool,
 }
 
@@ -51,7 +52,8 @@ impl Gate {
         }
     }
 
-    /// Grants a retry that can neither wait nor be followed.
+    /// Grants a retry to tower's own `Retry`, which can neither wait nor report how the retry
+    /// ended.
     pub(crate) fn withdraw(&mut self, now: Timestamp) -> bool {
         self.conditions(now, &PendingRetry::between(now, now), true).is_ok_and(|it| !it.held)
             && self.limit.current().is_none()
@@ -73,7 +75,8 @@ impl Gate {
             return Ok(Conditions { held: self.release.is_some(), charged });
         };
         let (throttled, down) = (self.monitor.is_throttled(), self.monitor.is_down());
-        // Some of its servers may be gone, but a call that none has seen adds no load.
+        // A call that reached no server adds no load. Unless the whole dependency is down, another
+        // of its servers may take the call.
         if retry.never_sent && !down {
             return Ok(Conditions { held: false, charged });
         }
@@ -97,7 +100,7 @@ impl Gate {
     ) -> Result<Admission, Stop> {
         let new = ticket.is_none();
         let Conditions { held, charged } = self.conditions(now, retry, new)?;
-        // A hedge's one moment has always just passed when it asks.
+        // A hedge may go at only one moment, which has always just passed when it asks.
         if retry.not_before.max(now) > retry.not_after && !retry.is_hedge {
             return Err(if held && !new { Stop::Shedding } else { Stop::Deadline });
         }
@@ -106,7 +109,7 @@ impl Gate {
         }
         let due = now >= retry.not_before;
         let going = grant.is_some() || (due && !held && self.has_room_in_flight());
-        // Room that waiters have reserved is only theirs to take.
+        // Room that waiting retries have reserved cannot go to a new retry.
         if charged && (new || !going) && self.available(now) == 0 {
             return Err(Stop::Budget);
         }

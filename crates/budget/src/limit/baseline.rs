@@ -2,9 +2,10 @@
 
 use super::cohorts::Cohort;
 
-/// The first answers count equally. After this many, the baseline is an average over time…
+/// The first answers count equally. After this many, the baseline is an average over [`MEMORY`].
 const FIRST_ANSWERS: f64 = 24.0;
-/// …of about this long, which is slow enough that a growing queue stands out against it.
+/// The baseline averages over about this long, which is slow enough that a growing queue stands out
+/// against it.
 const MEMORY: f64 = 16.0;
 /// While calls are being refused, the baseline only falls, and in about this long.
 const MEMORY_IF_QUICKER: f64 = 2.0;
@@ -61,7 +62,7 @@ impl Baseline {
         self.latency += weight * (batch.latency() - self.latency).min(0.0);
     }
 
-    /// The share of attempts that usually time out, short of all.
+    /// The share of attempts that usually time out. It is kept below 1.
     pub(super) fn timeouts(&self) -> f64 {
         self.timeouts.min(0.99)
     }
@@ -71,7 +72,8 @@ impl Baseline {
         (self.timeouts + 1.0 / (self.answers + 3.0) + 0.05).min(0.99)
     }
 
-    /// The same for an answer that is later than the target.
+    /// A generous figure for the chance that an answer is later than the target when nothing is
+    /// wrong.
     pub(super) fn chance_of_late_answer(&self) -> f64 {
         (self.late_answers + 0.3 / (self.answers + 3.0) + 0.03).min(0.99)
     }

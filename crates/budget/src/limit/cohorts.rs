@@ -12,7 +12,7 @@ use tower_steady_internal::Timestamp;
 const QUICK: f64 = 0.125;
 /// How long a cohort takes new attempts.
 const SPAN: f64 = 0.1;
-/// The same until the first sample tells how long a deadline is.
+/// How long a cohort takes new attempts, until the first sample shows how long a deadline is.
 const FIRST_SPAN: Duration = Duration::from_millis(100);
 /// An attempt that outlasts this is a stream or a transfer, and its cohort goes on without it.
 const LONGEST_ATTEMPT: f64 = 1.125;
@@ -24,7 +24,7 @@ pub(crate) type CohortId = NonZero<u16>;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sample {
     pub(super) took: Duration,
-    /// The time that its call had in all.
+    /// The time that the attempt's call had in all.
     pub(super) call_time: Duration,
     answered: bool,
 }
@@ -48,9 +48,9 @@ pub(super) struct Cohort {
     pub(super) opened: Timestamp,
     pub(super) closed: Timestamp,
     pub(super) answers: f64,
-    /// Those of the answers that were not quick.
+    /// The answers that were not quick.
     pub(super) slow_answers: f64,
-    /// Those of the answers that took longer than a limit would let them.
+    /// The answers that took longer than the latency that a limit aims for.
     pub(super) late_answers: f64,
     pub(super) timeouts: f64,
     /// Sums over the answers: of latency, its square and its cube, and of latency times attempts in flight.
@@ -148,7 +148,7 @@ struct OpenCohort {
     ended: Cohort,
     in_flight: u32,
     joined: f64,
-    /// The sum, over those that joined, of the attempts then in flight.
+    /// The sum of the attempts in flight, taken as each attempt joined.
     load_sum: f64,
 }
 
@@ -186,7 +186,7 @@ impl Cohorts {
         newest.id
     }
 
-    /// Takes in the end of an attempt, which was late if its latency was above `target`.
+    /// Records the end of an attempt, which was late if its latency was above `target`.
     pub(super) fn leave(&mut self, id: CohortId, sample: Option<Sample>, target: f64) {
         // A very long attempt may find its cohort's id in use again.
         let is_own = |it: &&mut OpenCohort| it.id == id && it.in_flight > 0;

@@ -10,8 +10,8 @@ use super::{baseline::Baseline, cohorts::Cohort};
 const TO_DRAIN: f64 = 0.1;
 /// A limit that has fallen to this share of its start, with answers still slow, does not help.
 const LOWEST: f64 = 0.2;
-/// Nor does one that has gone this long without bringing timeouts and latency back down. That is
-/// long enough to drain the queue that grows before a limit engages.
+/// A limit does not help if it has gone this long without bringing timeouts and latency back down.
+/// That is long enough to drain the queue that grows before a limit engages.
 const PATIENCE: f64 = 7.0;
 /// The share of attempts that may time out, beyond the usual share, under a limit that helps.
 const TOLERABLE_TIMEOUTS: f64 = 0.15;
@@ -29,11 +29,12 @@ pub(super) struct Control {
     start: f64,
     /// Whether latency has been seen to follow the load.
     is_proven: bool,
-    /// Whether the queue came back when an earlier limit lifted, which is proof too.
+    /// Whether the queue came back when an earlier limit lifted. That also proves that the limit
+    /// helps.
     is_relapse: bool,
     /// The attempts of about the last deadline. One batch may have too few to judge by.
     recent: Cohort,
-    /// The time since those last looked well.
+    /// The time since the recent attempts last had tolerable latency and timeouts.
     unwell_for: f64,
 }
 
@@ -43,7 +44,7 @@ impl Control {
         Self { limit: start, start, is_proven: is_relapse, is_relapse, recent, unwell_for: 0.0 }
     }
 
-    /// How long it stays with no sign of a queue.
+    /// How long the limit stays with no sign of a queue.
     pub(super) fn lifts_after(&self) -> f64 {
         if self.is_relapse { LIFT_AFTER_RELAPSE } else { LIFT_AFTER }
     }
@@ -57,7 +58,7 @@ impl Control {
         self.limit < self.start * LOWEST || self.unwell_for > PATIENCE
     }
 
-    /// Notes whether a batch that was sent over `span` leaves the dependency looking well.
+    /// Notes whether latency and timeouts are tolerable, after a batch that was sent over `span`.
     pub(super) fn observe(&mut self, batch: &Cohort, span: f64, baseline: &Baseline) {
         let recent = &mut self.recent;
         recent.fade((-span).exp());

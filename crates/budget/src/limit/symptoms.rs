@@ -9,19 +9,21 @@ use super::{baseline::Baseline, cohorts::Cohort};
 
 /// A queue slows down, or times out, at least this share of attempts. The rest may bypass it.
 const LEAST_AFFECTED: f64 = 0.4;
-/// A run of timeouts engages the limit if it would be this unlikely with nothing wrong…
+/// A run of timeouts engages the limit only if its chance, with nothing wrong, is below this. It
+/// must also meet [`SOON`] and [`ODDS_TO_ENGAGE`].
 const CHANCE_TO_ENGAGE: f64 = 1e-6;
-/// …and comes this soon after the slow answers…
+/// The timeouts must come this soon after slow answers.
 const SOON: f64 = 3.0;
-/// …and if the latest answers are this many times likelier with a queue than without. A dependency
-/// that always has a few late answers then shows no queue when one of its routes hangs.
+/// The latest answers must be this many times likelier with a queue than without. So a dependency
+/// that always has a few late answers shows no queue when one of its routes hangs.
 const ODDS_TO_ENGAGE: f64 = 7.5;
-/// The odds stop here, so that they soon fall once answers are prompt again.
+/// The odds are capped at this, so that they soon fall once answers are prompt again.
 const HIGHEST_ODDS: f64 = 1e13;
-/// One cohort takes at most this from their logarithm. Once a queue outgrows the deadline, only the
-/// replies that bypass it are answered, and those must not hide it.
+/// One cohort lowers the logarithm of the odds by at most this. Once a queue outgrows the deadline,
+/// only the replies that bypass it are answered, and those must not hide the queue.
 const FASTEST_FALL: f64 = 1.0;
-/// A limit that is engaged needs less to drain the queue.
+/// Once the limit is engaged, a run of timeouts with this chance is enough to lower it and drain
+/// the queue.
 const CHANCE_TO_DRAIN: f64 = 0.01;
 /// Timeouts beyond this are not counted, so that a few answers can end a long run.
 const SUREST: f64 = 1e-7;
@@ -48,8 +50,8 @@ pub(super) struct Symptoms {
     log_odds: f64,
     last_latency: f64,
     rises: u32,
-    /// The latency at the first of those rises, and the throughput at the second. A queue begins
-    /// partway through the first, whose throughput is too low to compare with.
+    /// The latency at the first rise of a climb, and the throughput at the second. A queue begins
+    /// partway through the first batch, so that batch's throughput is too low to compare with.
     climb_latency: f64,
     climb_throughput: f64,
 }
@@ -96,7 +98,7 @@ impl Symptoms {
         self.log_odds = (self.log_odds + evidence.max(-FASTEST_FALL)).clamp(0.0, HIGHEST_ODDS.ln());
     }
 
-    /// Takes in a batch that was sent over `span`, and says whether latency is climbing.
+    /// Records a batch that was sent over `span`, and says whether latency is climbing.
     pub(super) fn add_batch(&mut self, batch: &Cohort, span: f64) -> bool {
         let rose = batch.answers >= ANSWERS_FOR_RISE
             && batch.latency() - self.last_latency > LEAST_RISE * span;

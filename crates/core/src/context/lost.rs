@@ -16,11 +16,13 @@ use std::{
 use tokio::runtime::Handle;
 use tower_steady_internal::lock;
 
-/// While this is zero, a call reads it and does no more.
+/// How many operations are watching for writes with no context. While this is zero, a call reads it
+/// and does no more.
 pub(super) static WATCHERS: AtomicUsize = AtomicUsize::new(0);
-/// The lost writes of each runtime. Runtimes that share a counter are only more careful.
+/// The count of writes with no context, for each runtime. If two runtimes share a counter, more
+/// operations are put in doubt, and none is missed.
 static COUNTERS: [AtomicUsize; 1024] = [const { AtomicUsize::new(0) }; _];
-/// The latest of those that each counter has counted.
+/// For each counter, the latest write that it counted.
 static LATEST: Mutex<BTreeMap<usize, LostWrite>> = Mutex::new(BTreeMap::new());
 
 /// A write that had no context, and no key of its own.

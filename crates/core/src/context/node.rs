@@ -19,7 +19,7 @@ type StepHash = [u8; 16];
 /// One piece of work that can make calls.
 pub(super) struct Node {
     parent: Option<Arc<Node>>,
-    /// That of the nearest operation, if it keeps one.
+    /// The call log of the nearest enclosing operation, if that keeps one.
     pub(super) log: Option<Arc<dyn CallLog>>,
     state: Mutex<NodeState>,
 }
@@ -34,15 +34,16 @@ struct NodeState {
 }
 
 enum KeySource {
-    /// Whatever the parent gives, or random with no parent.
+    /// Keys come from the parent, or are random if there is no parent.
     Parent,
-    /// To be derived from this operation. Most work makes no keyed call, and never hashes it.
+    /// Keys are to be derived from this operation. Most work makes no keyed call, so the seed is
+    /// hashed only when it is needed.
     Operation { scope: Box<[u8]>, key: IdempotencyKey },
-    /// Derived from an operation's seed, the step, and how often that step has occurred.
+    /// Keys are derived from an operation's seed, the step, and how often that step has occurred.
     Derived { seed: [u8; 32], occurrences: Occurrences },
-    /// Taken from the parent, and kept for the call's later attempts.
+    /// Keys are taken from the parent, and kept for the call's later attempts.
     FirstAttempt { kept: KeptKeys, occurrences: Occurrences },
-    /// The keys that the first attempt, which is the parent, had or would have had.
+    /// Keys are those that the first attempt, which is the parent, had or would have had.
     LaterAttempt(Occurrences),
 }
 

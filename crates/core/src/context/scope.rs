@@ -28,8 +28,8 @@ thread_local! {
 pub struct CallScope {
     pub(super) deadline: Option<Deadline>,
     pub(super) node: Option<Arc<Node>>,
-    /// This is a call's own scope, which has no node of its own yet. Most attempts make no calls,
-    /// and never need one.
+    /// Whether this is a call's own scope that still shares its parent's node. Most attempts make
+    /// no calls of their own, and never need a node.
     pub(super) node_is_parents: bool,
     /// The line that made the call, for the warning about a write with no context.
     pub(super) caller: Option<&'static Location<'static>>,

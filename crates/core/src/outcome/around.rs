@@ -6,13 +6,14 @@ use super::{Outcome, Report, Reported};
 use crate::{Context, Safety};
 
 tokio::task_local! {
-    // Not in the `Context`: an SDK's `Buffer` starts a call in another task, but ends it in this one.
-    static CALLS: RefCell<Calls>;
+    // The reports are gathered here and not in the `Context`, since an SDK's `Buffer` starts a call
+    // in another task but ends it in this one.
+    static CALLS: RefCell<MergedReports>;
 }
 
 /// The reports of the calls that have ended, merged.
 #[derive(Default)]
-struct Calls {
+struct MergedReports {
     reads: Option<Report>,
     writes: Option<Report>,
 }
@@ -36,8 +37,8 @@ struct Calls {
 pub async fn with_report<F: IntoFuture>(work: F) -> Reported<F::Output> {
     let context = Context::current();
     let listen = async { (context.scope(work.into_future()).await, CALLS.with(RefCell::take)) };
-    let (response, Calls { reads, writes }) = CALLS.scope(RefCell::default(), listen).await;
-    // Any listener further out hears of them too.
+    let (response, MergedReports { reads, writes }) = CALLS.scope(RefCell::default(), listen).await;
+    // An enclosing `with_report` is told of these calls too.
     reads.iter().for_each(|report| hear(report, Safety::Read));
     writes.iter().for_each(|report| hear(report, Safety::Write));
 
@@ -55,7 +56,7 @@ pub async fn with_report<F: IntoFuture>(work: F) -> Reported<F::Output> {
 #[inline]
 pub(super) fn hear(report: &Report, safety: Safety) {
     _ = CALLS.try_with(|calls| {
-        let Calls { reads, writes } = &mut *calls.borrow_mut();
+        let MergedReports { reads, writes } = &mut *calls.borrow_mut();
         let (earlier, is_write) =
             if safety == Safety::Read { (reads, false) } else { (writes, true) };
         *earlier =

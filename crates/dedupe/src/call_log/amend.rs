@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{Resolution, StoreError};
 
-/// Logs what was `found` of the call with this number. Returns whether the log changed.
+/// Logs what an operator `found` had become of the call with this number. Returns whether the log
+/// changed.
 pub(crate) async fn amend(
     mut storage: Storage,
     call: usize,

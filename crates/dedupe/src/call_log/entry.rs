@@ -5,21 +5,21 @@ use std::time::Duration;
 use tower_steady_core::{Safety, internal::OutboundWrite};
 use tower_steady_internal::usable_window;
 
-use super::format::{Entry, Kind, Repeat, Request, millis};
+use super::format::{CallEntry, CallKind, Repeat, RequestHashes, millis};
 use crate::{Fingerprint, Fingerprinter};
 
 /// Labels and names are cut to this many characters.
 const MAX_TEXT: usize = 100;
 
 /// Where and when a run makes a call.
-pub(super) struct Place {
+pub(super) struct CallSite {
     /// The number of the step around the call.
     pub(super) step: Option<usize>,
     pub(super) log_age: Duration,
     pub(super) run_age: Duration,
 }
 
-/// What a step does that no stack sees.
+/// The effect that a step has outside any stack.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StepEffect {
     None,
@@ -28,24 +28,24 @@ pub(crate) enum StepEffect {
     Unrepeatable,
 }
 
-impl Place {
+impl CallSite {
     fn repeat_within(&self, window: Duration) -> Repeat {
         Repeat::Until(millis(self.log_age.saturating_add(usable_window(window))))
     }
 }
 
-impl Entry {
-    pub(super) fn of_write(write: &OutboundWrite, place: &Place) -> Self {
+impl CallEntry {
+    pub(super) fn of_write(write: &OutboundWrite, place: &CallSite) -> Self {
         let OutboundWrite { request, safety, key, window, .. } = write;
         let origin = if request.origin.is_empty() { &request.dependency } else { &request.origin };
         let body = request.body.as_deref().unwrap_or_default();
         let is_repeatable = *safety == Safety::Repeatable;
         let header_hashes = request.headers.iter().map(|(name, value)| (cut(name), digest(value)));
         Self {
-            kind: Kind::Call,
+            kind: CallKind::Call,
             dependency: cut(&request.dependency),
             label: cut(&request.label),
-            request: Request {
+            request: RequestHashes {
                 url: hash(|it| it.bytes(origin).bytes(&request.target).bytes(&request.parameters)),
                 headers: hash(|it| {
                     request.headers.iter().fold(it, |it, (name, value)| it.bytes(name).bytes(value))
@@ -69,14 +69,15 @@ impl Entry {
         }
     }
 
-    /// A step's request is its name and the step around it.
-    pub(super) fn of_step(name: &str, effect: StepEffect, place: &Place) -> Self {
+    /// A step's entry. A step has no request, so a hash of its name and of the step around it
+    /// stands for one.
+    pub(super) fn of_step(name: &str, effect: StepEffect, place: &CallSite) -> Self {
         let around = place.step.map_or(u64::MAX, |number| number as u64);
         Self {
-            kind: Kind::Step,
+            kind: CallKind::Step,
             dependency: String::new(),
             label: String::new(),
-            request: Request {
+            request: RequestHashes {
                 url: hash(|it| it.bytes("step").bytes(name)),
                 headers: around,
                 body: 0,
@@ -99,7 +100,7 @@ impl Entry {
 
     /// Whether it is a step with no effect of its own.
     pub(super) fn is_read(&self) -> bool {
-        self.kind == Kind::Step && self.is_harmless
+        self.kind == CallKind::Step && self.is_harmless
     }
 
     pub(super) fn has_place_of(&self, other: &Self) -> bool {
@@ -107,7 +108,8 @@ impl Entry {
     }
 }
 
-/// Two long names stay different, since each ends in a hash of its whole.
+/// Cuts a long name, and ends it with a hash of the whole name, so that two long names stay
+/// different.
 fn short_name(name: &str) -> String {
     let short = cut(name);
     if short.len() == name.len() {

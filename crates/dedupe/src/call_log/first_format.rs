@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use tower_steady_core::internal::OutboundWrite;
 
-use super::format::{self, Entry, Event, Head, Kind, Repeat, Request};
+use super::format::{self, CallEntry, CallKind, Event, Head, Repeat, RequestHashes};
 use crate::{Fingerprint, StoreError};
 
 pub(super) const VERSION: u8 = 1;
@@ -23,14 +23,16 @@ struct OldEntry {
     label: String,
     is_optional: bool,
     key: Option<String>,
-    /// A hash of its target, if it has no derived key.
+    /// A hash of the call's target, if the call has no derived key.
     step: u128,
-    /// A hash of its target, parameters and body, if its key was derived and its body was known.
+    /// A hash of the call's target, parameters and body, if its key was derived and its body was
+    /// known.
     request: Option<u128>,
     repeat_until: u64,
 }
 
-/// `token` is that of the log's record. A record that settled the log shares its high bits.
+/// Converts a log to the current format. `token` is that of the log's record. If an operation's
+/// record settled the log, the two tokens have the same high bits.
 pub(super) fn upgrade(token: u64, json: &[u8]) -> Result<Head, StoreError> {
     let Log { started_at, entries } =
         serde_json::from_slice(json).map_err(|_| format::damaged())?;
@@ -41,14 +43,14 @@ pub(super) fn upgrade(token: u64, json: &[u8]) -> Result<Head, StoreError> {
 }
 
 impl OldEntry {
-    fn upgrade(self) -> Entry {
+    fn upgrade(self) -> CallEntry {
         let request = match (self.request, &self.key) {
             (Some(whole), _) => identity(&self.dependency, &whole.to_be_bytes()),
             (None, Some(key)) => identity(&self.dependency, key.as_bytes()),
             (None, None) => identity(&self.dependency, &self.step.to_be_bytes()),
         };
-        Entry {
-            kind: Kind::FirstFormat,
+        CallEntry {
+            kind: CallKind::FirstFormat,
             dependency: self.dependency,
             label: self.label,
             request,
@@ -59,13 +61,13 @@ impl OldEntry {
                 end => Repeat::Until(end),
             },
             is_optional: self.is_optional,
-            ..Entry::default()
+            ..CallEntry::default()
         }
     }
 }
 
-/// Each way that an upgraded entry could describe `write`.
-pub(super) fn identities(write: &OutboundWrite, dependency: &str) -> Vec<Request> {
+/// Each hash under which the first format could have stored `write`.
+pub(super) fn identities(write: &OutboundWrite, dependency: &str) -> Vec<RequestHashes> {
     let (request, mut hash) = (&write.request, Fingerprint::builder());
     let target = hash.bytes(&request.target).finish();
     let whole = request.body.as_ref().map(|it| hash.bytes(&request.parameters).json(it).finish());
@@ -74,8 +76,8 @@ pub(super) fn identities(write: &OutboundWrite, dependency: &str) -> Vec<Request
     ways.map(|known_by| identity(dependency, known_by)).collect()
 }
 
-fn identity(dependency: &str, known_by: &[u8]) -> Request {
+fn identity(dependency: &str, known_by: &[u8]) -> RequestHashes {
     let hash = Fingerprint::builder().bytes(dependency).bytes(known_by).finish();
     let hash = u128::from_be_bytes(hash.0);
-    Request { url: (hash >> 64) as u64, headers: 0, body: hash as u64 }
+    RequestHashes { url: (hash >> 64) as u64, headers: 0, body: hash as u64 }
 }

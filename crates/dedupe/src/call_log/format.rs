@@ -37,10 +37,12 @@ pub(crate) struct Head {
     /// What kept the last run from going on, for people.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) obstacle: Option<String>,
-    /// The calls that may stand, and that the run which is about to commit did not make.
+    /// The calls that may have left an effect, and that the run which is about to commit did not
+    /// make.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) skipped: Vec<usize>,
-    /// Whether the operation is resolved, and this is only what is left to delete.
+    /// Whether the operation is resolved, so that this head remains only to say which pages to
+    /// delete.
     #[serde(default, skip_serializing_if = "is_false")]
     pub(crate) is_settled: bool,
 }
@@ -49,11 +51,11 @@ pub(crate) struct Head {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Event {
-    Began(Entry),
+    Began(CallEntry),
     /// A call that had no effect, or that an operator allowed, is sent again.
     Resent {
         call: usize,
-        entry: Entry,
+        entry: CallEntry,
     },
     Ended {
         call: usize,
@@ -65,11 +67,12 @@ pub(super) enum Event {
         step: Option<usize>,
         credentials: u16,
     },
-    /// A read's first failure stands again, since its later result led a run astray.
+    /// Restores a read's first failure, because its later success made a run diverge.
     Reverted {
         call: usize,
     },
-    /// A rerun that was given failures has failed too, and has left nothing else to try.
+    /// A rerun that was given logged failures has failed too, and has nothing else to try. The next
+    /// run may send those calls again.
     WorkFailed,
     /// An operator lets reruns go on past the call, and perhaps supplies its result.
     Allowed {
@@ -84,11 +87,11 @@ pub(super) enum Event {
 
 /// A write through a stack, or a step.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Entry {
-    pub(super) kind: Kind,
+pub(super) struct CallEntry {
+    pub(super) kind: CallKind,
     pub(super) dependency: String,
     pub(super) label: String,
-    pub(super) request: Request,
+    pub(super) request: RequestHashes,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) name: Option<String>,
     /// The number of the step around it.
@@ -96,18 +99,20 @@ pub(super) struct Entry {
     pub(super) step: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) key: Option<String>,
-    /// Too little of a hash to give a credential away, and enough to tell two accounts apart.
+    /// A hash of the credentials, long enough to tell two accounts apart and too short to give a
+    /// credential away.
     pub(super) credentials: u16,
-    /// The name of each header that counts, and as little of its hash, to say which has changed.
+    /// The name and a short hash of each header that is part of the request's identity, so that an
+    /// error can say which header changed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) header_hashes: Vec<(String, u16)>,
     pub(super) repeat: Repeat,
-    /// How many milliseconds its run took to reach it.
+    /// How many milliseconds the run took to reach this call.
     pub(super) reached_after: u64,
-    /// Whether it may stand even if the operation never finishes.
+    /// Whether the call's effect may be left standing if the operation never finishes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub(super) is_harmless: bool,
-    /// Whether a rerun may leave it out.
+    /// Whether a rerun may leave the call out.
     #[serde(default, skip_serializing_if = "is_false")]
     pub(super) is_optional: bool,
 }
@@ -125,7 +130,7 @@ pub(super) enum Repeat {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Kind {
+pub(super) enum CallKind {
     #[default]
     Call,
     /// A call from a log of the first format, which hashed only part of the request.
@@ -135,7 +140,7 @@ pub(super) enum Kind {
 
 /// Hashes of a request's parts.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Request {
+pub(super) struct RequestHashes {
     pub(super) url: u64,
     pub(super) headers: u64,
     pub(super) body: u64,
@@ -144,7 +149,8 @@ pub(super) struct Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct CallEnding {
     pub(super) outcome: CallOutcome,
-    /// Whether it was refused, and would be again. After a lost reply, its outcome is unknown too.
+    /// Whether the call was refused, and would be again. If an earlier send's reply was lost, the
+    /// outcome is still unknown.
     #[serde(default, skip_serializing_if = "is_false")]
     pub(super) is_final: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -190,8 +196,9 @@ impl Head {
         Duration::from_millis(self.retention)
     }
 
-    /// Makes `record` say that it accounts for the writes of a log's `version`. It is kept for ever
-    /// until the log is deleted, since a log that outlived it would read as unfinished work.
+    /// Marks the operation's `record` as covering the log's writes up to `version`. The record then
+    /// has no expiry until the log is deleted, since a log that outlived it would read as
+    /// unfinished work.
     pub(crate) fn settle(record: &mut Record, version: u32) {
         record.token = u64::from(version) << VERSION_SHIFT | record.token >> VERSION_SHIFT;
         record.ttl = Record::MAX_TTL;
@@ -253,7 +260,8 @@ impl CallResult {
         Self::Reply { status, headers, body: body.map(hex::encode) }
     }
 
-    /// An operator's value for a call is the body of a 200, and a reason that of a 410.
+    /// Makes the reply for a call that an operator resolved: a 200 for a value, and a 410 for a
+    /// refusal.
     pub(super) fn into_reply(self) -> Option<RecordedReply> {
         let reply = |status, media: &str, body: String| {
             let headers = vec![("content-type".into(), media.into())];

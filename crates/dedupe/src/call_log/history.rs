@@ -3,18 +3,19 @@
 use std::{iter, mem, ops::Range};
 
 use super::{
-    format::{self, CallEnding, CallOutcome, CallResult, Entry, Event, Kind},
-    names::Path,
+    format::{self, CallEnding, CallEntry, CallKind, CallOutcome, CallResult, Event},
+    names::NamePath,
 };
 use crate::StoreError;
 
 #[derive(Default)]
 pub(crate) struct History {
     pub(super) calls: Vec<Call>,
-    /// The positions between a failure that may pass and its call's later, lasting ending. A call
-    /// that began there went ahead of the work that follows that ending.
+    /// The span of the log from a call's temporary failure until that call later succeeded or was
+    /// refused. Calls that began in this span were made before the work that follows that result,
+    /// so a rerun may make new calls ahead of them.
     pub(super) ahead_of_a_retry: Range<usize>,
-    /// The reads that failed and have since got a result, on which no write can depend yet.
+    /// The reads that failed and have since got a result, with no write after that result yet.
     pub(super) retried_reads: Vec<usize>,
     /// The position of the last [`Event::WorkFailed`], or 0.
     pub(super) work_failed_at: usize,
@@ -25,23 +26,25 @@ pub(crate) struct History {
 /// A write or a step. Each field that ends in `_at` is the position of an event in the log.
 #[derive(Default)]
 pub(super) struct Call {
-    pub(super) entry: Entry,
-    pub(super) path: Path,
-    pub(super) former_paths: Vec<Path>,
-    /// The calls that have been made directly in this step, some of which may have left it.
+    pub(super) entry: CallEntry,
+    pub(super) path: NamePath,
+    pub(super) former_paths: Vec<NamePath>,
+    /// The calls that have been made directly in this step. A deploy may since have moved some to
+    /// another step.
     pub(super) children: Vec<usize>,
     /// `None` if the call was under way when the log was last written.
     pub(super) ending: Option<CallEnding>,
     pub(super) began_at: usize,
     pub(super) sent_at: usize,
     pub(super) ended_at: usize,
-    /// Its first failure that may pass.
+    /// The call's first temporary failure.
     pub(super) failed_at: Option<usize>,
     /// The number of its last send among all the log's sends, from 1.
     pub(super) send: u32,
-    /// Whether an operator has let reruns go on past it.
+    /// Whether an operator has allowed reruns to go on past the call.
     pub(super) is_allowed: bool,
-    /// Whether an operator found that it has no effect. Its key may replay one that was undone.
+    /// Whether an operator found that the call has no effect. It then needs a new key, since the
+    /// old key could replay a write that was undone.
     pub(super) is_void: bool,
 }
 
@@ -54,7 +57,7 @@ impl Call {
         self.ending.as_ref().is_none_or(CallEnding::may_have_applied)
     }
 
-    /// Whether it may have an effect that its operation must account for.
+    /// Whether the call may have left an effect that must be listed if the operation never commits.
     pub(super) fn may_stand(&self) -> bool {
         self.may_have_applied() && !self.entry.is_harmless
     }
@@ -63,7 +66,7 @@ impl Call {
         self.ending.as_ref().is_some_and(|it| it.outcome == CallOutcome::Succeeded)
     }
 
-    /// What a rerun gets in place of making it again.
+    /// The result that a rerun gets in place of making the call again.
     pub(super) fn result(&self) -> Option<&CallResult> {
         self.ending.as_ref()?.result.as_ref().filter(|_| self.has_succeeded() || self.is_allowed)
     }
@@ -72,18 +75,20 @@ impl Call {
         self.result().is_some()
     }
 
-    /// Whether an operator has said what became of it, and no run has sent it since.
+    /// Whether an operator has said what became of the call, and no run has sent it since.
     pub(super) fn is_amended(&self) -> bool {
         self.is_allowed || self.is_void
     }
 
-    /// Whether the names allow that `later` was made because this call failed. A named write's
-    /// stand-ins have its name. Any other call's are all that are not named differently.
+    /// Whether the names allow that `later` is this call's fallback. A named write's fallback must
+    /// have the same name. For any other call, every call counts unless the two have different
+    /// names.
     pub(super) fn may_be_replaced_by(&self, later: &Self) -> bool {
-        // A deploy may have renamed both, and the rerun been cut short between them.
+        // A deploy may have renamed both calls, and a rerun crashed after logging only this one's
+        // new name.
         let is_half_renamed = later.former_paths.len() < self.former_paths.len()
             && self.former_paths.contains(&later.path);
-        let is_named_write = self.entry.kind != Kind::Step && self.entry.name.is_some();
+        let is_named_write = self.entry.kind != CallKind::Step && self.entry.name.is_some();
         is_half_renamed
             || match is_named_write {
                 true => self.path.is_alternative_of(&later.path),
@@ -139,7 +144,8 @@ impl History {
             }
             Event::Voided { call: number } => {
                 let call = self.calls.get_mut(number)?;
-                // Writes that followed a success were not made in its place. Any others may have been.
+                // Writes that followed a success were not its fallbacks, so the call counts as
+                // ending now. Writes that followed any other ending may have been.
                 call.ended_at =
                     if call.has_succeeded() { at } else { call.ended_at.max(call.sent_at) };
                 let refusal = call.ending.take().filter(|ending| ending.is_final);
@@ -152,7 +158,7 @@ impl History {
         Some(())
     }
 
-    fn send(&mut self, number: usize, entry: Entry) {
+    fn send(&mut self, number: usize, entry: CallEntry) {
         if !entry.is_read() {
             self.retried_reads.clear();
         }
@@ -183,8 +189,8 @@ impl History {
     fn rename(&mut self, number: usize, step: Option<usize>, name: Option<String>) -> Option<()> {
         let (path, old) = (self.path_of(step, &name)?, &self.calls.get(number)?.entry);
         if old.step != step {
-            // Only writes move, so no step can come to be inside itself.
-            (old.kind != Kind::Step).then_some(())?;
+            // Only a write can move to another step, so no step can end up inside itself.
+            (old.kind != CallKind::Step).then_some(())?;
             self.reopen_steps_around(number, step);
             step.into_iter().for_each(|step| self.calls[step].children.push(number));
         }
@@ -197,7 +203,8 @@ impl History {
     }
 
     /// Forgets the results of the steps around a call that has been undone or has moved, since
-    /// they rest on it. The step `kept` and those around it still hold the call.
+    /// those results depend on the call. The step `kept` and those around it still contain the
+    /// call, so they keep theirs.
     fn reopen_steps_around(&mut self, number: usize, kept: Option<usize>) {
         let is_reopened = |&step: &usize| {
             self.calls[step].has_succeeded() && self.steps_from(kept).all(|it| it != step)
@@ -207,9 +214,9 @@ impl History {
     }
 
     /// `None` if `step` is not one of the log's steps.
-    pub(super) fn path_of(&self, step: Option<usize>, name: &Option<String>) -> Option<Path> {
-        let Some(step) = step else { return Some(Path::default().join(name.as_ref())) };
-        let step = self.calls.get(step).filter(|it| it.entry.kind == Kind::Step)?;
+    pub(super) fn path_of(&self, step: Option<usize>, name: &Option<String>) -> Option<NamePath> {
+        let Some(step) = step else { return Some(NamePath::default().join(name.as_ref())) };
+        let step = self.calls.get(step).filter(|it| it.entry.kind == CallKind::Step)?;
         Some(step.path.join(name.as_ref()))
     }
 
@@ -230,7 +237,7 @@ impl History {
         children.flat_map(|child| iter::once(child).chain(self.inside(child))).collect()
     }
 
-    /// Whether a write or a step in this step may stand.
+    /// Whether a write or a step inside this step may have left an effect.
     pub(super) fn may_stand_inside(&self, step: usize) -> bool {
         self.inside(step).into_iter().any(|call| self.calls[call].may_stand())
     }

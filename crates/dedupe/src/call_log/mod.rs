@@ -24,7 +24,7 @@ pub(crate) use self::{
     amend::amend,
     entry::StepEffect,
     format::Head,
-    run_log::{Halt, LeaseTerms, RunLog},
+    run_log::{Halt, LeaseLimits, RunLog},
     step::run_step,
     storage::{IdleHold, SaveError, Storage, StoredLog},
     write::StackLog,

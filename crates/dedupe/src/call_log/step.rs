@@ -6,10 +6,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use tower_steady_core::{BoxError, Context, internal::CallScope};
 
 use super::{
-    calls::Asked,
+    calls::RequestedCall,
     entry::{StepEffect, cut},
-    format::{CallEnding, CallOutcome, CallResult, Entry},
-    run_log::{RunLog, Turn},
+    format::{CallEnding, CallEntry, CallOutcome, CallResult},
+    run_log::{CallAction, RunLog},
     write::StackLog,
 };
 use crate::{Failure, RecordId, Unreadable};
@@ -27,8 +27,8 @@ pub struct StepError {
     cause: StepCause,
 }
 
-/// Marks where a chain of sources enters a step. A [`StepError`] cannot, since `anyhow` hides the
-/// type of the error that it wraps.
+/// Marks an error's chain of sources as coming from a step. Looking for [`StepError`] would not do,
+/// since `anyhow` hides the type of the error that it wraps.
 #[derive(Debug, thiserror::Error)]
 #[error("the step has no result")]
 struct StepCause(#[source] BoxError);
@@ -68,11 +68,11 @@ pub(crate) async fn run_step<T: Serialize + DeserializeOwned>(
 ) -> Result<T, BoxError> {
     let (parent, has_effect) = (root.child(), effect != StepEffect::None);
     let place = log.place(step_around(&parent, log));
-    let entry = Entry::of_step(name, effect, &place);
-    let asked = Asked { entry, log_age: place.log_age, ..Asked::default() };
+    let entry = CallEntry::of_step(name, effect, &place);
+    let asked = RequestedCall { entry, log_age: place.log_age, ..RequestedCall::default() };
     let mut call = match log.admit(&asked, parent.deadline()).await? {
-        Turn::Make(call) => call,
-        Turn::GiveBack { number, ending, .. } => {
+        CallAction::Make(call) => call,
+        CallAction::GiveBack { number, ending, .. } => {
             if has_effect && ending.may_have_applied() {
                 parent.mark_applied();
             }
@@ -95,7 +95,8 @@ pub(crate) async fn run_step<T: Serialize + DeserializeOwned>(
     let result = context.scope(work).await.and_then(|value| Ok(to_json(&value)?));
     let result = result.map_err(|error| if has_effect { own_error(error) } else { error });
 
-    // A read may have gone on past a call that the log refused, to a result that no rerun would get.
+    // The future of a `remember` may have ignored a call that the log refused. Its result is then
+    // one that no rerun would get, so it is not recorded.
     if let Some(halt) = log.halt().filter(|_| !has_effect) {
         return Err(halt.into());
     }
@@ -144,13 +145,14 @@ fn recorded<T: DeserializeOwned>(
     result: Option<CallResult>,
 ) -> Result<T, BoxError> {
     match result {
-        // The work must not take this for the step's own failure, and do something in its place.
+        // A result that no longer fits its type stops the run. A plain error would read as the
+        // step's own failure, and the work might run a fallback.
         Some(CallResult::Value(json)) => serde_json::from_str(&json).map_err(|_| {
             let problem = Unreadable::Type(std::any::type_name::<T>());
             log.stop(format!("call {number}, `{}`, is done, but {problem}", cut(name))).into()
         }),
         Some(CallResult::Reason(reason)) => Err(Failure::Permanent(reason).into()),
-        // A step is given a failure back only if that had no effect.
+        // The log gives a step's failure back only if the step had no effect.
         _ => {
             Err(Failure::not_applied("it failed in an earlier run, which went on without it")
                 .into())

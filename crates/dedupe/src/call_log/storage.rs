@@ -27,7 +27,7 @@ const PAGE_NAMESPACE: &str = "steady-call-pages";
 pub(crate) struct StoredLog {
     pub(crate) record: Record,
     pub(crate) head: Head,
-    /// When it was asked for, and so at most `record.age` old.
+    /// When the read began. The log was then at most `record.age` old.
     pub(crate) read_at: Instant,
 }
 
@@ -38,13 +38,14 @@ pub(crate) trait IdleHold: Send + Sync {
     fn suspend<'a>(&'a self, head: &'a Record) -> BoxFuture<'a, Result<bool, StoreError>>;
 }
 
-/// The writing end of a log. Each write is fenced by the one before, and renews the lease.
+/// Writes a log. Each write succeeds only if nobody else has written since the last one, and renews
+/// the lease.
 #[derive(Clone)]
 pub(crate) struct Storage {
     store: LogStore,
     operation: RecordId,
     fingerprint: Fingerprint,
-    /// The head as it is stored, but for the notes that the next write will carry.
+    /// The head as it is stored, plus the notes that the next write will add.
     pub(super) head: Head,
     /// The events that the next write adds.
     pub(super) queued: Vec<Event>,
@@ -65,7 +66,7 @@ pub(crate) enum SaveError {
 }
 
 impl SaveError {
-    /// Whether a write passed its fence.
+    /// Whether a write was applied, which means that nobody else had written the log.
     pub(crate) fn passed(result: Result<(), Self>) -> Result<bool, StoreError> {
         match result {
             Ok(()) => Ok(true),
@@ -136,7 +137,8 @@ impl Storage {
         let mut head = self.head.clone();
         let page = format::encode(&head.events);
         if page.len() > PAGE_SIZE {
-            // Any run that turns this head's events into a page writes the same page.
+            // The write needs no fence, since any run that turns this head's events into a page
+            // writes the same page.
             let page = Record { token: head.nonce, ..self.record(page, Duration::ZERO) };
             let write = Write { id: page_id(&head, head.pages), change: Change::Claim(page) };
             self.store.write(&write).await?;
@@ -177,7 +179,8 @@ impl Storage {
             return Ok(());
         }
         let mut head = self.head.clone();
-        // A run may have stored the next page, and then not the head that counts it.
+        // A run may have stored the next page, and crashed before it stored the head that counts
+        // that page.
         head.pages += u32::from(format::encode(&mem::take(&mut head.events)).len() > PAGE_SIZE);
         head.is_settled = true;
         self.replace(Some(self.record(format::encode(&head), Duration::ZERO))).await?;

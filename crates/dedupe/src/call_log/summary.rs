@@ -5,7 +5,7 @@ use std::time::Duration;
 use tower_steady_core::{IdempotencyKey, Outcome};
 
 use super::{
-    format::{Head, Kind, Repeat},
+    format::{CallKind, Head, Repeat},
     history::{Call, History},
 };
 use crate::Record;
@@ -41,7 +41,7 @@ impl History {
         self.calls.iter().any(|call| call.may_have_applied() && !call.entry.is_read())
     }
 
-    /// Whether the log holds an operator's finding that the next run needs.
+    /// Whether the log holds an operator's resolution of a call, which the next run needs.
     pub(crate) fn is_amended(&self) -> bool {
         self.calls.iter().any(Call::is_amended)
     }
@@ -66,14 +66,16 @@ impl History {
             return None;
         }
         let cause = match (call.entry.kind, call.entry.repeat) {
-            (Kind::Step, Repeat::Never) => "the step has no result, and is no `repeatable_step`",
+            (CallKind::Step, Repeat::Never) => {
+                "the step has no result, and is no `repeatable_step`"
+            }
             (_, Repeat::Never) => "it has no key, or its dependency has no `dedupe_window`",
             _ => "its dependency may have forgotten its key",
         };
         Some(format!("call {number}, `{}`, cannot be repeated: {cause}", call.title()))
     }
 
-    /// The calls that may stand, less those that the operation's `record` accounts for.
+    /// The calls that may have left an effect, less those that the operation's `record` covers.
     pub(crate) fn unaccounted(&self, head: &Head, record: Option<&Record>) -> Vec<LoggedCall> {
         let known = record.and_then(|record| head.sends_known_to(record)).unwrap_or(0);
         let calls = self.calls.iter().enumerate().filter(|(number, call)| {

@@ -11,10 +11,10 @@ use tower_steady_core::{
 };
 
 use super::{
-    calls::Asked,
+    calls::RequestedCall,
     first_format,
-    format::{CallEnding, CallOutcome, CallResult, Entry},
-    run_log::{OpenCall, RunLog, Turn},
+    format::{CallEnding, CallEntry, CallOutcome, CallResult},
+    run_log::{CallAction, OpenCall, RunLog},
 };
 
 /// A run's log, as the stacks that it calls through see it.
@@ -32,12 +32,12 @@ impl CallLog for StackLog {
 
     fn append(&self, write: OutboundWrite) -> PendingEntry {
         let place = self.log.place(self.step);
-        let entry = Entry::of_write(&write, &place);
+        let entry = CallEntry::of_write(&write, &place);
         let first_format = match self.log.has_first_format() {
             true => first_format::identities(&write, &entry.dependency),
             false => Vec::new(),
         };
-        let asked = Asked {
+        let asked = RequestedCall {
             entry,
             log_age: place.log_age,
             is_resend: write.request.is_resend,
@@ -49,11 +49,15 @@ impl CallLog for StackLog {
     }
 }
 
-async fn append(log: RunLog, asked: Asked, write: OutboundWrite) -> Result<LoggedWrite, BoxError> {
+async fn append(
+    log: RunLog,
+    asked: RequestedCall,
+    write: OutboundWrite,
+) -> Result<LoggedWrite, BoxError> {
     let asked_at = Instant::now();
     let mut call = match log.admit(&asked, write.deadline).await? {
-        Turn::Make(call) => call,
-        Turn::GiveBack { key, ending, .. } => {
+        CallAction::Make(call) => call,
+        CallAction::GiveBack { key, ending, .. } => {
             let outcome = match ending.outcome {
                 CallOutcome::Succeeded => Outcome::Succeeded,
                 CallOutcome::NotSent => Outcome::NotSent,
@@ -102,7 +106,8 @@ impl LogEntry for OpenCall {
         };
         let is_success = [self.ending.outcome, outcome] == [CallOutcome::Succeeded; 2];
         self.ending.outcome = outcome;
-        // Any other call is sent again by a rerun, which gets a reply of its own.
+        // Only a failure's reply is recorded. A rerun sends a call that may have applied again, and
+        // gets a reply of its own.
         if self.ending.may_have_applied() && !self.ending.is_final && !is_success {
             self.ending.result = None;
         }

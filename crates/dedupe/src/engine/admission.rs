@@ -31,7 +31,7 @@ pub enum ReceiveError {
     /// `max_running` inputs are being received, so this one was not started.
     #[error("too many requests are being received")]
     Overloaded,
-    /// It took longer than `work_limit`.
+    /// The input took longer than `work_limit` to arrive.
     #[error("the request did not arrive within the work limit")]
     TimedOut,
 }
@@ -80,7 +80,8 @@ impl<C> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// Becomes the leader for the key in this process, or gets an answer.
+    /// Becomes the one caller in this process that goes to the store for the key, or gets that
+    /// caller's answer.
     pub(super) async fn lead<T>(
         &self,
         intent: &Intent,
@@ -105,7 +106,8 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    /// Waits for one of the connections that handlers hold, or gets an answer.
+    /// Waits for a free transaction connection. If the key turns out to have a record, returns that
+    /// answer instead.
     pub(super) async fn reserve<T>(
         &self,
         store: &dyn TransactionalStore<Connection = C>,

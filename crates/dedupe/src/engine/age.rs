@@ -19,8 +19,9 @@ const READING_LASTS: Duration = Duration::from_secs(1);
 pub(super) struct StoreClock(Mutex<Option<(SystemTime, Instant)>>);
 
 impl<C: Send + 'static> Engine<C> {
-    /// Refuses an intent whose record may have been swept, and makes sure that the record of any
-    /// other outlasts every duplicate that could pass this check.
+    /// Refuses an intent that is so old that its record may have been deleted. For any other
+    /// intent, makes sure that the record will be kept for as long as a duplicate could pass this
+    /// check.
     pub(super) async fn check_age<T>(
         &self,
         intent: &mut Intent,

@@ -56,8 +56,8 @@ pub(super) async fn sweep(shared: Weak<Shared>, limit: Duration) {
         let start = Instant::now();
         let more = matches!(call_store(limit, store.sweep(SWEEP_BATCH)).await, Ok(SWEEP_BATCH));
         drop(store);
-        // A backlog gets a tenth of the store's time, or more if the store is too busy for that
-        // to keep up.
+        // While expired records remain, sweeping takes a tenth of the store's time. It takes more
+        // if the store is so busy that a tenth would not keep up.
         sleep(if more { LONGEST_SWEEP_PAUSE.min(start.elapsed() * 9) } else { SWEEP_EVERY }).await;
     }
 }

@@ -8,7 +8,7 @@ use super::{
     Engine,
     leased::Lease,
     rules::{self, NextStep},
-    run::Start,
+    run::RunClaim,
     singleflight::Leader,
     time::{Polling, from_now},
 };
@@ -22,7 +22,7 @@ const STALL: Duration = Duration::from_millis(100);
 
 pub(super) enum Claim<C> {
     Lease(Lease),
-    Transactional(Start<C>),
+    Transactional(RunClaim<C>),
 }
 
 impl<C: Send + 'static> Engine<C> {

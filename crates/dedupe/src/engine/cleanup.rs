@@ -20,11 +20,12 @@ use crate::{
     store::{Change, Fence, Write},
 };
 
-/// Under a shorter retention, a wait for the next sweep would keep a record noticeably longer.
+/// With a shorter retention than this, a log is deleted at once. Waiting for the next sweep would
+/// keep its record noticeably longer than the retention.
 const LEAST_RETENTION_TO_DEFER: Duration = Duration::from_secs(600);
 
 /// A log to delete, and the record of its operation.
-pub(super) struct Settled {
+pub(super) struct SettledLog {
     pub(super) id: RecordId,
     pub(super) log: Storage,
     pub(super) record: Option<Record>,
@@ -33,7 +34,7 @@ pub(super) struct Settled {
 /// Gathers settled logs, so that a whole batch of them shares each commit.
 pub(super) struct Cleanup {
     records: Arc<WriteQueue>,
-    waiting: Mutex<Vec<Settled>>,
+    waiting: Mutex<Vec<SettledLog>>,
     flushing: tokio::sync::Mutex<()>,
 }
 
@@ -42,7 +43,7 @@ impl Cleanup {
         Arc::new(Self { records, waiting: Mutex::default(), flushing: <_>::default() })
     }
 
-    pub(super) async fn later(self: &Arc<Self>, settled: Settled, timeout: Duration) {
+    pub(super) async fn later(self: &Arc<Self>, settled: SettledLog, timeout: Duration) {
         if settled.log.head().retention() < LEAST_RETENTION_TO_DEFER {
             _ = self.now(settled, timeout).await;
             return;
@@ -61,8 +62,12 @@ impl Cleanup {
         join_all(waiting.into_iter().map(|settled| self.now(settled, timeout))).await;
     }
 
-    pub(super) async fn now(&self, settled: Settled, timeout: Duration) -> Result<(), SaveError> {
-        let Settled { id, mut log, record } = settled;
+    pub(super) async fn now(
+        &self,
+        settled: SettledLog,
+        timeout: Duration,
+    ) -> Result<(), SaveError> {
+        let SettledLog { id, mut log, record } = settled;
         log.mark_settled().await?;
         if let Some(record) = record.filter(Head::is_keeping) {
             let fence = Fence { token: record.token, lapsed: false };

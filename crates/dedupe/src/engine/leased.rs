@@ -15,7 +15,7 @@ use super::{
     rules::{self, Doubt, KeyAction},
     singleflight::Leader,
     time::poll_until,
-    work::{self, Completed},
+    work::{self, CompletedWork},
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
@@ -24,9 +24,9 @@ use crate::{
 
 pub(super) struct Lease {
     pub(super) record: Record,
-    /// When it was asked for. It may have started to run out then.
+    /// When the claim was sent. The lease may have started to run out at that moment.
     pub(super) since: Instant,
-    /// The record that this one took over.
+    /// The abandoned record that this lease took over, if any.
     pub(super) abandoned: Option<Arc<Record>>,
 }
 
@@ -58,7 +58,8 @@ impl Lease {
         self.swap(intent, self.abandoned.as_deref().cloned())
     }
 
-    /// A rerun puts back what it took over, so that the first owner may still complete it.
+    /// Gives up the lease with no result. A rerun restores the record that it took over, so that
+    /// the first owner can still complete it.
     fn abandon(&self) -> Record {
         let own = || Record { ttl: Duration::ZERO, ..self.record.clone() };
         self.abandoned.as_deref().map_or_else(own, Record::clone)
@@ -97,8 +98,9 @@ impl<C: Send + 'static> Engine<C> {
         completed.answer(action, doubt, context)
     }
 
-    /// The answer for work that lost its lease. Its own result is not the recorded one, and nobody
-    /// may act on it. `None` if the record has its own `token`, as when a driver resent the write.
+    /// The answer for work that lost its lease to another run. The work's own result is not the
+    /// recorded one, so the caller must not get it. `None` if the record has the work's own
+    /// `token`, as when a driver sent the write twice.
     async fn rivals_answer<T>(&self, intent: &Intent, token: Option<u64>) -> Option<Answer<T>> {
         match self.get(&intent.id).await {
             Ok(found) if found.as_ref().map(|record| record.token) == token => None,
@@ -113,7 +115,7 @@ impl<C: Send + 'static> Engine<C> {
         lease: &Lease,
         context: &Context,
         work: impl FnOnce(Operation<C>) -> F,
-    ) -> Completed<T> {
+    ) -> CompletedWork<T> {
         let operation =
             || Operation::leased(intent.id.clone(), context.clone(), lease.abandoned.clone());
         let mut work = pin!(work::start(context, move || work(operation())));

@@ -13,20 +13,20 @@ use crate::{
     store::{SideStore, Write, Written},
 };
 
-/// The store of an engine's logs, which its clones share.
-pub(super) struct LogPlace {
+/// The store in which an engine keeps its call logs. The engine's clones share it.
+pub(super) struct LogLocation {
     side: Option<Arc<dyn SideStore>>,
     writes: OnceCell<Arc<WriteQueue>>,
 }
 
-/// A [`LogPlace`], and how long each call to it may take.
+/// A [`LogLocation`], and how long each call to it may take.
 #[derive(Clone)]
 pub(crate) struct LogStore {
-    pub(super) place: Arc<LogPlace>,
+    pub(super) place: Arc<LogLocation>,
     pub(super) timeout: Duration,
 }
 
-impl LogPlace {
+impl LogLocation {
     /// With no `side` store, logs share the batches of `records`.
     pub(super) fn new(records: &Arc<WriteQueue>, side: Option<Arc<dyn SideStore>>) -> Arc<Self> {
         let writes = OnceCell::new_with(side.is_none().then(|| records.clone()));
@@ -70,7 +70,7 @@ impl LogStore {
         Ok(Some(StoredLog { head: Head::read(&record)?, record, read_at }))
     }
 
-    /// The operations of `namespace` that have a log which no run has leased.
+    /// The operations of `namespace` that have a call log and are not running.
     pub(super) async fn idle(&self, namespace: &str) -> Result<Vec<RecordId>, StoreError> {
         let Some(writes) = self.place.existing().await? else { return Ok(Vec::new()) };
         let beside = log_namespace(namespace);

@@ -22,17 +22,17 @@ pub(super) static WAITING_FOR_CONNECTION: Gauge =
 /// Namespaces beyond this many share the label `other`.
 pub(super) const MAX_NAMESPACES: usize = 1000;
 
-type Keys = [Key; ANSWERS.len()];
+type SeriesKeys = [Key; ANSWERS.len()];
 
 /// How many intents got each answer.
 #[derive(Default)]
-pub(super) struct Totals {
+pub(super) struct AnswerCounts {
     all: [ShardedCounter; ANSWERS.len()],
     /// The names of each namespace's series, so that counting allocates nothing.
-    keys: RwLock<HashMap<String, Keys>>,
+    keys: RwLock<HashMap<String, SeriesKeys>>,
 }
 
-impl Totals {
+impl AnswerCounts {
     pub(super) fn count<T>(&self, namespace: &str, answer: &Answer<T>) {
         self.all[answer.index()].add();
         let known = self.keys.read().unwrap_or_else(PoisonError::into_inner);
@@ -62,7 +62,7 @@ impl Totals {
     }
 }
 
-fn keys(layer: &str) -> Keys {
+fn keys(layer: &str) -> SeriesKeys {
     ANSWERS.map(|result| {
         let labels = [("dependency", "self"), ("layer", layer), ("result", result)];
         Key::from_parts(
@@ -77,8 +77,9 @@ fn counter(key: &Key) -> Counter {
     with_recorder(|recorder| recorder.register_counter(key, &METADATA))
 }
 
-/// Makes every counter exist, so that an alert sees its first rise.
-fn register(keys: &Keys) {
+/// Registers every counter at zero, since Prometheus cannot see the first rise of a counter that
+/// was absent.
+fn register(keys: &SeriesKeys) {
     keys.iter().for_each(|key| counter(key).increment(0));
 }
 
@@ -89,16 +90,16 @@ pub(super) struct Gauge {
 }
 
 /// Counts as one in its gauge until it is dropped.
-pub(super) struct Counted(&'static Gauge);
+pub(super) struct GaugeGuard(&'static Gauge);
 
 impl Gauge {
     const fn new(name: &'static str) -> Self {
         Self { name, value: Mutex::new(0) }
     }
 
-    pub(super) fn add(&'static self) -> Counted {
+    pub(super) fn add(&'static self) -> GaugeGuard {
         self.change(1);
-        Counted(self)
+        GaugeGuard(self)
     }
 
     fn change(&self, by: i32) {
@@ -108,7 +109,7 @@ impl Gauge {
     }
 }
 
-impl Drop for Counted {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.change(-1);
     }

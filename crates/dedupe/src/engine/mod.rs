@@ -40,8 +40,8 @@ use self::{
     age::StoreClock,
     claim::Claim,
     cleanup::Cleanup,
-    log_store::LogPlace,
-    metrics::Totals,
+    log_store::LogLocation,
+    metrics::AnswerCounts,
     retry_queue::{Purpose, RetryQueue},
     settings::Settings,
     singleflight::{Leader, Singleflight},
@@ -86,8 +86,8 @@ struct Shared {
     store: Arc<dyn Store>,
     writes: Arc<WriteQueue>,
     retries: Arc<RetryQueue>,
-    /// In transactional mode.
-    logs: Option<Arc<LogPlace>>,
+    /// The store of call logs. Only transactional mode has one.
+    logs: Option<Arc<LogLocation>>,
     cleanup: Arc<Cleanup>,
     singleflight: Arc<Singleflight>,
     /// How many inputs are being received.
@@ -98,7 +98,7 @@ struct Shared {
     background: Once,
     /// The namespaces that have gauges.
     monitored: Mutex<BTreeSet<String>>,
-    totals: Totals,
+    totals: AnswerCounts,
 }
 
 /// Whether work goes on when its caller has left.
@@ -150,7 +150,7 @@ impl<C: Send + 'static> Dedupe<C> {
         let shared = Arc::new(Shared {
             store,
             retries: RetryQueue::new(writes.clone()),
-            logs: transactions.as_ref().map(|store| LogPlace::new(&writes, store.side_store())),
+            logs: transactions.as_ref().map(|store| LogLocation::new(&writes, store.side_store())),
             cleanup: Cleanup::new(writes.clone()),
             writes,
             singleflight: Arc::default(),
@@ -159,7 +159,7 @@ impl<C: Send + 'static> Dedupe<C> {
             clock: StoreClock::default(),
             background: Once::new(),
             monitored: Mutex::default(),
-            totals: Totals::default(),
+            totals: AnswerCounts::default(),
         });
         let settings = Settings::new(transactions.is_some());
         Self(Arc::new(Engine { shared, transactions, settings }))
@@ -225,8 +225,8 @@ impl<C: Send + 'static> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// Its future is boxed for each operation. The allocator is much faster up to 1 KiB, so the
-    /// rarer steps have boxes of their own.
+    /// Runs one operation. This future is boxed for each operation, and the allocator is much
+    /// faster up to 1 KiB. So the rarer steps have boxes of their own, to keep this future small.
     fn run<T, F: Future<Output = Finished<T>>>(
         self: Arc<Self>,
         mut intent: Intent,
@@ -252,7 +252,8 @@ impl<C: Send + 'static> Engine<C> {
             };
             let answer = match claim {
                 Claim::Lease(ref lease) => {
-                    // An enclosing operation's rerun gets this one's result, and not its calls.
+                    // The work's calls stay out of any enclosing operation's log, since that
+                    // operation's rerun gets this one's recorded result.
                     let context = &self.context(parent.with_call_log(None), &intent.id);
                     self.run_leased(&intent, leader, lease, context, work).await
                 }
@@ -300,7 +301,8 @@ impl<C: Send + 'static> Engine<C> {
     }
 
     fn context(&self, parent: Context, id: &RecordId) -> Context {
-        // The digest stands for the key too, and is shorter to hash.
+        // The record's digest already covers the key and is shorter to hash, so a fixed key will do
+        // here.
         static ANY: LazyLock<IdempotencyKey> = LazyLock::new(|| "-".parse().expect("a valid key"));
         parent.with_deadline(self.settings.work_limit).with_keys(id.digest(), &ANY)
     }

@@ -23,7 +23,8 @@ impl<C: Send + 'static> Dedupe<C> {
     ///
     /// If the store fails.
     pub async fn status(&self, id: &RecordId) -> Result<Status, StoreError> {
-        // In the order that a run goes through them, so that one which moves on is not missed.
+        // Checks the places in the order that a run moves through them, so that a run which moves
+        // on between two checks is not missed.
         let (is_running, log) = (self.0.is_running(id).await?, self.0.read_log(id).await?);
         Ok(match (self.get(id).await?, log) {
             (Some(record), _) if record.state != State::Running || record.is_abandoned() => {

@@ -12,9 +12,10 @@ use crate::{
     store::{Change, Fence, Write, Written},
 };
 
-/// Each of these returns false, and changes nothing, if the operation is running or is not in doubt.
-/// So it does for an id from [`unresolved`](Self::unresolved), if the operation has made another
-/// write since it was listed: list it again. Each fails only if the store does.
+/// Each of these methods returns false, and changes nothing, if the operation is running or is not
+/// in doubt. Given an id from [`unresolved`](Self::unresolved), it also returns false if the
+/// operation has made another write since it was listed. List it again in that case. A method
+/// returns an error only if the store fails.
 impl<C: Send + 'static> Dedupe<C> {
     /// Stops an [unresolved](Self::unresolved) operation from being rerun: its duplicates are told
     /// that its outcome is unknown. Call it before undoing the operation's writes, so that no rerun
@@ -65,7 +66,8 @@ impl<C: Send + 'static> Dedupe<C> {
         }
         let Some((found, record)) = engine.stop_reruns(id).await? else { return Ok(false) };
         let Some(state) = state_of(ending).filter(|_| !record.state.is_resolved()) else {
-            // The log goes while a record stands, so that no rerun starts from it.
+            // The log is deleted while a record still blocks the key, so that no rerun can start
+            // from the old log.
             if let Some(log) = found.log
                 && !engine.delete_log(id, log, Some(record.clone())).await?
             {
@@ -76,7 +78,7 @@ impl<C: Send + 'static> Dedupe<C> {
         let next = Record::new(state, record.fingerprint, data, retention);
         let Some(next) = engine.settling(found, next).await? else { return Ok(false) };
         let is_resolved = engine.replace(id, &record, Some(next)).await?;
-        // Looking at a settled log deletes it.
+        // Inspecting a settled log deletes it, which is all that this call is for.
         engine.in_doubt(id).await.map(|_| is_resolved)
     }
 
@@ -133,7 +135,8 @@ impl<C: Send + 'static> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// What is in doubt, and the record that stops its reruns. One that has only a log is given one.
+    /// Finds the operation in doubt, and the record that stops its reruns. If the operation has
+    /// only a log, this writes such a record.
     async fn stop_reruns(&self, id: &RecordId) -> Result<Option<(InDoubt, Record)>, StoreError> {
         let Some(found) = self.in_doubt(id).await? else { return Ok(None) };
         if let Some(record) = found.record.clone() {
@@ -145,7 +148,8 @@ impl<C: Send + 'static> Engine<C> {
         if self.write(&claim).await? != Written::Applied {
             return Ok(None);
         }
-        // A rerun takes the lease and then looks for a record, so one of us sees the other.
+        // A rerun takes the lease and then looks for a record. This code writes the record and then
+        // looks at the lease, so at least one of the two sees the other.
         let token = self.read_log(id).await?.map(|log| log.record.token);
         if token != found.log.as_ref().map(|log| log.record.token) {
             return self.replace(id, &mark, None).await.map(|_| None);

@@ -18,25 +18,29 @@ use tokio::{
 use tower_steady_internal::lock;
 
 use super::{
-    metrics::{Counted, PENDING_WRITES},
+    metrics::{GaugeGuard, PENDING_WRITES},
     singleflight::Leader,
     time::{Backoff, from_now},
     write_queue::{MAX_BATCH, WriteQueue},
 };
 use crate::store::{Write, Written};
 
-/// Past this, a claim that may have been written is left, and its key reads as unknown.
+/// The most claims that wait to be withdrawn. A further claim is left in the store, and its key
+/// reads as unknown.
 const MAX_WITHDRAWALS: usize = 10_000;
 /// How long a claim may still arrive after its withdrawal, as when a frozen store resumes.
 const LATE_CLAIM: Duration = Duration::from_secs(1);
 
-/// Why a write is repeated. Each holds what bounds the number of its kind.
+/// Why a write is repeated. Each variant holds the permit that limits how many of its kind can
+/// wait.
 pub(super) enum Purpose {
-    /// It records how work ended. The work counts as running until then.
+    /// The write records how work ended. The work counts as running until the write is stored.
     Completion { _running: Leader },
-    /// It renews a lease, for as long as its owner waits for the result.
+    /// The write renews a lease. It is repeated for as long as the lease's owner waits for the
+    /// result.
     Renewal(oneshot::Sender<Written>),
-    /// It undoes a claim that may have been written, and would pass for a crash.
+    /// The write undoes a claim that may have been stored. Left there, the claim would read as a
+    /// crash.
     Withdrawal { _room: OwnedSemaphorePermit, repeated: bool },
 }
 
@@ -45,13 +49,13 @@ struct Pending {
     purpose: Purpose,
     timeout: Duration,
     expires: Instant,
-    _counted: Counted,
+    _counted: GaugeGuard,
 }
 
 pub(super) struct RetryQueue {
     writes: Arc<WriteQueue>,
     pending: Mutex<VecDeque<Pending>>,
-    /// The task holds its one permit.
+    /// One permit, held by the task that repeats the writes, so that only one such task runs.
     task: Arc<Semaphore>,
     withdrawals: Arc<Semaphore>,
     created: Instant,
@@ -87,7 +91,8 @@ impl RetryQueue {
         let pending = Pending { write, purpose, timeout, expires, _counted };
         match pending.purpose {
             Purpose::Withdrawal { .. } => lock(&self.pending).push_back(pending),
-            // A shard that is down can leave thousands of withdrawals, and these are more urgent.
+            // Completions and renewals go first. They are more urgent than withdrawals, of which a
+            // shard that is down can leave thousands.
             _ => lock(&self.pending).push_front(pending),
         }
         self.start_task();
@@ -151,7 +156,8 @@ impl RetryQueue {
         }
         lock(&self.pending).shrink_to_fit();
         drop(permit);
-        // A write that arrived just now may have found no permit.
+        // A write that arrived just now may have seen the permit taken, and so started no task.
+        // Look once more.
         if !lock(&self.pending).is_empty() {
             self.start_task();
         }

@@ -50,7 +50,7 @@ pub(super) enum KeyAction {
     Abandon,
 }
 
-/// What work that did not succeed may have left outside its store.
+/// The effects that work which did not succeed may have left outside its store.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Doubt {
     pub(super) may_have_applied: bool,
@@ -80,8 +80,9 @@ pub(super) fn in_doubt(action: KeyAction, doubt: Doubt) -> KeyAction {
     }
 }
 
-/// Checks the work's claim that it had no effect. The claim fails if the work made a call that is
-/// not `repeatable`, or is a rerun, which cannot speak for the run before it.
+/// Checks the work's claim that it had no effect. The claim is not believed if the work made a call
+/// that is not `repeatable`. Nor is it believed from a rerun, which cannot know what the run before
+/// it did.
 pub(super) fn checked_ending(said: Ending, repeatable: bool, rerun: bool) -> Ending {
     match said {
         Ending::NotApplied | Ending::Deferral if rerun => Ending::Unknown,
@@ -90,7 +91,8 @@ pub(super) fn checked_ending(said: Ending, repeatable: bool, rerun: bool) -> End
     }
 }
 
-/// A rerun's panic leaves the run before it in doubt, and so still to be taken over.
+/// What to do with the key after leased work. If a rerun panics, the key is left abandoned, since
+/// the run before it is still in doubt and must still be taken over.
 pub(super) fn leased(exit: Exit, rerun: bool) -> KeyAction {
     match exit {
         Exit::Returned(Ending::Success) => KeyAction::Record(State::Succeeded),
@@ -111,8 +113,9 @@ pub(super) fn commits(exit: Exit, keep_writes: bool) -> bool {
     }
 }
 
-/// Work is `seen` if it used its transaction, a stack or a step. Any other work, and work whose
-/// calls are not `repeatable`, may have effects that neither a rollback nor the log reaches.
+/// What to do with the key after transactional work. Work is `seen` if it used its transaction, a
+/// stack or a step. Work that was not seen, or whose calls are not `repeatable`, may have effects
+/// that neither a rollback nor the log covers. It is treated as leased work.
 pub(super) fn transactional(exit: Exit, seen: bool, commits: bool, repeatable: bool) -> KeyAction {
     match exit {
         _ if commits || !repeatable => leased(exit, false),

@@ -18,18 +18,18 @@ use super::{
 };
 use crate::{
     Answer, Intent, Record, RecordId, StoreError, TransactionalStore,
-    call_log::{LeaseTerms, RunLog, SaveError, StackLog, Storage, StoredLog},
+    call_log::{LeaseLimits, RunLog, SaveError, StackLog, Storage, StoredLog},
     store::{Begun, HoldOptions},
 };
 
-/// The right to run: the key's hold, or else the lease of its log.
-pub(super) struct Start<C> {
+/// The right to run: a transaction that holds the key, or else the lease of the key's log.
+pub(super) struct RunClaim<C> {
     pub(super) held: Option<Held<C>>,
     pub(super) log: RunLog,
 }
 
 /// The right to run, or the key's record.
-type Started<C> = Result<Start<C>, Record>;
+type Started<C> = Result<RunClaim<C>, Record>;
 
 pub(super) struct Run {
     pub(super) context: Context,
@@ -60,8 +60,8 @@ impl<C: Send + 'static> Engine<C> {
                     let earlier =
                         if may_have_log { self.read_log(&intent.id).await? } else { None };
                     if earlier.is_none() {
-                        let log = RunLog::first(self.logs(), intent, self.lease_terms());
-                        return Ok(Ok(Start { held: Some(held), log }));
+                        let log = RunLog::first(self.logs(), intent, self.lease_limits());
+                        return Ok(Ok(RunClaim { held: Some(held), log }));
                     }
                     _ = self.rollback(held).await;
                     earlier
@@ -91,8 +91,8 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    /// Takes the lease of the log that earlier runs left. `None` means that the key is to be
-    /// looked at again.
+    /// Takes the lease of the log that earlier runs left. On `None`, the caller must look at the
+    /// key again.
     async fn take_over<T>(
         &self,
         intent: &Intent,
@@ -108,18 +108,19 @@ impl<C: Send + 'static> Engine<C> {
         } else if history.why_no_rerun(earlier.record.age).is_some() {
             return self.get(&intent.id).await?.map(|it| Some(Err(it))).ok_or(Answer::Unknown);
         }
-        let lease = self.lease_terms();
+        let lease = self.lease_limits();
         let log = match RunLog::take_over(self.logs(), intent, lease, (earlier, history)).await {
             Ok(log) => log,
             Err(SaveError::Superseded) => return Ok(None),
             Err(SaveError::Store(error)) => return Err(error.into()),
         };
-        // An operator stores a record and then looks at the lease, so one of us sees the other.
+        // An operator stores a record and then looks at the lease. This code takes the lease and
+        // then looks for a record, so at least one of the two sees the other.
         let found = self.get(&intent.id).await;
         if !matches!(found, Ok(None)) {
             log.release().await;
         }
-        Ok(Some(found?.map_or(Ok(Start { held: None, log }), Err)))
+        Ok(Some(found?.map_or(Ok(RunClaim { held: None, log }), Err)))
     }
 
     pub(super) fn run_in(&self, parent: Context, intent: &Intent, log: RunLog) -> Run {
@@ -133,8 +134,8 @@ impl<C: Send + 'static> Engine<C> {
         self.settings.work_limit.saturating_add(self.settings.store_timeout)
     }
 
-    fn lease_terms(&self) -> LeaseTerms {
-        LeaseTerms { length: self.settings.lease, limit: self.hold_limit() }
+    fn lease_limits(&self) -> LeaseLimits {
+        LeaseLimits { length: self.settings.lease, limit: self.hold_limit() }
     }
 
     /// Whether a transaction holds the key, or a run that has yet to commit has its lease.
@@ -163,8 +164,9 @@ impl<C: Send + 'static> Engine<C> {
 }
 
 impl Run {
-    /// Whether the log has the work's effects, or an outage explains why it has none. Other work
-    /// that has not taken its transaction may have acted through a client that we cannot see.
+    /// Whether the work's effects are known: the log has its calls, or an outage explains why it
+    /// made none. Other work that has not taken its transaction may have acted through a client
+    /// that we cannot see.
     pub(super) fn is_accounted_for(&self) -> bool {
         let has_called = self.log.has_calls() || self.context.child_effects().has_met_outage();
         has_called && !self.log.has_unlogged_effect()
@@ -179,7 +181,8 @@ impl Run {
         Doubt {
             may_have_applied,
             outlasts_refusal: may_have_applied && !calls.is_compensated() || self.log.has_skipped(),
-            // A rerun of work that undid its writes would get replays of what no longer stands.
+            // Work that has undone its writes must not run again, since its calls would get replays
+            // of writes that no longer stand.
             forbids_rerun: lost
                 || self.log.forbids_rerun()
                 || may_have_applied && calls.is_compensated(),

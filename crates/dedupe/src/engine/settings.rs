@@ -22,7 +22,8 @@ impl Settings {
         Self {
             work_limit: Duration::from_secs(60),
             wait: Duration::from_secs(5),
-            // A log's lease that lapses too soon costs only a rerun, and one `wait` outlasts it.
+            // A call log's lease can be short: if it lapses too soon, the cost is only a rerun. It
+            // is shorter than `wait`, so a duplicate that comes after a crash waits it out.
             lease: Duration::from_secs(if is_transactional { 3 } else { 30 }),
             store_timeout: Duration::from_secs(5),
             max_running: 10_000,

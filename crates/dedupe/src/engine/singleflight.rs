@@ -39,7 +39,8 @@ struct InFlight {
 pub(super) enum Joined {
     Leader(Leader),
     Follower(Follower),
-    /// `max_running` is reached. With a place among the waiting, it may still look for a record.
+    /// `max_running` is reached. A caller that got a place among the waiting may still look for a
+    /// record to replay.
     TooManyRunning(Option<Waiting>),
     TooManyWaiting,
 }
@@ -88,7 +89,8 @@ impl Singleflight {
     }
 }
 
-/// The right to go to the store for a key. It counts against `max_running`.
+/// The right to go to the store for a key, while its duplicates wait as followers. It counts
+/// against `max_running`.
 pub(super) struct Leader {
     /// `None` once it has ended.
     group: Option<Arc<Singleflight>>,
@@ -101,7 +103,7 @@ impl Leader {
         self.end(Some(record).filter(|record| record.state != State::Running));
     }
 
-    /// Lets duplicates go to the store, but still counts as running.
+    /// Lets duplicates go to the store. The leader still counts as running.
     pub(super) fn release_key(&mut self) {
         if let (Some(group), Some(key)) = (&self.group, self.key.take()) {
             let followers = lock(&group.in_flight).keys.remove(&key).flatten();
@@ -109,7 +111,7 @@ impl Leader {
         }
     }
 
-    /// With no `record`, the followers go to the store.
+    /// Wakes the followers. With no `record` to give them, they go to the store themselves.
     fn end(&mut self, record: Option<Record>) {
         let Some(group) = self.group.take() else { return };
         let mut in_flight = lock(&group.in_flight);

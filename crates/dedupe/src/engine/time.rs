@@ -77,7 +77,7 @@ impl Backoff {
     }
 }
 
-/// A bounded wait for something that must be polled. It starts when it is first needed.
+/// A bounded wait for something that must be polled. The time starts at the first pause.
 pub(super) struct Polling {
     wait: Duration,
     deadline: Option<Instant>,

@@ -31,12 +31,12 @@ pub(crate) struct Transaction<C> {
     /// `None` while a lease holds the key, and once the work has ended.
     pub(crate) held: Option<Held<C>>,
     pub(crate) keep_writes: bool,
-    /// Whether the work has asked for it.
+    /// Whether the work has asked for its transaction.
     pub(super) taken: bool,
     pub(super) is_over: bool,
-    /// Why the work could not have it.
+    /// Why the work could not have its transaction.
     pub(super) refused: Option<Uncommitted>,
-    pub(super) source: Source<C>,
+    pub(super) source: TransactionSource<C>,
     /// How long the work may queue for a connection or the database's write lock.
     pub(super) lock_wait: Duration,
     pub(super) caller_deadline: Option<Instant>,
@@ -45,7 +45,7 @@ pub(crate) struct Transaction<C> {
 }
 
 /// What it takes to begin a transaction for the operation.
-pub(super) struct Source<C> {
+pub(super) struct TransactionSource<C> {
     pub(super) store: Arc<dyn TransactionalStore<Connection = C>>,
     pub(super) id: RecordId,
     pub(super) fingerprint: Fingerprint,
@@ -73,7 +73,7 @@ impl From<SaveError> for Uncommitted {
     }
 }
 
-impl<C: Send + 'static> Source<C> {
+impl<C: Send + 'static> TransactionSource<C> {
     pub(super) async fn resume(&self) -> Result<Begun<C>, StoreError> {
         let options =
             HoldOptions { fingerprint: self.fingerprint, limit: self.hold_limit, has_lease: true };
@@ -82,7 +82,7 @@ impl<C: Send + 'static> Source<C> {
 }
 
 impl<C: Send + 'static> Transaction<C> {
-    /// Makes it ready for the work's writes, or says why it cannot be.
+    /// Makes the transaction ready for the work's writes, or says why it cannot be.
     pub(crate) async fn take(&mut self) -> Result<(), &'static str> {
         if self.is_over {
             return Err("the operation is over");
@@ -100,8 +100,9 @@ impl<C: Send + 'static> Transaction<C> {
     }
 
     pub(super) async fn open(&mut self) -> Result<(), Uncommitted> {
-        // Work that has done nothing yet is still waiting to start. Work that has made a call, or
-        // has already outlived its caller, should be finished.
+        // Work that has done nothing yet can still be turned away, so it gets only its share of the
+        // caller's time. Work that has made a call, or has already outlived its caller, should be
+        // finished, so it may wait longer.
         let has_started = self.held.is_none() || self.context.may_have_applied();
         let (lock_wait, deadline) = (self.lock_wait, self.caller_deadline.filter(|_| !has_started));
         let mut opening = pin!(self.open_without_limit());
@@ -130,7 +131,7 @@ impl<C: Send + 'static> Transaction<C> {
 }
 
 async fn resume<C: Send + 'static>(
-    source: &Source<C>,
+    source: &TransactionSource<C>,
     log: &RunLog,
 ) -> Result<Held<C>, Uncommitted> {
     log.halt().map_or(Ok(()), |halt| Err(Uncommitted::Halted(halt)))?;

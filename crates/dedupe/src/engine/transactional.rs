@@ -13,11 +13,11 @@ use super::{
     cleanup::Settled,
     retry_queue::Purpose,
     rules::{self, Doubt, KeyAction},
-    run::{Run, Start},
+    run::{Run, RunClaim},
     singleflight::Leader,
     time::{Polling, call_store, from_now, poll_until},
     transaction::{Held, Source, Transaction, Uncommitted},
-    work::{self, Completed},
+    work::{self, CompletedWork},
 };
 use crate::{
     Answer, Finished, Intent, Operation, Record, State, StoreError,
@@ -25,16 +25,17 @@ use crate::{
     store::{Begun, Change, Write},
 };
 
-/// Work that has neither asked for its transaction nor ended by then is taken to be waiting on the
-/// network, through a client that we may not see. A quick query of its own costs it no second commit.
+/// Work that has neither asked for its transaction nor ended within this time is taken to be
+/// waiting on the network, and gives up its connection. The time is long enough for a quick query,
+/// which then costs the work no second commit.
 const KEEP_CONNECTION_FOR: Duration = Duration::from_millis(10);
 
 /// What became of a run's record.
-enum Stored {
-    /// It has none, and its key is free.
+enum RecordFate {
+    /// The run has no record, and its key is free.
     Nothing,
     Committed(Record),
-    /// It has yet to be written.
+    /// The record has yet to be written.
     Pending(Record),
 }
 
@@ -43,7 +44,7 @@ impl<C: Send + 'static> Engine<C> {
         &self,
         intent: &Intent,
         leader: Leader,
-        Start { held, log }: Start<C>,
+        RunClaim { held, log }: RunClaim<C>,
         caller_deadline: Option<Instant>,
         parent: Context,
         work: impl FnOnce(Operation<C>) -> F,
@@ -71,19 +72,19 @@ impl<C: Send + 'static> Engine<C> {
         };
         let _running = log.running();
         match freeing_connection(log, running).await {
-            Ok((answer, Stored::Nothing)) => {
+            Ok((answer, RecordFate::Nothing)) => {
                 if matches!(answer, Answer::Ran(_)) {
                     log.work_failed();
                 }
                 log.release().await;
                 answer
             }
-            Ok((answer, Stored::Committed(record))) => {
+            Ok((answer, RecordFate::Committed(record))) => {
                 self.close_log(intent, log, &record).await;
                 leader.finish(record);
                 answer
             }
-            Ok((answer, Stored::Pending(record))) => {
+            Ok((answer, RecordFate::Pending(record))) => {
                 let write = Write { id: intent.id.clone(), change: Change::Claim(record) };
                 self.write_later(intent, write, Purpose::Completion { _running: leader });
                 answer
@@ -108,8 +109,8 @@ impl<C: Send + 'static> Engine<C> {
         intent: &Intent,
         run: &Run,
         transaction: &Mutex<Transaction<C>>,
-        mut completed: Completed<T>,
-    ) -> Result<(Answer<T>, Stored), Uncommitted> {
+        mut completed: CompletedWork<T>,
+    ) -> Result<(Answer<T>, RecordFate), Uncommitted> {
         let Ok(mut transaction) = timeout(self.settings.store_timeout, transaction.lock()).await
         else {
             let error = "the work returned while something still held its transaction";
@@ -124,10 +125,11 @@ impl<C: Send + 'static> Engine<C> {
         let action = rules::in_doubt(action, doubt);
         let refused = transaction.refused.take().or(run.log.halt().map(Uncommitted::Halted));
         let mut record = match (action, refused) {
-            // The work's own failure says more than that it was stopped.
+            // If the log stopped the run and the work then failed, report the work's own failure,
+            // which says more.
             (KeyAction::Free, None | Some(Uncommitted::Halted(Halt::Stopped(_)))) => {
                 self.undo(&mut transaction).await?;
-                return Ok((completed.answer(action, doubt, &run.context), Stored::Nothing));
+                return Ok((completed.answer(action, doubt, &run.context), RecordFate::Nothing));
             }
             (_, Some(why)) => return self.undo(&mut transaction).await.and(Err(why)),
             (KeyAction::Record(state), None) => completed.record(state, intent),
@@ -135,13 +137,15 @@ impl<C: Send + 'static> Engine<C> {
         };
         let committed = self.commit(run, &mut transaction, &mut record, taken && !commits).await;
         let stored = match committed {
-            Ok(()) => Stored::Committed(record),
-            // Nothing was undone, so the work's result stands, and its record must follow. But a
-            // logged write would be listed for undoing until then, so that work must run again.
+            Ok(()) => RecordFate::Committed(record),
+            // The work never used its transaction, so the failed commit undid nothing. Its result
+            // stands, and the record is written in the background. Work with a logged write is the
+            // exception: that write would be listed for undoing until the record arrived, so the
+            // work must run again.
             Err(Uncommitted::Failed(_) | Uncommitted::InDoubt(_) | Uncommitted::Busy)
                 if !taken && !run.log.may_stand() =>
             {
-                Stored::Pending(record)
+                RecordFate::Pending(record)
             }
             Err(why) => return self.undo(&mut transaction).await.and(Err(why)),
         };
@@ -180,14 +184,14 @@ impl<C: Send + 'static> Engine<C> {
             Ok(()) => return Ok(()),
             Err(error) if error.is_transaction_ended() => return Err(Uncommitted::InDoubt(error)),
             Err(error) if error.may_have_written() => error,
-            // Under snapshot isolation, a rival's record may show only now.
+            // Under snapshot isolation, another run's record may become visible only now.
             Err(error) => {
                 let rival = self.get(&transaction.source.id).await.ok().flatten();
                 return Err(rival.map_or(Uncommitted::Failed(error), Uncommitted::Superseded));
             }
         };
-        // The commit got no reply. Whoever can hold the key knows that the transaction is over,
-        // and then the record says how it ended.
+        // The commit got no reply. Once the key can be held again, the transaction is over, and the
+        // record shows whether it committed.
         let mut polling = Polling::new(timeout, None);
         polling.end();
         loop {
@@ -242,7 +246,8 @@ impl<C: Send + 'static> Engine<C> {
     }
 }
 
-/// Awaits a run. If that takes long, frees its idle connection.
+/// Awaits a run. If the run takes long without asking for its transaction, frees its idle
+/// connection.
 async fn freeing_connection<F: Future>(log: &RunLog, running: F) -> F::Output {
     let mut running = pin!(running);
     if let Some(ended) = poll_until(|| from_now(KEEP_CONNECTION_FOR), running.as_mut()).await {

@@ -148,7 +148,7 @@ impl<C: Send + 'static> Dedupe<C> {
 }
 
 impl<C: Send + 'static> Engine<C> {
-    /// The operations that have a log which no run has leased.
+    /// The operations that have a call log and are not running.
     async fn logged(&self, namespace: &str) -> Result<Vec<RecordId>, StoreError> {
         if self.shared.logs.is_none() { Ok(Vec::new()) } else { self.logs().idle(namespace).await }
     }
@@ -193,7 +193,8 @@ impl<C: Send + 'static> Engine<C> {
         let calls = history.unaccounted(&log.head, record.as_ref());
         let is_finished = record.as_ref().is_some_and(|record| record.state.is_resolved());
         let obstacle = history.why_no_rerun(age).or_else(|| log.head.obstacle.clone());
-        // An operator's finding must outlast the retention, since the rerun needs it.
+        // A log that holds an operator's resolution is kept past the retention, since the rerun
+        // needs it.
         let next = match record {
             Some(_) => "a call of it is resolved; resolve the operation as `rerun` to let it go on",
             None => "a call of it is resolved, and its next delivery will go on",

@@ -14,7 +14,7 @@ use super::{
 use crate::{Answer, Ending, Finished, Intent, Ran, Record, State};
 
 /// Work that has come to an end.
-pub(super) struct Completed<T> {
+pub(super) struct CompletedWork<T> {
     pub(super) exit: Exit,
     data: Bytes,
     value: Option<T>,
@@ -24,35 +24,36 @@ pub(super) struct Completed<T> {
 pub(super) async fn start<T, F: Future<Output = Finished<T>>>(
     context: &Context,
     work: impl FnOnce() -> F,
-) -> Completed<T> {
+) -> CompletedWork<T> {
     match AssertUnwindSafe(context.scope(async { work().await })).catch_unwind().await {
         Ok(Finished { ending, data, value }) => {
-            Completed { exit: Exit::Returned(ending), data, value: Some(value) }
+            CompletedWork { exit: Exit::Returned(ending), data, value: Some(value) }
         }
-        Err(_) => Completed::early(Exit::Panicked),
+        Err(_) => CompletedWork::early(Exit::Panicked),
     }
 }
 
 /// Awaits what [`start`] gave, and cancels it at the context's deadline.
 pub(super) async fn finish<T>(
     context: &Context,
-    work: impl Future<Output = Completed<T>>,
-) -> Completed<T> {
+    work: impl Future<Output = CompletedWork<T>>,
+) -> CompletedWork<T> {
     let completed = poll_until(|| limit(context), pin!(work)).await;
-    completed.unwrap_or_else(|| Completed::early(Exit::TimedOut))
+    completed.unwrap_or_else(|| CompletedWork::early(Exit::TimedOut))
 }
 
 pub(super) fn limit(context: &Context) -> Instant {
     context.deadline().expect("all work has a limit")
 }
 
-impl<T> Completed<T> {
+impl<T> CompletedWork<T> {
     fn early(exit: Exit) -> Self {
         tracing::error!(?exit, "an operation's work did not return");
         Self { exit, data: Bytes::new(), value: None }
     }
 
-    /// Unless the work succeeded, finds what is in `doubt`, and corrects its ending by that.
+    /// If the work did not succeed, finds what is in `doubt`, and corrects the work's ending to
+    /// match.
     pub(super) fn check(&mut self, rerun: bool, doubt: impl FnOnce() -> Doubt) -> Doubt {
         if self.exit == Exit::Returned(Ending::Success) {
             return Doubt::default();

@@ -45,8 +45,8 @@ pub(crate) struct WriteQueue {
 
 #[derive(Default)]
 struct QueueState {
-    /// In order of arrival. Each has a caller that counts against a limit, or
-    /// follows one that did, which bounds this.
+    /// The writes, in order of arrival. The queue needs no limit of its own, since every write
+    /// comes from an operation that counts against `max_running` or `max_waiting`.
     waiting: BTreeMap<u64, (Write, Reply)>,
     arrivals: u64,
     batches_written: u64,
@@ -139,7 +139,8 @@ impl WriteQueue {
             self.write_batch(timeout).await;
         }
         drop(permit);
-        // A write that arrived just now may have found no permit.
+        // A write that arrived just now may have seen every permit taken, and so started no writer.
+        // Look once more.
         if !self.is_empty() {
             self.start_writer(timeout);
         }

@@ -23,7 +23,8 @@ use crate::{
     store::{Fence, Records},
 };
 
-/// Threads seldom meet on one lock, and a table that grows holds up only a part of the keys.
+/// With this many shards, threads seldom wait for one lock, and a table that is growing holds up
+/// only a part of the keys.
 const SHARDS: usize = 32;
 
 /// Records in this process's memory, for leased mode.
@@ -31,9 +32,9 @@ const SHARDS: usize = 32;
 /// They are lost when the process ends and unseen by its replicas, so this suits tests and single
 /// processes. When it is full it refuses new keys: it never evicts. Clones share their records.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<Inner>);
+pub struct MemoryStore(Arc<SharedStore>);
 
-struct Inner {
+struct SharedStore {
     max_records: usize,
     max_bytes: usize,
     /// Times are counted from here, on tokio's clock.
@@ -44,7 +45,7 @@ struct Inner {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Shard(Mutex<Table>);
+struct Shard(Mutex<Shard>);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -54,9 +55,10 @@ struct Used {
 }
 
 #[derive(Default)]
-struct Table {
+struct Shard {
     rows: HashMap<[u8; 16], Row>,
-    /// When to look at each finished row. It may have been replaced since.
+    /// When each finished row is due to expire. The row may have been replaced since, so it is
+    /// checked again then.
     expiries: BinaryHeap<Reverse<(Time, [u8; 16])>>,
 }
 
@@ -67,7 +69,7 @@ impl Used {
     }
 }
 
-impl Table {
+impl Shard {
     fn schedule(&mut self, id: &RecordId, state: State, until: Time) {
         if state != State::Running {
             self.expiries.push(Reverse((until, *id.digest())));
@@ -102,7 +104,7 @@ impl MemoryStore {
     pub fn with_capacity(max_records: usize, max_bytes: usize) -> Self {
         let epoch = (Instant::now(), SystemTime::now());
         let (shards, used) = Default::default();
-        Self(Arc::new(Inner { max_records, max_bytes, epoch, shards, used }))
+        Self(Arc::new(SharedStore { max_records, max_bytes, epoch, shards, used }))
     }
 
     /// How many records it holds, counting expired ones that are not yet swept.
@@ -119,13 +121,13 @@ impl MemoryStore {
         self.0.epoch.0.elapsed().as_nanos() as Time
     }
 
-    fn table(&self, id: &RecordId) -> MutexGuard<'_, Table> {
+    fn table(&self, id: &RecordId) -> MutexGuard<'_, Shard> {
         lock(&self.0.shards[usize::from(id.digest()[0]) % SHARDS].0)
     }
 
     /// Counts one more record, if there is room for it.
     fn reserve(&self) -> bool {
-        let Inner { max_records, max_bytes, used, .. } = &*self.0;
+        let SharedStore { max_records, max_bytes, used, .. } = &*self.0;
         let one_more = |records| (records < *max_records).then(|| records + 1);
         used.bytes.load(Relaxed) < *max_bytes
             && used.records.fetch_update(Relaxed, Relaxed, one_more).is_ok()

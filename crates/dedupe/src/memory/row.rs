@@ -10,8 +10,8 @@ const OVERHEAD: usize = 256;
 /// Nanoseconds since the store was made.
 pub(super) type Time = u64;
 
-/// A record as it is kept. It has one allocation, since those that outlive a request are the
-/// allocator's slowest.
+/// A record as it is kept. It has a single allocation, since allocations that outlive a request are
+/// the allocator's slowest.
 pub(super) struct Row {
     pub(super) state: State,
     pub(super) token: u64,

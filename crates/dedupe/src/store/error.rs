@@ -6,11 +6,11 @@ use tower_steady_core::BoxError;
 #[derive(Clone)]
 pub struct StoreError {
     cause: Arc<dyn Error + Send + Sync>,
-    kind: Kind,
+    kind: ErrorKind,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum ErrorKind {
     InDoubt,
     Unwritten,
     Rejected,
@@ -21,42 +21,42 @@ impl StoreError {
     /// A failure after which the write, if it was one, may have happened.
     #[cold]
     pub fn new(cause: impl Into<BoxError>) -> Self {
-        Self { cause: cause.into().into(), kind: Kind::InDoubt }
+        Self { cause: cause.into().into(), kind: ErrorKind::InDoubt }
     }
 
     /// A failure that certainly wrote nothing.
     #[cold]
     pub fn unwritten(cause: impl Into<BoxError>) -> Self {
-        Self { kind: Kind::Unwritten, ..Self::new(cause) }
+        Self { kind: ErrorKind::Unwritten, ..Self::new(cause) }
     }
 
     /// The database refused to commit the work's writes, and would again: they break a deferred
     /// constraint. `cause` is shown to the caller, so it must quote no data.
     #[cold]
     pub fn rejection(cause: impl Into<BoxError>) -> Self {
-        Self { kind: Kind::Rejected, ..Self::new(cause) }
+        Self { kind: ErrorKind::Rejected, ..Self::new(cause) }
     }
 
     /// The work committed or rolled back by itself, so its writes may stand without a record.
     #[cold]
     pub fn transaction_ended() -> Self {
         let cause = "the work ended its transaction with a COMMIT or ROLLBACK of its own";
-        Self { kind: Kind::TransactionEnded, ..Self::new(cause) }
+        Self { kind: ErrorKind::TransactionEnded, ..Self::new(cause) }
     }
 
     /// Whether this is a [`rejection`](Self::rejection), which a retry would not cure.
     pub fn is_rejection(&self) -> bool {
-        self.kind == Kind::Rejected
+        self.kind == ErrorKind::Rejected
     }
 
     /// Whether [the work ended its transaction](Self::transaction_ended).
     pub fn is_transaction_ended(&self) -> bool {
-        self.kind == Kind::TransactionEnded
+        self.kind == ErrorKind::TransactionEnded
     }
 
     /// Whether the write may have happened after all.
     pub fn may_have_written(&self) -> bool {
-        matches!(self.kind, Kind::InDoubt | Kind::TransactionEnded)
+        matches!(self.kind, ErrorKind::InDoubt | ErrorKind::TransactionEnded)
     }
 }
 

@@ -70,9 +70,9 @@ pub type Records<'a> = BoxStream<'a, Result<(RecordId, Record), StoreError>>;
 /// Which records to list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
-    /// Every one that has not expired.
+    /// Every record that has not expired.
     All,
-    /// Those that are running, were abandoned, failed or panicked.
+    /// The records that are running, were abandoned, failed or panicked.
     Unresolved,
 }
 

@@ -8,7 +8,8 @@ use tower_steady_internal::Timestamp;
 use super::Balancer;
 use crate::{endpoint::Endpoint, replica::Replica};
 
-/// A shorter run of failures may be a few bad requests, which would fail anywhere.
+/// How long failures must last before a backup takes over. A shorter run may be a few bad requests,
+/// which would fail anywhere.
 const OUTAGE: Duration = Duration::from_secs(1);
 
 impl Balancer {
@@ -19,7 +20,7 @@ impl Balancer {
         (self.in_use, self.standby, self.ejected) = Default::default();
         for (index, replica) in self.replicas.iter_mut().enumerate() {
             if rank_in_use.is_some_and(|rank| replica.endpoint.rank() > rank) {
-                // A probe is a real call, which it must not get while it stands by.
+                // A standby is not probed, since a probe is a real call.
                 replica.probe_at = None;
                 self.standby.push(index);
             } else if let Some(at) = replica.probe_at {
@@ -49,8 +50,9 @@ impl Balancer {
         standby.iter().map(|&index| &self.replicas[index]).filter(may_help)
     }
 
-    /// Whether a run of failures at `index` ejects it in favour of a standby. The run must have
-    /// lasted, unless it `is_outlier`: another endpoint has answered since it began.
+    /// Whether a run of failures at `index` ejects that endpoint in favour of a standby. The run
+    /// must have lasted for [`OUTAGE`], unless `is_outlier` says that another endpoint has answered
+    /// since it began.
     pub(super) fn gives_way_to_standby(
         &self,
         index: usize,

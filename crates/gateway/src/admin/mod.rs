@@ -33,12 +33,13 @@ pub(crate) fn router(gateway: Arc<Gateway>, exporter: Exporter) -> Router {
         .route("/metrics", get(metrics))
         .fallback(admin)
         .layer(from_fn_with_state(gateway.clone(), authorize))
-        // Probes have no token, and this tells them no more than the public port does.
+        // Health checks carry no token, and `/health` tells them no more than the public port does.
         .route("/health", get(health))
         .with_state(gateway)
 }
 
-/// It says nothing of the dependencies, whose outage another gateway would not cure.
+/// Health ignores the dependencies, since moving traffic to another gateway would not cure their
+/// outage.
 async fn health(gateway: Shared) -> (StatusCode, &'static str) {
     if gateway.is_stopping() {
         (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")

@@ -21,7 +21,7 @@ const MAX_BODY: usize = 8 << 20;
 /// How many records are read or resolved at once.
 const AT_ONCE: usize = 8;
 
-/// The library's answer, which is always JSON.
+/// Sends a request to the library's admin service, whose answer is always JSON.
 async fn ask(routes: &Routes, request: Request) -> (StatusCode, Value) {
     let Ok(response) = routes.admin.clone().oneshot(request).await;
     let status = response.status();

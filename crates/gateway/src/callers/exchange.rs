@@ -22,26 +22,27 @@ pub(crate) const CHECKS: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct Exchanges {
-    open: Vec<Weak<Mutex<State>>>,
-    /// The checks since the connection last had anything to wait for but its caller.
+    open: Vec<Weak<Mutex<ExchangeState>>>,
+    /// How many checks in a row have found the connection waiting only for its caller.
     idle: u32,
 }
 
 /// One request, from its head to its response's end. It is also that response's body.
 #[derive(Clone)]
-pub(crate) struct Exchange(Arc<Mutex<State>>);
+pub(crate) struct Exchange(Arc<Mutex<ExchangeState>>);
 
-struct State {
+struct ExchangeState {
     /// `None` before the response's head, and once its caller has stalled.
     body: Option<Reply>,
-    /// The checks since the caller's turn began. `None` while it is the dependency's turn.
+    /// How many checks in a row have found the exchange waiting for its caller. `None` while it
+    /// waits for the dependency.
     stalled: Option<u32>,
     entry: Option<Entry>,
 }
 
 impl Exchanges {
     pub(crate) fn begin(&mut self, entry: Option<Entry>) -> Exchange {
-        let state = Arc::new(Mutex::new(State { body: None, stalled: None, entry }));
+        let state = Arc::new(Mutex::new(ExchangeState { body: None, stalled: None, entry }));
         if self.open.len() == self.open.capacity() {
             self.open.retain(|state| state.strong_count() > 0);
         }
@@ -59,7 +60,7 @@ impl Exchanges {
     }
 }
 
-impl State {
+impl ExchangeState {
     fn check(&mut self) -> u32 {
         let Some(stalled) = &mut self.stalled else { return 0 };
         *stalled += 1;
@@ -91,7 +92,7 @@ impl Body for Exchange {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let State { body, stalled, entry } = &mut *lock(&self.0);
+        let ExchangeState { body, stalled, entry } = &mut *lock(&self.0);
         let Some(body) = body else {
             return Poll::Ready(Some(Err("the caller stopped reading".into())));
         };

@@ -59,8 +59,8 @@ impl Server {
     ) -> Self {
         let (stop, stopped) = watch::channel(false);
         let slots = Arc::new(Semaphore::new(max_connections as usize));
-        // Under tokio's budget, a crowd of new callers would be let in a few at a time, each few
-        // after a turn of every busy connection.
+        // Accepting is exempt from tokio's cooperative budget. Otherwise a crowd of new callers
+        // would be let in a few at a time, with every busy connection served in between.
         let accepting = tokio::spawn(unconstrained(async move {
             // At the limit, callers wait in the listener's backlog.
             while let Ok(slot) = slots.clone().acquire_owned().await {
@@ -86,8 +86,8 @@ impl Server {
     }
 }
 
-/// It lives until its socket closes, even after an upgrade.
-struct Connection {
+/// One caller's connection. It lives until its socket closes, even after an upgrade.
+struct CallerConnection {
     gateway: Arc<Gateway>,
     caller: Caller,
     exchanges: Mutex<Exchanges>,
@@ -109,7 +109,8 @@ async fn serve(
     drop(routes);
     let caller = if tls.is_some() { Caller::https(peer.ip()) } else { Caller::http(peer.ip()) };
     let (exchanges, login) = Default::default();
-    let connection = Arc::new(Connection { gateway, caller, exchanges, login, stopped, _slot });
+    let connection =
+        Arc::new(CallerConnection { gateway, caller, exchanges, login, stopped, _slot });
     let Some(tls) = tls else { return connection.serve(stream, limit).await };
     // Boxed, so that a plain connection's task does not have room for it.
     Box::pin(async {
@@ -120,7 +121,7 @@ async fn serve(
     .await;
 }
 
-impl Connection {
+impl CallerConnection {
     async fn serve(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -149,7 +150,8 @@ impl Connection {
                 () = async { _ = stop.as_mut().await }, if !stopping => stopping = true,
                 () = sleep(caller_timeout / CHECKS) => match lock(&self.exchanges).check() {
                     idle if idle <= CHECKS => continue,
-                    // HTTP/2 is told first, so that a request on its way is not lost.
+                    // An idle HTTP/2 connection is sent GOAWAY before it is closed, so that a
+                    // request on its way is not lost.
                     idle if idle == CHECKS + 1 => {}
                     _ => return,
                 },
@@ -187,7 +189,8 @@ impl Connection {
             }
             Err(unrouted) => unrouted.response(),
         };
-        // A caller that is told now has no idle connection to be closed under its next request.
+        // While draining, tell an HTTP/1.1 caller to close after this response. Otherwise its idle
+        // connection could be closed under its next request.
         if is_http1
             && self.gateway.is_stopping()
             && response.status() != StatusCode::SWITCHING_PROTOCOLS

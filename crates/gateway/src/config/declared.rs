@@ -7,7 +7,7 @@ use tower_steady::settings::Dependency;
 
 /// A dependency's table, or one of its routes. The library has checked every field.
 #[derive(Deserialize)]
-pub(crate) struct Declared {
+pub(crate) struct DeclaredRules {
     deadline: Option<String>,
     idle_timeout: Option<String>,
     dedupe_window: Option<String>,
@@ -17,7 +17,7 @@ pub(crate) struct Declared {
     route: BTreeMap<String, Self>,
 }
 
-impl Declared {
+impl DeclaredRules {
     pub(super) fn of(dependency: &Dependency) -> Self {
         let fields = serde_json::to_value(dependency).and_then(serde_json::from_value);
         fields.expect("these fields are written as they are in the file")

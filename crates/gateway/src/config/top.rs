@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     tls,
-    values::{FieldError, Secret, Span, Wait},
+    values::{AnyDuration, FieldError, PositiveDuration, Secret},
 };
 
 #[derive(Deserialize, Serialize)]
@@ -22,15 +22,15 @@ pub(crate) struct Top {
     pub(crate) admin_token: Option<Secret>,
     #[serde(skip_serializing)]
     pub(crate) metrics_token: Option<Secret>,
-    max_timeout: Option<Span>,
-    caller_timeout: Option<Span>,
+    max_timeout: Option<PositiveDuration>,
+    caller_timeout: Option<PositiveDuration>,
     max_connections: Option<NonZeroU32>,
     trusted_proxies: Option<Vec<String>>,
     pub(crate) access_log: Option<bool>,
     pub(crate) log_paths: Option<bool>,
-    drain_delay: Option<Wait>,
-    pub(super) drain_timeout: Option<Span>,
-    pub(super) tls: Option<tls::Files>,
+    drain_delay: Option<AnyDuration>,
+    pub(super) drain_timeout: Option<PositiveDuration>,
+    pub(super) tls: Option<tls::TlsFiles>,
 }
 
 impl Top {

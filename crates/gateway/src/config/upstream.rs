@@ -11,31 +11,31 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tower_steady::{ProxyLayer, settings::Dependency};
 
-use super::declared::Declared;
+use super::declared::DeclaredRules;
 use crate::{
     dedupe::DedupeTable,
     host,
     pool::PoolSettings,
     tls,
     transport::TransportSettings,
-    values::{FieldError, List, Span, check_path},
+    values::{FieldError, NameList, PositiveDuration, check_path},
 };
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Upstream {
     url: Option<String>,
-    host: Option<List>,
+    host: Option<NameList>,
     prefix: String,
     strip_prefix: Option<bool>,
     max_requests: Option<NonZeroUsize>,
     keep_host: Option<bool>,
     forwarded_headers: Option<bool>,
-    tunnel_timeout: Option<Span>,
+    tunnel_timeout: Option<PositiveDuration>,
     ca_file: Option<PathBuf>,
     http2: Option<bool>,
-    keep_alive: Option<Span>,
-    pool_idle_timeout: Option<Span>,
-    tls: Option<tls::Files>,
+    keep_alive: Option<PositiveDuration>,
+    pool_idle_timeout: Option<PositiveDuration>,
+    tls: Option<tls::TlsFiles>,
     pub(crate) dedupe: Option<DedupeTable>,
 }
 
@@ -43,13 +43,13 @@ pub(crate) struct Upstream {
 pub(crate) struct Forwarding {
     pub(crate) proxy: ProxyLayer,
     pub(crate) transport: TransportSettings,
-    pub(crate) declared: Declared,
+    pub(crate) declared: DeclaredRules,
 }
 
 impl Upstream {
-    /// The hosts that it takes requests for, in lower case. With none, it takes any.
+    /// The hosts that the dependency takes requests for, in lower case. With none, it takes any.
     pub(crate) fn hosts(&self) -> Vec<String> {
-        let hosts = self.host.iter().flat_map(List::iter);
+        let hosts = self.host.iter().flat_map(NameList::iter);
         hosts.map(|host| host.trim_end_matches('.').to_ascii_lowercase()).collect()
     }
 
@@ -144,7 +144,7 @@ impl Upstream {
             }
             proxy = proxy.keep_host();
         }
-        let declared = Declared::of(dependency);
+        let declared = DeclaredRules::of(dependency);
         let url = self.url.as_ref().filter(|_| dependency.urls().is_none());
         let transport = TransportSettings {
             url: url.and_then(|url| url.trim().parse().ok()),

@@ -6,7 +6,7 @@ use tower_steady_wire::headers::{self, IDEMPOTENCY_KEY};
 
 use super::caller::Tenant;
 
-pub(crate) struct Keyed {
+pub(crate) struct KeyedRoutes {
     pub(crate) layer: DedupeLayer,
     /// The same layer for a dependency that honours keys itself, and the routes on which it does not.
     pub(super) resending: Option<(DedupeLayer, Vec<Route>)>,
@@ -14,8 +14,9 @@ pub(crate) struct Keyed {
     pub(super) previous_tenant: Option<Vec<HeaderName>>,
 }
 
-impl Keyed {
-    /// The layer for `request`, which is given its previous tenant if its key has a record there.
+impl KeyedRoutes {
+    /// Chooses the layer for `request`. If its key has a record under the previous tenant headers,
+    /// the request is given that tenant.
     pub(crate) async fn prepare<B>(&self, request: Request<B>) -> (&DedupeLayer, Request<B>) {
         let (mut head, body) = request.into_parts();
         if let Some(names) = &self.previous_tenant {
@@ -31,7 +32,8 @@ impl Keyed {
     async fn find_previous_tenant(&self, head: &mut Parts, names: &[HeaderName]) {
         let Ok(Some(key)) = headers::read_key(&head.headers, &IDEMPOTENCY_KEY) else { return };
         let Some(tenant) = Tenant::of(head, names) else { return };
-        // If the store fails, the record may be there. Under the previous tenant it cannot be missed.
+        // If the store fails, the record may exist. So the request takes the previous tenant, under
+        // which the record cannot be missed.
         let status = self.layer.dedupe().status(&self.layer.record_id(tenant.0, &key)).await;
         if !matches!(status, Ok(Status::Absent)) {
             head.extensions.insert(tenant);

@@ -17,31 +17,31 @@ use tower_steady::{
 };
 
 use self::{caller::Tenant, stores::Store};
-pub(crate) use self::{keyed::Keyed, stores::Stores};
-use crate::values::{FieldError, List, Secret, Span, check_path};
+pub(crate) use self::{keyed::KeyedRoutes, stores::Stores};
+use crate::values::{FieldError, NameList, PositiveDuration, Secret, check_path};
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `store`")]
 pub(crate) struct DedupeTable {
     #[serde(serialize_with = "without_credentials")]
     pub(crate) store: Secret,
-    tenant_header: Option<List>,
-    previous_tenant_header: Option<List>,
-    ignored_headers: Option<List>,
+    tenant_header: Option<NameList>,
+    previous_tenant_header: Option<NameList>,
+    ignored_headers: Option<NameList>,
     require_key: Option<bool>,
-    retention: Option<Span>,
-    lease: Option<Span>,
-    work_limit: Option<Span>,
+    retention: Option<PositiveDuration>,
+    lease: Option<PositiveDuration>,
+    work_limit: Option<PositiveDuration>,
     max_request: Option<ByteSize>,
     max_reply: Option<ByteSize>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    route: BTreeMap<String, Keys>,
+    route: BTreeMap<String, KeyHandling>,
 }
 
 /// What is done with the keys of one route's writes.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Keys {
+enum KeyHandling {
     Required,
     Optional,
     Ignored,
@@ -52,9 +52,9 @@ pub(crate) struct Service<'a> {
     pub(crate) name: &'a str,
     pub(crate) max_requests: usize,
     pub(crate) is_told_host: bool,
-    /// How long it honours keys itself, if it does.
+    /// How long the service honours keys itself, if it does.
     pub(crate) window: Option<Duration>,
-    /// The routes on which it does not.
+    /// The routes on which the service ignores keys.
     pub(crate) unkeyed: Vec<Route>,
 }
 
@@ -79,7 +79,7 @@ impl DedupeTable {
         self.limit(Dedupe::leased(MemoryStore::new())).map(drop)
     }
 
-    /// What the table allows that is safe only for some callers.
+    /// A warning, if the table has a setting that is safe only for some callers.
     pub(crate) fn risk(&self) -> Option<&'static str> {
         self.tenant().is_ok_and(|names| names.iter().any(caller::is_credential)).then_some(
             "`dedupe.tenant_header` names a credential, so a retry with a refreshed one is applied \
@@ -117,20 +117,28 @@ impl DedupeTable {
     }
 
     fn key_rule(&self) -> impl Fn(&Parts) -> KeyRule + use<> {
-        let usual = if self.require_key == Some(true) { Keys::Required } else { Keys::Optional };
+        let usual = if self.require_key == Some(true) {
+            KeyHandling::Required
+        } else {
+            KeyHandling::Optional
+        };
         let routes = Vec::from_iter(self.paths().map(Route::new).zip(self.route.values().copied()));
         move |head| {
             let matching = routes.iter().filter(|(route, _)| route.covers(head.uri.path()));
             let longest = matching.max_by_key(|(route, _)| route.path.len());
             match (longest.map_or(usual, |&(_, keys)| keys), KeyRule::by_method(head)) {
-                (Keys::Ignored, _) => KeyRule::Ignored,
-                (Keys::Optional, KeyRule::Required) => KeyRule::Optional,
+                (KeyHandling::Ignored, _) => KeyRule::Ignored,
+                (KeyHandling::Optional, KeyRule::Required) => KeyRule::Optional,
                 (_, by_method) => by_method,
             }
         }
     }
 
-    pub(crate) fn keyed(&self, dedupe: Dedupe, service: Service<'_>) -> Result<Keyed, FieldError> {
+    pub(crate) fn keyed(
+        &self,
+        dedupe: Dedupe,
+        service: Service<'_>,
+    ) -> Result<KeyedRoutes, FieldError> {
         let dedupe =
             self.limit(dedupe)?.max_running(service.max_requests).map_err(named("max_requests"))?;
         let (names, mut ignored) = (self.tenant()?, self.ignored()?);
@@ -151,15 +159,20 @@ impl DedupeTable {
         layer = self.max_reply.map(bytes).into_iter().fold(layer, DedupeLayer::max_reply);
         let resending =
             service.window.map(|window| (layer.clone().resend_within(window), service.unkeyed));
-        Ok(Keyed { layer, resending, previous_tenant: self.previous_tenant()? })
+        Ok(KeyedRoutes { layer, resending, previous_tenant: self.previous_tenant()? })
     }
 }
 
-/// In order of name, so that their order in the file names no other records.
-fn header_names(field: &'static str, list: Option<&List>) -> Result<Vec<HeaderName>, FieldError> {
-    // HTTP allows a final period, but here it is a slip that would match no header.
+/// Sorted by name, so that reordering them in the file does not change the ids of records.
+fn header_names(
+    field: &'static str,
+    list: Option<&NameList>,
+) -> Result<Vec<HeaderName>, FieldError> {
+    // HTTP allows a name to end in a period, but here that is a typing mistake which would match no
+    // header.
     let parse = |name: &str| name.parse().ok().filter(|_| !name.ends_with('.'));
-    let names: Option<Vec<HeaderName>> = list.into_iter().flat_map(List::iter).map(parse).collect();
+    let names: Option<Vec<HeaderName>> =
+        list.into_iter().flat_map(NameList::iter).map(parse).collect();
     let mut names =
         names.ok_or_else(|| (field, "must be a header's name, or a list of them".into()))?;
     names.sort_by(|a, b| a.as_str().cmp(b.as_str()));

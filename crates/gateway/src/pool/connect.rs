@@ -28,7 +28,7 @@ pub(super) type Socket = MaybeHttpsStream<TokioIo<TcpStream>>;
 
 /// The versions of HTTP that TLS offers.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Offer {
+pub(super) enum AlpnOffer {
     Http1,
     Http2,
     Both,
@@ -37,7 +37,7 @@ pub(super) enum Offer {
 /// What all the pools of one dependency connect with.
 pub(crate) struct Connector {
     dependency: String,
-    /// In the order of [`Offer`].
+    /// In the order of [`AlpnOffer`].
     tls: [Arc<ClientConfig>; 3],
     last_logged: Mutex<Option<Instant>>,
 }
@@ -54,7 +54,7 @@ impl Connector {
         &self,
         origin: Uri,
         address: Uri,
-        offer: Offer,
+        offer: AlpnOffer,
     ) -> Result<Socket, BoxError> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);

@@ -29,16 +29,19 @@ use crate::buffers::BUFFER;
 /// How long a connection is kept idle if its server names no time. gunicorn closes one after 2 s,
 /// and uvicorn after 5 s, and neither says so.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How much sooner than its server says, so that no request is on its way when the server closes.
+/// A connection is retired this long before its server's stated timeout, so that no request is on
+/// its way when the server closes.
 const MARGIN: Duration = Duration::from_secs(1);
-/// The longest that a server's word keeps a connection. Load balancers on the way allow a minute.
+/// The longest that a connection is kept idle, whatever its server states. Load balancers on the
+/// way allow a minute.
 const LONGEST_IDLE: Duration = Duration::from_secs(50);
 
 pub(super) struct Connection {
     sender: SendRequest<Body>,
     /// Does the reading and writing. `None` once the connection is closed or upgraded.
     driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>>,
-    /// When it opened, or its last response began. The server's idle time starts no sooner.
+    /// When the connection opened, or its last response began. The server's idle time starts no
+    /// sooner.
     pub(super) heard_at: Instant,
     pub(super) was_used: bool,
     /// The `pool_idle_timeout` setting.
@@ -68,7 +71,8 @@ impl Connection {
         &mut self,
         request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<Body>>>> {
-        // Only the driver completes this, so it needs no waker. It must then never yield.
+        // This future completes only when the driver is polled, in the same task, so it needs no
+        // waker. It is exempt from tokio's budget, since a forced yield would never be woken.
         let response = unconstrained(self.sender.try_send_request(request));
         async move {
             let mut response = pin!(response);
@@ -87,9 +91,9 @@ impl Connection {
         self.driver.take_if(|driver| driver.as_mut().poll(cx).is_ready());
     }
 
-    /// Whether its exchange is over, both ways. This needs hyper 1.13.1: earlier releases can say
-    /// "ready" in the middle of one. After an early response, TLS may still hold the request's last
-    /// bytes, which go with the next sweep or request.
+    /// Whether the exchange is over, in both directions. This needs hyper 1.13.1: earlier releases
+    /// can say "ready" in the middle of an exchange. After an early response, TLS may still hold
+    /// the request's last bytes, which are sent with the next sweep or request.
     pub(super) fn is_done(&self) -> bool {
         self.sender.is_ready() || self.is_closed()
     }
@@ -107,7 +111,8 @@ impl Connection {
         .await;
     }
 
-    /// Whether it can take a request: its server has not closed it, and is not about to.
+    /// Whether the connection can take a request: its server has not closed it, and is not about
+    /// to.
     pub(super) fn is_usable(&mut self, now: Instant) -> bool {
         let limit = match (self.idle_setting, self.idle_allowed) {
             (Some(setting), allowed) => setting.min(allowed.unwrap_or(setting)),

@@ -28,7 +28,8 @@ use crate::buffers::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW};
 const MAX_REQUESTS: u32 = 990;
 /// By default, gRPC's own servers close a connection that pings more often than every 5 minutes.
 pub(super) const GRPC_PINGS: Duration = Duration::from_secs(310);
-/// Load balancers allow a minute. A server that allows less says GOAWAY, which loses nothing.
+/// How long an unused connection is kept. Load balancers allow a minute. A server that allows less
+/// sends GOAWAY first, which loses no request.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,26 +41,26 @@ pub(super) struct Limits {
     pub(super) idle: Duration,
 }
 
-/// Dropping it closes the connection once its streams have ended.
+/// An HTTP/2 connection. Dropping it closes the connection once its streams have ended.
 pub(super) struct Connection {
     sender: SendRequest<Bytes>,
     pub(super) limits: Limits,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ConnectionState>>,
 }
 
-struct State {
+struct ConnectionState {
     open: usize,
     started: u32,
     /// When a stream last ended.
     idle_since: Instant,
     heard_at: Instant,
-    /// When the first request was sent that nothing has come after.
+    /// When the first request was sent since the server was last heard from.
     unanswered_since: Option<Instant>,
-    /// A request was given up with nothing heard since it was sent.
+    /// Whether a request was given up with nothing heard from the server since it was sent.
     looks_dead: bool,
 }
 
-impl State {
+impl ConnectionState {
     fn hear(&mut self) {
         (self.heard_at, self.unanswered_since) = (Instant::now(), None);
     }
@@ -83,7 +84,7 @@ impl Connection {
         .await?;
 
         let now = Instant::now();
-        let state = State {
+        let state = ConnectionState {
             open: 0,
             started: 0,
             idle_since: now,
@@ -117,30 +118,30 @@ impl Connection {
     }
 
     /// Takes one of its streams.
-    pub(super) fn reserve(&self) -> (SendRequest<Bytes>, Slot) {
+    pub(super) fn reserve(&self) -> (SendRequest<Bytes>, StreamSlot) {
         let (mut state, now) = (lock(&self.state), Instant::now());
         state.open += 1;
         state.started += 1;
         state.unanswered_since.get_or_insert(now);
         drop(state);
-        (self.sender.clone(), Slot { state: self.state.clone(), taken_at: now })
+        (self.sender.clone(), StreamSlot { state: self.state.clone(), taken_at: now })
     }
 }
 
 /// Counts as one open stream until it is dropped.
-pub(super) struct Slot {
-    state: Arc<Mutex<State>>,
+pub(super) struct StreamSlot {
+    state: Arc<Mutex<ConnectionState>>,
     taken_at: Instant,
 }
 
-impl Slot {
+impl StreamSlot {
     /// Notes that something came from the server.
     pub(super) fn hear(&self) {
         lock(&self.state).hear();
     }
 }
 
-impl Drop for Slot {
+impl Drop for StreamSlot {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
         state.open -= 1;
@@ -149,14 +150,16 @@ impl Drop for Slot {
     }
 }
 
-/// Returns when a ping goes unanswered, or the pool and every stream have long let go.
-async fn ping_until_lost(mut pings: PingPong, state: Arc<Mutex<State>>, limits: Limits) {
+/// Returns when a ping goes unanswered, or when the pool and every stream have long dropped the
+/// connection.
+async fn ping_until_lost(mut pings: PingPong, state: Arc<Mutex<ConnectionState>>, limits: Limits) {
     loop {
         let is_unused = Arc::strong_count(&state) == 1;
         let wait = limits.ping_after.saturating_sub(lock(&state).heard_at.elapsed());
         sleep(if is_unused || wait.is_zero() { limits.silence } else { wait }).await;
-        let is_due =
-            |state: &State| state.open > 0 && state.heard_at.elapsed() >= limits.ping_after;
+        let is_due = |state: &ConnectionState| {
+            state.open > 0 && state.heard_at.elapsed() >= limits.ping_after
+        };
         if is_unused {
             return;
         } else if is_due(&lock(&state)) {

@@ -11,14 +11,15 @@ use tower_steady_internal::lock;
 
 use super::http1::Connection;
 
-/// How many waiting requests go on between two looks at the dependency's responses.
+/// How many requests that found no idle connection may go on, before the runtime reads the
+/// dependency's responses again.
 const TURNS: usize = 64;
 
 pub(super) struct Idle {
-    /// Longest silent first.
+    /// The idle connections. The one that has been silent longest is first.
     connections: Mutex<Vec<Connection>>,
     turns: Semaphore,
-    /// Tells one request that is connecting of each connection that becomes idle.
+    /// Each time a connection becomes idle, wakes one request that is opening a new one.
     freed: Notify,
 }
 

@@ -39,7 +39,7 @@ use tower_steady_internal::lock;
 
 pub(crate) use self::{connect::Connector, login::Login};
 use self::{
-    connect::{ConnectError, Offer, not_sent},
+    connect::{AlpnOffer, ConnectError, not_sent},
     idle::Idle,
 };
 use crate::tls;
@@ -50,7 +50,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) type PooledBody = Either<Incoming, stream::Download>;
-type Reserved = (SendRequest<Bytes>, http2::Slot);
+type Reserved = (SendRequest<Bytes>, http2::StreamSlot);
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct PoolSettings {
@@ -70,7 +70,8 @@ pub(crate) struct Pool {
     settings: Arc<PoolSettings>,
     http1: Idle,
     http2: Mutex<Vec<http2::Connection>>,
-    /// Held while an HTTP/2 connection opens, so that many requests share it. It has the last failure.
+    /// Held while an HTTP/2 connection opens, so that many requests share the one connection. It
+    /// holds the last failure to connect.
     opening: Arc<tokio::sync::Mutex<Option<(Instant, ConnectError)>>>,
     /// Whether TLS offered both versions, and the server chose HTTP/1.1.
     chose_http1: AtomicBool,
@@ -105,7 +106,7 @@ impl Pool {
         request: Request<Body>,
     ) -> Result<Response<PooledBody>, BoxError> {
         let offer = self.offer(&request);
-        if offer != Offer::Http1 {
+        if offer != AlpnOffer::Http1 {
             let limits = self.http2_limits(request.version() == Version::HTTP_2);
             if let Some(reserved) = Box::pin(self.reserve(offer, limits)).await.map_err(not_sent)? {
                 return Ok(Box::pin(stream::send(reserved, &self.origin, request))
@@ -117,7 +118,7 @@ impl Pool {
     }
 
     /// Only a gRPC request comes as HTTP/2. An upgrade, a "100 Continue" and a login need HTTP/1.1.
-    fn offer(&self, request: &Request<Body>) -> Offer {
+    fn offer(&self, request: &Request<Body>) -> AlpnOffer {
         let has = |name| request.headers().contains_key(name);
         let may_negotiate = || {
             self.origin.scheme() == Some(&Scheme::HTTPS)
@@ -125,10 +126,10 @@ impl Pool {
                 && !(has(UPGRADE) || has(EXPECT) || Login::is_in(request.headers()))
         };
         match self.settings.http2 {
-            _ if request.version() == Version::HTTP_2 => Offer::Http2,
-            Some(true) if !has(UPGRADE) => Offer::Http2,
-            None if may_negotiate() => Offer::Both,
-            _ => Offer::Http1,
+            _ if request.version() == Version::HTTP_2 => AlpnOffer::Http2,
+            Some(true) if !has(UPGRADE) => AlpnOffer::Http2,
+            None if may_negotiate() => AlpnOffer::Both,
+            _ => AlpnOffer::Http1,
         }
     }
 
@@ -144,7 +145,7 @@ impl Pool {
     /// Finds a free HTTP/2 stream, or opens a connection. `None` if the server chooses HTTP/1.1.
     async fn reserve(
         self: &Arc<Self>,
-        offer: Offer,
+        offer: AlpnOffer,
         limits: http2::Limits,
     ) -> Result<Option<Reserved>, BoxError> {
         let asked_at = Instant::now();
@@ -154,7 +155,7 @@ impl Pool {
         let mut last_failure = self.opening.clone().lock_owned().await;
         if let Some(reserved) = self.reserve_open(limits) {
             return Ok(Some(reserved));
-        } else if offer == Offer::Both && self.chose_http1.load(Relaxed) {
+        } else if offer == AlpnOffer::Both && self.chose_http1.load(Relaxed) {
             return Ok(None);
         } else if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| *at > asked_at) {
             return Err(error.clone().into());
@@ -166,7 +167,8 @@ impl Pool {
             *last_failure = opened.as_ref().err().map(|error| (Instant::now(), error.clone()));
             opened.map(|is_http2| (is_http2, last_failure))
         });
-        // The lock is still held, so that those who wait for it cannot take every stream.
+        // The lock is kept until this request has its stream, so that the requests waiting for the
+        // lock cannot take them all.
         let (is_http2, _lock) = opened.await??;
         let closed =
             || io::Error::new(io::ErrorKind::ConnectionAborted, "a new connection took no request");
@@ -183,10 +185,10 @@ impl Pool {
     }
 
     /// Adds a connection to the pool, and returns whether it is HTTP/2.
-    async fn open_http2(&self, offer: Offer, limits: http2::Limits) -> Result<bool, BoxError> {
+    async fn open_http2(&self, offer: AlpnOffer, limits: http2::Limits) -> Result<bool, BoxError> {
         let socket =
             self.connector.connect(self.origin.clone(), self.address.clone(), offer).await?;
-        if offer == Offer::Both && !socket.connected().is_negotiated_h2() {
+        if offer == AlpnOffer::Both && !socket.connected().is_negotiated_h2() {
             self.chose_http1.store(true, Relaxed);
             self.http1.put(http1::Connection::open(socket, self.settings.idle_timeout).await?);
             return Ok(false);
@@ -223,8 +225,9 @@ impl Pool {
                 Some(unsent) if connection.was_used => request = unsent,
                 Some(_) => return Err(not_sent(error.into_error())),
                 None => {
-                    // If it died in the pool, so may those that have been silent for longer. If the
-                    // cause was another, retiring them costs only new connections.
+                    // If this connection died in the pool, those that have been silent for longer
+                    // may be dead too. If the cause was another, retiring them costs only new
+                    // connections.
                     if connection.was_used && !error.error().is_user() {
                         self.http1.retain(|other| other.heard_at > connection.heard_at);
                     }
@@ -234,13 +237,17 @@ impl Pool {
         }
     }
 
-    /// Returns whichever comes first, since a dependency may be slow to accept and quick to answer.
+    /// Opens a connection, or takes one that becomes idle first, since a dependency may be slow to
+    /// accept and quick to answer.
     async fn open_http1_or_take_freed(self: &Arc<Self>) -> Result<http1::Connection, ConnectError> {
         let pool = self.clone();
         let mut opening = Box::pin(async move {
             let open = async {
-                let socket =
-                    pool.connector.connect(pool.origin.clone(), pool.address.clone(), Offer::Http1);
+                let socket = pool.connector.connect(
+                    pool.origin.clone(),
+                    pool.address.clone(),
+                    AlpnOffer::Http1,
+                );
                 Ok(http1::Connection::open(socket.await?, pool.settings.idle_timeout).await?)
             };
             pool.connector.limit(KEEP_ALIVE, open).await
@@ -250,7 +257,8 @@ impl Pool {
             opened = &mut opening => return opened,
             freed = self.http1.take_freed() => freed,
         };
-        // Otherwise a pool whose connections are slow to open would never grow.
+        // The new connection is still finished and pooled. Otherwise a pool whose connections are
+        // slow to open would never grow.
         let pool = self.clone();
         tokio::spawn(async move { opening.await.map(|spare| pool.http1.put(spare)) });
         Ok(freed)
@@ -287,7 +295,8 @@ async fn sweep(pool: Weak<Pool>) {
     loop {
         sleep(SWEEP_EVERY).await;
         let (Some(pool), now) = (pool.upgrade(), Instant::now()) else { return };
-        // Under tokio's budget, only the first hundred or so would be read.
+        // Exempt from tokio's cooperative budget, under which only the first hundred or so
+        // connections would be checked.
         unconstrained(async { pool.http1.retain(|connection| connection.is_usable(now)) }).await;
         lock(&pool.http2).retain_mut(|connection| connection.is_usable(now));
     }

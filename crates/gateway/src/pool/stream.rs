@@ -19,11 +19,11 @@ use tokio::task::AbortHandle;
 use tower_steady::{BoxError, http::Body};
 use tower_steady_wire::headers;
 
-use super::{connect::not_sent, http2::Slot};
+use super::{connect::not_sent, http2::StreamSlot};
 
 /// Sends `request` on a stream that was reserved for it. Dropping the future resets the stream.
 pub(super) async fn send(
-    (mut sender, slot): (SendRequest<Bytes>, Slot),
+    (mut sender, slot): (SendRequest<Bytes>, StreamSlot),
     origin: &Uri,
     request: Request<Body>,
 ) -> Result<Response<Download>, BoxError> {
@@ -32,7 +32,7 @@ pub(super) async fn send(
     let (mut response, stream) = sender.send_request(head, !has_body).map_err(not_sent)?;
     drop(sender);
     let slot = Arc::new(slot);
-    let mut upload = Upload {
+    let mut upload = StreamUpload {
         stream,
         body: has_body.then_some(body),
         has_begun: false,
@@ -85,16 +85,16 @@ fn split(request: Request<Body>, origin: &Uri) -> (Request<()>, Body) {
 }
 
 /// The sending half of a stream.
-struct Upload {
+struct StreamUpload {
     stream: SendStream<Bytes>,
-    /// `None` once it has ended, or the server wants no more of it.
+    /// `None` once the body has ended, or the server wants no more of it.
     body: Option<Body>,
     has_begun: bool,
     is_answered: bool,
-    _slot: Arc<Slot>,
+    _slot: Arc<StreamSlot>,
 }
 
-impl Upload {
+impl StreamUpload {
     /// Fails only if the body does. The stream's own errors are for the response to report.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         while let Some(body) = &mut self.body {
@@ -128,7 +128,7 @@ impl Upload {
 }
 
 /// A reset also discards whatever has not yet been written.
-impl Drop for Upload {
+impl Drop for StreamUpload {
     fn drop(&mut self) {
         if self.body.is_some() || !self.is_answered {
             self.stream.send_reset(Reason::CANCEL);
@@ -143,7 +143,7 @@ pub(crate) struct Download {
     remaining: Option<u64>,
     /// The task that sends the rest of the request.
     upload: Option<AbortHandle>,
-    slot: Arc<Slot>,
+    slot: Arc<StreamSlot>,
 }
 
 impl http_body::Body for Download {
@@ -173,7 +173,8 @@ impl http_body::Body for Download {
     }
 }
 
-/// A server may read on after a whole response, but not after one that its caller has left.
+/// After a whole response, the upload goes on, since a server may still read it. If the caller left
+/// before the response ended, the upload is stopped.
 impl Drop for Download {
     fn drop(&mut self) {
         if let Some(upload) = self.upload.as_ref().filter(|_| !self.stream.is_end_stream()) {

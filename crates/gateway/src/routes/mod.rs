@@ -12,23 +12,23 @@ use tower_steady::{
     Registry, admin::Admin, http::headers::REQUEST_OUTCOME, settings::SettingsError,
 };
 
-use self::route::Blueprint;
+use self::route::RouteParts;
 pub(crate) use self::{
     route::{Reply, Route},
-    upload::Upload,
+    upload::CallerBody,
 };
 use crate::{
     config::{self, Config},
-    dedupe::{Keyed, Service, Stores},
+    dedupe::{KeyedRoutes, Service, Stores},
     host,
 };
 
 /// Everything that one reading of the file decides.
 pub(crate) struct Routes {
     pub(crate) config: Config,
-    /// Serves the requests in doubt, and the dials.
+    /// The admin service, for unresolved requests and the dials.
     pub(crate) admin: Admin,
-    /// Those that name a host come first, and then the longest prefix.
+    /// Routes that name a host come first, and then those with the longest prefix.
     routes: Vec<Arc<Route>>,
 }
 
@@ -67,10 +67,11 @@ impl Routes {
             let stack = registry.stack(name).expect("it was just loaded");
             admin = keyed.iter().map(|keyed| keyed.layer.clone()).fold(admin, Admin::source);
             admin = admin.dial(name, stack.budget());
-            // Fixed, so that its settings and its address change together.
+            // The stack does not follow reloads, so that a route's settings and its address always
+            // change together.
             let stack = (!bare).then(|| stack.current());
             let (forwarding, max_timeout) = (&config.forwarding[name], settings.app.max_timeout());
-            let blueprint = Blueprint { name, upstream, forwarding, max_timeout, stack, keyed };
+            let blueprint = RouteParts { name, upstream, forwarding, max_timeout, stack, keyed };
             routes.push(Arc::new(Route::new(blueprint, old.and_then(|old| old.named(name)))));
         }
         routes.sort_by_key(|route| {
@@ -105,7 +106,7 @@ async fn open_dedupe(
     config: &Config,
     name: &str,
     stores: &mut Stores,
-) -> Result<Option<Keyed>, SettingsError> {
+) -> Result<Option<KeyedRoutes>, SettingsError> {
     let (upstream, declared) = (&config.settings.extras[name], &config.forwarding[name].declared);
     let Some(table) = &upstream.dedupe else { return Ok(None) };
     let service = Service {

@@ -10,29 +10,29 @@ use tower_steady::{
     server::DedupeLayer,
 };
 
-use super::{path::Pattern, upload::Upload};
+use super::{path::Pattern, upload::CallerBody};
 use crate::{
     config::{Forwarding, Upstream},
-    dedupe::{DedupeTable, Keyed},
+    dedupe::{DedupeTable, KeyedRoutes},
     metrics::RouteMetrics,
-    streams::{self, Arriving},
+    streams::{self, DependencyBody},
     transport::{TransportSettings, Transports},
 };
 
 /// A dependency's body, or an event stream that went round the stack.
-type Attached<B> = Either<B, Arriving>;
+type Attached<B> = Either<B, DependencyBody>;
 type Proxy<S, B> = ProxyService<MapResponse<S, fn(Response<B>) -> Response<Attached<B>>>>;
 
 /// The body of any response. Only a dedupe layer boxes one.
 pub(crate) type Reply = Either<
-    InboundBody<ProxyBody<Attached<ResponseBody<Arriving>>>>,
-    Either<InboundBody<Body>, Either<ProxyBody<Attached<Arriving>>, Body>>,
+    InboundBody<ProxyBody<Attached<ResponseBody<DependencyBody>>>>,
+    Either<InboundBody<Body>, Either<ProxyBody<Attached<DependencyBody>>, Body>>,
 >;
 
 pub(crate) struct Route {
     pub(crate) name: Arc<str>,
     pub(crate) metrics: RouteMetrics,
-    /// With none, it takes any host.
+    /// The hosts that the route takes requests for. With none, it takes any.
     pub(super) hosts: Vec<String>,
     pub(super) prefix: Pattern,
     /// The paths whose requests are repeated or deduped by other rules than the rest.
@@ -40,31 +40,31 @@ pub(crate) struct Route {
     /// What is taken from the start of each path, which may be nothing.
     stripped: String,
     layers: Layers,
-    /// It counts the requests under way, so it outlives a reload that keeps its two limits.
+    /// This layer counts the requests under way, so a reload keeps it unless its limits change.
     inbound: (InboundLayer, (Duration, usize)),
     /// Connections outlive a reload that keeps their settings.
     transport: (Transports, TransportSettings),
 }
 
 enum Layers {
-    Steady(Proxy<Steady<Transports>, ResponseBody<Arriving>>, Option<Keyed>),
-    Bare(Proxy<Transports, Arriving>),
+    Steady(Proxy<Steady<Transports>, ResponseBody<DependencyBody>>, Option<KeyedRoutes>),
+    Bare(Proxy<Transports, DependencyBody>),
 }
 
 /// What a [`Route`] is made from.
-pub(super) struct Blueprint<'a> {
+pub(super) struct RouteParts<'a> {
     pub(super) name: &'a str,
     pub(super) upstream: &'a Upstream,
     pub(super) forwarding: &'a Forwarding,
     pub(super) max_timeout: Duration,
     /// `None` to forward with no deadlines, retries or dedupe.
     pub(super) stack: Option<Stack>,
-    pub(super) keyed: Option<Keyed>,
+    pub(super) keyed: Option<KeyedRoutes>,
 }
 
 impl Route {
-    pub(super) fn new(blueprint: Blueprint<'_>, old: Option<&Self>) -> Self {
-        let Blueprint { name, upstream, forwarding, max_timeout, stack, keyed } = blueprint;
+    pub(super) fn new(blueprint: RouteParts<'_>, old: Option<&Self>) -> Self {
+        let RouteParts { name, upstream, forwarding, max_timeout, stack, keyed } = blueprint;
         let Forwarding { proxy, transport: wanted, declared } = forwarding;
         let limits = (max_timeout, upstream.max_requests());
         let inbound = match old {
@@ -110,7 +110,7 @@ impl Route {
         Some(&path[self.stripped.len()..]).filter(|rest| !rest.is_empty()).unwrap_or("/")
     }
 
-    pub(crate) async fn forward(&self, mut request: Request<Upload>) -> Response<Reply> {
+    pub(crate) async fn forward(&self, mut request: Request<CallerBody>) -> Response<Reply> {
         if !self.stripped.is_empty() {
             self.strip_prefix(request.uri_mut());
         }

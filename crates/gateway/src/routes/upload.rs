@@ -16,14 +16,14 @@ use tower_steady_internal::{Timer, Timestamp};
 use tower_steady_wire::headers;
 
 /// A request's body, which fails if its caller is silent for too long.
-pub(crate) struct Upload {
+pub(crate) struct CallerBody {
     body: Incoming,
     limit: Option<Duration>,
     fails_at: Option<Timestamp>,
     timer: Timer,
 }
 
-impl Upload {
+impl CallerBody {
     pub(crate) fn limit(request: Request<Incoming>, limit: Duration) -> Request<Self> {
         // A gRPC stream may rest between messages, unless it is keyed and so is read whole.
         let may_rest = headers::is_grpc(request.headers())
@@ -33,7 +33,7 @@ impl Upload {
     }
 }
 
-impl Body for Upload {
+impl Body for CallerBody {
     type Data = Bytes;
     type Error = BoxError;
 

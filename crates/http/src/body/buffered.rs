@@ -14,7 +14,7 @@ use tower_steady_core::BoxError;
 pub(crate) trait FrameObserver: Send + Sync {
     fn see(&mut self, next: Option<&Result<Frame<Bytes>, BoxError>>);
 
-    /// Hears that the reader has to wait for the next frame.
+    /// Called when the reader has to wait for the next frame.
     fn pending(&mut self) {}
 }
 
@@ -33,7 +33,7 @@ pin_project! {
 struct Ahead<B> {
     data: BytesMut,
     rest: Option<Pin<Box<B>>>,
-    /// How it ended, if not plainly.
+    /// The trailers or the error that ended the body, if either did.
     end: Option<Result<HeaderMap, BoxError>>,
     /// How far to read ahead, if the whole body is wanted.
     limit: Option<usize>,
@@ -171,7 +171,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Buffered<B> {
     }
 
     fn size_hint(&self) -> SizeHint {
-        // An exact length would pass a cut body off as whole, or stop HTTP/1 sending trailers.
+        // No exact length is given with trailers or an error. It would make a broken body look
+        // whole, or stop HTTP/1 from sending the trailers.
         if self.end().is_some() {
             return SizeHint::new();
         }

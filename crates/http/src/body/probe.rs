@@ -7,17 +7,17 @@ use std::sync::{Arc, Mutex};
 
 use tower_steady_internal::lock;
 
-/// What has been done with a body.
+/// What the transport has done with a request's body, which shows how far the request got.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Progress {
-    /// Nothing, so its request's head was never queued.
+    /// The body was not touched, so the request's head was never queued.
     #[default]
     Untouched,
-    /// Its size was asked, so the head may have gone.
+    /// The body's size was asked for, so the head may have been sent.
     Measured,
-    /// It was then read, so the request had its stream.
+    /// The body was measured and then read, so the request had its stream.
     Sending,
-    /// It was read in some other way than hyper's, as by a layer that collects it.
+    /// The body was read in some other way than hyper's, as by a layer that collects it.
     Unknown,
 }
 
@@ -25,19 +25,19 @@ pub(crate) enum Progress {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum End {
     Answered,
-    /// It failed or was cancelled.
+    /// The attempt failed or was cancelled.
     Abandoned,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct ProbeState {
     progress: Progress,
     end: Option<End>,
 }
 
 /// Shared by an attempt's body and its call.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Probe(Arc<Mutex<State>>);
+pub(super) struct Probe(Arc<Mutex<ProbeState>>);
 
 impl Probe {
     pub(super) fn progress(&self) -> Progress {
@@ -55,12 +55,12 @@ impl Probe {
         }
     }
 
-    /// Notes a read. hyper makes none once the body has said that it has `ended`.
+    /// Notes a read of the body. hyper makes none once the body has said that it has `ended`.
     ///
     /// The read fails if the attempt was abandoned while it waited for a stream. hyper sends such a
-    /// request all the same, and only an error from its body makes it reset the stream.
+    /// request all the same, and only an error from its body makes hyper reset the stream.
     pub(super) fn read(&self, ended: bool) -> Result<(), &'static str> {
-        let State { progress, end } = &mut *lock(&self.0);
+        let ProbeState { progress, end } = &mut *lock(&self.0);
         *progress = match *progress {
             Progress::Measured if *end == Some(End::Abandoned) => {
                 return Err("the request was cancelled before it could be sent");

@@ -37,9 +37,9 @@ const FRAME_OVERHEAD: usize = 64;
 #[error("the request body has passed to a later attempt, or has already failed")]
 struct Unavailable;
 
-struct Shared {
+struct SharedRecording {
     source: UnsyncBoxBody<Bytes, BoxError>,
-    state: Source,
+    state: SourceState,
     hint: SizeHint,
     frames: Vec<Bytes>,
     trailers: Option<HeaderMap>,
@@ -48,7 +48,7 @@ struct Shared {
     quota: Arc<Quota>,
     /// Whether `frames` holds everything that the source has given.
     whole: bool,
-    /// Whether another attempt could still want it.
+    /// Whether another attempt could still need the recording.
     wanted: bool,
     /// The one reader that may read from the source, and its waker while it waits there.
     newest: u32,
@@ -56,19 +56,19 @@ struct Shared {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Source {
+enum SourceState {
     Open,
     Ended,
     Failed,
 }
 
-impl Shared {
+impl SharedRecording {
     fn keep(&mut self, data: &Bytes) {
         if !self.whole || data.is_empty() {
             return;
         }
         // A body that arrives in one piece was in memory already, and sharing it costs nothing.
-        let shared = self.frames.is_empty() && self.state == Source::Ended;
+        let shared = self.frames.is_empty() && self.state == SourceState::Ended;
         let cost = if shared { 0 } else { data.len() + FRAME_OVERHEAD };
         self.bytes += data.len();
         if self.wanted
@@ -88,28 +88,28 @@ impl Shared {
     }
 
     fn is_complete(&self) -> bool {
-        self.whole && self.state == Source::Ended
+        self.whole && self.state == SourceState::Ended
     }
 }
 
-impl Drop for Shared {
+impl Drop for SharedRecording {
     fn drop(&mut self) {
         self.discard();
     }
 }
 
 /// The call's hold on a recording. Dropping it stops the recording, not the body.
-pub(super) struct Recording(Arc<Mutex<Shared>>);
+pub(super) struct Recording(Arc<Mutex<SharedRecording>>);
 
 impl Recording {
     pub(super) fn start(
         source: UnsyncBoxBody<Bytes, BoxError>,
         quota: Arc<Quota>,
     ) -> (Self, Reader) {
-        let shared = Arc::new(Mutex::new(Shared {
+        let shared = Arc::new(Mutex::new(SharedRecording {
             hint: source.size_hint(),
             source,
-            state: Source::Open,
+            state: SourceState::Open,
             frames: Vec::new(),
             trailers: None,
             bytes: 0,
@@ -123,7 +123,8 @@ impl Recording {
         (Self(shared.clone()), Reader::new(shared, 0))
     }
 
-    /// A reader from the start, which takes the source from any earlier one.
+    /// Makes a reader that starts at the beginning. Earlier readers can no longer read from the
+    /// source.
     pub(super) fn replay(&self) -> Option<Reader> {
         let mut shared = lock(&self.0);
         if !shared.whole {
@@ -155,7 +156,7 @@ impl Recording {
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        lock(&self.0).state == Source::Failed
+        lock(&self.0).state == SourceState::Failed
     }
 }
 
@@ -167,7 +168,7 @@ impl Drop for Recording {
 
 /// One attempt's place in a recording.
 pub(super) struct Reader {
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<SharedRecording>>,
     id: u32,
     next_frame: u32,
     sent_bytes: u64,
@@ -175,13 +176,14 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    fn new(shared: Arc<Mutex<Shared>>, id: u32) -> Self {
+    fn new(shared: Arc<Mutex<SharedRecording>>, id: u32) -> Self {
         Self { shared, id, next_frame: 0, sent_bytes: 0, sent_trailers: false }
     }
 
-    /// A superseded reader must never end cleanly on part of the body.
-    fn may_read(&self, shared: &Shared) -> bool {
-        shared.is_complete() || (self.id == shared.newest && shared.state != Source::Failed)
+    /// A reader that has been replaced must fail. If it ended cleanly, the server would take part
+    /// of the body for the whole.
+    fn may_read(&self, shared: &SharedRecording) -> bool {
+        shared.is_complete() || (self.id == shared.newest && shared.state != SourceState::Failed)
     }
 
     pub(super) fn poll_frame(
@@ -195,7 +197,7 @@ impl Reader {
         let frame = if let Some(data) = shared.frames.get(self.next_frame as usize) {
             self.next_frame += 1;
             Frame::data(data.clone())
-        } else if shared.state == Source::Ended {
+        } else if shared.state == SourceState::Ended {
             let Some(trailers) = shared.trailers.clone().filter(|_| !self.sent_trailers) else {
                 return Poll::Ready(None);
             };
@@ -210,19 +212,19 @@ impl Reader {
                 Some(Ok(frame)) => {
                     if frame.is_trailers() || shared.source.is_end_stream() {
                         (shared.state, shared.trailers) =
-                            (Source::Ended, frame.trailers_ref().cloned());
+                            (SourceState::Ended, frame.trailers_ref().cloned());
                     }
                     frame.data_ref().into_iter().for_each(|data| shared.keep(data));
                     self.next_frame = shared.frames.len() as u32;
                     frame
                 }
                 Some(Err(error)) => {
-                    shared.state = Source::Failed;
+                    shared.state = SourceState::Failed;
                     shared.discard();
                     return Poll::Ready(Some(Err(error)));
                 }
                 None => {
-                    shared.state = Source::Ended;
+                    shared.state = SourceState::Ended;
                     return Poll::Ready(None);
                 }
             }
@@ -235,7 +237,7 @@ impl Reader {
     pub(super) fn is_end_stream(&self) -> bool {
         let shared = lock(&self.shared);
         self.may_read(&shared)
-            && shared.state == Source::Ended
+            && shared.state == SourceState::Ended
             && self.next_frame as usize >= shared.frames.len()
             && (self.sent_trailers || shared.trailers.is_none())
     }

@@ -30,20 +30,21 @@ const PIECE: usize = 256 << 10;
 /// let _ = tower_steady_http::Body::default();
 /// ```
 pub struct Body {
-    kind: Kind,
-    watched: Option<Box<Watched>>,
+    kind: BodyKind,
+    watched: Option<Box<WatchedUpload>>,
     probe: Option<Probe>,
-    /// Let go at the first read, so that its count shows whether the transport has got this far.
+    /// Dropped at the first read. The call keeps a clone, whose reference count then shows that the
+    /// transport has begun to read.
     pub(crate) unread: Option<Arc<()>>,
 }
 
-struct Watched {
+struct WatchedUpload {
     activity: Activity,
     /// What is left of the last frame.
     rest: Bytes,
 }
 
-impl Watched {
+impl WatchedUpload {
     fn new(activity: Activity) -> Box<Self> {
         Box::new(Self { activity, rest: Bytes::new() })
     }
@@ -53,14 +54,14 @@ impl Watched {
     }
 }
 
-enum Kind {
+enum BodyKind {
     Memory(Bytes),
     // The lock only makes the body `Sync`.
     Stream(Box<Mutex<UnsyncBoxBody<Bytes, BoxError>>>),
     Recorded(Reader),
 }
 
-impl Kind {
+impl BodyKind {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         match self {
             Self::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
@@ -73,7 +74,7 @@ impl Kind {
     }
 }
 
-impl Default for Kind {
+impl Default for BodyKind {
     fn default() -> Self {
         Self::Memory(Bytes::new())
     }
@@ -87,14 +88,14 @@ impl Body {
     }
 
     #[inline]
-    fn of(kind: Kind) -> Self {
+    fn of(kind: BodyKind) -> Self {
         Self { kind, watched: None, probe: None, unread: None }
     }
 
     /// A share of the whole body, if it is in memory.
     #[inline]
     pub fn to_bytes(&self) -> Option<Bytes> {
-        let Kind::Memory(bytes) = &self.kind else { return None };
+        let BodyKind::Memory(bytes) = &self.kind else { return None };
         self.probe.iter().for_each(Probe::measured);
         self.is_between_frames().then(|| bytes.clone())
     }
@@ -143,7 +144,7 @@ impl Body {
     }
 
     fn stream(stream: UnsyncBoxBody<Bytes, BoxError>) -> Self {
-        Self::of(Kind::Stream(Box::new(Mutex::new(stream))))
+        Self::of(BodyKind::Stream(Box::new(Mutex::new(stream))))
     }
 
     /// Whether no frame has been left half given out.
@@ -157,17 +158,18 @@ impl Body {
         self.watched.as_ref().map_or(0, |watched| watched.rest.len())
     }
 
-    /// Reports progress to what `watch` gives, unless the body is too small to take any time.
+    /// Reports the upload's progress to the `Activity` that `watch` returns, unless the body is too
+    /// small to take any time.
     #[inline]
     pub(crate) fn watch(&mut self, watch: impl FnOnce() -> Option<Activity>) {
-        if !matches!(&self.kind, Kind::Memory(bytes) if bytes.len() <= PIECE)
+        if !matches!(&self.kind, BodyKind::Memory(bytes) if bytes.len() <= PIECE)
             && let Some(activity) = watch()
         {
             if self.watched.is_some() {
                 // A stack further out is watching too.
                 *self = Self::stream(mem::replace(self, Self::empty()).boxed_unsync());
             }
-            self.watched = Some(Watched::new(activity));
+            self.watched = Some(WatchedUpload::new(activity));
         }
     }
 
@@ -177,16 +179,16 @@ impl Body {
     pub(crate) fn save(&mut self, quota: &Arc<Quota>, probe: bool) -> SavedBody {
         self.probe = probe.then(Probe::default);
         let kept = match &self.kind {
-            Kind::Memory(bytes) => Kept::Memory(bytes.clone()),
-            Kind::Stream(_) | Kind::Recorded(_) => {
+            BodyKind::Memory(bytes) => Kept::Memory(bytes.clone()),
+            BodyKind::Stream(_) | BodyKind::Recorded(_) => {
                 let source = match mem::take(&mut self.kind) {
-                    Kind::Stream(stream) => {
+                    BodyKind::Stream(stream) => {
                         stream.into_inner().unwrap_or_else(PoisonError::into_inner)
                     }
                     recorded => Self::of(recorded).boxed_unsync(),
                 };
                 let (recording, reader) = Recording::start(source, quota.clone());
-                self.kind = Kind::Recorded(reader);
+                self.kind = BodyKind::Recorded(reader);
                 Kept::Recorded(recording)
             }
         };
@@ -197,7 +199,7 @@ impl Body {
 impl From<Bytes> for Body {
     #[inline]
     fn from(bytes: Bytes) -> Self {
-        Self::of(Kind::Memory(bytes))
+        Self::of(BodyKind::Memory(bytes))
     }
 }
 
@@ -247,22 +249,23 @@ impl HttpBody for Body {
     }
 
     fn is_end_stream(&self) -> bool {
-        // hyper would never read an empty body that said so, and only a read shows its progress.
+        // A probed body never says that it has ended before it is read. hyper would then not read
+        // an empty body, and only a read shows that the request has its stream.
         self.probe.as_ref().is_none_or(Probe::was_read)
             && self.rest() == 0
             && match &self.kind {
-                Kind::Memory(bytes) => bytes.is_empty(),
-                Kind::Stream(stream) => lock(stream).is_end_stream(),
-                Kind::Recorded(reader) => reader.is_end_stream(),
+                BodyKind::Memory(bytes) => bytes.is_empty(),
+                BodyKind::Stream(stream) => lock(stream).is_end_stream(),
+                BodyKind::Recorded(reader) => reader.is_end_stream(),
             }
     }
 
     fn size_hint(&self) -> SizeHint {
         self.probe.iter().for_each(Probe::measured);
         let unread = match &self.kind {
-            Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Kind::Stream(stream) => lock(stream).size_hint(),
-            Kind::Recorded(reader) => reader.size_hint(),
+            BodyKind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            BodyKind::Stream(stream) => lock(stream).size_hint(),
+            BodyKind::Recorded(reader) => reader.size_hint(),
         };
         unread + SizeHint::with_exact(self.rest() as u64)
     }
@@ -304,12 +307,12 @@ impl SavedBody {
     /// The same body from its start, unless it was not kept whole.
     pub(crate) fn replay(&mut self) -> Option<Body> {
         let kind = match &self.kept {
-            Kept::Memory(bytes) => Kind::Memory(bytes.clone()),
-            Kept::Recorded(recording) => Kind::Recorded(recording.replay()?),
+            Kept::Memory(bytes) => BodyKind::Memory(bytes.clone()),
+            Kept::Recorded(recording) => BodyKind::Recorded(recording.replay()?),
         };
         // An earlier attempt that is still open must not be judged by this one's progress.
         self.probe = self.probe.take().filter(Probe::has_ended).map(|_| Probe::default());
-        let watched = self.activity.clone().map(Watched::new);
+        let watched = self.activity.clone().map(WatchedUpload::new);
         Some(Body { kind, watched, probe: self.probe.clone(), unread: None })
     }
 
@@ -324,7 +327,8 @@ impl SavedBody {
         self.probe.as_ref().map_or(Progress::Unknown, Probe::progress)
     }
 
-    /// Whether `test` holds of all that may have been sent. It does not if some was not kept.
+    /// Whether `test` is true of all the data that may have been sent. False if some of that data
+    /// was not kept.
     pub(crate) fn sent_data_is(&self, test: impl FnOnce(&[Bytes]) -> bool) -> bool {
         match &self.kept {
             Kept::Memory(bytes) => test(std::slice::from_ref(bytes)),
@@ -348,7 +352,7 @@ impl SavedBody {
         self.recording().is_none_or(Recording::is_replayable)
     }
 
-    /// Whether all of it is in memory, so that several attempts can send it at once.
+    /// Whether the whole body is in memory, so that several attempts can send it at once.
     pub(crate) fn is_complete(&self) -> bool {
         self.recording().is_none_or(Recording::is_complete)
     }

@@ -7,7 +7,7 @@ use http::Request;
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use tower_steady_core::Error;
 
-/// The connection of a call's latest retry. Other transports leave it empty.
+/// The connection of a call's latest retry. Only hyper-util's client fills it in.
 #[derive(Default)]
 pub(super) struct RetryConnection {
     capture: Option<CaptureConnection>,
@@ -15,8 +15,9 @@ pub(super) struct RetryConnection {
 }
 
 impl RetryConnection {
-    /// Watches the retry `request`. If the one before it `timed_out`, its connection takes no more
-    /// requests: HTTP/2 would put every attempt on the same silent one.
+    /// Watches which connection the retry `request` gets. If the retry before it `timed_out`, that
+    /// one's connection takes no more requests, since HTTP/2 would put every attempt on the same
+    /// silent connection.
     pub(super) fn watch<B>(&mut self, request: &mut Request<B>, timed_out: bool) {
         let earlier = self.capture.replace(capture_connection(request));
         if let Some(earlier) = earlier.filter(|_| timed_out) {
@@ -24,7 +25,8 @@ impl RetryConnection {
         }
     }
 
-    /// Notes whether the retry has a connection after its first poll. Only a pool is that quick.
+    /// Notes whether the retry has a connection after its first poll. If so, the connection came
+    /// from the pool, since a new one takes longer.
     #[inline]
     pub(super) fn check_pooled(&mut self) {
         self.is_pooled = self.capture.as_ref().is_some_and(|it| it.connection_metadata().is_some());

@@ -18,8 +18,9 @@ use crate::body::FrameObserver;
 
 /// Replaces the request's origin, and leaves the endpoint in its extensions.
 ///
-/// Over plain HTTP a resolved name gives way to its address, and stays in `Host`. Over TLS the name
-/// stays, for the certificate to be checked against, and the transport must pick the address.
+/// Over plain HTTP, the address replaces a resolved name in the URL, and the name stays in `Host`.
+/// Over TLS the name stays in the URL, since the certificate is checked against it, and the
+/// transport must pick the address.
 pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     let mut parts = mem::take(request.uri_mut()).into_parts();
     let scheme = endpoint.uri().scheme().cloned().or(parts.scheme).unwrap_or(Scheme::HTTP);
@@ -37,7 +38,7 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     request.extensions_mut().insert(endpoint.clone());
 }
 
-/// Tells a successful response's endpoint how its body goes.
+/// Reports the progress of a successful response's body to the endpoint that sent it.
 pub(super) struct BodyObserver(pub(super) StreamCompletion);
 
 impl FrameObserver for BodyObserver {

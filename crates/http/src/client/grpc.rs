@@ -37,12 +37,13 @@ pub(super) fn ending<B>(response: &Response<Buffered<B>>) -> Option<Reply<'_>> {
 pub(super) struct Rpc {
     route: Option<usize>,
     key: Key,
-    /// Messages have passed that a later refusal does not undo.
+    /// Whether messages have been exchanged, which a later refusal does not undo.
     pub(super) partial: bool,
-    /// A server would end an endless stream at any timeout that it was told.
+    /// Whether to send `grpc-timeout`. An endless stream gets none, since the server would end the
+    /// stream at that time.
     announces_time: bool,
-    /// From then on, a server that gives up is only obeying the timeout that it was told.
-    echo_from: Option<Timestamp>,
+    /// From this moment, a server that gives up is only obeying the timeout that it was sent.
+    timed_out_from: Option<Timestamp>,
 }
 
 impl Rpc {
@@ -51,7 +52,13 @@ impl Rpc {
         let route = info.route;
         let keyed = info.has_key && route.is_some_and(|r| rules.routes[r].keyed == Some(true));
         let announces_time = !info.endless;
-        Self { route, key: Key::of(keyed, false), partial: false, announces_time, echo_from: None }
+        Self {
+            route,
+            key: Key::of(keyed, false),
+            partial: false,
+            announces_time,
+            timed_out_from: None,
+        }
     }
 
     /// Adds what is known once an attempt has been answered.
@@ -69,15 +76,16 @@ impl Rpc {
     pub(super) fn announce_time(&mut self, headers: &mut HeaderMap, attempt: Attempt<'_>) {
         if let Some(time) = attempt.time.map(less_margin).filter(|_| self.announces_time) {
             headers::set(headers, GRPC_TIMEOUT, Some(headers::grpc_timeout_value(time)));
-            // A server's own dependencies give up a margin ahead of it. A hedge's predecessor may
-            // still be running.
-            let running = self.echo_from.filter(|&earlier| earlier > attempt.sent_at);
-            self.echo_from = running.or(Some(attempt.sent_at + less_margin(time)));
+            // The server's own dependencies give up a little before it does, so the moment comes a
+            // margin early. With a hedge, an earlier attempt may still be running, so its moment
+            // counts too.
+            let running = self.timed_out_from.filter(|&earlier| earlier > attempt.sent_at);
+            self.timed_out_from = running.or(Some(attempt.sent_at + less_margin(time)));
         }
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.echo_from.is_some_and(|from| Timestamp::now() >= from)
+        self.timed_out_from.is_some_and(|from| Timestamp::now() >= from)
     }
 
     /// tonic's servers call a timeout `CANCELLED`.
@@ -88,7 +96,7 @@ impl Rpc {
         }
     }
 
-    /// Judges a response. One whose status is still to come passes for now.
+    /// Judges a response. One whose status is still to come counts as a success for now.
     pub(super) fn classify<B>(
         &self,
         rules: &Rules,
@@ -136,7 +144,8 @@ impl Rpc {
         if may_follow_work && !from_layer { Meaning::Unknown } else { Meaning::of_grpc_code(code) }
     }
 
-    /// A broken exchange counts as `UNAVAILABLE`. One that never began is always worth another try.
+    /// A broken exchange counts as `UNAVAILABLE`. An exchange that never began is always worth
+    /// another try.
     pub(super) fn broken(&self, rules: &Rules, mut verdict: Verdict) -> Verdict {
         if verdict.advice == Advice::Transient && verdict.effect != Effect::NotSent {
             if self.is_out_of_time() {

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, uri};
 
-/// What stands between a header's name and its value. No name has either in it.
+/// The separators between a header's name and its value. No header's name can contain either.
 const PLAIN: u8 = b':';
 const SENSITIVE: u8 = b'=';
 

@@ -73,7 +73,8 @@ pub(super) fn quota_reset(reply: Reply<'_>) -> Option<Duration> {
     wait.or_else(|| rate_limit::reset(reply, |then| until(then, reply.headers)))
 }
 
-/// Adds what the server said of a failure, which holds whoever judged it.
+/// Adds the server's retry headers to the verdict on a failure. They apply even if a user's
+/// classifier gave the verdict.
 pub(super) fn add_server_advice(mut verdict: Verdict, reply: Reply<'_>) -> Verdict {
     let headers = reply.headers;
     if verdict.effect != Effect::Succeeded {

@@ -6,7 +6,8 @@ use tower_steady_wire::{grpc, headers, status::Meaning};
 
 use super::trailers::StreamReport;
 
-/// Whose failing response this is, for the error that may be made of it.
+/// The dependency that sent a failing response, so that an error made from the response can name
+/// it.
 #[cfg(feature = "reqwest")]
 #[derive(Clone, Default)]
 pub(crate) struct Origin {

@@ -12,17 +12,18 @@ use super::{options::CallOptions, rules::Rules};
 #[derive(Clone, Copy, Default)]
 pub(super) struct HeadInfo {
     pub(super) route: Option<usize>,
-    /// Its response may stay open past the deadline.
+    /// Whether the response may stay open past the deadline.
     pub(super) endless: bool,
     pub(super) grpc: bool,
     pub(super) grpc_web: bool,
-    /// It has the header that the dependency reads keys from.
+    /// Whether the request has the header that the dependency reads keys from.
     pub(super) has_key: bool,
-    /// It has `idempotency-key`, which may be that header.
+    /// Whether the request has `idempotency-key`, which may or may not be that header.
     pub(super) has_standard_key: bool,
-    /// It has its own caller's timeout or attempt number.
+    /// Whether the request carries a timeout or an attempt number from its own caller, as a proxied
+    /// one may.
     pub(super) has_attempt_headers: bool,
-    /// The dependency may have seen its key before the latest attempt.
+    /// Whether the dependency may have seen the key before the latest attempt.
     pub(super) key_may_be_used: bool,
     pub(super) is_resend: bool,
 }
@@ -30,11 +31,11 @@ pub(super) struct HeadInfo {
 /// Where a write's key comes from if its caller gave none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum KeySource {
-    /// Nowhere.
+    /// Only the caller can give a key.
     Caller,
-    /// A step named by its method and path.
+    /// The key is derived from the method and path.
     Path,
-    /// And by its host, where one dependency stands for many.
+    /// The key is derived from the host too, since the dependency stands for many hosts.
     HostAndPath,
 }
 

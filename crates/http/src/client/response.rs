@@ -83,12 +83,13 @@ pub(super) fn attach_report<R>(
         && saved.rpc.is_none()
         && judge_reply(rules, saved, held).effect == Effect::Succeeded
     {
-        // Only the body is lost, and what did arrive shows that the write is done.
+        // Only the body was lost, and what did arrive shows that the write is done.
         let is_unkeyed = report.outcome == Outcome::Unknown { key: None };
         report = Report::new(Outcome::Succeeded, report.attempts, None);
         report.may_apply_again = is_unkeyed && report.attempts > 1;
     }
-    // The usual case is told by the status alone, which saves three allocations.
+    // A plain success gets no report in its extensions, which saves three allocations. Its status
+    // alone gives the outcome.
     if report != Report::PLAIN_SUCCESS || !held.status().is_success() || saved.rpc.is_some() {
         held.extensions_mut().insert(report);
     }
@@ -111,7 +112,7 @@ pub(super) fn classify<R: Body<Data = Bytes, Error: Into<BoxError>>>(
         classify_fully(rules, saved, held)
     });
     judgement.is_replay = saved.info.has_key && is_replay(held.headers());
-    // A replayed reply describes the quota as it was.
+    // A replayed reply's quota headers are out of date, so they pause nothing.
     if saved.is_paced && !judgement.is_replay {
         let head = Reply { status: held.status(), headers: held.headers(), body: &[] };
         let last = saved.rpc.and_then(|_| grpc::ending(held)).unwrap_or(head);
@@ -146,7 +147,7 @@ fn classify_fully<R>(rules: &Rules, saved: &SavedRequest, held: &Response<Buffer
     } else if saved.info.grpc_web && tower_steady_wire::grpc::code(head.headers).is_some() {
         // gRPC-Web has its status in the head if it failed at once, and otherwise in the body.
         let mut rpc = Rpc::new(&saved.info, rules).answered(&saved.info, &saved.body, held);
-        // It has no request streams, and its text form is not framed like gRPC.
+        // gRPC-Web has no request streams, and its text form is not framed like gRPC.
         rpc.partial = false;
         (rpc.judge(rules, head), head)
     } else {
@@ -205,7 +206,8 @@ fn is_replay(head: &HeaderMap) -> bool {
         && headers::says(head, headers::IDEMPOTENT_REPLAYED, "true")
 }
 
-/// Whether a head shows that a write was done. It may answer some later hop of a redirect.
+/// Whether a head shows that a write was done. After a redirect it may not, since the head may
+/// answer a later request.
 fn shows_done<B>(held: &Response<B>) -> bool {
     Meaning::of_status(held.status()) == Meaning::Done
         && !held.extensions().get().is_some_and(|inner: &Report| inner.outcome.is_unknown())
@@ -216,6 +218,7 @@ fn shows_done<B>(held: &Response<B>) -> bool {
 fn collection_limit(rules: &Rules, saved: &SavedRequest) -> Option<usize> {
     let limit = saved.info.route.and_then(|route| rules.routes[route].collect_up_to);
     let limit = limit.or(rules.collect_up_to)?;
-    // The rest of an open request may be waiting on this response.
+    // A response is not collected while its request is still being sent, since the rest of the
+    // request may be waiting for the response.
     (limit > 0 && !saved.info.endless && saved.body.is_complete()).then_some(limit)
 }

@@ -95,8 +95,9 @@ impl Rules {
             .map(|(index, _)| index)
     }
 
-    /// What the request's `route` declares in `field`. If it is silent, a wider route's `caution`
-    /// still holds: giving one path a deadline must not make its writes safe to repeat.
+    /// What the request's `route` declares in `field`. If the route declares nothing, it inherits a
+    /// wider route's value only if that is the careful one, `caution`. Giving one path a deadline
+    /// must not make its writes safe to repeat.
     pub(super) fn declared<B, T: Copy + PartialEq>(
         &self,
         request: &Request<B>,

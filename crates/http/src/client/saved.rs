@@ -31,7 +31,7 @@ pub struct SavedRequest {
     pub(super) body: SavedBody,
     pub(super) rpc: Option<Rpc>,
     pub(super) safety: Safety,
-    /// Whether `safety` is the user's word, and not a guess from the method.
+    /// Whether the user declared `safety`, as opposed to its following from the method.
     pub(super) is_declared: bool,
     /// Whether the retry layer has a rate limit.
     pub(super) is_paced: bool,
@@ -171,7 +171,8 @@ impl SavedRequest {
         {
             tower_steady_wire::trace_context::send(headers);
         }
-        // A forwarded request holds its own caller's figures.
+        // A forwarded request carries its own caller's timeout and attempt number, which are not
+        // true of this hop.
         if self.info.has_attempt_headers {
             headers.remove(REQUEST_TIMEOUT_MS);
             headers.remove(RETRY_ATTEMPT);

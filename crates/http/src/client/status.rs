@@ -20,11 +20,11 @@ pub(super) use tower_steady_wire::status::is_failure;
 /// What the dependency may know of a request's key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Key {
-    /// It has none that the dependency reads.
+    /// The request has no key that the dependency reads.
     None,
-    /// It was made for this attempt.
+    /// The key was made for this attempt.
     New,
-    /// An earlier attempt or call may have used it.
+    /// An earlier attempt or call may have used the key.
     Used,
 }
 
@@ -92,7 +92,8 @@ pub(super) fn classify(
     let believed = |word| {
         (rules.internal || rules.dedupes) && headers::says_only(headers, REQUEST_OUTCOME, word)
     };
-    // gRPC's codes for these also stand for a connection that broke, or a child's failure.
+    // Only HTTP's statuses count here. The gRPC codes for them also stand for a broken connection,
+    // or for a failure further down the chain.
     let busy = matches!(status.as_u16(), 429 | 503) && !headers.contains_key(GRPC_STATUS);
     let mut verdict = Verdict::new(if believed("not-sent") {
         Effect::NotSent

@@ -10,16 +10,19 @@ use super::rules::Rules;
 use crate::body::{Progress, SavedBody};
 
 pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: bool) -> Verdict {
-    // The chain now holds the caller's own error, which may describe some other exchange.
+    // The caller's own body failed. Its error may describe some other exchange, so it proves
+    // nothing about this one.
     if body.has_failed() {
         return Verdict::unknown().blameless();
     }
     let turned_away = was_turned_away(error, rules, body);
-    // A stack further in knows of attempts that its last error does not.
+    // An error from a stack further in has a report, which covers attempts that its last error does
+    // not.
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
     } else {
-        // If the body went, the error is a later request's: a layer further in follows redirects.
+        // If the body was sent, a failure to connect belongs to a later request, made by a layer
+        // further in that follows redirects.
         let first_request = body.progress() != Progress::Sending;
         turned_away || first_request && never_left(error) || grpc && was_still_queued(error, body)
     };
@@ -71,7 +74,8 @@ fn never_left(error: &Error) -> bool {
     if error.find::<tonic::ConnectError>().is_some() {
         return true;
     }
-    // The client names these kinds only in its text. "Canceled" is a request that it got back.
+    // hyper-util names these kinds of error only in its text. "Canceled" is a request that the
+    // connection handed back unsent.
     const HANDED_BACK: [&str; 4] = [
         "(Canceled)",
         "(UserAbsoluteUriRequired)",
@@ -116,6 +120,7 @@ fn is_transient(error: &Error) -> bool {
 fn is_protocol_failure(error: &Error) -> bool {
     error.find::<hyper::Error>().is_some_and(|hyper| !hyper.is_user())
         || error.find::<h2::Error>().is_some()
-        // What HTTP/2 calls get when the connection that another call was making fails.
+        // An HTTP/2 call gets this error if it was waiting for a connection that another call
+        // failed to make.
         || error.find::<legacy::pool::Error>().is_some()
 }

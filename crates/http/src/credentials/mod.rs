@@ -50,7 +50,8 @@ use self::{
 pub struct Credentials {
     tokens: Arc<TokenCache>,
     origins: Origins,
-    /// Whether it may set a header that a redirect must not take along, and that reqwest would.
+    /// Whether the token may go in a header that reqwest would send on to another host in a
+    /// redirect.
     forbids_redirects: bool,
 }
 
@@ -180,7 +181,8 @@ impl Credentials {
         let fetch = self.tokens.current();
         let deadline = tower_steady_core::Context::current().deadline();
         let mut wait = fetch.clone();
-        // The stack polls an attempt once more at its deadline, and then takes it to be in doubt.
+        // The stack polls an attempt once more at its deadline. A request that was signed and sent
+        // in that poll would be late and in doubt, so it is not sent.
         let is_late = || deadline.is_some_and(|at| tokio::time::Instant::now() >= at);
         let poll = |cx: &mut std::task::Context<'_>| match is_late() {
             true => std::task::Poll::Ready(()),
@@ -240,13 +242,14 @@ pub(crate) struct HasCustomCredentials;
 pub(crate) struct SignedWith(Arc<Token>);
 
 impl SignedWith {
-    /// Takes in a response's head, and says whether the response should keep this.
+    /// Checks a response's head for a rejection of the token, and says whether the response should
+    /// keep this.
     pub(crate) fn check(&self, status: StatusCode, head: &HeaderMap) -> bool {
         self.is_replaced_after(status, head)
             || grpc::is_open(status, head) && headers::is_grpc(head)
     }
 
-    /// Takes in a response's head or trailers. Says whether they rejected the token, and the next
+    /// Checks a response's head or trailers. Returns true if they rejected the token, and the next
     /// attempt will have another.
     pub(crate) fn is_replaced_after(&self, status: StatusCode, fields: &HeaderMap) -> bool {
         (status == StatusCode::UNAUTHORIZED || grpc::code(fields) == Some(grpc::UNAUTHENTICATED))

@@ -15,7 +15,7 @@ use tower_steady_core::{BoxError, Error};
 
 use super::{Credentials, SignedWith, token::SharedFetch};
 
-/// Goes between a stack and its transport, or its tonic channel.
+/// The layer goes between a stack and its transport, or its tonic channel.
 impl<S> Layer<S> for Credentials {
     type Service = Authorized<S>;
 
@@ -53,7 +53,8 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(credentials) = &self.credentials {
             // The token is looked up at each poll, since it may have been rejected since the last.
-            // A fetch that failed is the next call's error: here it would mean a dead service.
+            // A failed fetch is reported by the next call, because an error from `poll_ready` would
+            // mean that the service is dead.
             let fetch = credentials.tokens.current();
             if fetch.peek().is_none() {
                 // The waker stays registered only while the clone that was polled is kept.

@@ -17,7 +17,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tower_steady_core::{BoxError, Context, TimedOut};
 use tower_steady_internal::{later, lock};
 
-/// Under a call's default idle limit, so that the call hears why it has no token.
+/// The time limit on a fetch. It is under a call's default idle limit, so that the call's error
+/// says why it has no token.
 const FETCH_LIMIT: Duration = Duration::from_secs(25);
 /// The least time between fetches. Only the first token is replaced sooner, since it may have
 /// been stored long ago.
@@ -40,13 +41,14 @@ pub(super) struct TokenCache {
 #[derive(Default)]
 struct Fetches {
     latest: Option<SharedFetch>,
-    /// The last one before it that succeeded. Its token serves while a renewal is slow or failing.
+    /// The last successful fetch before the latest one. Its token is used while a renewal is slow
+    /// or failing.
     previous: Option<SharedFetch>,
 }
 
 pub(super) struct Token {
     pub(super) sign: Signer,
-    /// The soonest that the fetch of its successor may start.
+    /// The soonest that a fetch may start to replace this token.
     replace_from: Instant,
     renew_at: Instant,
     expires_at: Instant,
@@ -124,7 +126,7 @@ impl TokenCache {
         let token =
             task.map(|joined| joined.map_err(NoCredentials::new)?.map_err(NoCredentials::new));
         let fetch = token.boxed().shared();
-        // Its result is then known even if no call waits for it.
+        // Polling the shared future here stores its result even if no call waits for it.
         tokio::spawn(fetch.clone());
         fetch
     }
@@ -135,10 +137,11 @@ impl Token {
         !self.is_invalid.load(Relaxed) && now < self.expires_at
     }
 
-    /// Takes in the dependency's rejection, and says whether the next attempt will have another token.
+    /// Notes that the dependency rejected a token, and says whether the next attempt will have
+    /// another.
     ///
-    /// A token that is only just fetched is kept. Otherwise wrong credentials, or one route that
-    /// always answers 401, would make every call wait for a fetch.
+    /// A token that has only just been fetched is kept. Otherwise wrong credentials, or one route
+    /// that always answers 401, would make every call wait for a fetch.
     pub(super) fn reject(&self) -> bool {
         let is_replaceable = Instant::now() >= self.replace_from;
         self.is_invalid.fetch_or(is_replaceable, Relaxed) || is_replaceable

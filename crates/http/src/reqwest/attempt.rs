@@ -15,11 +15,12 @@ use tower_steady_endpoints::Endpoint;
 use super::{
     error::{ForbiddenRedirect, unsendable},
     hops::Hops,
-    upload::Upload,
+    upload::UploadGuard,
 };
 use crate::{Body, credentials::HasCustomCredentials};
 
-/// What an attempt is worth when its result may come from a later hop than the one that applied.
+/// The verdict on an attempt that may have been redirected. Its first request may have applied,
+/// whatever a later one got.
 const MAYBE_REDIRECTED: Report = Report::UNJUDGED;
 
 pin_project! {
@@ -30,7 +31,7 @@ pin_project! {
         is_refused: bool,
         uri: Uri,
         hops: Hops,
-        upload: Option<Upload>,
+        upload: Option<UploadGuard>,
     }
 }
 
@@ -44,8 +45,9 @@ impl<F> Attempt<F> {
     ) -> Self {
         let forbids_redirects = next.extensions().get::<HasCustomCredentials>().is_some();
         let (mut hops, upload) =
-            (Hops::of(next.method(), forbids_redirects), Upload::of(next.body()));
-        // reqwest shows no status after a streamed body, so its redirect could not be stopped.
+            (Hops::of(next.method(), forbids_redirects), UploadGuard::of(next.body()));
+        // reqwest does not show the status of a request with a streamed body, so a redirect could
+        // not be stopped. Such a request is not sent.
         let is_refused = forbids_redirects && next.body().to_bytes().is_none();
         let endpoint = next.extensions().get::<Endpoint>().cloned();
         if shell.is_none() || endpoint.is_some() {

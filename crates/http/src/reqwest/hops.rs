@@ -95,8 +95,9 @@ pub fn transport(builder: ClientBuilder) -> reqwest::Result<Client> {
     builder.retry(watch).build()
 }
 
-/// reqwest asks, as each hop starts, whether its host is the one to retry. That is the only hook
-/// that leaves the user's redirect policy alone. Were it never called, we would only claim less.
+/// Counts hops. As each hop starts, reqwest compares its host with this value to see whether to
+/// retry it. That comparison is the only hook that leaves the user's redirect policy alone. If
+/// reqwest stopped making it, more outcomes would be unknown, and none would be wrong.
 struct WatchedHost;
 
 impl PartialEq<&str> for WatchedHost {

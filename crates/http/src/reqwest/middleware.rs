@@ -59,7 +59,8 @@ impl reqwest_middleware::Middleware for Middleware {
     ) -> Result<Response, Error> {
         let options = extensions.get().cloned();
         let scope = CallScope::capture(extensions.get::<Context>().cloned());
-        // Hedged attempts overlap, so each has a copy, and the last to end leaves its own.
+        // Hedged attempts overlap, so each gets a copy of the extensions. The caller gets the copy
+        // of the last attempt to end.
         let shared = Mutex::new(extensions);
         // Boxed, since it holds the request and each layer would copy it.
         let send = |request, endpoint: Option<Endpoint>| {

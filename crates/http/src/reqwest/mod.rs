@@ -63,11 +63,11 @@ impl Stack {
 /// A reqwest client inside a [`Stack`], made by [`Stack::reqwest`]. Clones share both.
 #[derive(Clone)]
 pub struct Client {
-    shared: Arc<Shared>,
+    shared: Arc<SharedClient>,
     credentials: Option<Arc<Credentials>>,
 }
 
-struct Shared {
+struct SharedClient {
     stack: Stack,
     transport: reqwest::Client,
     /// What sends each attempt in place of `transport`, if each endpoint has a client of its own.
@@ -89,7 +89,7 @@ impl Client {
         transport: reqwest::Client,
         per_endpoint: Option<PerEndpoint<reqwest::Client>>,
     ) -> Self {
-        let shared = Shared { stack: stack.clone(), transport, per_endpoint };
+        let shared = SharedClient { stack: stack.clone(), transport, per_endpoint };
         Self { shared: Arc::new(shared), credentials: None }
     }
 
@@ -125,7 +125,7 @@ impl Client {
         request: Request,
         options: Option<CallOptions>,
     ) -> Result<Response, Error> {
-        let Shared { stack, transport, per_endpoint } = &*self.shared;
+        let SharedClient { stack, transport, per_endpoint } = &*self.shared;
         let send = |request, endpoint: Option<Endpoint>| match per_endpoint.as_ref().zip(endpoint) {
             None => Either::Left(transport.execute(request).map_err(error::without_url)),
             // Boxed, so that a client with one transport carries no room for it.
@@ -138,7 +138,8 @@ impl Client {
     }
 }
 
-// reqwest's own would show the default headers.
+// Written by hand, since reqwest's own `Debug` would show the default headers, which may hold
+// credentials.
 impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()

@@ -11,12 +11,12 @@ const PIECE: usize = 256 << 10;
 const PERIOD: Duration = Duration::from_secs(20);
 
 /// Holds off a call's idle limit for as long as the slowest upload would take, or until dropped.
-pub(super) struct Upload {
+pub(super) struct UploadGuard {
     activity: Activity,
     until: Timestamp,
 }
 
-impl Upload {
+impl UploadGuard {
     #[inline]
     pub(super) fn of(body: &Body) -> Option<Self> {
         let (activity, pieces) = (body.activity()?, body.to_bytes()?.len().div_ceil(PIECE));
@@ -26,7 +26,7 @@ impl Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for UploadGuard {
     fn drop(&mut self) {
         self.activity.set(self.until.min(Timestamp::now()));
     }

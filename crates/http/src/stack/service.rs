@@ -30,8 +30,9 @@ impl StackSettings {
         CallLimits::new(self.deadline, self.retry.adapter().rules.idle.unwrap_or_default(), scope)
     }
 
-    /// Does to a request what the deadline, key and budget layers would, and starts its call. A
-    /// `Service`'s call pays for its `wait` for readiness. A call with none must be awaited at once.
+    /// Does to a request what the deadline, key and budget layers would, and starts its call. For a
+    /// call through `Service`, the time spent in `wait` for readiness counts against the deadline.
+    /// A call with no `wait` must be awaited at once.
     #[inline]
     fn start<S, R>(
         &self,

@@ -14,9 +14,8 @@ use crate::Body;
 
 type Next = Option<Result<Frame<Bytes>, Status>>;
 
-/// tonic makes a stream even of one message. If the message and the end are both there for the
-/// taking, it is kept as a body in memory, which needs no recording and has no limit. Nothing is
-/// waited for.
+/// tonic makes a stream even of one message. If the message and the stream's end are both ready,
+/// they become a body in memory, which needs no recording and has no size limit. This never waits.
 pub(super) fn from_tonic(mut body: tonic::body::Body) -> Body {
     let mut poll = || Pin::new(&mut body).poll_frame(&mut Context::from_waker(Waker::noop()));
     let first = poll();

@@ -78,7 +78,8 @@ fn write(fields: &mut HeaderMap, report: &Report) {
     let mut value = HeaderValue::try_from(text).expect("keys are printable ASCII");
     value.set_sensitive(true);
     headers::set(fields, REPORT, Some(value));
-    // A handler may return this status as its own, of which only doubt is also true.
+    // A handler may return this status as its own. Only an unknown outcome is then true of the
+    // handler too, so only that is put in a header.
     let doubt = outcome.is_unknown().then_some(HeaderValue::from_static("unknown"));
     headers::set(fields, REQUEST_OUTCOME, doubt);
 }

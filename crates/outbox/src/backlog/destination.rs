@@ -110,8 +110,8 @@ impl<'a> Destination<'a> {
         .await
     }
 
-    /// Waiting entries go first. Otherwise an ordered one would be sent as soon as the set-aside
-    /// entry before it was discarded, and a redriven one would be met twice.
+    /// Waiting entries are changed first. Otherwise an ordered entry would be sent as soon as the
+    /// set-aside entry before it was discarded, and a redriven entry would be changed twice.
     async fn change_all(
         &self,
         chosen: impl Fn(&OutboxEntry) -> bool,

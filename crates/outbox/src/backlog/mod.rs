@@ -13,7 +13,7 @@ use metrics::{Label, counter, gauge};
 use tower_steady_dedupe::{StoreError, internal::call_store};
 
 pub use self::destination::Destination;
-use self::sizes::Sizes;
+use self::sizes::BacklogSizes;
 use crate::{
     OutboxEntry, STORE_TIMEOUT, Settings,
     state::{Action, apply},
@@ -45,7 +45,7 @@ pub struct Backlog {
     pub(crate) settings: Settings,
     name: Arc<str>,
     namespace: Arc<str>,
-    sizes: Arc<Sizes>,
+    sizes: Arc<BacklogSizes>,
 }
 
 /// How far behind an outbox or a destination is.

@@ -9,12 +9,13 @@ use tower_steady_internal::lock;
 
 use super::{Backlog, BacklogStats};
 
-/// A relay counts more often than this, so only a process without one counts as it adds.
+/// How long a count of the backlog is trusted. A relay counts more often than this, so only a
+/// process with no relay counts as it adds.
 const COUNT_LASTS: Duration = Duration::from_secs(15);
 const FULL_COUNT_LASTS: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
-pub(super) struct Sizes {
+pub(super) struct BacklogSizes {
     known: Mutex<Known>,
     first_count: tokio::sync::OnceCell<()>,
     /// Held while a destination that may be full is counted, so that its adders share the count.
@@ -30,8 +31,8 @@ struct Known {
 #[derive(Clone, Copy, Debug, Default)]
 struct Size {
     entries: u64,
-    /// When `entries` was counted, unless it has been added to since. An addition may have been
-    /// delivered, or rolled back.
+    /// When `entries` was counted. `None` once an entry has been added, since that entry may have
+    /// been delivered or rolled back.
     exact_at: Option<Instant>,
 }
 
@@ -41,7 +42,7 @@ impl Size {
     }
 }
 
-impl Sizes {
+impl BacklogSizes {
     pub(super) fn set_all(&self, counts: &[(String, BacklogStats)]) {
         let sizes = counts.iter().map(|(name, stats)| (name.clone(), Size::counted(*stats)));
         let destinations = sizes.collect();
@@ -74,7 +75,8 @@ impl Backlog {
     /// Counts one more entry for `destination`, unless it is full.
     pub(crate) async fn make_room(&self, destination: &str) -> Result<bool, StoreError> {
         let (sizes, max) = (&*self.sizes, self.settings.max_backlog);
-        // A count takes as long as all backlogs are large, so only a process's first is waited for.
+        // Counting takes longer the larger the backlog is, so only a process's first count is
+        // waited for.
         let count_first = async || {
             if sizes.take_turn_to_count() {
                 let _logged = self.stats().await;

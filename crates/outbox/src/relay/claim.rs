@@ -21,18 +21,18 @@ const QUEUES: [Queue; 2] = [Queue::New, Queue::Repeats];
 /// The most due rows of a kind that one search takes, and the most destinations that it reads of a queue.
 const MOST_DUE: u32 = 1000;
 const MOST_DESTINATIONS: u32 = 4096;
-/// The range of the rest after a search, which otherwise is four times as long as the search.
+/// After a search, the relay rests for four times as long as the search took, within this range.
 const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_millis(250);
 /// The most large payloads in one round, which must end within the store's time limit.
 const MOST_LARGE: usize = 32;
-/// How soon an entry looks again whether an earlier one is still to commit.
+/// How soon an ordered entry checks again whether an earlier entry is still uncommitted.
 const COMMIT_POLL: Duration = Duration::from_millis(50);
 
 /// The repeated search for destinations with ready entries. It takes one step in an index for each
 /// such destination, however many entries that has.
 pub(super) struct Search {
-    /// When the next search is to be.
+    /// When the next search is due.
     pub(super) due: Instant,
     earliest: Instant,
     polling: Backoff,
@@ -126,7 +126,8 @@ pub(super) async fn choose(
         });
         (row, action)
     });
-    // No key may be left with all of its entries behind another.
+    // If every entry of an ordering key waits behind another, none would ever go, so the first is
+    // made ready.
     let stranded = firsts.into_iter().filter(|row| row.state == State::Behind);
     Ok(chosen.chain(stranded.map(|row| (row, Action::MakeReady))).collect())
 }
@@ -152,8 +153,8 @@ async fn fronts(
     Ok(rows)
 }
 
-/// Keeps the rows whose payloads are small, and reads those of a few others. The rest stay in their
-/// queues. Chance picks the few, so that no destination always loses.
+/// Keeps the rows whose payloads are small, and reads the payloads of a few large ones. The rest
+/// stay in their queues. The few are picked at random, so that no destination always loses.
 async fn with_payloads(
     transaction: &mut dyn OutboxTransaction,
     shares: &mut Shares,

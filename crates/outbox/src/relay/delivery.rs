@@ -19,7 +19,7 @@ use tracing::Instrument;
 
 use crate::{
     Backlog, SetAsideReason, Settings,
-    send::{Attempt, Doubt, Judged},
+    send::{Attempt, EarlierSend, SendResult},
     state::{Action, between},
     store::Row,
     trace,
@@ -76,7 +76,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// Delivers a row whose claim was `asked` for then.
+    /// Delivers a row. Its claim was sent at `asked`, so its lease counts from then.
     pub(super) async fn run(self: Arc<Self>, mut row: Row, asked: Instant) -> Action {
         let span = tracing::info_span!(
             "steady.outbox",
@@ -107,13 +107,14 @@ impl Sender {
         }
 
         let claimed_at = row.claimed_at.unwrap_or(row.added_at);
-        let doubt = row.doubted_at.map(|doubted_at| Doubt {
+        let doubt = row.doubted_at.map(|doubted_at| EarlierSend {
             age: between(doubted_at, claimed_at),
             was_repeatable: !row.was_abandoned,
         });
         let (destination, pauses) = (row.destination.clone(), self.pauses.clone());
         let attempt = Attempt::new(&row.key, window, doubt, asked, move |wait| {
-            // Entries that name no destination may be for many, so one entry's wait binds no other.
+            // Entries that name no destination may be for different hosts, so one entry's
+            // `Retry-After` pauses no other.
             if !destination.is_empty() {
                 let _relay_has_ended = pauses.send((destination.clone(), wait));
             }
@@ -143,12 +144,13 @@ impl Sender {
     }
 }
 
-fn settle(row: &Row, judged: Judged<Option<Unreadable>>) -> Action {
+fn settle(row: &Row, judged: SendResult<Option<Unreadable>>) -> Action {
     let unreadable = judged.returned.and_then(|(_, problem)| problem);
     if let Some(problem) = unreadable {
         tracing::warn!(%problem, "an entry's payload cannot be read");
     }
-    // A named destination's pause holds its entry, so that `resume` frees that too.
+    // A named destination's entry gets no wait of its own. The destination's pause holds it, so
+    // that `resume` frees it too.
     let own_wait = judged.retry_after.filter(|_| row.destination.is_empty());
     let after = backoff(row).max(own_wait.unwrap_or_default());
     match judged.ending {

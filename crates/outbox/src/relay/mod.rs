@@ -122,10 +122,11 @@ struct Worker {
     search: Search,
     tasks: JoinSet<Action>,
     running: HashMap<task::Id, Row>,
-    /// Kept until the store has committed them. Nothing starts meanwhile, which bounds them.
+    /// The results of deliveries, kept until the store has committed them. No delivery starts while
+    /// a commit is failing, so the list cannot grow without limit.
     finished: Vec<(Row, Action)>,
     asked_pauses: mpsc::UnboundedReceiver<(String, Duration)>,
-    /// The pauses that destinations have asked for, kept likewise.
+    /// The pauses that destinations have asked for, kept until the store has committed them.
     pauses: HashMap<String, Duration>,
     /// No running entry's lease began before this.
     renewed: Instant,
@@ -152,7 +153,7 @@ impl Worker {
                 if !has_failed {
                     (backoff, answered) = (Backoff::default(), Instant::now());
                 } else if !claiming && self.running.is_empty() && answered.elapsed() > lease {
-                    // Other relays have taken its entries for abandoned by now.
+                    // The leases have lapsed, so other relays will take over these entries.
                     return;
                 } else {
                     self.search.hurry();
@@ -194,7 +195,8 @@ impl Worker {
         let (settings, asked) = (self.sender.backlog.settings, Instant::now());
         let mut transaction = self.sender.backlog.lock().await?;
         self.collect_results();
-        // The wait for the turn may have outlasted a lease, which the search would then find lapsed.
+        // The wait for the outbox's lock may have outlasted a lease. Renew first, or the search
+        // would take this relay's own entries for abandoned.
         let renewing = self.running.is_empty() || Instant::now() >= self.renewal_due();
         if renewing {
             let renew = |row: &Row| (row.clone(), Action::Renew(settings.lease));
@@ -241,7 +243,8 @@ impl Worker {
         self.running.insert(self.tasks.spawn(self.sender.clone().run(row, asked)).id(), kept);
     }
 
-    /// Pauses are read last, so that no round settles a delivery without the pause that it asked for.
+    /// Pauses are read after results, so that no round stores a delivery's result without the pause
+    /// that it asked for.
     fn collect_results(&mut self) {
         while let Some(joined) = self.tasks.try_join_next_with_id() {
             self.finish(joined);

@@ -26,11 +26,12 @@ use crate::{
 const FIRST_PLACES: u32 = 2;
 /// After this many bursts of failures in a row, a named destination is taken to be down.
 const FAILURES_WHEN_DOWN: u32 = 5;
-/// How long the budget takes to earn one send. That doubles with each further burst of a
-/// destination that is down.
+/// The time in which a destination earns one repeat. It doubles with each further burst of failures
+/// once the destination is down.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
-/// Longer than any entry's pause, so that a destination stays down between its attempts.
+/// How long failures are remembered. It is longer than any entry's backoff, so that a destination
+/// stays down between its attempts.
 const REMEMBER_FAILURES: Duration = Duration::from_secs(120);
 /// The most entries in one round, which keeps rounds short.
 const ROUND: u32 = 512;
@@ -59,7 +60,7 @@ struct Share {
     failures: u32,
     /// How many more failures belong to the latest burst.
     rest_of_burst: u32,
-    /// The budget, as it was at `updated`.
+    /// How many sends the destination had earned at `updated`.
     balance: f64,
     updated: Instant,
 }
@@ -124,7 +125,7 @@ impl Shares {
         // The next entry of its ordering key may now be ready.
         share.ready[Queue::New as usize] |= row.ordering.is_some();
         match action {
-            // A refusal is an answer too.
+            // A refusal counts as a success here, since it shows that the destination is answering.
             Action::Remove | Action::SetAside(SetAsideReason::Refused) => {
                 share.succeed(is_repeat, most)
             }
@@ -215,7 +216,8 @@ impl Share {
         let doublings = self.failures.saturating_sub(FAILURES_WHEN_DOWN).min(16);
         let interval = LONGEST_INTERVAL.min(SHORTEST_INTERVAL * 2u32.pow(doublings));
         let earned = (now - self.updated).div_duration_f64(interval);
-        // A poll may come only every 250 ms, so even one place must be able to save up.
+        // The relay may poll only every 250 ms, so even a destination with one place must be able
+        // to save up several sends.
         (self.balance + earned).min(self.places.max(4).into())
     }
 

@@ -30,11 +30,12 @@ where
         let EndedAttempt { sent, was_overdue, judgement } = ended;
         self.set_state(State::Attempts { hedge_at: None });
         self.cancel_attempts();
-        // A late answer is no sign that the queue has gone.
+        // An answer that came after its timeout does not show that the dependency's queue has gone.
         if was_overdue {
             self.call.budget().attempt_overdue(sent.at);
         }
-        // A hedge learns how long reads take, which a backoff is no part of.
+        // The hedge's delay is learned from how long reads take, so a call that has backed off is
+        // left out.
         let facts = &self.call.facts;
         if let Some(hedge) = facts.hedge(self.policy()).filter(|_| !facts.has_backed_off()) {
             hedge.observe(Timestamp::now() - facts.started);
@@ -57,7 +58,7 @@ where
         }
     }
 
-    /// Takes in an attempt's failure, and decides what follows.
+    /// Records an attempt's failure, and decides what follows.
     #[cold]
     pub(super) fn fail(
         &mut self,

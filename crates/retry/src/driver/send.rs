@@ -41,7 +41,8 @@ where
                 self.cancel_overdue_attempts();
             }
         }
-        // The call holds the permit until the attempt does, so a panic in between cannot lose it.
+        // The call keeps the permit until the attempt takes it over, so that a panic in between
+        // cannot lose it.
         let mut may_hedge = true;
         let ready = mem::replace(&mut self.state, State::Attempts { hedge_at: None });
         if let State::Readiness(Some((retry, permit))) = ready {
@@ -78,7 +79,8 @@ where
             endpoint: lease.as_deref().map(Lease::endpoint),
             logged_key: call.facts.key.as_ref().filter(|_| call.has_logged_key),
         };
-        // The adapter may name the current span in the request.
+        // The span is entered while the request is built, since the adapter may put its trace
+        // context in a header.
         let in_span = span.enter();
         let Some(request) = self.layer.adapter.build(&mut self.request, attempt) else {
             return Err(Error::not_sent("the request was not kept whole", Stop::BodyNotReplayable));

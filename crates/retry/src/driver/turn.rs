@@ -21,7 +21,7 @@ where
     P: Replay<Req> + Judge<Req, S::Response>,
     S: Service<<P as Replay<Req>>::Request, Error: Into<BoxError>> + Clone,
 {
-    /// The state of an attempt that nothing but the rate limit and the service now holds back.
+    /// The next state for an attempt that now waits only for the rate limit and the service.
     #[inline]
     pub(super) fn before_sending(&self, retry: Option<(PendingRetry, Permit)>) -> State {
         match self.paced {
@@ -39,8 +39,9 @@ where
         };
         let (facts, now) = (&mut self.call.facts, Timestamp::now());
         let deadline = facts.deadline.filter(|deadline| !deadline.is_idle());
-        // With no deadline and nothing in flight, the wait is ours and no silence of the
-        // dependency's. Only the dependency's memory of the call's key then limits a retry.
+        // With no deadline and nothing in flight, the wait for a turn does not count against the
+        // idle limit, since the dependency is not the cause. A retry must still go before the
+        // dependency forgets its key.
         let is_clock_stopped = deadline.is_none() && self.attempts.is_empty();
         let key_expires = facts.window.map(|window| facts.started + usable_window(window));
         let not_after = match retry {

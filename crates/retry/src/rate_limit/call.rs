@@ -7,15 +7,15 @@ use tower_steady_internal::Timestamp;
 
 use super::{
     RateLimit, RateLimitKey,
-    pacer::{Pacer, Place, Turn, WaitLimit},
+    pacer::{Pacer, QueuePosition, Turn, WaitLimit},
 };
 use crate::adapter::Judgement;
 
-/// Dropping it takes the call out of the limit's queue.
+/// One call's use of a rate limit. Dropping it takes the call out of the limit's queue.
 #[derive(Debug)]
 pub(crate) struct PacedCall {
     limit: RateLimit,
-    place: Place,
+    place: QueuePosition,
     waiting_since: Option<Timestamp>,
     /// How long the next attempt has waited for the limit, and not for the service.
     waited: Duration,
@@ -25,7 +25,7 @@ impl PacedCall {
     /// Starts a call within the part of `limit` that belongs to its request's `key`.
     pub(crate) fn new(limit: &RateLimit, key: Option<RateLimitKey>) -> Self {
         let key = key.map_or(limit.key, |key| key.within(limit.key));
-        let place = Place { key, ticket: None };
+        let place = QueuePosition { key, ticket: None };
         Self { limit: limit.clone(), place, waiting_since: None, waited: Duration::ZERO }
     }
 
@@ -61,7 +61,8 @@ impl PacedCall {
     ) {
         let (now, Verdict { advice, hint, .. }) = (Timestamp::now(), judgement.verdict);
         let is_throttled = advice == Advice::Throttled && !is_timeout;
-        // `Retry-After` is the more exact of the two.
+        // If a reply has both `Retry-After` and a quota's reset, `Retry-After` is used, since it is
+        // more exact.
         let pause = hint.filter(|wait| is_throttled && !wait.is_zero()).or(judgement.quota_reset);
         self.limit.with_pacer(|pacer| {
             if let Some(wait) = pause {

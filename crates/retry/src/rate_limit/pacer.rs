@@ -40,7 +40,7 @@ pub(crate) struct WaitLimit {
 
 /// A call's key, and its attempt's ticket once that has had to wait.
 #[derive(Debug)]
-pub(super) struct Place {
+pub(super) struct QueuePosition {
     pub(super) key: RateLimitKey,
     pub(super) ticket: Option<Ticket>,
 }
@@ -65,7 +65,7 @@ impl Pacer {
     /// used up until it is [taken](Self::take).
     pub(super) fn ask(
         &mut self,
-        place: &mut Place,
+        place: &mut QueuePosition,
         limit: WaitLimit,
         now: Timestamp,
         waker: &Waker,
@@ -96,7 +96,7 @@ impl Pacer {
     }
 
     /// Uses up the attempt's turn, and says whether it has one at this moment.
-    pub(super) fn take(&mut self, place: &mut Place, now: Timestamp) -> bool {
+    pub(super) fn take(&mut self, place: &mut QueuePosition, now: Timestamp) -> bool {
         if !self.make_room_for(place.key, now) {
             return false;
         }
@@ -110,7 +110,7 @@ impl Pacer {
         has_turn
     }
 
-    pub(super) fn leave(&mut self, place: &mut Place) {
+    pub(super) fn leave(&mut self, place: &mut QueuePosition) {
         if let Some((ticket, queue)) = place.ticket.take().zip(self.queues.get_mut(&place.key)) {
             queue.leave(ticket, &mut self.woken);
         }
@@ -136,7 +136,7 @@ impl Pacer {
     }
 
     /// The attempt's own ticket, or the one that it would get.
-    fn ticket(&self, place: &Place) -> Ticket {
+    fn ticket(&self, place: &QueuePosition) -> Ticket {
         place.ticket.unwrap_or(self.last_ticket + 1)
     }
 

@@ -24,14 +24,16 @@ impl Rate {
     }
 }
 
-/// Orders a queue, by arrival. A retry gets a new one, and so goes ahead of nobody.
+/// An attempt's number in a queue, by arrival. A retry gets a new number, so it goes ahead of no
+/// waiting call.
 pub(super) type Ticket = u64;
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     /// Sorted by ticket.
     waiting: VecDeque<(Ticket, Waker)>,
-    /// When the attempts that were sent will have been earned back, and a whole burst may go.
+    /// When the rate will have paid for all the attempts that were sent. From then, a whole burst
+    /// may go.
     spent_until: Timestamp,
     paused_until: Timestamp,
     pub(super) replies: Replies,
@@ -82,8 +84,8 @@ impl Queue {
         rate: Rate,
         woken: &mut Vec<Waker>,
     ) {
-        // Those ahead have let their turns pass, and may never be polled again. They hold up
-        // nobody, and their tickets put them back in front when they ask.
+        // The attempts ahead of this one have missed their turns, and may never be polled again. So
+        // they are removed and woken. If they ask again, their tickets put them back in front.
         woken.extend(self.waiting.drain(..position).map(|(_, waker)| waker));
         ticket.into_iter().for_each(|ticket| self.leave(ticket, woken));
         let sent_at = if ticket.is_some() { now - TIMER_SLACK } else { now };
@@ -99,7 +101,8 @@ impl Queue {
         self.paused_until = self.paused_until.max(until);
     }
 
-    /// Counts what was spent at the `old` rate as so many attempts at the `new` one.
+    /// Converts what has been spent at the `old` rate into the same number of attempts at the `new`
+    /// one.
     pub(super) fn change_rate(
         &mut self,
         (old, new): (Rate, Rate),

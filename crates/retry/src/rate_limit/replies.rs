@@ -7,16 +7,18 @@ use tower_steady_internal::{Deadline, Timestamp};
 
 /// The least time that a call must have to spare, beyond what answers usually take, to wait.
 const LEAST_MARGIN: Duration = Duration::from_millis(20);
-/// A key is overloaded above this share of throttled replies, as a dependency is for its budget…
+/// A key is overloaded when more than this share of its replies are throttled. A budget uses the
+/// same share for a whole dependency.
 const OVERLOADED: f64 = 0.15;
-/// …among about this many. Four in a row are then enough, and one call's three attempts are not.
+/// The share is taken over about this many replies. Four 429s in a row then make a key overloaded,
+/// and one call's three attempts do not.
 const MEMORY: f64 = 20.0;
 
 #[derive(Debug, Default)]
 pub(super) struct Replies {
     /// The moving mean and mean deviation of the time that attempts take, as TCP keeps them.
     latency: Option<(Duration, Duration)>,
-    /// The moving share that were throttled.
+    /// The moving share of replies that were throttled.
     throttled: f64,
 }
 

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tower_steady_internal::{Deadline, DeadlineKind};
 
 use super::{
-    pacer::{MAX_KEYS, MAX_WAITING, Place},
+    pacer::{MAX_KEYS, MAX_WAITING, QueuePosition},
     *,
 };
 
@@ -21,18 +21,23 @@ fn pacer(interval: u64, burst: u32) -> Pacer {
 }
 
 /// Asks for a turn, and takes it if it has come.
-fn go(pacer: &mut Pacer, place: &mut Place, limit: WaitLimit, now: Timestamp) -> Turn {
+fn go(pacer: &mut Pacer, place: &mut QueuePosition, limit: WaitLimit, now: Timestamp) -> Turn {
     let turn = pacer.ask(place, limit, now, Waker::noop());
     assert_eq!(turn == Turn::Now, turn == Turn::Now && pacer.take(place, now));
     turn
 }
 
 fn new_call(pacer: &mut Pacer, key: u64, now: Timestamp) -> Turn {
-    go(pacer, &mut Place { key: RateLimitKey(key), ticket: None }, WaitLimit::default(), now)
+    go(
+        pacer,
+        &mut QueuePosition { key: RateLimitKey(key), ticket: None },
+        WaitLimit::default(),
+        now,
+    )
 }
 
 enum Event {
-    Attempt(Place, WaitLimit),
+    Attempt(QueuePosition, WaitLimit),
     Pause(Duration),
 }
 
@@ -47,7 +52,7 @@ fn whatever_happens_the_rate_and_the_pauses_are_kept_and_every_call_gets_an_answ
             let at = start + ms(rng.random_range(0..200 * interval));
             let time = ms(rng.random_range(0..100 * interval));
             let deadline = Deadline::new(DeadlineKind::Dependency, at, time);
-            let place = Place { key: KEY, ticket: None };
+            let place = QueuePosition { key: KEY, ticket: None };
             let event = match rng.random_range(0..100) {
                 0..2 => Event::Pause(ms(rng.random_range(0..20 * interval))),
                 2..20 => Event::Attempt(

@@ -53,7 +53,8 @@ pub(super) async fn act(
 }
 
 fn parse(head: &Parts, path: &str, body: &[u8]) -> Result<Value, Problem> {
-    // A form on another site cannot send this type, so a browser's cookie is not enough.
+    // Requiring JSON stops cross-site requests: a form on another site can send a browser's cookie,
+    // but cannot send this type.
     let media = head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
     if !media.is_some_and(|media| media.to_ascii_lowercase().starts_with(b"application/json")) {
         let detail = "the content type must be application/json";
@@ -61,7 +62,8 @@ fn parse(head: &Parts, path: &str, body: &[u8]) -> Result<Value, Problem> {
     }
     let asked: Value = serde_json::from_slice(body)
         .map_err(|error| Problem::bad_request(format!("the body is not JSON: {error}")))?;
-    // With a misspelt `call`, the finding would be taken for the whole operation's.
+    // Unknown fields are refused. With a misspelt `call`, the request would resolve the whole
+    // operation.
     let known = ["id", "outcome", "result", "call", "undone"];
     let mut fields = asked.as_object().into_iter().flat_map(|object| object.keys());
     match fields.find(|field| path == "/resolve" && !known.contains(&field.as_str())) {

@@ -16,7 +16,8 @@ impl Binding {
     pub(super) fn new(id: &RecordId, method: &Method, bound: &HeaderMap) -> Self {
         let mut text = method.to_string();
         for name in bound.keys() {
-            // With the id in it, one credential has another hash in each record.
+            // The record's id salts the hash, so one credential has a different hash in each
+            // record.
             let mut hash = Fingerprint::builder();
             hash.bytes(id.digest());
             for line in bound.get_all(name) {

@@ -58,7 +58,8 @@ pub(super) fn reply(reply: Response<Content>, max_kept: usize) -> Finished<Box<R
 
 /// Also sets `request-outcome: unknown` in the head, if any part of the reply says that.
 fn ending(head: &mut Parts, body: &mut Content) -> Ending {
-    // A child's response, returned whole, says nothing of what the handler did first.
+    // If the handler returns a dependency's response as its own, that response's outcome says
+    // nothing of what the handler did first.
     let child = head.extensions.get::<Report>().map(|report| report.outcome.is_unknown());
     let proxied = child.is_none() && head.extensions.get::<Proxied>().is_some();
     let trailers = body.trailers().map(|trailers| &*trailers);

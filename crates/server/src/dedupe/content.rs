@@ -16,7 +16,7 @@ pub(super) enum Content {
         data: Bytes,
         trailers: Option<Box<HeaderMap>>,
     },
-    /// Over the limit. It holds all that has not been passed on.
+    /// The body is over the limit. This holds all of it that has not been passed on.
     TooLarge(Box<Body>),
 }
 

@@ -19,7 +19,7 @@ type Find = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 #[derive(Clone)]
 pub struct EventId {
     find: Arc<Find>,
-    /// For the reply to an event that has none.
+    /// Where the id should be, in words, for the 400 that answers an event with no id.
     place: Arc<str>,
 }
 

@@ -32,7 +32,8 @@ use crate::{
     reset::is_refused_stream,
 };
 
-/// A gRPC reply's status comes last, so it is read this many times past the limit on what is kept.
+/// A gRPC reply's status comes last. To reach it, a reply is read up to this many times the limit
+/// on what is kept.
 const GRPC_READ_AHEAD: usize = 16;
 
 const ACCEPTED_ENCODINGS: [HeaderName; 2] =
@@ -40,7 +41,7 @@ const ACCEPTED_ENCODINGS: [HeaderName; 2] =
 
 /// A request and the ready service for it. It is boxed, since each future that it passes through
 /// would otherwise hold a copy.
-pub(super) struct Keyed<S> {
+pub(super) struct KeyedRequest<S> {
     inner: S,
     head: Parts,
     /// Empty until it has been read.
@@ -54,7 +55,7 @@ pub(super) struct Keyed<S> {
     early: Option<oneshot::Sender<EarlyReply>>,
 }
 
-impl<S> Keyed<S> {
+impl<S> KeyedRequest<S> {
     pub(super) fn new(
         inner: S,
         head: Parts,
@@ -80,7 +81,7 @@ impl<S> Keyed<S> {
 
 pub(super) type HandlerResult<E> = Finished<Result<Box<Response<Content>>, E>>;
 
-impl<S, Out> Keyed<S>
+impl<S, Out> KeyedRequest<S>
 where
     S: Service<Request<Body>, Response = Response<Out>, Future: Send, Error: Debug + Send>
         + Send
@@ -138,7 +139,8 @@ where
         };
         let target = settings.follows_redirects.then(|| self.head.uri.clone());
         (self.body, self.binding) = (body, binding.clone());
-        // The engine keeps the work and then its value, so the permit lasts until the commit.
+        // The permit travels with the work's value, which the engine keeps until the commit. So the
+        // request counts as running until then.
         let permit = Permit::of(&self.head);
         let work = move |operation| {
             Box::pin(async move {
@@ -146,7 +148,8 @@ where
                 let mut finished = self.handle(operation).await;
                 finished.data = recorded::bind(finished.data, binding.as_ref());
                 if resends && finished.ending == Ending::Failure {
-                    // Only what is left unfinished can be taken over by a duplicate.
+                    // The record is left unfinished, since a resend can take over only an
+                    // unfinished record.
                     finished.ending = Ending::Unknown;
                 }
                 if is_inbox {
@@ -195,7 +198,8 @@ where
             let copy = Request::from_parts(self.head.clone(), data);
             let found = resolution::classify(reconcile(operation.id().clone(), copy).await);
             if found.ending != Ending::NotApplied {
-                // A refusal is the callback's word that nothing stands, whatever it sent.
+                // By returning a refusal, the callback says that no effect stands, whatever calls
+                // it made.
                 operation.mark_compensated();
                 let unknown = || Box::new(respond::outcome_unknown(grpc));
                 return found.map(|reply| Ok(reply.unwrap_or_else(unknown)));
@@ -213,7 +217,8 @@ where
         let (mut head, body) = match self.call().await {
             Ok(reply) => reply.into_parts(),
             Err(error) => {
-                // An error cannot carry the headers that tell the caller of these.
+                // An `Err` cannot carry the headers that tell the caller what the handler's calls
+                // did, so it is replaced by a response.
                 let replaced =
                     ChildEffects::current().has_failed_or_written() || is_refused_stream(&error);
                 let failure = failed(grpc, "the handler failed");

@@ -13,11 +13,11 @@ use super::{layer::Settings, messages, respond::Rejection};
 /// Whether a request needs a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyRule {
-    /// Without one, it gets 400.
+    /// A request without a key gets 400.
     Required,
-    /// Without one, it passes straight through.
+    /// A request without a key passes straight through.
     Optional,
-    /// It passes straight through.
+    /// The request passes straight through, with or without a key.
     Ignored,
 }
 

@@ -79,9 +79,9 @@ pub(super) type Reconcile = dyn Fn(RecordId, Request<Bytes>) -> ReconcileFuture 
 /// }
 /// # Ok(()) }
 /// ```
-pub struct DedupeLayer<C = ()>(pub(super) Arc<Shared<C>>);
+pub struct DedupeLayer<C = ()>(pub(super) Arc<SharedLayer<C>>);
 
-pub(super) struct Shared<C> {
+pub(super) struct SharedLayer<C> {
     pub(super) dedupe: Dedupe<C>,
     pub(super) settings: Settings,
 }
@@ -128,12 +128,12 @@ impl<C: Send + 'static> DedupeLayer<C> {
             follows_redirects: false,
             resend_window: None,
         };
-        Self(Arc::new(Shared { dedupe, settings }))
+        Self(Arc::new(SharedLayer { dedupe, settings }))
     }
 
-    pub(super) fn with(self, change: impl FnOnce(&mut Shared<C>)) -> Self {
+    pub(super) fn with(self, change: impl FnOnce(&mut SharedLayer<C>)) -> Self {
         let mut shared =
-            Shared { dedupe: self.0.dedupe.clone(), settings: self.0.settings.clone() };
+            SharedLayer { dedupe: self.0.dedupe.clone(), settings: self.0.settings.clone() };
         change(&mut shared);
         Self(Arc::new(shared))
     }

@@ -135,7 +135,8 @@ fn first_reply<E>(ran: Ran<Handled<E>>) -> Result<Response<Content>, E> {
     if ran.ending != Ending::Success {
         let refused = matches!(ran.ending, Ending::Refusal | Ending::Deferral);
         let no_retry = ran.retries_spent || !ran.key_is_free;
-        // A rollback undoes only the transaction, so `failed` needs the handler's word too.
+        // A rollback undoes only the transaction. So the outcome is `failed` only if the handler
+        // also says that it had no effect.
         let may_have_applied = ran.may_have_applied || !refused && ran.ending != Ending::NotApplied;
         annotate(
             &mut response,
@@ -207,7 +208,8 @@ fn replay(record: Record, asked: Option<&Binding>, grpc: bool) -> Response<Conte
 fn annotate(response: &mut Response<Content>, may_have_applied: Option<bool>, no_retry: bool) {
     // The reply may know of an effect that no rollback reaches.
     let may_have_applied = admits_doubt(response.headers()).then_some(true).or(may_have_applied);
-    // Unmarked, a conflict under a key would be taken for a duplicate that is still in progress.
+    // A 409 that does not forbid a retry would be taken for "the first request is still in
+    // progress", and the client would poll.
     let conflict = response.status() == StatusCode::CONFLICT
         || grpc::code(response.headers()) == Some(GRPC_ABORTED);
     let may_have_applied = may_have_applied.or(conflict.then_some(false));

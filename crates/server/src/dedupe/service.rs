@@ -13,7 +13,7 @@ use tower_steady_http::Body;
 use super::{
     DedupeLayer, KeyRule,
     content::AnyBody,
-    keyed::Keyed,
+    keyed::KeyedRequest,
     stream::{self, EarlyReply},
     transaction::Unkeyed,
 };
@@ -55,16 +55,16 @@ where
                 head.extensions.insert(Unkeyed);
             }
             let future = self.inner.call(Request::from_parts(head, Body::new(body)));
-            return DedupeFuture { kind: Kind::PassThrough { future } };
+            return DedupeFuture { kind: FutureState::PassThrough { future } };
         }
         // The clone has not been polled for readiness, so it is the one that stays.
         let clone = self.inner.clone();
         // A transactional reply must wait for its commit.
         let leased = !self.layer.0.dedupe.is_transactional();
         let (sender, early) = leased.then(oneshot::channel).unzip();
-        let keyed = Keyed::new(mem::replace(&mut self.inner, clone), head, settings, sender);
+        let keyed = KeyedRequest::new(mem::replace(&mut self.inner, clone), head, settings, sender);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
-        DedupeFuture { kind: Kind::Keyed { future: Some(future), early } }
+        DedupeFuture { kind: FutureState::Keyed { future: Some(future), early } }
     }
 }
 
@@ -89,15 +89,15 @@ pin_project! {
     /// The response of a [`DedupeService`]. Dropping it does not cancel a keyed handler.
     pub struct DedupeFuture<F, E> {
         #[pin]
-        kind: Kind<F, E>,
+        kind: FutureState<F, E>,
     }
 }
 
 pin_project! {
     #[project = KindProjection]
-    enum Kind<F, E> {
+    enum FutureState<F, E> {
         PassThrough { #[pin] future: F },
-        Keyed { future: Option<BoxedFuture<E>>, early: Option<oneshot::Receiver<EarlyReply>> },
+        KeyedRequest { future: Option<BoxedFuture<E>>, early: Option<oneshot::Receiver<EarlyReply>> },
     }
 }
 

@@ -68,7 +68,8 @@ pub(crate) fn add_fingerprint(head: &mut Parts, body: &[u8]) {
     head.headers.insert(REQUEST_FINGERPRINT, header_value(fingerprint::of(head, body)));
 }
 
-/// A request can be guessed from its fingerprint, so the route never sends one.
+/// The fingerprint as a client sends it. The route never sends one back, since a request can be
+/// guessed from its fingerprint.
 fn header_value(Fingerprint(hash): Fingerprint) -> HeaderValue {
     let hex = format!("{:032x}", u128::from_be_bytes(hash));
     let mut value = HeaderValue::try_from(hex).expect("hex digits");

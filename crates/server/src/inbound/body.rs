@@ -67,7 +67,8 @@ fn annotate(mut trailers: HeaderMap, calls: ChildEffects) -> HeaderMap {
     if grpc::code(&trailers) == Some(grpc::OK) {
         return trailers;
     }
-    // The handler has started, so any "not sent" here is a child's.
+    // The handler has started, so any "not sent" here is about one of its calls, and not about this
+    // request.
     headers::disown(&mut trailers);
     let mut failure = Response::new(());
     *failure.headers_mut() = trailers;

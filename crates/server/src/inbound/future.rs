@@ -95,7 +95,8 @@ where
         let children = || running.scope.child_effects();
         let mut result = match (polled, running.scope.deadline()) {
             (Poll::Ready(Ok(response)), _) => Ok(response.map(Buffered::new)),
-            // An error cannot carry the headers that tell the caller of these.
+            // An `Err` cannot carry the headers that tell the caller what the handler's calls did,
+            // so it is replaced by a response.
             (Poll::Ready(Err(error)), _)
                 if children().has_failed_or_written() || is_refused_stream(&error) =>
             {
@@ -145,8 +146,8 @@ fn unknown_outcome<R>(problem: Problem, grpc: bool, detail: &str) -> Response<Bu
 #[derive(Clone, Copy)]
 struct NotStarted;
 
-/// A problem that no layer in this process made is a child's, passed on from a client with no
-/// stack. Its "not sent" does not describe the handler.
+/// If no layer in this process made a problem document, the handler passed it on from a dependency.
+/// Its "not sent" then describes that call and not this request, so it is removed.
 #[cold]
 fn drop_foreign_outcome<B>(response: &mut Response<B>) {
     let marks = response.extensions();
@@ -157,7 +158,8 @@ fn drop_foreign_outcome<B>(response: &mut Response<B>) {
     }
 }
 
-/// Whether a gRPC status is still to come from a handler. A proxy and a replay mark their own.
+/// Whether a handler's gRPC status is still to come. A proxy and a replay set their own outcome, so
+/// they do not count.
 fn awaits_handlers_status<B>(response: &Response<B>) -> bool {
     grpc::is_open(response.status(), response.headers())
         && response.extensions().get::<Proxied>().is_none()

@@ -15,7 +15,8 @@ impl LoadShedder {
         Self { limit, running: AtomicUsize::new(0) }
     }
 
-    /// The last quarter is kept for first attempts.
+    /// Admits a request if there is room. The last quarter of the places is kept for first
+    /// attempts.
     pub(super) fn enter(self: &Arc<Self>, is_retry: impl Fn() -> bool) -> Option<Permit> {
         let for_retries = self.limit - self.limit.div_ceil(4).min(self.limit / 2);
         let entered = self.running.fetch_update(Relaxed, Relaxed, |running| {

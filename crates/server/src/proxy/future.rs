@@ -83,7 +83,8 @@ fn answer<R>(
     };
     head.version = Version::default();
     let is_open = grpc && grpc::is_open(head.status, &head.headers);
-    // Chunks overrule a length. And if a gRPC upstream fails, trailers end the body early.
+    // The length is dropped in two cases. Chunked encoding overrules it. And if a gRPC upstream
+    // fails, trailers end the body before that length.
     let length_is_void = is_open || headers::has(&head.headers, &TRANSFER_ENCODING);
     super::strip(&mut head.headers, |name| {
         name == REQUEST_OUTCOME || length_is_void && name == CONTENT_LENGTH

@@ -53,7 +53,7 @@ impl Upstream {
 
 pub(super) fn prepare(request: &mut Request<impl Body>, settings: &Settings, grpc: bool) {
     let caller: Option<Caller> = request.extensions_mut().remove();
-    // The stack copies a request's extensions, and even an empty map of them.
+    // Removed for speed: the stack copies a request's extensions, even if the map is empty.
     request.extensions_mut().remove::<Weak<Permit>>();
     if request.extensions().get::<InsideDedupe>().is_some() && request.method().is_idempotent() {
         // A caller that gives a PUT or a DELETE a key wants it sent once.

@@ -25,7 +25,7 @@ use tower_steady_wire::headers;
 
 /// Values that are dropped when a tunnel closes. Only the tunnel owns them, since one may hold
 /// this handle in turn.
-pub(super) type Held = Weak<Mutex<Vec<Box<dyn Any + Send>>>>;
+pub(super) type TunnelGuards = Weak<Mutex<Vec<Box<dyn Any + Send>>>>;
 
 /// A caller's offer to switch protocols.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl Upgrade {
     }
 
     /// Starts the tunnel that a 101 agrees to, and leaves `head` fit for the caller.
-    pub(super) fn accept(self, head: &mut Parts) -> Option<Held> {
+    pub(super) fn accept(self, head: &mut Parts) -> Option<TunnelGuards> {
         let protocol = head.headers.get(UPGRADE)?.clone();
         let upstream: OnUpgrade = head.extensions.remove()?;
         super::strip(&mut head.headers, |_| false);

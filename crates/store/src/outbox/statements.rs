@@ -7,7 +7,7 @@ use tower_steady_outbox::store::SMALL_PAYLOAD;
 
 use crate::{sql::statement, values::Sql};
 
-/// Few, since each may have 2 MiB of payload.
+/// The rows in one page of a listing. They are few, since each may have 2 MiB of payload.
 const PAGE: usize = 32;
 
 /// The columns of a row, apart from the last, which is its payload.
@@ -176,7 +176,8 @@ impl Dialect<'_> {
         }
     }
 
-    /// The table, to be read by `index`. PostgreSQL is held to it by the query's order.
+    /// The table, to be read by `index`. PostgreSQL has no index hints, so there the query's `ORDER
+    /// BY` selects the index.
     fn table_by(self, index: &str) -> String {
         match self {
             Self::Postgres(_) => self.name("steady_outbox"),
@@ -200,7 +201,8 @@ impl Dialect<'_> {
         }
     }
 
-    /// PostgreSQL might plan `IN` as a join that reads the whole table, if that was lately empty.
+    /// PostgreSQL might plan `IN` as a join that reads the whole table, if the table was lately
+    /// empty.
     fn is_in(self, column: &str, query: &str) -> String {
         match self {
             Self::Postgres(_) => format!("{column} = ANY (ARRAY({query}))"),

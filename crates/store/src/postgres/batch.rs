@@ -33,7 +33,8 @@ fn array<T: Display>(writes: &[Write], element: impl Fn(&Write) -> Option<T>) ->
 }
 
 fn bytea(bytes: &[u8]) -> String {
-    // `hex::encode` goes a character at a time, which a long reply or call log would feel.
+    // Not `hex::encode`, which goes a character at a time, and is slow for a long reply or call
+    // log.
     let mut digits = vec![0; 2 * bytes.len()];
     hex::encode_to_slice(bytes, &mut digits).expect("there are two digits for each byte");
     [r"\\x", str::from_utf8(&digits).expect("digits are ASCII")].concat()

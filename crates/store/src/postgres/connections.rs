@@ -18,13 +18,14 @@ use tokio::{
 };
 use tower_steady_internal::lock;
 
-use super::driver::{Driver, Error, Failed, Pool, PoolOptions, Pooled, Result, Row};
+use super::driver::{Driver, Error, FailedPart, Pool, PoolOptions, Pooled, Result, Row};
 use crate::{
     silence::{self, RECONNECT_EVERY},
     values::{Sql, Value},
 };
 
-/// For connecting, and for tidying up after a call. It is under the engine's default limit.
+/// The time limit for connecting, and for tidying up after a call. It is under the engine's default
+/// `store_timeout`.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(4);
 pub(super) const READ_ONLY: &str = "25006";
 /// Begins a transaction of the store's own.
@@ -32,23 +33,24 @@ pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
 /// What a connection is for. Each has a pool, so that handlers cannot starve replays.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Use {
+pub(super) enum Purpose {
     Transaction,
     Store,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Sizes {
+pub(super) struct PoolSizes {
     pub(super) transactions: u32,
     pub(super) store: u32,
 }
 
 pub(super) struct Connections<C> {
     pub(super) driver: Arc<dyn Driver<C>>,
-    pub(super) sizes: Sizes,
+    pub(super) sizes: PoolSizes,
     /// How long getting a connection may take.
     timeout: Duration,
-    /// By [`Use`]. They outlast the pools, so old and new connections count together.
+    /// A limit for each [`Purpose`]. The limits outlast the pools, so old and new connections count
+    /// together.
     permits: [Arc<Semaphore>; 2],
     pools: Mutex<Pools<C>>,
 }
@@ -56,19 +58,23 @@ pub(super) struct Connections<C> {
 struct Pools<C> {
     generation: u64,
     replaced: Option<Instant>,
-    /// By [`Use`], and made when first needed.
+    /// By [`Purpose`], and made when first needed.
     pools: [Option<Arc<dyn Pool<C>>>; 2],
 }
 
 impl<C: Send + 'static> Connections<C> {
-    pub(super) fn new(driver: Arc<dyn Driver<C>>, sizes: Sizes, timeout: Duration) -> Arc<Self> {
+    pub(super) fn new(
+        driver: Arc<dyn Driver<C>>,
+        sizes: PoolSizes,
+        timeout: Duration,
+    ) -> Arc<Self> {
         let permits =
             [sizes.transactions, sizes.store].map(|it| Semaphore::new(it as usize).into());
         let pools = Mutex::new(Pools { generation: 0, replaced: None, pools: [None, None] });
         Arc::new(Self { driver, sizes, timeout, permits, pools })
     }
 
-    pub(super) async fn acquire(self: &Arc<Self>, purpose: Use) -> Result<Connection<C>> {
+    pub(super) async fn acquire(self: &Arc<Self>, purpose: Purpose) -> Result<Connection<C>> {
         let permit = self.permits[purpose as usize].clone().acquire_owned().await;
         let permit = permit.map_err(Error::other)?;
         if self.driver.is_closed() {
@@ -81,8 +87,8 @@ impl<C: Send + 'static> Connections<C> {
             let acquired = silence::watch(pool.acquire(), || self.replace(generation)).await;
             (acquired.inspect_err(|_| self.replace(generation))?, permit)
         } else {
-            // This goes on if its caller leaves. Otherwise a server that is slow to accept would
-            // get one abandoned connection for each request.
+            // Connecting goes on if the caller leaves. Otherwise a server that is slow to accept
+            // would get one abandoned connection for each request.
             let connect = Box::pin(async move { pool.acquire().await.map(|raw| (raw, permit)) });
             let mut connect = guard(connect, |connect| {
                 spawn(async { connect.await.map(|(raw, _permit)| raw.give_back()) });
@@ -95,11 +101,12 @@ impl<C: Send + 'static> Connections<C> {
         Ok(Connection { held, owner, generation, reused, sound: true, in_transaction: false })
     }
 
-    fn pool(&self, purpose: Use) -> (Arc<dyn Pool<C>>, u64) {
+    fn pool(&self, purpose: Purpose) -> (Arc<dyn Pool<C>>, u64) {
         let Pools { generation, pools, .. } = &mut *lock(&self.pools);
         let pool = pools[purpose as usize].get_or_insert_with(|| {
-            // `BEGIN` is as good a test as a ping, and is repeated if it fails. A batch is not.
-            let for_handlers = purpose == Use::Transaction;
+            // A handler's connection needs no ping, since its `BEGIN` is repeated if it fails. A
+            // batch of writes is not repeated, so its connection is pinged.
+            let for_handlers = purpose == Purpose::Transaction;
             let size = if for_handlers { self.sizes.transactions } else { self.sizes.store };
             let (timeout, is_replacement) = (self.timeout, *generation > 0);
             self.driver.clone().pool(PoolOptions { size, timeout, for_handlers, is_replacement })
@@ -134,7 +141,7 @@ pub(super) struct Connection<C> {
     owner: Arc<Connections<C>>,
     generation: u64,
     reused: bool,
-    /// Whether its last call was answered, by a server that is staying.
+    /// Whether the last call was answered, by a server that is not shutting down.
     sound: bool,
     /// Whether a transaction may be open. If so, dropping the connection closes it.
     pub(super) in_transaction: bool,
@@ -175,7 +182,7 @@ impl<C: Send + 'static> Connection<C> {
         &mut self,
         query: (&Sql, &[Value<'_>]),
         script: &str,
-    ) -> Result<(), Failed> {
+    ) -> Result<(), FailedPart> {
         self.call(|driver, raw| driver.query_then_script(raw, query, script)).await?;
         self.in_transaction = false;
         Ok(())
@@ -205,7 +212,8 @@ impl<C> Connection<C> {
         !self.sound || self.in_transaction
     }
 
-    /// Whether it had been idle and is now given up, so that a new one may do better.
+    /// Whether the connection came from a pool that has since been replaced, so that a new
+    /// connection may do better.
     pub(super) fn was_stale(&self) -> bool {
         self.reused && self.is_replaced()
     }

@@ -58,9 +58,9 @@ pub(super) trait Driver<C: Send>: Send + Sync + 'static {
         connection: &mut C,
         (sql, values): (&Sql, &[Value<'_>]),
         script: &str,
-    ) -> Result<(), Failed> {
-        self.query(connection, sql, values).await.map_err(Failed::Query)?;
-        self.script(connection, script).await.map_err(Failed::Script)
+    ) -> Result<(), FailedPart> {
+        self.query(connection, sql, values).await.map_err(FailedPart::Query)?;
+        self.script(connection, script).await.map_err(FailedPart::Script)
     }
 
     /// Opens a session under this `application_name`, and listens on `channel` if `check` returns a
@@ -84,10 +84,11 @@ pub(super) struct PoolOptions {
     pub(super) size: u32,
     /// How long getting a connection may take, if the application's pool allows as long.
     pub(super) timeout: Duration,
-    /// Whether handlers get its connections. The library must then believe that a transaction is
-    /// open, so that a handler's own nest as savepoints. Other connections are pinged before use.
+    /// Whether handlers get this pool's connections. The library must then believe that a
+    /// transaction is open, so that a handler's own transactions nest as savepoints. Other pools'
+    /// connections are pinged before use.
     pub(super) for_handlers: bool,
-    /// Whether it takes the place of a pool whose connections had gone bad.
+    /// Whether this pool replaces one whose connections had gone bad.
     #[allow(dead_code, reason = "only a driver on deadpool needs it")]
     pub(super) is_replacement: bool,
 }
@@ -140,7 +141,7 @@ pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A library's error.
 pub(super) struct Error {
-    /// Its text must quote no row.
+    /// The library's error. Its text must quote no row, since errors are logged.
     pub(super) cause: BoxError,
     /// The SQLSTATE, if the server sent this error.
     pub(super) code: Option<String>,
@@ -148,7 +149,7 @@ pub(super) struct Error {
 }
 
 impl Error {
-    /// One that the server did not send.
+    /// An error that the server did not send.
     pub(super) fn other(cause: impl Into<BoxError>) -> Self {
         Self { cause: cause.into(), code: None, constraint: None }
     }
@@ -157,12 +158,14 @@ impl Error {
         self.code.as_deref().unwrap_or_default()
     }
 
-    /// Whether a server that is staying refused the statement, which was then not carried out.
+    /// Whether the server refused the statement, which was then not carried out. A server that is
+    /// shutting down does not count, since it may have committed first.
     pub(super) fn is_refusal(&self) -> bool {
         self.code.as_deref().is_some_and(|code| !is_going_away(code))
     }
 
-    /// For a statement that commits nothing.
+    /// Converts the error of a statement that commits nothing, so that nothing can have been
+    /// written.
     pub(super) fn unwritten(self) -> StoreError {
         StoreError::unwritten(self.cause)
     }
@@ -181,19 +184,19 @@ impl AsRef<Self> for Error {
 }
 
 /// The first part of [`Driver::query_then_script`] that failed.
-pub(super) enum Failed {
+pub(super) enum FailedPart {
     Query(Error),
     Script(Error),
 }
 
-impl Failed {
+impl FailedPart {
     pub(super) fn into_error(self) -> Error {
         let (Self::Query(error) | Self::Script(error)) = self;
         error
     }
 }
 
-impl AsRef<Error> for Failed {
+impl AsRef<Error> for FailedPart {
     fn as_ref(&self) -> &Error {
         let (Self::Query(error) | Self::Script(error)) = self;
         error

@@ -11,7 +11,7 @@ use tower_steady_dedupe::{
 use super::{
     PgStore,
     connections::{Connection, TIMEOUT, spawn},
-    driver::{Error, Failed},
+    driver::{Error, FailedPart},
 };
 use crate::{
     sql::record_values,
@@ -59,8 +59,9 @@ impl<C: Send + 'static> PgHold<C> {
         })
     }
 
-    /// Rolls back after a commit that the server refused, and tells whose fault that was.
-    async fn refused(&mut self, failed: Failed) -> StoreError {
+    /// Rolls back after a commit that the server refused. The error says whether the work's writes
+    /// or the store were at fault.
+    async fn refused(&mut self, failed: FailedPart) -> StoreError {
         let has_savepoint = match self.undo_work().await {
             Ok(()) => true,
             Err(error) if error.is_transaction_ended() => false,
@@ -68,10 +69,10 @@ impl<C: Send + 'static> PgHold<C> {
             Err(_) => return failed.into_error().unwritten(),
         };
         let error = match failed {
-            Failed::Script(error) if has_savepoint => work_failed(error),
-            Failed::Query(error) if has_savepoint => error.unwritten(),
+            FailedPart::Script(error) if has_savepoint => work_failed(error),
+            FailedPart::Query(error) if has_savepoint => error.unwritten(),
             // The script had released the savepoint by itself.
-            Failed::Script(error) if !NO_SAVEPOINT.contains(&error.code()) => error.unwritten(),
+            FailedPart::Script(error) if !NO_SAVEPOINT.contains(&error.code()) => error.unwritten(),
             _ => return StoreError::transaction_ended(),
         };
         // A failure to serialize is routine, and must not cost a connection.
@@ -125,7 +126,7 @@ impl<C: Send + 'static> Hold<C> for PgHold<C> {
         let values = [&record_values(&log, &key, head)[..], &[Value::Bytes(id.digest())]].concat();
         self.committing = true;
         let put = (&schema.statements.put_instead, &values[..]);
-        self.connection.end_after(put, "COMMIT").await.map_err(Failed::into_error)?;
+        self.connection.end_after(put, "COMMIT").await.map_err(FailedPart::into_error)?;
         Ok(true)
     }
 

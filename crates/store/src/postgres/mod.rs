@@ -15,7 +15,7 @@ use tower_steady_dedupe::StoreError;
 
 use self::{
     batch::Writer,
-    connections::{BEGIN, Connection, Connections, Sizes, TIMEOUT, Use},
+    connections::{BEGIN, Connection, Connections, PoolSizes, Purpose, TIMEOUT},
     driver::{Error, Row},
     schema::Schema,
 };
@@ -71,14 +71,15 @@ pub struct PgStore<
 > {
     schema: Arc<Schema>,
     connections: Arc<Connections<C>>,
-    /// One permit for each connection for transactions. Waiting here is not a call to the store.
+    /// One permit for each connection that transactions may use. A wait for a permit does not count
+    /// against `store_timeout`.
     reservations: Arc<Semaphore>,
     isolation: Option<Isolation>,
     /// The name of the outbox of each entry that is added, for relays that cannot listen.
     additions: broadcast::Sender<String>,
 }
 
-// Given for one `C` alone, so that `PgStore::MIGRATIONS` need not name any.
+// Defined for one `C` only, so that users can write `PgStore::MIGRATIONS` with no type argument.
 impl PgStore<()> {
     /// The schema, as one script for each version, for those who run migrations themselves. Run
     /// them with the store's schema first on the `search_path`.
@@ -123,10 +124,10 @@ impl<C: Send + 'static> PgStore<C> {
         schema: Option<&str>,
     ) -> Result<Self, StoreError> {
         let driver = pool.into_driver()?.0;
-        let sizes = Sizes { transactions: driver.max_connections(), store: STORE_CONNECTIONS };
+        let sizes = PoolSizes { transactions: driver.max_connections(), store: STORE_CONNECTIONS };
         // A database that is still starting gets as long as the application's pool would give it.
         let patient = Connections::new(driver.clone(), sizes, Duration::MAX);
-        let mut connection = patient.acquire(Use::Store).await.map_err(Error::unwritten)?;
+        let mut connection = patient.acquire(Purpose::Store).await.map_err(Error::unwritten)?;
         Ok(Self {
             schema: Arc::new(Schema::open(&mut connection, schema).await?),
             connections: Connections::new(driver, sizes, TIMEOUT),
@@ -136,7 +137,12 @@ impl<C: Send + 'static> PgStore<C> {
         })
     }
 
-    fn resized(self, setting: &'static str, max: u32, sizes: Sizes) -> Result<Self, ConfigError> {
+    fn resized(
+        self,
+        setting: &'static str,
+        max: u32,
+        sizes: PoolSizes,
+    ) -> Result<Self, ConfigError> {
         ConfigError::check((1..=10_000).contains(&max), setting, "must be from 1 to 10,000")?;
         Ok(Self {
             connections: Connections::new(self.connections.driver.clone(), sizes, TIMEOUT),
@@ -153,7 +159,7 @@ impl<C: Send + 'static> PgStore<C> {
     ///
     /// If it is not from 1 to 10,000.
     pub fn transaction_connections(self, max: u32) -> Result<Self, ConfigError> {
-        let sizes = Sizes { transactions: max, ..self.connections.sizes };
+        let sizes = PoolSizes { transactions: max, ..self.connections.sizes };
         self.resized("transaction_connections", max, sizes)
     }
 
@@ -164,7 +170,7 @@ impl<C: Send + 'static> PgStore<C> {
     ///
     /// If it is not from 1 to 10,000.
     pub fn store_connections(self, max: u32) -> Result<Self, ConfigError> {
-        let sizes = Sizes { store: max, ..self.connections.sizes };
+        let sizes = PoolSizes { store: max, ..self.connections.sizes };
         self.resized("store_connections", max, sizes)
     }
 
@@ -178,7 +184,7 @@ impl<C: Send + 'static> PgStore<C> {
     }
 
     async fn connection(&self) -> Result<Connection<C>, StoreError> {
-        self.connections.acquire(Use::Store).await.map_err(Error::unwritten)
+        self.connections.acquire(Purpose::Store).await.map_err(Error::unwritten)
     }
 
     async fn writer(&self) -> Result<Writer<'_, C>, StoreError> {

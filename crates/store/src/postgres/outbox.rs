@@ -83,7 +83,7 @@ impl<C: Send + 'static> OutboxStore for PgStore<C> {
     }
 
     fn wakeups(&self, outbox: &str) -> BoxStream<'static, ()> {
-        let start = (self.clone(), outbox.to_owned(), Source::None);
+        let start = (self.clone(), outbox.to_owned(), WakeupSource::None);
         let wakeups = stream::unfold(start, async |(store, outbox, source)| {
             let source = store.next_wakeup(&outbox, source).await;
             Some(((), (store, outbox, source)))
@@ -93,7 +93,7 @@ impl<C: Send + 'static> OutboxStore for PgStore<C> {
 }
 
 /// What tells a relay the name of each outbox that is added to.
-enum Source {
+enum WakeupSource {
     None,
     /// The server, at each commit of any process.
     Listener(BoxStream<'static, String>),
@@ -103,30 +103,35 @@ enum Source {
 
 impl<C: Send + 'static> PgStore<C> {
     /// Returns at once with a new source, since entries may have been missed while there was none.
-    async fn next_wakeup(&self, outbox: &str, mut source: Source) -> Source {
+    async fn next_wakeup(&self, outbox: &str, mut source: WakeupSource) -> WakeupSource {
         match &mut source {
-            Source::None => match timeout(LISTEN_FOR, listen(&*self.connections.driver)).await {
-                Ok(Ok(Some(listener))) => source = Source::Listener(listener),
-                Ok(Ok(None)) => source = Source::Additions(self.additions.subscribe()),
-                _ => sleep(PAUSE_AFTER_ERROR).await,
-            },
-            Source::Listener(listener) => {
+            WakeupSource::None => {
+                match timeout(LISTEN_FOR, listen(&*self.connections.driver)).await {
+                    Ok(Ok(Some(listener))) => source = WakeupSource::Listener(listener),
+                    Ok(Ok(None)) => source = WakeupSource::Additions(self.additions.subscribe()),
+                    _ => sleep(PAUSE_AFTER_ERROR).await,
+                }
+            }
+            WakeupSource::Listener(listener) => {
                 let heard = listener.any(|name| ready(name == outbox));
                 match timeout(LISTEN_FOR, heard).await {
                     Ok(true) => return source,
                     Ok(false) => sleep(PAUSE_AFTER_ERROR).await,
                     Err(_) => {}
                 }
-                source = Source::None;
+                source = WakeupSource::None;
             }
-            Source::Additions(added) => while added.recv().await.is_ok_and(|it| it != outbox) {},
+            WakeupSource::Additions(added) => {
+                while added.recv().await.is_ok_and(|it| it != outbox) {}
+            }
         }
         source
     }
 }
 
-/// Listens, if the library can and the session is its own. A pooler would keep a `LISTEN` on a
-/// session that it lends to others. Such a session was not started under our new, random name.
+/// Listens for commits, if the library can and no pooler is in front. A pooler would keep the
+/// `LISTEN` on a session that it lends to others. To detect one, the connection asks for a random
+/// `application_name`, and checks that its session was started under that name.
 async fn listen<C: Send + 'static>(
     driver: &dyn Driver<C>,
 ) -> Result<Option<BoxStream<'static, String>>, Error> {

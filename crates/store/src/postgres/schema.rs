@@ -17,13 +17,13 @@ use crate::{
     values::{Columns, Sql, Value},
 };
 
-/// Unlike `now()` this moves on within a transaction, and unlike `clock_timestamp()` it can be
-/// compared against an index.
+/// The time in milliseconds. Unlike `now()`, this moves on within a transaction. Unlike
+/// `clock_timestamp()`, it can be compared against an index.
 const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
 /// What is found out when the store is opened.
 pub(super) struct Schema {
-    /// As a quoted identifier.
+    /// The schema's name, as a quoted identifier.
     pub(super) name: String,
     /// Whether connections start at READ COMMITTED.
     pub(super) reads_committed: bool,
@@ -141,8 +141,9 @@ async fn version<C: Send + 'static>(
     query(connection, &read, &[]).await?.first().ok_or_else(damaged)?.integer(0)
 }
 
-/// The first release used tables anywhere on the path. They may hold this service's records, which
-/// new tables would forget, or another tenant's.
+/// Version 0.1 used tables in any schema on the `search_path`. If such tables exist, they may hold
+/// this service's records, which new tables would forget. They may also be another tenant's. So the
+/// store refuses to guess.
 async fn refuse_older_tables_on_the_path<C: Send + 'static>(
     connection: &mut Connection<C>,
     first: &str,
@@ -167,7 +168,8 @@ async fn migrate<C: Send + 'static>(
     connection: &mut Connection<C>,
     schema: &str,
 ) -> Result<(), StoreError> {
-    // The table has no primary key. Without this, a publication would forbid updating it.
+    // `steady_schema` has no primary key. Without a replica identity, a publication that covers it
+    // would forbid updating it.
     const IDENTIFY: &str = "ALTER TABLE steady_schema REPLICA IDENTITY FULL";
     let one_replica_at_a_time = format!(
         "{BEGIN}; SELECT pg_advisory_xact_lock(hashtext('steady_schema')); \

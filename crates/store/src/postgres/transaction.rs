@@ -7,7 +7,7 @@ use tower_steady_dedupe::{
 
 use super::{
     PgStore,
-    connections::{READ_ONLY, Use},
+    connections::{Purpose, READ_ONLY},
     driver::Error,
     hold::PgHold,
 };
@@ -99,7 +99,9 @@ impl<C: Send + 'static> PgStore<C> {
         options: HoldOptions,
     ) -> Result<(Box<PgHold<C>>, Result<(), Error>), Error> {
         let HoldOptions { fingerprint, limit, has_lease } = options;
-        // At a stricter level, the snapshot is older than the hold, and a read can conflict.
+        // Only at READ COMMITTED can `steady_begin` tell that the key has no call log. At a
+        // stricter level the snapshot is older than the hold, and the read could conflict with
+        // other keys.
         let reads_committed =
             self.isolation.map_or(self.schema.reads_committed, |it| it == Isolation::ReadCommitted);
         let expect_no_log = reads_committed && !has_lease;
@@ -111,7 +113,7 @@ impl<C: Send + 'static> PgStore<C> {
         let log = log.map_or("NULL".into(), |log| format!("E'\\\\x{log:032x}'"));
         let mut may_repeat = true;
         loop {
-            let connection = self.connections.acquire(Use::Transaction).await?;
+            let connection = self.connections.acquire(Purpose::Transaction).await?;
             let (store, token) = (self.clone(), rand::random_range(1..i64::MAX));
             let mut hold = Box::new(PgHold {
                 store,
@@ -121,10 +123,11 @@ impl<C: Send + 'static> PgStore<C> {
                 committing: false,
                 may_have_log: !expect_no_log,
             });
-            // One round trip, with only numbers written into it. Not every library gives rows back
-            // from a script, so a duplicate is told by an error. `BEGIN` takes in the statements
-            // before it, and so that error leaves nothing to roll back. It is no `CALL`, which
-            // `pg_stat_statements` would take for a new statement each time.
+            // This script takes one round trip, and only numbers are written into its text. Not
+            // every library returns rows from a script, so a duplicate is reported as an error.
+            // `BEGIN` comes after that check and adopts its implicit transaction, so the error
+            // leaves nothing to roll back. The function is run by `SELECT`, since
+            // `pg_stat_statements` would count each `CALL` as a new statement.
             let script = format!(
                 "{level}SELECT {schema}.steady_begin(E'\\\\x{digest:032x}', '{lock}', '{token}', \
                  E'\\\\x{asked:032x}', '{idle}', {log}); BEGIN; SAVEPOINT steady"

@@ -22,9 +22,9 @@ const VOUCH: &str = "if you know that it never drops a key, use `RedisStore::unc
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Checks {
     None,
-    /// It never evicts.
+    /// The server never evicts keys.
     Eviction,
-    /// It also keeps its data through a restart.
+    /// The server never evicts keys, and keeps its data through a restart.
     Durability,
 }
 
@@ -110,7 +110,7 @@ impl Connection {
         }
     }
 
-    /// Whether it leads to a cluster that says it serves no key.
+    /// Whether the connection leads to a cluster that says it serves no key.
     pub(super) async fn is_cluster_down(&mut self) -> bool {
         if matches!(self, Self::Single(_)) {
             return false;

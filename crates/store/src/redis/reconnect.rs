@@ -27,7 +27,7 @@ use tower_steady_dedupe::StoreError;
 use super::connect::{Checks, Connection, RedisClient, is_refusal, parse};
 use crate::silence::{self, RECONNECT_EVERY};
 
-/// For a call, and for connecting. It is under the engine's default limit.
+/// The time limit for a call, and for connecting. It is under the engine's default `store_timeout`.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A cluster node's host and port, or `None` for any node.
@@ -113,12 +113,13 @@ impl Reconnecting {
         let (connection, made) = self.connection().await?;
         let reply = timeout(TIMEOUT, silence::watch(call(connection), || self.give_up(made))).await;
         reply.map_err(|_| StoreError::new("the call timed out"))?.map_err(|error| {
-            // A cluster connection mends itself after an error. It also resends, so its last
-            // error does not speak for the first try.
+            // A cluster connection reconnects by itself after an error. It also resends the call,
+            // so the last error does not show that the first try wrote nothing.
             if self.is_cluster() {
                 return StoreError::new(error);
             }
-            // A server that has become a replica is left, since its name may lead to the primary.
+            // If the server has become a replica, reconnect, since its name may now lead to the new
+            // primary.
             let demoted = error.kind() == ServerErrorKind::ReadOnly.into();
             if !is_refusal(&error) || demoted && made.elapsed() >= RECONNECT_EVERY {
                 self.give_up(made);
@@ -146,7 +147,7 @@ impl Reconnecting {
         current.borrow().clone()
     }
 
-    /// Replaces the connection that was `made` then, unless that has been done.
+    /// Replaces the connection that was made at `made`, unless it has been replaced already.
     fn give_up(self: &Arc<Self>, made: Instant) {
         self.current.send_if_modified(|current| {
             if current.as_ref().is_ok_and(|&(_, current)| current == made) {
@@ -156,7 +157,7 @@ impl Reconnecting {
                     *current = Err(StoreError::unwritten("the connection was lost"));
                 }
             }
-            // Those who wait, wait for the result of a try.
+            // Callers share the result of one reconnection attempt.
             false
         });
     }

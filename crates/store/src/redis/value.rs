@@ -12,14 +12,14 @@ use std::io::Write;
 use bytes::{Buf, BufMut, Bytes};
 use tower_steady_dedupe::{Record, RecordId, State, StoreError};
 
-use crate::format::{Stored, VERSION, check_version, damaged};
+use crate::format::{StoredRecord, VERSION, check_version, damaged};
 
 const HEAD: usize = 30;
 const TAIL: usize = 8;
 pub(super) const CENTURY: i64 = Record::MAX_TTL.as_millis() as i64;
 
-/// The namespace is there for `SCAN` to match, so it keeps only what is plain in a pattern and
-/// cannot choose a cluster slot.
+/// The start of a namespace's keys, for `SCAN` to match. It keeps only the characters that are
+/// literal in a pattern, and that cannot choose a cluster slot.
 fn prefix(namespace: &str) -> Vec<u8> {
     let plain = |byte: u8| if byte.is_ascii_alphanumeric() { byte } else { b'-' };
     let mut prefix = Vec::with_capacity(64);
@@ -77,5 +77,8 @@ pub(super) fn decode(mut value: Bytes, left: Option<i64>) -> Result<(Bytes, Reco
         return Err(damaged());
     }
     let id = value.split_to(id_length);
-    Ok((id, Stored { version, state, token, ttl, age, fingerprint, data: value }.into_record()?))
+    Ok((
+        id,
+        StoredRecord { version, state, token, ttl, age, fingerprint, data: value }.into_record()?,
+    ))
 }

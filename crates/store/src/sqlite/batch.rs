@@ -60,7 +60,8 @@ fn to_json(write: &Write) -> String {
         json += &format!(",{state},{token},{}", record.ttl_millis());
         let names = [id.namespace().as_bytes(), id.scope(), key.as_bytes()];
         for bytes in [&record.fingerprint.0[..], &record.data].into_iter().chain(names) {
-            // `hex::encode` goes a character at a time, which a long reply or call log would feel.
+            // Not `hex::encode`, which goes a character at a time, and is slow for a long reply or
+            // call log.
             let mut digits = vec![0; 2 * bytes.len()];
             hex::encode_to_slice(bytes, &mut digits).expect("there are two digits for each byte");
             json.extend([",\"", str::from_utf8(&digits).expect("digits are ASCII"), "\""]);

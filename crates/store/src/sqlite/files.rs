@@ -2,8 +2,9 @@
 
 use std::{fs::OpenOptions, path::Path};
 
-/// Creates an empty database unless the file exists. Only its owner may read it, and whoever may
-/// write to the database that it is `beside`. SQLite gives the same permissions to its WAL.
+/// Creates an empty database unless the file exists. Only its owner may read it. If it lies
+/// `beside` another database, so may whoever can write to that one. SQLite gives the same
+/// permissions to its WAL.
 pub(super) fn create_private(path: &Path, beside: Option<&Path>) {
     let name = path.to_string_lossy();
     if name == ":memory:" || name.starts_with("file:") {

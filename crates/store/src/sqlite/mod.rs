@@ -64,10 +64,12 @@ pub struct SqliteStore {
     /// A transaction takes the connection out, and puts it back only if it ends cleanly.
     /// Otherwise the connection is closed, which rolls back, and the next writer opens another.
     writer: Arc<Mutex<Option<SqliteConnection>>>,
-    /// The pool would test a connection before and after each look-up, which triples its cost.
+    /// A connection for reads, kept outside the pool. The pool would test it before and after each
+    /// look-up, which triples the cost.
     reader: Arc<Mutex<Option<SqliteConnection>>>,
-    /// Whether work has the writer, which may then commit nothing. Some errors end the whole
-    /// transaction, and each later statement of the work would commit by itself, with no record.
+    /// Whether work holds the writer. While it does, a commit hook refuses every commit. Some
+    /// errors end the whole transaction, and each later statement of the work would otherwise
+    /// commit by itself, with no record.
     working: Arc<AtomicBool>,
     additions: Arc<outbox::Additions>,
     side: Arc<SideFile>,
@@ -169,8 +171,9 @@ impl SqliteStore {
             connection
                 .execute("PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 4000")
                 .await?;
-            // Transactions begin and end below in batches of statements, which sqlx does not
-            // count. Left believing that one is open, it nests the work's own as savepoints.
+            // The store begins and ends transactions with plain statements, which sqlx does not
+            // notice. This leaves sqlx believing that a transaction is open, so that it nests the
+            // work's own as savepoints.
             mem::forget(connection.begin().await?);
             connection.execute("COMMIT").await?;
             let working = self.working.clone();

@@ -43,12 +43,12 @@ pub(super) struct Additions {
 
 /// The store's writer, in a transaction. Unless that is committed, the connection is closed, which
 /// rolls it back.
-struct Writing {
+struct WriteSession {
     connection: SqliteConnection,
     place: OwnedMutexGuard<Option<SqliteConnection>>,
 }
 
-impl Session for Writing {
+impl Session for WriteSession {
     type Row = SqliteRow;
 
     async fn run(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
@@ -63,9 +63,9 @@ impl Session for Writing {
 }
 
 /// The store's reader.
-struct Reading<'a>(&'a SqliteStore);
+struct ReadSession<'a>(&'a SqliteStore);
 
-impl Session for Reading<'_> {
+impl Session for ReadSession<'_> {
     type Row = SqliteRow;
 
     async fn run(&mut self, sql: &Sql, values: &[Value<'_>]) -> Result<Vec<SqliteRow>, StoreError> {
@@ -103,7 +103,7 @@ impl OutboxStore for SqliteStore {
         let mut place = self.writer.clone().lock_owned().await;
         let connection = self.take_or_connect(&mut place).await?;
         self.working.store(false, SeqCst);
-        let mut session = Writing { connection, place };
+        let mut session = WriteSession { connection, place };
         let now = session.run(&BEGIN, &[]).await?.first().ok_or_else(damaged)?.integer(0)?;
         let statements = STATEMENTS.clone();
         Ok(Box::new(Transaction { session, statements, outbox: outbox.into(), now }))
@@ -114,7 +114,7 @@ impl OutboxStore for SqliteStore {
         outbox: &str,
         destination: Option<&str>,
     ) -> Result<Vec<(String, BacklogStats)>, StoreError> {
-        outbox::stats(Reading(self), &STATEMENTS, outbox, destination).await
+        outbox::stats(ReadSession(self), &STATEMENTS, outbox, destination).await
     }
 
     async fn list(
@@ -124,7 +124,7 @@ impl OutboxStore for SqliteStore {
         filter: Filter,
         after: i64,
     ) -> Result<Page, StoreError> {
-        let session = Reading(self);
+        let session = ReadSession(self);
         outbox::list(session, &STATEMENTS, outbox, destination, filter, after).await
     }
 

@@ -18,8 +18,9 @@ use crate::{
 static OPEN: LazyLock<Sql> =
     LazyLock::new(|| statement(format!("BEGIN IMMEDIATE; SAVEPOINT steady; {}", STATEMENTS.get)));
 
-/// To keep the work's writes, and to undo them. Both start at the savepoint, so both fail if SQLite
-/// has rolled back by itself, as it does on a full disk. The record must not be written alone.
+/// Two scripts: one commits the work's writes with the record, and the other undoes them first.
+/// Both start at the savepoint, so both fail if SQLite has rolled back by itself, as it does on a
+/// full disk. The record must not be written alone.
 static COMMIT: LazyLock<[Sql; 2]> = LazyLock::new(|| {
     let put = &STATEMENTS.put;
     ["RELEASE", "ROLLBACK TO"].map(|verb| statement(format!("{verb} steady; {put}; COMMIT")))

@@ -139,7 +139,8 @@ impl Retrier {
         key: IdempotencyKey,
         work: impl FnMut(IdempotencyKey) -> F,
     ) -> Result<Reported<T>, Error> {
-        // The value goes round the driver, so that one retrier serves closures of every type.
+        // The closure's value is kept outside the driver, so that one retrier serves closures of
+        // every type.
         let (work, value) = (Mutex::new(work), Mutex::new(None));
         let attempt = service_fn(|key| {
             let attempt = lock(&work)(key);

@@ -17,8 +17,8 @@ use super::{
     SettingsError,
     source::Source,
     values::{
-        BackoffTable, BudgetTable, HedgeTable, Limit, RateLimitTable, ReplayTable, SafetyName,
-        Span, bytes,
+        BackoffTable, BudgetTable, DurationSetting, HedgeTable, OptionalDuration, RateLimitTable,
+        ReplayTable, SafetyName, bytes,
     },
 };
 use crate::{Policy, ServiceConfig, grpc_code::Code};
@@ -28,9 +28,9 @@ use crate::{Policy, ServiceConfig, grpc_code::Code};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table of a dependency's settings")]
 pub struct Dependency {
-    deadline: Option<Limit>,
-    idle_timeout: Option<Limit>,
-    attempt_timeout: Option<Limit>,
+    deadline: Option<OptionalDuration>,
+    idle_timeout: Option<OptionalDuration>,
+    attempt_timeout: Option<OptionalDuration>,
     max_attempts: Option<u32>,
     backoff: Option<BackoffTable>,
     hedge: Option<HedgeTable>,
@@ -39,7 +39,7 @@ pub struct Dependency {
     urls: Option<Vec<String>>,
     backup_urls: Option<Vec<String>>,
     preset: Option<String>,
-    dedupe_window: Option<Span>,
+    dedupe_window: Option<DurationSetting>,
     key_header: Option<String>,
     quote_keys: Option<bool>,
     internal: Option<bool>,
@@ -57,10 +57,10 @@ pub struct Dependency {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as `[dependency.NAME.route.\"GET /path\"]`")]
 struct Overrides {
-    deadline: Option<Limit>,
-    idle_timeout: Option<Limit>,
+    deadline: Option<OptionalDuration>,
+    idle_timeout: Option<OptionalDuration>,
     streaming: Option<bool>,
-    attempt_timeout: Option<Limit>,
+    attempt_timeout: Option<OptionalDuration>,
     max_attempts: Option<u32>,
     backoff: Option<BackoffTable>,
     hedge: Option<HedgeTable>,
@@ -109,7 +109,8 @@ impl Dependency {
         self
     }
 
-    /// Whether it is known to mean what `earlier` did. A file that it names may have changed.
+    /// Whether these settings are certainly the same as `earlier`. Settings that name a file never
+    /// are, since the file may have changed.
     pub(crate) fn repeats(&self, earlier: &Self) -> bool {
         self == earlier && self.service_config.is_none()
     }
@@ -191,9 +192,12 @@ impl Dependency {
         if let Some(name) = &self.preset {
             policy = policy.preset(name.parse()?);
         }
-        policy =
-            self.idle_timeout.map(Limit::or_forever).into_iter().fold(policy, Policy::idle_timeout);
-        if let Some(Span(window)) = self.dedupe_window {
+        policy = self
+            .idle_timeout
+            .map(OptionalDuration::or_forever)
+            .into_iter()
+            .fold(policy, Policy::idle_timeout);
+        if let Some(DurationSetting(window)) = self.dedupe_window {
             policy = policy.dedupe_window(window);
         }
         if let Some(name) = &self.key_header {
@@ -231,7 +235,7 @@ fn read_service_config(path: &Path) -> Result<ServiceConfig, SettingsError> {
 
 impl Overrides {
     fn deadline(&self) -> Option<Duration> {
-        self.deadline.map(Limit::or_forever)
+        self.deadline.map(OptionalDuration::or_forever)
     }
 
     fn retry(&self, inherited: &RetryPolicy) -> Result<RetryPolicy, ConfigError> {
@@ -242,8 +246,9 @@ impl Overrides {
             hedge: self.hedge.map_or(Ok(inherited.hedge.clone()), HedgeTable::hedge)?,
         };
         retry.check()?;
-        // A setting that is only inherited may go unused; one written here was meant to act.
-        if let (Some(Limit(Some(timeout))), Some(deadline)) =
+        // An attempt timeout that could never fire is an error only if this table sets it. An
+        // inherited one may go unused.
+        if let (Some(OptionalDuration(Some(timeout))), Some(deadline)) =
             (self.attempt_timeout, self.deadline())
         {
             let problem = format_args!("({timeout:?}) is longer than `deadline` ({deadline:?})");
@@ -278,7 +283,7 @@ impl Overrides {
         let mut route = Route::new(path);
         (route.method, route.deadline) = (method.flatten(), self.deadline());
         (route.safety, route.keyed) = (self.safety.map(Into::into), self.keyed);
-        route.idle_timeout = self.idle_timeout.map(Limit::or_forever);
+        route.idle_timeout = self.idle_timeout.map(OptionalDuration::or_forever);
         route.streaming = self.streaming == Some(true);
         route.collect_up_to = self.collect_up_to.map(bytes);
         if let Some(codes) = &self.retryable_codes {

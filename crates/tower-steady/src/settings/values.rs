@@ -11,14 +11,14 @@ use tower_steady_retry::{Backoff, Hedge, Jitter, RateLimit};
 /// A duration, such as `"1m 30s"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(try_from = "Text", into = "String")]
-pub(super) struct Span(pub(super) Duration);
+pub(super) struct DurationSetting(pub(super) Duration);
 
 /// A duration, or `"none"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(try_from = "Text", into = "String")]
-pub(super) struct Limit(pub(super) Option<Duration>);
+pub(super) struct OptionalDuration(pub(super) Option<Duration>);
 
-impl Limit {
+impl OptionalDuration {
     pub(super) fn or_forever(self) -> Duration {
         self.0.unwrap_or(Duration::MAX)
     }
@@ -30,7 +30,7 @@ enum Text {
     Quoted(String),
 }
 
-impl TryFrom<Text> for Span {
+impl TryFrom<Text> for DurationSetting {
     type Error = String;
 
     fn try_from(Text::Quoted(text): Text) -> Result<Self, String> {
@@ -39,32 +39,32 @@ impl TryFrom<Text> for Span {
     }
 }
 
-impl TryFrom<Text> for Limit {
+impl TryFrom<Text> for OptionalDuration {
     type Error = String;
 
     fn try_from(text: Text) -> Result<Self, String> {
         let Text::Quoted(word) = &text;
-        Ok(Self(if word == "none" { None } else { Some(Span::try_from(text)?.0) }))
+        Ok(Self(if word == "none" { None } else { Some(DurationSetting::try_from(text)?.0) }))
     }
 }
 
-impl From<Span> for String {
-    fn from(Span(duration): Span) -> Self {
+impl From<DurationSetting> for String {
+    fn from(DurationSetting(duration): DurationSetting) -> Self {
         humantime::format_duration(duration).to_string()
     }
 }
 
-impl From<Limit> for String {
-    fn from(Limit(limit): Limit) -> Self {
-        limit.map_or_else(|| "none".into(), |duration| Span(duration).into())
+impl From<OptionalDuration> for String {
+    fn from(OptionalDuration(limit): OptionalDuration) -> Self {
+        limit.map_or_else(|| "none".into(), |duration| DurationSetting(duration).into())
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as `{ base = \"100ms\" }`")]
 pub(super) struct BackoffTable {
-    base: Option<Span>,
-    cap: Option<Span>,
+    base: Option<DurationSetting>,
+    cap: Option<DurationSetting>,
     multiplier: Option<f64>,
     jitter: Option<JitterName>,
 }
@@ -95,7 +95,7 @@ impl BackoffTable {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as `{ after = \"50ms\" }`")]
 pub(super) struct HedgeTable {
-    after: Option<Limit>,
+    after: Option<OptionalDuration>,
     percentile: Option<f64>,
 }
 
@@ -141,7 +141,7 @@ pub(super) struct ReplayTable {
 #[serde(deny_unknown_fields, expecting = "a table such as `{ calls = 50, per = \"1s\" }`")]
 pub(super) struct RateLimitTable {
     calls: u32,
-    per: Span,
+    per: DurationSetting,
     burst: Option<u32>,
     pub(super) header: Option<String>,
 }

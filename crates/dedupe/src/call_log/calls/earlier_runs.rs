@@ -2,26 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Calls, Candidate, Refusal, reasons};
+use super::{CallMatcher, Candidate, Refusal, reasons};
 use crate::call_log::{
-    format::{Kind, Request},
+    format::{CallKind, RequestHashes},
     history::{Call, History},
-    names::Path,
+    names::NamePath,
 };
 
 /// The logged calls that this run has yet to make.
 #[derive(Default)]
 pub(super) struct EarlierRuns {
-    by_request: HashMap<Request, BTreeSet<usize>>,
+    by_request: HashMap<RequestHashes, BTreeSet<usize>>,
     by_key: HashMap<String, BTreeSet<usize>>,
-    /// Those that may stand, by the position of their last send.
+    /// The calls that may have left an effect, by the position of their last send in the log.
     pending: BTreeMap<usize, usize>,
-    /// The same, by their names.
+    /// The calls in `pending`, by their names.
     pending_by_names: BTreeMap<Vec<String>, BTreeSet<usize>>,
-    /// Those that an operator has resolved.
+    /// The calls that an operator has resolved.
     amended: BTreeSet<usize>,
-    /// For each identity of the first format, the request that this run first matched with it.
-    upgraded: HashMap<Request, Request>,
+    /// The first log format hashed only part of a request. This maps each such hash to the whole
+    /// request that this run matched with it, so that a different request cannot match it too.
+    upgraded: HashMap<RequestHashes, RequestHashes>,
     pub(super) has_first_format: bool,
 }
 
@@ -42,7 +43,7 @@ impl EarlierRuns {
                     .insert(number);
             }
             earlier.amended.extend(call.is_amended().then_some(number));
-            earlier.has_first_format |= call.entry.kind == Kind::FirstFormat;
+            earlier.has_first_format |= call.entry.kind == CallKind::FirstFormat;
         }
         earlier
     }
@@ -57,20 +58,21 @@ impl EarlierRuns {
         self.pending.remove(&call.sent_at);
     }
 
-    /// In the order that they were sent.
+    /// The calls that may have left an effect and that this run has yet to make, in the order that
+    /// they were sent.
     pub(super) fn pending(&self) -> impl DoubleEndedIterator<Item = usize> {
         self.pending.values().copied()
     }
 
     /// The pending calls whose names do not differ from those of `path`.
-    pub(super) fn pending_like<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = usize> {
+    pub(super) fn pending_like<'a>(&'a self, path: &'a NamePath) -> impl Iterator<Item = usize> {
         let (names, all) = (path.names(), &self.pending_by_names);
         let inside = all.range(names.to_vec()..).take_while(|(its, _)| its.starts_with(names));
         let around = (0..names.len()).filter_map(|depth| all.get(&names[..depth]));
         inside.map(|(_, calls)| calls).chain(around).flat_map(|calls| calls.iter().rev()).copied()
     }
 
-    pub(super) fn with_request(&self, request: Request) -> impl Iterator<Item = usize> {
+    pub(super) fn with_request(&self, request: RequestHashes) -> impl Iterator<Item = usize> {
         self.by_request.get(&request).into_iter().flatten().copied()
     }
 
@@ -79,8 +81,8 @@ impl EarlierRuns {
     }
 }
 
-impl Calls {
-    /// The call of an earlier run that `call` is, if any.
+impl CallMatcher {
+    /// Finds the logged call that `call` repeats, if there is one.
     pub(super) fn find_in_earlier_runs(
         &mut self,
         call: &Candidate<'_>,
@@ -95,10 +97,10 @@ impl Calls {
         Ok(self.find_in_first_format(call)?.or_else(|| self.find_by_place(call)))
     }
 
-    /// The call with the same key, URL and headers. The dependency dedupes it by that key, so its
-    /// body matters only in choosing among several.
+    /// Finds the logged call with the same key, URL and headers. The dependency dedupes by that key
+    /// whatever the body, so the body only chooses among several matches.
     fn find_by_key(&self, call: &Candidate<'_>) -> Option<usize> {
-        let Request { url, headers, body } = call.entry.request;
+        let RequestHashes { url, headers, body } = call.entry.request;
         let calls = self.earlier.with_key(call.fixed_key).filter(|&number| {
             let logged = self.entry(number).request;
             (logged.url, logged.headers) == (url, headers)
@@ -107,16 +109,16 @@ impl Calls {
         calls.max_by_key(|&number| (self.entry(number).request.body == body, is_open(number)))
     }
 
-    /// The first call with this request and the same name, or else the first that may be renamed.
-    /// Credentials may change between runs, and so may names. If both have, it may be another
-    /// account's call.
-    fn find_by_request(&self, request: Request, call: &Candidate<'_>) -> Option<usize> {
+    /// Finds the logged call with this request, preferring one with the same name and credentials.
+    /// Either may change between runs. If both differ, the logged call may be another account's, so
+    /// it does not match.
+    fn find_by_request(&self, request: RequestHashes, call: &Candidate<'_>) -> Option<usize> {
         let mut best = None;
         for number in self.earlier.with_request(request) {
             let logged = &self.history.calls[number];
             let is_same_account = logged.entry.credentials == call.entry.credentials;
             let is_same_key =
-                logged.entry.kind != Kind::FirstFormat || logged.entry.key == call.entry.key;
+                logged.entry.kind != CallKind::FirstFormat || logged.entry.key == call.entry.key;
             let likeness = [logged.entry.has_place_of(call.entry), is_same_account, is_same_key];
             if likeness == [true; 3] {
                 return Some(number);
@@ -144,8 +146,9 @@ impl Calls {
         Ok(None)
     }
 
-    /// A call whose request has changed is known by its name, or by its derived key, which says
-    /// where it comes. That is safe only if it will be given back, or an operator has resolved it.
+    /// Finds a logged call whose request has changed, by its name or by its derived key, which
+    /// stands for its position in the run. Such a match is safe in only two cases: the call will
+    /// get its logged failure and not be sent, or an operator has resolved it.
     fn find_by_place(&self, call: &Candidate<'_>) -> Option<usize> {
         let has_its_name =
             |it| call.entry.name.is_some() && self.entry(it).has_place_of(call.entry);
@@ -161,8 +164,9 @@ impl Calls {
             .or_else(|| self.look_alikes(call).find(|&it| is_rerun(it)))
     }
 
-    /// A logged call that may be `call` under an old name, or may be another: the two differ in
-    /// their credentials too, or have bodies that cannot be compared.
+    /// Finds a logged call with the same request and another name, when nothing shows whether
+    /// `call` is that call renamed. That is so if their credentials differ too, or their bodies
+    /// cannot be compared.
     pub(super) fn find_look_alike(&self, call: &Candidate<'_>) -> Option<usize> {
         self.look_alikes(call).next()
     }

@@ -9,14 +9,15 @@
 
 use std::iter;
 
-use super::{Calls, Candidate, Decision};
+use super::{CallMatcher, Candidate, Decision};
 use crate::call_log::{
-    format::{Event, Kind},
+    format::{CallKind, Event},
     history::Call,
 };
 
-impl Calls {
-    /// If the call failed, one that may have been made in its place, and that this run has yet to make.
+impl CallMatcher {
+    /// If call `number` failed, finds a later call that may have been its fallback, and that this
+    /// run has yet to make.
     pub(super) fn find_stand_in(&self, number: usize) -> Option<usize> {
         let (calls, call) = (&self.history.calls, &self.history.calls[number]);
         let ending = call.ending.as_ref().filter(|_| !call.is_allowed);
@@ -24,9 +25,10 @@ impl Calls {
         let followed =
             |&it: &usize| calls[it].may_have_applied() && calls[it].sent_at > call.ended_at;
 
-        // A read is never pending, and may still be a step's alternative.
+        // A `remember` step has no effect, so it is never pending. But a later step of the same
+        // name is still this step's fallback.
         let same_step = self.earlier.with_request(call.entry.request);
-        let mut same_step = same_step.filter(|_| call.entry.kind == Kind::Step);
+        let mut same_step = same_step.filter(|_| call.entry.kind == CallKind::Step);
         if let Some(alternative) = same_step.find(followed) {
             return Some(alternative);
         }
@@ -40,7 +42,9 @@ impl Calls {
         by_name.or((calls[last].sent_at > self.history.work_failed_at).then_some(last))
     }
 
-    /// Gives the run a call's failure, once waiting cannot show that `stand_in` is independent of it.
+    /// Gives the run the logged failure of call `number`, in place of sending it. If the names
+    /// allow that `stand_in` is independent, this first waits to see whether the run makes it
+    /// anyway.
     pub(super) fn withhold(
         &mut self,
         number: usize,
@@ -60,8 +64,9 @@ impl Calls {
         self.give_back(number, call)
     }
 
-    /// Takes in that the work has returned a failure. That is logged if the failures which the run
-    /// was given are all that can explain it, since every rerun would end likewise.
+    /// Notes that the work has returned a failure. If only the withheld failures can explain that,
+    /// every rerun would end the same way. So this logs an event that lets the next run send those
+    /// calls again.
     pub(in crate::call_log) fn work_failed(&mut self) {
         if self.withheld.is_empty() {
             return;
@@ -75,7 +80,8 @@ impl Calls {
                 && !is_final
                 && (call.may_have_applied() || call.ended_at > last_write)
         };
-        // A step's failure may only pass on that of a call in it.
+        // A step may have failed only because a call in it did, so only calls with no children
+        // count.
         let made = calls
             .iter()
             .zip(&self.progress)

@@ -18,11 +18,11 @@ mod this_run;
 
 use std::{collections::HashSet, time::Duration};
 
-use self::{earlier_runs::EarlierRuns, progress::Progress, this_run::ThisRun};
+use self::{earlier_runs::EarlierRuns, progress::CallProgress, this_run::ThisRun};
 use super::{
-    format::{CallEnding, CallResult, Entry, Event, Kind, Request},
+    format::{CallEnding, CallEntry, CallKind, CallResult, Event, RequestHashes},
     history::History,
-    names::Path,
+    names::NamePath,
 };
 
 /// The most writes and steps of one operation.
@@ -32,26 +32,27 @@ const MAX_DEPTH: usize = 16;
 
 /// A call that the run wants to make.
 #[derive(Default)]
-pub(super) struct Asked {
-    /// Its key is the one that the call came with.
-    pub(super) entry: Entry,
+pub(super) struct RequestedCall {
+    /// The call's log entry. Its key is the one that the call came with, which the log may replace.
+    pub(super) entry: CallEntry,
     pub(super) log_age: Duration,
     /// Whether the caller marked it as a resend.
     pub(super) is_resend: bool,
     /// False for a step, and for a call whose protocol has no URLs.
     pub(super) has_url: bool,
-    /// Whether its body cannot be hashed, so that only its key can tell it from another call.
+    /// Whether the body cannot be hashed, so that only the key can tell this call from another.
     pub(super) has_unknown_body: bool,
-    /// Each way that a log of the first format could describe it.
-    pub(super) first_format: Vec<Request>,
+    /// Each hash under which a log of the first format could have stored this call.
+    pub(super) first_format: Vec<RequestHashes>,
 }
 
-/// An [`Asked`] call, and what the log makes of it.
+/// An [`RequestedCall`] call, with what the log needs to match it.
 struct Candidate<'a> {
-    asked: &'a Asked,
-    entry: &'a Entry,
-    path: Path,
-    /// Its key, if the log must not replace that: it is the user's own, or all that we know it by.
+    asked: &'a RequestedCall,
+    entry: &'a CallEntry,
+    path: NamePath,
+    /// The call's key, if the log must not replace it: the user chose the key, or the body is
+    /// unknown and only the key identifies the call.
     fixed_key: Option<&'a String>,
     /// Whether its key was derived for this very call.
     has_derived_key: bool,
@@ -64,19 +65,21 @@ pub(super) enum Decision {
         number: usize,
         ending: CallEnding,
     },
-    /// The call is new, and the run has yet to make a logged write, which an earlier run
-    /// `reached_after` so many milliseconds. Ask again when the run has made another call.
+    /// The call is new, and the run has yet to make a logged write. An earlier run took
+    /// `reached_after` milliseconds to reach that write. Ask again when the run has made another
+    /// call.
     WaitToBegin {
         reached_after: u64,
     },
-    /// The call failed, and the run has yet to make a write that followed. Ask again likewise.
+    /// The call failed in an earlier run, and this run has yet to make a write that followed it.
+    /// Ask again when the run has made another call.
     WaitToResend,
     Refuse(Refusal),
 }
 
 /// Why a call is not made.
 pub(super) enum Refusal {
-    /// The run may go on.
+    /// Only this call is refused, and the run may go on.
     Call(String),
     /// The run must make no other call, and must not commit.
     Run(String),
@@ -86,21 +89,21 @@ pub(super) enum Refusal {
 pub(super) struct Admitted {
     pub(super) number: usize,
     pub(super) key: Option<String>,
-    /// Whether it may have applied already.
+    /// Whether an earlier send of the call may have applied.
     pub(super) is_resend: bool,
-    /// How much longer it is safe to repeat.
+    /// How much longer the call is safe to repeat.
     pub(super) window: Duration,
-    /// Whether a rerun is to be given its success. A PUT or a DELETE that was sent again could undo
-    /// a later write, which would only be replayed.
+    /// Whether to record a successful reply for reruns. A rerun must not send a PUT or a DELETE
+    /// again: that could undo a later keyed write, which the dependency would replay and not redo.
     pub(super) keeps_reply: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Calls {
+pub(super) struct CallMatcher {
     pub(super) history: History,
     /// The events that have yet to be stored.
     pub(super) unsaved: Vec<Event>,
-    progress: Vec<Progress>,
+    progress: Vec<CallProgress>,
     this_run: ThisRun,
     earlier: EarlierRuns,
     /// The keys that were derived in this run, and that no call has come with yet. A stack's key
@@ -111,13 +114,14 @@ pub(super) struct Calls {
     writes_in_flight: usize,
     /// The failures that this run was given back.
     withheld: Vec<usize>,
-    /// Whether a failure has waited in vain for a later write, so the run makes its calls in turn.
+    /// Whether a failed call has waited for a later write that never came. That shows that the run
+    /// makes its calls one after another, so no other failed call needs to wait.
     is_sequential: bool,
 }
 
-impl Calls {
-    /// Decides what to do with a call. Only if the run `may_wait` can the answer be to wait.
-    pub(super) fn admit(&mut self, asked: &Asked, may_wait: bool) -> Decision {
+impl CallMatcher {
+    /// Decides what to do with a call. The decision is to wait only if `may_wait` is true.
+    pub(super) fn admit(&mut self, asked: &RequestedCall, may_wait: bool) -> Decision {
         let entry = &asked.entry;
         let has_derived_key = entry.key.as_ref().is_some_and(|it| self.derived_keys.contains(it));
         let call = Candidate {
@@ -134,7 +138,8 @@ impl Calls {
         if let Some(number) = self.find_in_this_run(call)? {
             return Ok(self.repeat(number, call, may_wait));
         } else if let Some(number) = self.find_in_earlier_runs(call)? {
-            // The run began since the call was in a finished step, but that may have been renamed.
+            // The run was allowed to start because this call was inside a finished step. If that
+            // step has been renamed, the call is reached after all, and may not be safe to repeat.
             let obstacle = self.history.why_no_repeat(number, call.asked.log_age);
             obstacle.map_or(Ok(()), |why| Err(reasons::left_its_step(&why)))?;
             return Ok(self.repeat(number, call, may_wait));
@@ -151,7 +156,7 @@ impl Calls {
             return Err(Refusal::Run(format!(
                 "an operation may make at most {MAX_CALLS} writes and steps; split it into tasks"
             )));
-        } else if call.entry.kind == Kind::Step && call.path.names().len() > MAX_DEPTH {
+        } else if call.entry.kind == CallKind::Step && call.path.names().len() > MAX_DEPTH {
             let limit = format!("at most {MAX_DEPTH} steps may be inside one another");
             return Err(Refusal::Call(limit));
         }
@@ -169,8 +174,9 @@ impl Calls {
         }
     }
 
-    /// Whether the run is to be given the call's result. A PUT or a DELETE is sent if the run itself
-    /// repeats it, or if its reply has no body and no later write to its dependency could be undone.
+    /// Whether the run gets the call's recorded result, in place of sending it. A PUT or a DELETE
+    /// is sent anyway in two cases: this run has made it once already, or its reply's body was not
+    /// kept and sending it can undo no later write to its dependency.
     fn is_done(&self, number: usize) -> bool {
         let (calls, call) = (&self.history.calls, &self.history.calls[number]);
         let Some(CallResult::Reply { body, .. }) = call.result() else {
@@ -185,13 +191,15 @@ impl Calls {
 
     /// Applies rule 5: finds a pending write of which the new call may be a changed form.
     ///
-    /// Different names tell two writes apart, since one that was only renamed is found by its
-    /// request. A step has no request, so a new one may be any pending one, renamed. Only if that
-    /// went ahead of a failure which has now passed is new work expected before it.
+    /// Two writes with different names are different writes, since a write that was only renamed
+    /// has already been matched by its request. A step has no request, so a new step may be any
+    /// pending step, renamed. The exception is a pending step that began while an earlier call was
+    /// failing. If that call has since succeeded, the work that follows it is new, and comes first.
     fn find_changed(&self, call: &Candidate<'_>) -> Option<usize> {
         let may_be_it = |&number: &usize| {
             let logged = &self.history.calls[number];
-            let names_count = (logged.entry.kind, call.entry.kind) == (Kind::Call, Kind::Call)
+            let names_count = (logged.entry.kind, call.entry.kind)
+                == (CallKind::Call, CallKind::Call)
                 || self.history.ahead_of_a_retry.contains(&logged.began_at);
             let is_other = names_count && logged.path.differs_from(&call.path)
                 || self.is_known_apart(call, number);
@@ -200,8 +208,9 @@ impl Calls {
         if call.entry.is_optional { None } else { self.earlier.pending().find(may_be_it) }
     }
 
-    /// Stops a run that has made `call` in place of the `logged` write. If that write was made
-    /// after a read had failed, the read's new result may be the cause, so its failure is restored.
+    /// Stops a run that has made `call` in place of the `logged` write. The cause may be a read
+    /// that failed before that write, and has succeeded since. Such a read gets its failure back,
+    /// so that the next run takes the first run's branch.
     fn diverge(&mut self, logged: usize, call: &Candidate<'_>) -> Refusal {
         let sent_at = self.history.calls[logged].sent_at;
         for read in self.history.retried_reads.clone() {
@@ -212,7 +221,7 @@ impl Calls {
         reasons::diverged(&self.history, logged, call)
     }
 
-    fn entry(&self, number: usize) -> &Entry {
+    fn entry(&self, number: usize) -> &CallEntry {
         &self.history.calls[number].entry
     }
 }

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 use tower_steady_core::IdempotencyKey;
 
-use super::{Admitted, Calls, Candidate, Decision, EarlierRuns};
+use super::{Admitted, CallMatcher, Candidate, Decision, EarlierRuns};
 use crate::call_log::{
-    format::{CallEnding, CallOutcome, Entry, Event, Kind, Repeat, Request},
+    format::{CallEnding, CallEntry, CallKind, CallOutcome, Event, Repeat, RequestHashes},
     history::History,
 };
 
 /// What this run has done with one call.
 #[derive(Clone, Default)]
-pub(super) struct Progress {
+pub(super) struct CallProgress {
     pub(super) is_made: bool,
-    /// What the run last asked. The log may know the call by an older request.
-    pub(super) request: Request,
-    /// How many alternatives of its name came before it.
+    /// The request as this run last made it. The log may hold an older form of it.
+    pub(super) request: RequestHashes,
+    /// How many calls of the same name this run made before this one.
     occurrence: u32,
     pub(super) in_flight: usize,
     /// Whether a send that has ended, in any run, may have applied.
@@ -24,11 +24,11 @@ pub(super) struct Progress {
     pub(super) last: Option<CallOutcome>,
 }
 
-impl Calls {
+impl CallMatcher {
     pub(in crate::call_log) fn after(history: History) -> Self {
-        let progress = history.calls.iter().map(|call| Progress {
+        let progress = history.calls.iter().map(|call| CallProgress {
             may_have_applied: call.may_have_applied(),
-            ..Progress::default()
+            ..CallProgress::default()
         });
         Self {
             progress: progress.collect(),
@@ -46,19 +46,23 @@ impl Calls {
     /// Makes a call that is not in the log.
     pub(super) fn begin(&mut self, call: &Candidate<'_>) -> Decision {
         let (number, key) = (self.progress.len(), self.unused_key(call));
-        self.progress.push(Progress::default());
-        self.log(Event::Began(Entry { key, ..call.entry.clone() }));
+        self.progress.push(CallProgress::default());
+        self.log(Event::Began(CallEntry { key, ..call.entry.clone() }));
         self.claim(number, call);
         self.send(number, call)
     }
 
-    /// Makes a call that is in the log. One that may have applied keeps its entry, and so its window.
+    /// Makes a call that is in the log. If it may have applied, its entry is not rewritten, so its
+    /// window still counts from the first send.
     pub(super) fn resend(&mut self, number: usize, call: &Candidate<'_>) -> Decision {
         self.claim(number, call);
         let logged = &self.history.calls[number];
         if !logged.may_have_applied() || logged.is_allowed {
             let key = if logged.is_void { self.unused_key(call) } else { logged.entry.key.clone() };
-            self.log(Event::Resent { call: number, entry: Entry { key, ..call.entry.clone() } });
+            self.log(Event::Resent {
+                call: number,
+                entry: CallEntry { key, ..call.entry.clone() },
+            });
         }
         self.send(number, call)
     }
@@ -74,22 +78,23 @@ impl Calls {
         Decision::GiveBack { number, ending }
     }
 
-    /// Takes in how one send of a call ended.
+    /// Logs how one send of a call ended.
     pub(in crate::call_log) fn end(&mut self, number: usize, mut ending: CallEnding) {
         let entry = self.entry(number);
-        // A read must run again to settle the writes that were made in it.
+        // A `remember` that failed after a write is logged as unknown, so that a rerun runs it
+        // again and settles that write.
         if entry.is_read() && ending.result.is_none() && self.history.may_stand_inside(number) {
             ending.outcome = CallOutcome::Unknown;
         }
-        self.writes_in_flight -= usize::from(entry.kind != Kind::Step);
+        self.writes_in_flight -= usize::from(entry.kind != CallKind::Step);
         self.set_last(number, Some(ending.outcome));
         let progress = &mut self.progress[number];
         progress.in_flight -= 1;
         if self.history.calls[number].has_succeeded() {
             return;
         }
-        // A call's resend fails only on a replayed refusal, and a step only by its own word. Both
-        // speak for the earlier sends too.
+        // `Failed` also rules out the earlier sends. A resent call ends as `Failed` only on a
+        // replayed refusal, and a step only if its own code returns `Failure::permanent`.
         let is_disproved = ending.outcome == CallOutcome::Failed && progress.in_flight == 0;
         progress.may_have_applied =
             ending.may_have_applied() || progress.may_have_applied && !is_disproved;
@@ -99,7 +104,7 @@ impl Calls {
         self.log(Event::Ended { call: number, ending });
     }
 
-    /// Notes that `call` is the log's call with this number.
+    /// Matches `call` with the logged call of this number, and logs its new name if it has one.
     fn claim(&mut self, number: usize, call: &Candidate<'_>) {
         self.set_last(number, None);
         self.earlier.remove(number, &self.history.calls[number]);
@@ -111,17 +116,17 @@ impl Calls {
         if !std::mem::replace(&mut progress.is_made, true) {
             progress.occurrence = occurrence;
             if !self.entry(number).has_place_of(call.entry) {
-                let Entry { name, step, credentials, .. } = call.entry.clone();
+                let CallEntry { name, step, credentials, .. } = call.entry.clone();
                 self.log(Event::Renamed { call: number, name, step, credentials });
             }
         }
     }
 
     fn send(&mut self, number: usize, call: &Candidate<'_>) -> Decision {
-        let (Entry { kind, key, repeat, is_optional, .. }, progress) =
+        let (CallEntry { kind, key, repeat, is_optional, .. }, progress) =
             (&self.history.calls[number].entry, &mut self.progress[number]);
         progress.in_flight += 1;
-        self.writes_in_flight += usize::from(*kind != Kind::Step);
+        self.writes_in_flight += usize::from(*kind != CallKind::Step);
         // The user may resend an unknown call under the key that its outcome shows.
         key.iter().for_each(|key| self.this_run.add_key(key, number));
         let (is_resend, window) = (progress.may_have_applied, repeat.left_at(call.asked.log_age));
@@ -150,7 +155,8 @@ impl Calls {
         self.unsaved.push(event);
     }
 
-    /// What the keys of the calls in a step are derived from. This is stored data.
+    /// The bytes from which the keys of a step's calls are derived. Keys are stored data, so these
+    /// bytes must never change.
     pub(in crate::call_log) fn key_scope(&self, step: usize) -> Vec<u8> {
         let mut scope = Vec::new();
         for step in self.history.steps_from(Some(step)) {
@@ -169,7 +175,8 @@ impl Calls {
         self.writes_in_flight > 0
     }
 
-    /// The writes of earlier runs that this one had to make, and has not.
+    /// The writes that earlier runs made and may have left standing, and that this run has not
+    /// made.
     pub(in crate::call_log) fn skipped(&self) -> Vec<usize> {
         let skipped = self.earlier.pending().filter(|&number| !self.entry(number).is_optional);
         skipped.collect::<BTreeSet<_>>().into_iter().collect()

@@ -1,8 +1,8 @@
 //! Why a call was not made, and the cure. Each cure must be safe to follow after a crash.
 
-use super::{Calls, Candidate, Refusal};
+use super::{CallMatcher, Candidate, Refusal};
 use crate::call_log::{
-    format::{Entry, Kind, Repeat},
+    format::{CallEntry, CallKind, Repeat},
     history::History,
 };
 
@@ -26,7 +26,9 @@ pub(super) fn may_be_resend(history: &History, original: usize, call: &Candidate
          `CallOptions::step`",
         call.title()
     );
-    // A rerun settles the first call, and so shows which this is. If none can, the run goes on.
+    // If the first call is safe to repeat, stop the run: the next run settles that call, and then
+    // cannot mistake the second for its resend. If it is not, a rerun would not help, so refuse
+    // only this call.
     match history.calls[original].entry.repeat {
         Repeat::Never => Refusal::Call(why),
         _ => Refusal::Run(why),
@@ -98,8 +100,8 @@ pub(super) fn diverged(history: &History, number: usize, call: &Candidate<'_>) -
 }
 
 /// The parts in which two requests differ.
-fn difference(old: &Entry, new: &Entry) -> String {
-    if (old.kind, new.kind) != (Kind::Call, Kind::Call) {
+fn difference(old: &CallEntry, new: &CallEntry) -> String {
+    if (old.kind, new.kind) != (CallKind::Call, CallKind::Call) {
         return String::new();
     }
     let (old_headers, new_headers) = (&old.header_hashes, &new.header_hashes);
@@ -120,7 +122,7 @@ fn difference(old: &Entry, new: &Entry) -> String {
     )
 }
 
-impl Calls {
+impl CallMatcher {
     /// Names the failures that this run was given back, if there are any.
     pub(in crate::call_log) fn describe_withheld(&self) -> Option<String> {
         let shown = self.withheld.iter().take(MAX_SHOWN);

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Calls, Candidate, Refusal, reasons};
-use crate::call_log::format::{CallOutcome, Kind, Repeat, Request};
+use super::{CallMatcher, Candidate, Refusal, reasons};
+use crate::call_log::format::{CallKind, CallOutcome, Repeat, RequestHashes};
 
-/// The calls that this run has made, by what they asked. Each step has names and requests of its own.
+/// The calls that this run has made, by name and by request. Names and requests are counted
+/// separately within each step.
 #[derive(Default)]
 pub(super) struct ThisRun {
-    last_by_request: HashMap<(Option<usize>, Request), usize>,
+    last_by_request: HashMap<(Option<usize>, RequestHashes), usize>,
     last_by_name: HashMap<(Option<usize>, String), usize>,
     by_key: HashMap<String, Vec<usize>>,
     /// The URL, body and number of each call that has ended as unknown, and is not being resent.
@@ -31,7 +32,7 @@ impl ThisRun {
         }
     }
 
-    pub(super) fn set_unknown(&mut self, number: usize, request: Request, is_unknown: bool) {
+    pub(super) fn set_unknown(&mut self, number: usize, request: RequestHashes, is_unknown: bool) {
         let call = (request.url, request.body, number);
         _ = if is_unknown { self.unknown.insert(call) } else { self.unknown.remove(&call) };
     }
@@ -46,15 +47,16 @@ impl ThisRun {
         self.last_by_name.get(&(call.entry.step, call.entry.name.clone()?)).copied()
     }
 
-    /// The last call with the same request, unless the bodies may differ unseen.
+    /// The last call with the same request. `None` if the body cannot be hashed, since the two
+    /// bodies may then differ.
     fn twin_of(&self, call: &Candidate<'_>) -> Option<usize> {
         let twin = self.last_by_request.get(&(call.entry.step, call.entry.request));
         twin.copied().filter(|_| !call.asked.has_unknown_body)
     }
 }
 
-impl Calls {
-    /// The call of this run that `call` sends again, if any.
+impl CallMatcher {
+    /// Finds the call of this run that `call` is a resend of, if there is one.
     pub(super) fn find_in_this_run(&self, call: &Candidate<'_>) -> Result<Option<usize>, Refusal> {
         let has_own_key = call.entry.key.is_some() && !call.has_derived_key;
         let mut found = self.find_by_own_key(call);
@@ -74,8 +76,9 @@ impl Calls {
         }
     }
 
-    /// The dependency takes a call for any earlier one under its key, whatever their bodies. Only
-    /// if that had no effect is another body another call.
+    /// Finds an earlier call under the same user's key. The dependency takes the two for one call
+    /// whatever their bodies, so a different body makes a new call only if the earlier one had no
+    /// effect.
     fn find_by_own_key(&self, call: &Candidate<'_>) -> Option<usize> {
         let asked = call.entry.request;
         let calls = self.this_run.by_key.get(call.fixed_key?)?.iter().copied().filter(|&number| {
@@ -86,10 +89,11 @@ impl Calls {
         calls.max_by_key(|&number| (self.progress[number].request == asked, self.is_open(number)))
     }
 
-    /// The call that a marked resend repeats. It must never go under a new key while a call that it
-    /// may repeat is unknown, though a header such as a date may have changed.
+    /// Finds the call that a marked resend repeats. Headers are ignored if need be, since one such
+    /// as a date may have changed. If unknown calls to this URL exist and none clearly matches, the
+    /// resend is refused, since a new key could apply it twice.
     fn find_resent(&self, call: &Candidate<'_>) -> Result<Option<usize>, Refusal> {
-        let Request { url, body, .. } = call.entry.request;
+        let RequestHashes { url, body, .. } = call.entry.request;
         let is_unsettled_twin = |&number: &usize| {
             let progress = &self.progress[number];
             progress.request == call.entry.request && progress.last != Some(CallOutcome::Succeeded)
@@ -106,15 +110,16 @@ impl Calls {
         }
     }
 
-    /// Applies rule 2. The same request again is a resend. Any other call is an alternative, and
-    /// so is any step, since nothing shows what a step asks.
+    /// Applies rule 2 to a call that has the name of an earlier one. With the same request, it is a
+    /// resend. Otherwise it is an alternative, and is allowed only if the earlier one had no
+    /// effect. A step is always an alternative, since it has no request to compare.
     fn check_alternative(
         &self,
         namesake: usize,
         call: &Candidate<'_>,
     ) -> Result<Option<usize>, Refusal> {
         let progress = &self.progress[namesake];
-        let is_resend = call.entry.kind != Kind::Step
+        let is_resend = call.entry.kind != CallKind::Step
             && call.fixed_key.is_none()
             && progress.request == call.entry.request
             && progress.in_flight == 0
@@ -126,10 +131,11 @@ impl Calls {
         if is_open { Err(reasons::name_is_taken(&self.history, namesake)) } else { Ok(None) }
     }
 
-    /// Applies rule 1: finds an unknown call of which `call` may be an unmarked resend. A keyed
-    /// call's headers do not settle that, since one of them may be a nonce that we do not know.
+    /// Applies rule 1: finds an unknown call of which `call` may be an unmarked resend. For a keyed
+    /// call, different headers do not rule that out, since a header may be a nonce whose name we do
+    /// not know.
     fn find_possible_original(&self, call: &Candidate<'_>) -> Option<usize> {
-        let Request { url, headers, body } = call.entry.request;
+        let RequestHashes { url, headers, body } = call.entry.request;
         self.this_run.unknown_to(url, Some(body)).filter(|_| call.asked.has_url).find(|&number| {
             (call.entry.key.is_some() || self.progress[number].request.headers == headers)
                 && !self.history.calls[number].path.differs_from(&call.path)

@@ -15,11 +15,11 @@ use tokio::{
 use tower_steady_core::IdempotencyKey;
 use tower_steady_internal::lock;
 
-use self::saving::When;
-pub(super) use self::turn::{OpenCall, Turn};
+use self::saving::SaveCondition;
+pub(super) use self::turn::{CallAction, OpenCall};
 use super::{
-    calls::Calls,
-    entry::{Place, cut},
+    calls::CallMatcher,
+    entry::{CallSite, cut},
     format::{Head, millis},
     history::History,
     storage::{IdleHold, SaveError, Storage, StoredLog},
@@ -28,16 +28,17 @@ use crate::{Intent, engine::LogStore};
 
 /// The lease by which a run holds its key while it has no transaction.
 #[derive(Clone, Copy)]
-pub(crate) struct LeaseTerms {
+pub(crate) struct LeaseLimits {
     pub(crate) length: Duration,
-    /// How long it is renewed, even if the run is neither polled nor dropped.
+    /// The longest time for which the lease is renewed, so that a run which is never polled or
+    /// dropped still frees its key.
     pub(crate) limit: Duration,
 }
 
 #[derive(Clone)]
-pub(crate) struct RunLog(Arc<Shared>);
+pub(crate) struct RunLog(Arc<SharedRunLog>);
 
-struct Shared {
+struct SharedRunLog {
     state: Mutex<RunState>,
     /// Locked for each write, so that events which arrive meanwhile share the next.
     storage: AsyncMutex<Storage>,
@@ -52,21 +53,24 @@ struct Shared {
 
 #[derive(Default)]
 struct RunState {
-    calls: Calls,
-    /// What each write of the log leaves as its lease: none, once the run is over.
+    calls: CallMatcher,
+    /// The lease that each write of the log sets. It is zero once the run is over.
     lease: Duration,
     /// The log's age by the store's clock, and when it was that old. `None` while none is stored.
     age: Option<(Duration, Instant)>,
     /// When the last write that succeeded was begun.
     written_at: Option<Instant>,
-    /// The stored head's version, unless events are being added to it. With this, a commit need not
-    /// wait for a renewal, which may itself be waiting for the commit's connection.
+    /// The stored head's version, or `None` while events are being added to it. A commit reads this
+    /// so that it need not wait for a lease renewal, which may itself be waiting for the commit's
+    /// connection.
     version: Option<u32>,
     name: Option<String>,
     halt: Option<Halt>,
-    /// Whether a failure has yet to be stored. A rival must not send it again after a commit.
+    /// Whether a call's failure has yet to be stored. It must be stored before the commit, or
+    /// another run could send the call again.
     has_unsaved_failure: bool,
-    /// Whether the operation's record has settled the log. A task that outlives that logs nothing.
+    /// Whether the operation's record covers the log. A task that outlives its run then logs
+    /// nothing more.
     is_settled: bool,
     /// Whether the work has declared an effect that the log lacks.
     has_unlogged_effect: bool,
@@ -83,38 +87,38 @@ pub(crate) enum Halt {
 
 impl RunLog {
     /// The log of an operation that has none stored.
-    pub(crate) fn first(store: LogStore, intent: &Intent, lease: LeaseTerms) -> Self {
+    pub(crate) fn first(store: LogStore, intent: &Intent, lease: LeaseLimits) -> Self {
         let started_at = millis(UNIX_EPOCH.elapsed().unwrap_or_default());
         let head = Head { nonce: rand::random(), started_at, ..Head::default() };
         let storage = Storage::new(store, intent.id.clone(), intent.fingerprint, head);
-        Self::new(storage, Calls::default(), None, intent, lease)
+        Self::new(storage, CallMatcher::default(), None, intent, lease)
     }
 
     /// Takes the lease of a log that earlier runs left.
     pub(crate) async fn take_over(
         store: LogStore,
         intent: &Intent,
-        lease: LeaseTerms,
+        lease: LeaseLimits,
         (earlier, history): (StoredLog, History),
     ) -> Result<Self, SaveError> {
         let age = Some((earlier.record.age, earlier.read_at));
         let mut storage = Storage::after(store, intent.id.clone(), earlier);
         (storage.head.obstacle, storage.head.skipped) = Default::default();
-        let log = Self::new(storage, Calls::after(history), age, intent, lease);
-        log.save(When::Always).await.map(|()| log)
+        let log = Self::new(storage, CallMatcher::after(history), age, intent, lease);
+        log.save(SaveCondition::Always).await.map(|()| log)
     }
 
     fn new(
         mut storage: Storage,
-        calls: Calls,
+        calls: CallMatcher,
         age: Option<(Duration, Instant)>,
         intent: &Intent,
-        lease: LeaseTerms,
+        lease: LeaseLimits,
     ) -> Self {
         storage.head.retention = millis(intent.retention);
         let name = intent.name().map(Into::into).or_else(|| storage.head.name.clone());
         let state = RunState { calls, lease: lease.length, age, name, ..RunState::default() };
-        Self(Arc::new(Shared {
+        Self(Arc::new(SharedRunLog {
             state: Mutex::new(state),
             started_at: storage.head.started_at,
             storage: AsyncMutex::new(storage),
@@ -126,7 +130,8 @@ impl RunLog {
         }))
     }
 
-    /// Has the log's first write go through `hold`, and take its place.
+    /// Makes the log's first write go through the transaction `hold`. The log's lease then holds
+    /// the key in place of that transaction.
     pub(crate) fn replace_hold(&self, hold: Weak<dyn IdleHold>) {
         _ = self.0.hold.set(hold);
     }
@@ -152,12 +157,13 @@ impl RunLog {
         lock(&self.0.state).has_unlogged_effect
     }
 
-    /// Whether a write of this run or an earlier one may stand.
+    /// Whether a write of this run or an earlier one may have left an effect.
     pub(crate) fn may_stand(&self) -> bool {
         lock(&self.0.state).calls.history.may_stand()
     }
 
-    /// Whether an earlier run logged a write that may stand, and this one has not made it.
+    /// Whether an earlier run logged a write that may have left an effect, and this run has not
+    /// made it.
     pub(crate) fn has_skipped(&self) -> bool {
         !lock(&self.0.state).calls.skipped().is_empty()
     }
@@ -175,7 +181,7 @@ impl RunLog {
         }
     }
 
-    /// Keeps the run from going on, and returns the reason that it was first given.
+    /// Stops the run. If it was already stopped, the first reason is kept and returned.
     pub(super) fn stop(&self, why: String) -> Halt {
         self.halt_with(Halt::Stopped(why))
     }
@@ -197,10 +203,10 @@ impl RunLog {
     }
 
     /// The place of a call that is made now, in the step with this number.
-    pub(super) fn place(&self, step: Option<usize>) -> Place {
+    pub(super) fn place(&self, step: Option<usize>) -> CallSite {
         let log_age =
             lock(&self.0.state).age.map_or(Duration::ZERO, |(age, at)| age + at.elapsed());
-        Place { step, log_age, run_age: self.0.began.elapsed() }
+        CallSite { step, log_age, run_age: self.0.began.elapsed() }
     }
 
     pub(super) fn has_first_format(&self) -> bool {

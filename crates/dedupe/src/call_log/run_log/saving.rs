@@ -8,7 +8,7 @@ use std::{
 use tokio::time::sleep;
 use tower_steady_internal::lock;
 
-use super::{Halt, RunLog, Shared};
+use super::{Halt, RunLog, SharedRunLog};
 use crate::{
     Record, StoreError,
     call_log::{
@@ -17,57 +17,58 @@ use crate::{
     },
 };
 
-/// When a save writes.
+/// The condition on which a save writes to the store.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum When {
+pub(super) enum SaveCondition {
     Always,
     /// If events have yet to be stored.
     Changed,
     /// If a head is stored.
     Leased,
-    /// If that frees a connection.
+    /// If the save lets a lease replace an idle transaction, and so frees a connection.
     Holding,
 }
 
-/// Lets the lease lapse once it is dropped, as it is when a run is cancelled.
-pub(crate) struct Running<'a>(&'a RunLog);
+/// Dropping this stops the lease's renewal, as when a run is cancelled.
+pub(crate) struct RunningGuard<'a>(&'a RunLog);
 
-impl Drop for Running<'_> {
+impl Drop for RunningGuard<'_> {
     fn drop(&mut self) {
         lock(&self.0.0.state).lease = Duration::ZERO;
     }
 }
 
 impl RunLog {
-    pub(crate) fn running(&self) -> Running<'_> {
-        Running(self)
+    pub(crate) fn running(&self) -> RunningGuard<'_> {
+        RunningGuard(self)
     }
 
     /// Stores what has been logged so far. If that fails, the run is halted.
     pub(in crate::call_log) async fn flush(&self) -> Result<(), Halt> {
-        self.save(When::Changed).await.map_err(|error| self.halt_with(error.into()))
+        self.save(SaveCondition::Changed).await.map_err(|error| self.halt_with(error.into()))
     }
 
-    /// If the key is held by a connection that the work has not asked for, puts a lease in its
-    /// place. That goes on whether or not the result is awaited.
+    /// If an idle transaction holds the key, replaces it with a lease, which frees its connection.
+    /// The save goes on whether or not the result is awaited.
     pub(crate) fn release_connection(&self) -> impl Future<Output = ()> + use<> {
-        let saving = self.save(When::Holding);
+        let saving = self.save(SaveCondition::Holding);
         async { _ = saving.await }
     }
 
-    /// Makes sure that no rival can act on less than this run knows. Call it just before taking a
-    /// connection, which may be the last that a pooler has.
+    /// Saves the log if its lease has lapsed or a failure is unsaved, so that another run cannot
+    /// start from an older log. Call it just before taking a connection, which may be the last that
+    /// a pooler has.
     pub(crate) async fn prepare_transaction(&self) -> Result<(), SaveError> {
         let must_save = {
             let state = lock(&self.0.state);
             let has_lapsed = state.written_at.is_some_and(|at| at.elapsed() >= state.lease);
             has_lapsed || state.has_unsaved_failure
         };
-        if must_save { self.save(When::Leased).await } else { Ok(()) }
+        if must_save { self.save(SaveCondition::Leased).await } else { Ok(()) }
     }
 
-    /// Makes `record`, if it is a result or a refusal, account for the log's writes but for those
-    /// that this run skipped.
+    /// If `record` is a success or a refusal, marks it as covering the log's writes. Writes that
+    /// this run skipped stay listed.
     pub(crate) async fn prepare_commit(&self, record: &mut Record) -> Result<(), SaveError> {
         if !record.state.is_resolved() {
             return Ok(());
@@ -75,9 +76,10 @@ impl RunLog {
         let skipped = lock(&self.0.state).calls.skipped();
         if !skipped.is_empty() {
             tracing::error!("a rerun finished without a write that an earlier run had sent");
-            // Unless the log says what was skipped, a record that settled it would hide those writes.
+            // The log must name the skipped writes before the record covers it, or they would never
+            // be listed.
             self.0.storage.lock().await.head.skipped = skipped;
-            self.save(When::Always).await?;
+            self.save(SaveCondition::Always).await?;
         }
         let saved = self.prepare_transaction().await;
         if let Some(version) = self.stop_saving().await {
@@ -100,7 +102,8 @@ impl RunLog {
         storage.may_exist().then(|| storage.head.version())
     }
 
-    /// The stored log, if there is one and the committed `record` has settled it.
+    /// The stored log, if there is one and the committed `record` covers it, so that it can be
+    /// deleted.
     pub(crate) async fn settled_by(&self, record: &Record) -> Option<Storage> {
         let storage = self.0.storage.lock().await;
         (storage.may_exist() && storage.head.is_settled_by(record)).then(|| storage.clone())
@@ -124,12 +127,16 @@ impl RunLog {
             _ = storage.delete().await;
         } else {
             drop(storage);
-            _ = self.save(When::Leased).await;
+            _ = self.save(SaveCondition::Leased).await;
         }
     }
 
-    /// A task of its own makes the write, and finishes it even if the caller is dropped.
-    pub(super) fn save(&self, when: When) -> impl Future<Output = Result<(), SaveError>> + use<> {
+    /// Saves the log in a task of its own, so that the write finishes even if the caller is
+    /// dropped.
+    pub(super) fn save(
+        &self,
+        when: SaveCondition,
+    ) -> impl Future<Output = Result<(), SaveError>> + use<> {
         let log = self.clone();
         let saving = tokio::spawn(async move {
             let saved = log.save_now(when).await;
@@ -139,7 +146,7 @@ impl RunLog {
         async { saving.await.unwrap_or_else(|cancelled| Err(StoreError::new(cancelled).into())) }
     }
 
-    async fn save_now(&self, when: When) -> Result<(), SaveError> {
+    async fn save_now(&self, when: SaveCondition) -> Result<(), SaveError> {
         let storage = &mut *self.0.storage.lock().await;
         let (lease, had_failure) = {
             let state = &mut *lock(&self.0.state);
@@ -152,15 +159,16 @@ impl RunLog {
             (state.lease, state.has_unsaved_failure)
         };
         let is_due = match when {
-            When::Always => true,
-            When::Changed => !storage.queued.is_empty(),
-            When::Leased => storage.may_exist(),
-            When::Holding => false,
+            SaveCondition::Always => true,
+            SaveCondition::Changed => !storage.queued.is_empty(),
+            SaveCondition::Leased => storage.may_exist(),
+            SaveCondition::Holding => false,
         };
         let hold = self.0.hold.get().and_then(Weak::upgrade);
-        let hold = hold.filter(|_| !storage.may_exist() && (is_due || when == When::Holding));
+        let hold =
+            hold.filter(|_| !storage.may_exist() && (is_due || when == SaveCondition::Holding));
         let must_save = match hold {
-            // If this fails the hold is lost, and only a lease can keep the key.
+            // If this write fails, the transaction is lost, and only a lease can hold the key.
             Some(hold) => {
                 storage.save_through(&*hold, lease).await.map_or(true, |it| !it && is_due)
             }
@@ -192,7 +200,7 @@ impl RunLog {
     }
 }
 
-async fn renew(shared: Weak<Shared>) {
+async fn renew(shared: Weak<SharedRunLog>) {
     let lease = || {
         let shared = shared.upgrade()?;
         let state = lock(&shared.state);
@@ -202,7 +210,7 @@ async fn renew(shared: Weak<Shared>) {
     while let Some(length) = lease() {
         sleep(length / 3).await;
         let Some(log) = lease().and(shared.upgrade()).map(RunLog) else { return };
-        if let Err(SaveError::Superseded) = log.save_now(When::Leased).await {
+        if let Err(SaveError::Superseded) = log.save_now(SaveCondition::Leased).await {
             return;
         }
     }

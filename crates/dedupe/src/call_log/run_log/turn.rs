@@ -8,20 +8,21 @@ use tower_steady_internal::{later, lock};
 
 use super::{Halt, RunLog};
 use crate::call_log::{
-    calls::{Admitted, Asked, Decision, Refusal},
+    calls::{Admitted, Decision, Refusal, RequestedCall},
     format::{CallEnding, CallOutcome},
 };
 
-/// How long a call waits for the logged ones that may be running beside it, once none is under way.
+/// How long a call waits for logged calls that may be running concurrently, once no call is under
+/// way.
 const QUIET: Duration = Duration::from_secs(1);
 
 /// What a call is to do.
-pub(in crate::call_log) enum Turn {
+pub(in crate::call_log) enum CallAction {
     Make(OpenCall),
     GiveBack { number: usize, key: Option<String>, ending: CallEnding },
 }
 
-/// A call that is logged. It ends when it is dropped, with the ending that it has by then.
+/// A call that has been logged. Dropping it logs the `ending` that it has by then.
 pub(in crate::call_log) struct OpenCall {
     log: RunLog,
     pub(in crate::call_log) admitted: Admitted,
@@ -29,12 +30,13 @@ pub(in crate::call_log) struct OpenCall {
 }
 
 impl RunLog {
-    /// Matches a call with the log. It may wait for other calls, for half the time to `deadline`.
+    /// Matches a call with the log. The call may wait for other calls, for at most half the time to
+    /// `deadline`.
     pub(in crate::call_log) async fn admit(
         &self,
-        asked: &Asked,
+        asked: &RequestedCall,
         deadline: Option<Instant>,
-    ) -> Result<Turn, BoxError> {
+    ) -> Result<CallAction, BoxError> {
         let asked_at = Instant::now();
         let time_left = deadline.map_or(Duration::MAX, |at| at - asked_at);
         let mut may_wait = true;
@@ -47,16 +49,21 @@ impl RunLog {
                     Decision::WaitToBegin { reached_after } => {
                         (reached_after, QUIET, time_left / 2)
                     }
-                    // A failure waits half as long as a new call. Giving it back may lead the run to
-                    // the logged write that the new call is waiting for.
+                    // A failed call waits half as long as a new call, so that it is the first to
+                    // stop waiting. Its failure may lead the run to the logged write that the new
+                    // call is waiting for.
                     Decision::WaitToResend => (0, QUIET / 2, time_left / 4),
                     Decision::Send(admitted) => {
                         let ending = CallEnding::new(CallOutcome::NotSent);
-                        break Ok(Turn::Make(OpenCall { log: self.clone(), admitted, ending }));
+                        break Ok(CallAction::Make(OpenCall {
+                            log: self.clone(),
+                            admitted,
+                            ending,
+                        }));
                     }
                     Decision::GiveBack { number, ending } => {
                         let key = state.calls.history.calls[number].entry.key.clone();
-                        break Ok(Turn::GiveBack { number, key, ending });
+                        break Ok(CallAction::GiveBack { number, key, ending });
                     }
                     Decision::Refuse(Refusal::Call(why)) => break Err(why.into()),
                     Decision::Refuse(Refusal::Run(why)) => {

@@ -7,11 +7,11 @@ use http::{HeaderName, HeaderValue};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum HeaderKind {
-    /// It says what is asked.
+    /// The header is part of what is requested.
     Significant,
-    /// It says who asks.
+    /// The header says who is calling.
     Credential,
-    /// It describes one attempt, or the program that makes it.
+    /// The header describes one attempt, or the program that makes it.
     Incidental,
 }
 

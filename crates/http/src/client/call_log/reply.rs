@@ -20,7 +20,7 @@ use crate::{body::Buffered, client::saved::SavedRequest};
 const LEAST_SECRET_LENGTH: usize = 8;
 /// A request with more credentials than this has its reply recorded with no body.
 const MAX_SECRETS: usize = 64;
-/// So does a reply with a longer body.
+/// A reply with a longer body than this is recorded with no body.
 const MAX_BODY: usize = 64 << 10;
 /// How long a success waits for its body to be recorded.
 const READ_TIME: Duration = Duration::from_secs(1);
@@ -47,14 +47,16 @@ impl SavedRequest {
         let mut fields = held.headers().clone();
         fields.extend(body.end().and_then(|end| end.as_ref().ok()).cloned().unwrap_or_default());
         let mut reply = record_head(status, &fields, &secrets);
-        // A refusal of credentials may quote some that were added further in, and that we never saw.
+        // A reply that refuses credentials may quote them. If an inner layer added them, we never
+        // saw them and cannot mask them.
         let can_be_masked = !matches!(status.as_u16(), 401 | 403 | 407)
             && !fields.contains_key(CONTENT_ENCODING)
             && secrets.len() <= MAX_SECRETS;
         let is_whole = body.is_drained() && body.end().is_none_or(Result::is_ok);
         if grpc::code(&fields).is_none() {
             let is_kept = is_whole && body.data().len() <= MAX_BODY && can_be_masked
-                // A success may issue a credential, and the work would take stars for it.
+                // A success may issue a new credential. Masked, a rerun would use the stars as that
+                // credential.
                 && !(status.is_success() && has_credential(body.data(), &secrets));
             let is_empty = is_whole && body.data().is_empty();
             reply.body = (is_kept || is_empty).then(|| mask(body.data(), &secrets).into());
@@ -76,7 +78,7 @@ impl SavedRequest {
     }
 }
 
-/// A gRPC failure that came after its head, as one that has only a head.
+/// Records a gRPC failure that came in trailers, in the form of a reply that has only a head.
 pub(in crate::client) fn record_status(trailers: &HeaderMap) -> RecordedReply {
     let mut fields = trailers.clone();
     fields.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));

@@ -43,11 +43,11 @@ struct Vendor {
     dedupe_window: Option<Duration>,
     /// Where in a JSON error its codes are.
     code_pointers: &'static [&'static str],
-    /// The first that matches applies.
-    failures: &'static [(RangeInclusive<u16>, When, Then)],
+    /// The vendor's rules for failures. The first that matches applies.
+    failures: &'static [(RangeInclusive<u16>, FailureMatch, Then)],
 }
 
-enum When {
+enum FailureMatch {
     Always,
     HasHeader(&'static str),
     HeaderIs(&'static str, &'static str),
@@ -57,7 +57,7 @@ enum When {
 }
 
 enum Then {
-    /// The status says what the attempt did, and this whether another could go better.
+    /// Changes only whether a retry could go better. The status still says what the attempt did.
     Advise(Advice),
     Judge(Verdict),
 }
@@ -83,11 +83,11 @@ impl Preset {
         self.vendor().dedupe_window
     }
 
-    /// Whether a failure with this status is told from its look-alikes by its body.
+    /// Whether the body is needed to tell which failure this status stands for.
     pub(super) fn reads_body(self, status: StatusCode) -> bool {
         self.vendor().failures.iter().any(|(statuses, when, _)| {
             statuses.contains(&status.as_u16())
-                && matches!(when, When::Code(_) | When::MessageHas(_))
+                && matches!(when, FailureMatch::Code(_) | FailureMatch::MessageHas(_))
         })
     }
 
@@ -118,15 +118,17 @@ impl Preset {
         let json: Value = serde_json::from_slice(reply.body).unwrap_or_default();
         let in_json = vendor.code_pointers.iter().filter_map(|at| json.pointer(at)?.as_str());
         let codes: Vec<_> = in_json.chain(aws_codes(reply)).map(bare_code).collect();
-        let holds = |when: &When| match *when {
-            When::Always => true,
-            When::HasHeader(name) => reply.headers.contains_key(name),
-            When::HeaderIs(name, value) => reply.headers.get(name).is_some_and(|it| it == value),
-            When::Code(listed) => codes.iter().any(|code| listed.contains(code)),
-            When::MessageHas(words) => {
+        let holds = |when: &FailureMatch| match *when {
+            FailureMatch::Always => true,
+            FailureMatch::HasHeader(name) => reply.headers.contains_key(name),
+            FailureMatch::HeaderIs(name, value) => {
+                reply.headers.get(name).is_some_and(|it| it == value)
+            }
+            FailureMatch::Code(listed) => codes.iter().any(|code| listed.contains(code)),
+            FailureMatch::MessageHas(words) => {
                 json["message"].as_str().is_some_and(|it| it.contains(words))
             }
-            When::PathEndsIn(ends) => ends.iter().any(|end| uri.path().ends_with(end)),
+            FailureMatch::PathEndsIn(ends) => ends.iter().any(|end| uri.path().ends_with(end)),
         };
         let mut failures = vendor.failures.iter();
         let status = reply.status.as_u16();

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use tower_steady_core::{Advice, Verdict};
 
-use super::{Preset, Then, Vendor, When::*};
+use super::{FailureMatch::*, Preset, Then, Vendor};
 
 const FINAL: Then = Then::Advise(Advice::Final);
 const TRANSIENT: Then = Then::Advise(Advice::Transient);
 const THROTTLED: Then = Then::Advise(Advice::Throttled);
-/// The first wait of OpenAI's, Anthropic's and Stripe's SDKs. A vendor that says to come back has
-/// invited the retry, so as a hint this also keeps a few such answers from stopping all retries.
+/// The first wait of OpenAI's, Anthropic's and Stripe's SDKs. It is given as the server's hint,
+/// which marks the retry as invited, so a few such answers do not make the budget stop all retries.
 const LEAST_WAIT: Duration = Duration::from_millis(500);
 /// Refused before any work, so any request may be sent again.
 const RATE_LIMITED: Then = Then::Judge(Verdict::not_applied().throttled().retry_after(LEAST_WAIT));
 /// Throttled, perhaps after some of the work, so only a request that is safe to repeat goes again.
 const THROTTLED_IN_DOUBT: Then =
     Then::Judge(Verdict::unknown().throttled().retry_after(LEAST_WAIT));
-/// It may have applied, and the vendor says to send it again all the same.
+/// The request may have applied, and the vendor says to send it again all the same.
 const TRY_AGAIN: Then = Then::Judge(Verdict::unknown().transient().repeatable());
 const TRY_LATER: Then =
     Then::Judge(Verdict::unknown().throttled().repeatable().retry_after(LEAST_WAIT));
@@ -36,7 +36,8 @@ impl Preset {
     }
 }
 
-/// "Advanced error handling", and stripe-python's retries and timeout.
+/// Stripe's rules follow its page "Advanced error handling", and stripe-python's retries and
+/// timeout.
 static STRIPE: Vendor = Vendor {
     name: "stripe",
     idle_seconds: 80,
@@ -49,8 +50,8 @@ static STRIPE: Vendor = Vendor {
     ],
 };
 
-/// "Troubleshooting the REST API", and Octokit's throttling and retry plugins. The idle limit
-/// leaves room for the minute's wait.
+/// GitHub's rules follow its page "Troubleshooting the REST API", and Octokit's throttling and
+/// retry plugins. The idle limit leaves room for the minute's wait.
 static GITHUB: Vendor = Vendor {
     name: "github",
     idle_seconds: 120,
@@ -69,8 +70,9 @@ static GITHUB: Vendor = Vendor {
 const FOR_A_MINUTE: Then =
     Then::Judge(Verdict::not_applied().throttled().retry_after(Duration::from_secs(60)));
 
-/// "Error codes", and openai-python, which sends no key and repeats any request after a 5xx. Here
-/// only a generation is repeated, since a second batch or fine-tuning job is not harmless.
+/// OpenAI's rules follow its page "Error codes", and openai-python, which sends no key and repeats
+/// any request after a 5xx. Here only a generation is repeated, since a second batch or fine-tuning
+/// job is not harmless.
 static OPENAI: Vendor = Vendor {
     name: "openai",
     idle_seconds: 600,
@@ -94,7 +96,8 @@ const OPENAI_QUOTAS: &[&str] = &[
     "project_spend_limit_exceeded",
 ];
 
-/// "Errors", and anthropic-sdk-python, which retries as OpenAI's does.
+/// Anthropic's rules follow its page "Errors", and anthropic-sdk-python, which retries as OpenAI's
+/// SDK does.
 static ANTHROPIC: Vendor = Vendor {
     name: "anthropic",
     idle_seconds: 600,
@@ -112,7 +115,7 @@ static ANTHROPIC: Vendor = Vendor {
 };
 const ANTHROPIC_GENERATIONS: &[&str] = &["/v1/messages", "/v1/messages/count_tokens"];
 
-/// botocore's standard retry mode, and its read timeout.
+/// AWS's rules follow botocore's standard retry mode, and its read timeout.
 static AWS: Vendor = Vendor {
     name: "aws",
     idle_seconds: 60,
@@ -145,8 +148,8 @@ const AWS_THROTTLES: &[&str] = &[
     "TooManyRequestsException",
 ];
 
-/// google-api-python-client's retries and timeout. A rate limit can follow the work: rclone's users
-/// got duplicate files in Drive by retrying one.
+/// Google's rules follow google-api-python-client's retries and timeout. A rate limit can be
+/// reported after the work is done: rclone's users got duplicate files in Drive by retrying one.
 static GOOGLE: Vendor = Vendor {
     name: "google",
     idle_seconds: 60,
@@ -160,8 +163,9 @@ static GOOGLE: Vendor = Vendor {
     ],
 };
 
-/// "Error responses" and "Connection limits". A 521 or 523 had no connection to the origin, but a
-/// 522 can follow the request. The idle limit leaves room for a 524 and the two minutes' wait.
+/// Cloudflare's rules follow its pages "Error responses" and "Connection limits". A 521 or 523 had
+/// no connection to the origin, but a 522 can come after the request was sent. The idle limit
+/// leaves room for a 524 and the two minutes' wait.
 static CLOUDFLARE: Vendor = Vendor {
     name: "cloudflare",
     idle_seconds: 360,

@@ -11,7 +11,8 @@ pub(super) fn max_connections<M: Manager>(pool: &Pool<M>) -> u32 {
     pool.status().max_size.clamp(1, 10_000) as u32
 }
 
-/// If the store's connections went bad, so did those that it would take next.
+/// Drops the application's idle connections if the store's have gone bad. They lead to the same
+/// server, and the store would take them next.
 pub(super) fn drop_suspects<M: Manager>(pool: &Pool<M>, options: PoolOptions) {
     if options.is_replacement {
         drop(pool.retain(|_, _| false));

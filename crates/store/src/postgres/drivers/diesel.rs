@@ -70,11 +70,13 @@ impl Connect<AsyncPgConnection> for Application {
     async fn connect(&self, options: PoolOptions) -> Result<AsyncPgConnection> {
         let mut connection = deadpool::take(self).await?;
         if options.for_handlers {
-            // This fails where `begin_test_transaction` would panic: if a hook has begun one.
+            // If a pool's hook has left a transaction open, this returns an error, where
+            // `begin_test_transaction` would panic.
             AnsiTransactionManager::begin_transaction_sql(&mut connection, "BEGIN").await?;
             AnsiTransactionManager::commit_transaction(&mut connection).await?;
-            // Diesel counts only the transactions that it begins and ends by itself, and recycles
-            // a connection that is in one only if it is of this kind.
+            // Diesel must believe that a transaction is open, so that a handler's own nest as
+            // savepoints. It must be a test transaction, since the pool recycles no connection that
+            // is in any other kind.
             connection.begin_test_transaction().await?;
             connection.batch_execute("COMMIT").await?;
         }
@@ -104,7 +106,8 @@ impl QueryId for Statement<'_> {
 impl QueryFragment<Pg> for Statement<'_> {
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
         out.push_sql(self.sql);
-        // Diesel writes a placeholder for each value. The statement has its own.
+        // Diesel writes a placeholder for each value. The statement already has its own, so
+        // Diesel's go into a comment.
         out.push_sql(" -- ");
         self.values.iter().try_for_each(|value| match value {
             Value::Integer(integer) => out.push_bind_param::<BigInt, _>(integer),

@@ -17,7 +17,8 @@ use crate::postgres::driver::{Driver, Error, Pool, PoolOptions, Pooled, Result};
 /// A driver that makes connections one by one.
 #[async_trait]
 pub(super) trait Connect<C: Send>: Driver<C> {
-    /// The library must believe that the connection is in a transaction, though it is not.
+    /// Opens a connection. The library must believe that it is in a transaction, so that a
+    /// handler's own transactions nest as savepoints.
     async fn connect(&self, options: PoolOptions) -> Result<C>;
 
     /// Does what the application's pool would before it lent the connection again, and returns
@@ -25,14 +26,14 @@ pub(super) trait Connect<C: Send>: Driver<C> {
     async fn recycle(&self, connection: &mut C, age: Duration, idle: Duration) -> bool;
 }
 
-/// It has no limit of its own, since the store counts connections.
+/// A list of idle connections. It has no size limit, since the store counts connections.
 pub(super) struct IdleList<C> {
     driver: Arc<dyn Connect<C>>,
     options: PoolOptions,
-    idle: Mutex<Vec<Entry<C>>>,
+    idle: Mutex<Vec<IdleConnection<C>>>,
 }
 
-struct Entry<C> {
+struct IdleConnection<C> {
     /// `None` only while it is dropped.
     connection: Option<C>,
     opened: Instant,
@@ -45,7 +46,7 @@ impl<C: Send + 'static> IdleList<C> {
         Arc::new(Self { driver, options, idle: Mutex::default() })
     }
 
-    async fn reuse_or_connect(&self) -> Result<Entry<C>> {
+    async fn reuse_or_connect(&self) -> Result<IdleConnection<C>> {
         let latest = || lock(&self.idle).pop();
         while let Some(mut entry) = latest() {
             let (age, idle) = (entry.opened.elapsed(), entry.used.elapsed());
@@ -55,7 +56,7 @@ impl<C: Send + 'static> IdleList<C> {
             }
         }
         let (connection, now) = (Some(self.driver.connect(self.options).await?), Instant::now());
-        Ok(Entry { connection, opened: now, used: now, runtime: Handle::current() })
+        Ok(IdleConnection { connection, opened: now, used: now, runtime: Handle::current() })
     }
 
     async fn passes(&self, connection: &mut C) -> bool {
@@ -77,7 +78,7 @@ impl<C: Send + 'static> Pool<C> for IdleList<C> {
 }
 
 /// Closing a connection may spawn a task, and a store may be dropped outside its runtime.
-impl<C> Drop for Entry<C> {
+impl<C> Drop for IdleConnection<C> {
     fn drop(&mut self) {
         let _entered = self.runtime.enter();
         self.connection = None;
@@ -85,7 +86,7 @@ impl<C> Drop for Entry<C> {
 }
 
 struct Acquired<C> {
-    entry: Entry<C>,
+    entry: IdleConnection<C>,
     pool: Arc<IdleList<C>>,
 }
 

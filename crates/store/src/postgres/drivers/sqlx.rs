@@ -70,7 +70,8 @@ impl Driver<PgConnection> for PgPool {
         if bind(check, &[]).fetch_optional(&mut listener).await?.is_none() {
             return Ok(None);
         }
-        // A new connection might lead to a pooler.
+        // The listener must not reconnect by itself, since the new connection might lead to a
+        // pooler.
         listener.eager_reconnect(false);
         listener.listen(channel).await?;
         let payloads = stream::unfold(listener, async |mut listener| {
@@ -107,7 +108,8 @@ impl Pool<PgConnection> for OwnPool {
         let mut acquired = Box::new(Acquired(Some(self.own.acquire().await?)));
         let connection = acquired.get_mut();
         if self.for_handlers && !connection.is_in_transaction() {
-            // sqlx counts only the transactions that it begins and ends by itself.
+            // Makes sqlx believe that a transaction is open, so that a handler's `begin` nests as a
+            // savepoint. sqlx does not notice the plain `COMMIT` that ends it.
             mem::forget(connection.begin().await?);
             connection.execute("COMMIT").await?;
         }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     postgres::driver::{
-        Driver, Error, Failed, Pool, PoolOptions, PostgresPool, Result, Row, Sealed,
+        Driver, Error, FailedPart, Pool, PoolOptions, PostgresPool, Result, Row, Sealed,
     },
     values::{Sql, Value},
 };
@@ -66,19 +66,20 @@ impl Driver<ClientWrapper> for Application {
         client: &mut ClientWrapper,
         (sql, values): (&Sql, &[Value<'_>]),
         script: &str,
-    ) -> Result<(), Failed> {
-        let (statement, parameters) = prepare(client, sql, values).await.map_err(Failed::Query)?;
+    ) -> Result<(), FailedPart> {
+        let (statement, parameters) =
+            prepare(client, sql, values).await.map_err(FailedPart::Query)?;
         // Requests are sent in the order in which they are first polled.
         let both = join(client.execute(&statement, &parameters), client.batch_execute(script));
         let (query, script) = both.await;
-        query.map_err(|error| Failed::Query(error.into()))?;
-        script.map_err(|error| Failed::Script(error.into()))
+        query.map_err(|error| FailedPart::Query(error.into()))?;
+        script.map_err(|error| FailedPart::Script(error.into()))
     }
 }
 
 #[async_trait]
 impl Connect<ClientWrapper> for Application {
-    /// The library keeps no count of transactions.
+    /// tokio-postgres keeps no count of transactions, so there is nothing to set up.
     async fn connect(&self, _: PoolOptions) -> Result<ClientWrapper> {
         deadpool::take(self).await
     }

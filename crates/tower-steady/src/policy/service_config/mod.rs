@@ -164,8 +164,9 @@ impl Policy {
         Self { service_config: Some(config), ..self }
     }
 
-    /// Only one route applies to a request, so each of either kind is merged with the other kind's.
-    /// The policy's own stay as they are for plain HTTP.
+    /// Only one route applies to a request. So each of the policy's routes is merged with the
+    /// config's route for its path, and the other way round. The policy's own routes stay as they
+    /// are for plain HTTP.
     pub(super) fn apply_service_config(&mut self) -> Result<(), ConfigError> {
         let Some(config) = self.service_config.take() else { return Ok(()) };
         if self.budget.is_none() {
@@ -181,7 +182,7 @@ impl Policy {
             Some((route.clone(), closest(config.routes.values(), &route.path)?))
         });
         let merged = from_config.chain(declared).map(|(mut route, listed)| {
-            // A wider route's caution holds against the config too.
+            // If a wider route is declared a write or unkeyed, the config does not overrule that.
             let mut wider = own.clone().filter(|wider| wider.covers(&route.path));
             let caution = wider.find_map(|wider| wider.safety.filter(|&it| it == Safety::Write));
             route.safety = route.safety.or(caution);
