@@ -22,7 +22,7 @@ use tower_steady_internal::{Allowance, ShardedLatest, Timestamp};
 
 use crate::{
     gate::Gate,
-    limit::Limit,
+    limit::AttemptLimit,
     log,
     metrics::{Metrics, TimedWork},
     settings::{DialSetting, Settings},
@@ -104,7 +104,7 @@ impl BudgetState {
     /// Whether the limit must hear of a success that it is not following.
     #[inline]
     fn was_slow(&self, end: &AttemptEnd) -> bool {
-        let noticeable_at = |call_time| nanos(end.sent_at + Limit::noticeable(call_time));
+        let noticeable_at = |call_time| nanos(end.sent_at + AttemptLimit::noticeable(call_time));
         end.call_time.is_some_and(|it| noticeable_at(it) < self.stepped_at.load(Relaxed))
     }
 

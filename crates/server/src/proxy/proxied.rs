@@ -5,7 +5,7 @@ use tower_steady_core::Report;
 use tower_steady_http::internal::reported;
 use tower_steady_internal::lock;
 
-use super::upgrade::Held;
+use super::upgrade::TunnelGuards;
 
 /// An extension on each response of a [`ProxyLayer`](super::ProxyLayer), for the layers outside it.
 /// Such a response's `request-outcome` describes the whole request, and not a child's.
@@ -23,7 +23,7 @@ pub(super) enum Call {
     Ended(Report),
     /// A gRPC status is still to come. The report will be in these extensions.
     Streaming(Extensions),
-    Tunnel(Report, Held),
+    Tunnel(Report, TunnelGuards),
 }
 
 impl Proxied {
