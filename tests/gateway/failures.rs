@@ -166,7 +166,8 @@ async fn one_dependencys_outage_leaves_another_its_retries() {
             for _ in 0..10 {
                 let millis = if succeeds { 60_000 } else { 200 };
                 let head = gateway.request("GET", path).header("request-timeout-ms", millis);
-                assert_eq!(gateway.send(head, ()).await.status().is_success(), succeeds);
+                let response = gateway.send(head, ()).await;
+                assert_eq!(response.status().is_success(), succeeds, "{path}: {response:?}");
             }
         };
         join_all((0..30).map(|_| caller())).await;

@@ -211,7 +211,9 @@ async fn relay(upstream: (String, u16), cut: Arc<Mutex<Option<Cut>>>) -> SocketA
             tokio::select! {
                 read = client.read(&mut up) => {
                     let sent = &up[..read.ok().filter(|&length| length > 0)?];
-                    let cut = cut.lock().await.take_if(|_| sent.ends_with(b"COMMIT\0"));
+                    // A new connection is also sent a plain `COMMIT`, which commits no work.
+                    let commits_work = sent.ends_with(b"steady_commit(); COMMIT\0");
+                    let cut = cut.lock().await.take_if(|_| commits_work);
                     if cut != Some(Cut::Before) {
                         server.write_all(sent).await.ok()?;
                     }

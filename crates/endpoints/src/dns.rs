@@ -49,7 +49,7 @@ pub(crate) struct NameTable {
     pub(crate) held: Vec<Waker>,
 }
 
-/// A lookup that the caller must run and [record](Names::record).
+/// A lookup that the caller must run and [record](NameTable::record).
 pub(crate) struct DueLookup {
     pub(crate) name: Target,
     pub(crate) lookup: Lookup,
@@ -153,6 +153,6 @@ impl NameTable {
 
 impl fmt::Debug for NameTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Names").field("entries", &self.entries.len()).finish_non_exhaustive()
+        f.debug_struct("NameTable").field("entries", &self.entries.len()).finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use super::{baseline::Baseline, cohorts::Cohort};
 
 /// The share of the limit that is in force while the queue is longer than the deadline. The
 /// dependency is still working on attempts that have timed out.
-const TO_DRAIN: f64 = 0.1;
+const TO_DRAIN: f64 = 0.15;
 /// A limit that has fallen to this share of its start, with answers still slow, does not help.
 const LOWEST: f64 = 0.2;
 /// A limit does not help if it has gone this long without bringing timeouts and latency back down.
@@ -21,7 +21,7 @@ const LIFT_AFTER: f64 = 3.0;
 const LIFT_AFTER_RELAPSE: f64 = 5.0;
 const MOST_GROWTH: f64 = 4.0;
 /// The limit takes about this long to follow the batches, and no batch moves it over half way.
-const SMOOTHING: f64 = 1.0 / 3.0;
+const SMOOTHING: f64 = 0.2;
 
 #[derive(Debug)]
 pub(super) struct Control {

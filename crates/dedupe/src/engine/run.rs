@@ -10,7 +10,7 @@ use tower_steady_core::{Context, internal::LostWrites};
 
 use super::{
     Engine,
-    cleanup::Settled,
+    cleanup::SettledLog,
     metrics::report_lost_write,
     rules::Doubt,
     time::{Polling, call_store},
@@ -157,8 +157,11 @@ impl<C: Send + 'static> Engine<C> {
         log: StoredLog,
         record: Option<Record>,
     ) -> Result<bool, StoreError> {
-        let settled =
-            Settled { id: id.clone(), log: Storage::after(self.logs(), id.clone(), log), record };
+        let settled = SettledLog {
+            id: id.clone(),
+            log: Storage::after(self.logs(), id.clone(), log),
+            record,
+        };
         SaveError::passed(self.shared.cleanup.now(settled, self.settings.store_timeout).await)
     }
 }

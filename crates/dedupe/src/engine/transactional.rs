@@ -10,13 +10,13 @@ use tower_steady_core::Context;
 
 use super::{
     Engine,
-    cleanup::Settled,
+    cleanup::SettledLog,
     retry_queue::Purpose,
     rules::{self, Doubt, KeyAction},
     run::{Run, RunClaim},
     singleflight::Leader,
     time::{Polling, call_store, from_now, poll_until},
-    transaction::{Held, Source, Transaction, Uncommitted},
+    transaction::{Held, Transaction, TransactionSource, Uncommitted},
     work::{self, CompletedWork},
 };
 use crate::{
@@ -93,8 +93,8 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    fn source(&self, intent: &Intent) -> Source<C> {
-        Source {
+    fn source(&self, intent: &Intent) -> TransactionSource<C> {
+        TransactionSource {
             store: self.transactions.clone().expect("transactional mode has the store"),
             id: intent.id.clone(),
             fingerprint: intent.fingerprint,
@@ -208,7 +208,7 @@ impl<C: Send + 'static> Engine<C> {
     /// Has the log deleted if the committed `record` settles it, and otherwise ends its lease.
     async fn close_log(&self, intent: &Intent, log: &RunLog, record: &Record) {
         let Some(log) = log.settled_by(record).await else { return log.release().await };
-        let settled = Settled { id: intent.id.clone(), log, record: Some(record.clone()) };
+        let settled = SettledLog { id: intent.id.clone(), log, record: Some(record.clone()) };
         Box::pin(self.shared.cleanup.later(settled, self.settings.store_timeout)).await;
     }
 
@@ -258,7 +258,9 @@ async fn freeing_connection<F: Future>(log: &RunLog, running: F) -> F::Output {
 }
 
 /// The key's record or its absence, unless a transaction may still be writing one.
-async fn record_once_settled<C: Send + 'static>(source: &Source<C>) -> Option<Option<Record>> {
+async fn record_once_settled<C: Send + 'static>(
+    source: &TransactionSource<C>,
+) -> Option<Option<Record>> {
     match source.resume().await.ok()? {
         Begun::Found(record) => Some(Some(record)),
         Begun::Busy | Begun::Logged => None,

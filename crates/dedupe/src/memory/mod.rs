@@ -45,7 +45,7 @@ struct SharedStore {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Shard(Mutex<Shard>);
+struct Shard(Mutex<ShardRows>);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -55,7 +55,7 @@ struct Used {
 }
 
 #[derive(Default)]
-struct Shard {
+struct ShardRows {
     rows: HashMap<[u8; 16], Row>,
     /// When each finished row is due to expire. The row may have been replaced since, so it is
     /// checked again then.
@@ -69,7 +69,7 @@ impl Used {
     }
 }
 
-impl Shard {
+impl ShardRows {
     fn schedule(&mut self, id: &RecordId, state: State, until: Time) {
         if state != State::Running {
             self.expiries.push(Reverse((until, *id.digest())));
@@ -121,7 +121,7 @@ impl MemoryStore {
         self.0.epoch.0.elapsed().as_nanos() as Time
     }
 
-    fn table(&self, id: &RecordId) -> MutexGuard<'_, Shard> {
+    fn table(&self, id: &RecordId) -> MutexGuard<'_, ShardRows> {
         lock(&self.0.shards[usize::from(id.digest()[0]) % SHARDS].0)
     }
 

@@ -15,7 +15,7 @@ use http_body::{Body, Frame, SizeHint};
 use tower_steady::BoxError;
 use tower_steady_internal::lock;
 
-use crate::{access_log::Entry, routes::Reply};
+use crate::{access_log::LogEntry, routes::Reply};
 
 /// How many checks are made in one `caller_timeout`.
 pub(crate) const CHECKS: u32 = 4;
@@ -37,11 +37,11 @@ struct ExchangeState {
     /// How many checks in a row have found the exchange waiting for its caller. `None` while it
     /// waits for the dependency.
     stalled: Option<u32>,
-    entry: Option<Entry>,
+    entry: Option<LogEntry>,
 }
 
 impl Exchanges {
-    pub(crate) fn begin(&mut self, entry: Option<Entry>) -> Exchange {
+    pub(crate) fn begin(&mut self, entry: Option<LogEntry>) -> Exchange {
         let state = Arc::new(Mutex::new(ExchangeState { body: None, stalled: None, entry }));
         if self.open.len() == self.open.capacity() {
             self.open.retain(|state| state.strong_count() > 0);

@@ -28,11 +28,11 @@ use tower_steady_internal::lock;
 
 use self::exchange::{CHECKS, Exchange, Exchanges};
 use crate::{
-    access_log::Entry,
+    access_log::LogEntry,
     buffers::{BUFFER, CONNECTION_WINDOW, STREAM_WINDOW},
     gateway::Gateway,
     pool::Login,
-    routes::Upload,
+    routes::CallerBody,
 };
 
 pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, String> {
@@ -167,7 +167,7 @@ impl CallerConnection {
         let (route, exchange, caller_timeout) = {
             let routes = self.gateway.read_routes();
             let (route, config) = (routes.find(&request).cloned(), &routes.config);
-            let entry = Entry::begin(
+            let entry = LogEntry::begin(
                 &self.gateway.log,
                 config,
                 &self.caller,
@@ -183,7 +183,7 @@ impl CallerConnection {
         }
         let mut response = match route {
             Ok(route) => {
-                let response = route.forward(Upload::limit(request, caller_timeout)).await;
+                let response = route.forward(CallerBody::limit(request, caller_timeout)).await;
                 route.metrics.count(&response);
                 response
             }

@@ -64,7 +64,7 @@ where
         let (sender, early) = leased.then(oneshot::channel).unzip();
         let keyed = KeyedRequest::new(mem::replace(&mut self.inner, clone), head, settings, sender);
         let future = Box::pin(keyed.serve(self.layer.clone(), rule, body));
-        DedupeFuture { kind: FutureState::Keyed { future: Some(future), early } }
+        DedupeFuture { kind: FutureState::KeyedRequest { future: Some(future), early } }
     }
 }
 
@@ -114,7 +114,7 @@ where
             KindProjection::PassThrough { future } => {
                 future.poll(cx).map_ok(|reply| reply.map(Body::new))
             }
-            KindProjection::Keyed { future, early } => {
+            KindProjection::KeyedRequest { future, early } => {
                 let answer = future.as_mut().expect("polled after completion").as_mut().poll(cx);
                 // Only that future sends one, so there is no need to be woken for it.
                 let Some(Ok(reply)) = early.as_mut().map(oneshot::Receiver::try_recv) else {
