@@ -1,8 +1,8 @@
 //! What a handler may do to its PostgreSQL session: roles, paths, commits and constraints.
 
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use http::StatusCode;
-use sqlx::{Executor, SqliteConnection};
+use sqlx::{Connection, Executor, PgConnection, SqliteConnection};
 use tokio::time::sleep;
 use tower_steady_dedupe::{Dedupe, Listing};
 use tower_steady_server::dedupe::Tx;
@@ -62,7 +62,58 @@ async fn a_handler_may_set_any_role_or_search_path<C: Library>() {
             tx.run(&statement).await.unwrap();
         });
         assert_eq!([ask(&app, sql).await, ask(&app, sql).await], ["200", "200 replayed"], "{sql}");
+        let (next, _) = writing(dedupe.clone(), "");
+        assert_eq!(ask(&next, &format!("after {sql}")).await, "201", "{sql}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_nested_begin_that_fails_or_is_dropped_does_not_end_the_operations_transaction() {
+    let database = Postgres::new().await;
+    let dedupe = Dedupe::transactional(database.store(1).await);
+    for (key, before) in [("a", "SELECT 1 / 0"), ("b", "SELECT 1"), ("c", "SELECT 1 / 0")] {
+        let (broken, _) = app(dedupe.clone(), move |mut tx: Tx<PgConnection>| async move {
+            _ = tx.execute(before).await;
+            match key {
+                "b" => drop(tx.begin().now_or_never()),
+                _ => assert!(tx.begin().await.is_err()),
+            }
+            StatusCode::INTERNAL_SERVER_ERROR
+        });
+        assert_eq!(ask(&broken, key).await, "500");
+        assert_eq!(ask(&writing(dedupe.clone(), "").0, key).await, "201");
+    }
+}
+
+#[cfg(feature = "drivers")]
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn the_store_takes_no_connection_that_the_application_has_used() {
+    use deadpool_postgres::{Manager, Pool, tokio_postgres::NoTls};
+
+    let database = Postgres::new().await;
+    let pool = Pool::builder(Manager::new(database.url.parse().unwrap(), NoTls)).build().unwrap();
+    let spoil = async || pool.get().await.unwrap().batch_execute("SET search_path = ''").await;
+    spoil().await.unwrap();
+    let dedupe = Dedupe::transactional(PgStore::new(pool.clone()).await.unwrap());
+    spoil().await.unwrap();
+    assert_eq!(ask(&writing(dedupe, "").0, "k").await, "201");
+    assert_eq!(database.effects().await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_long_query_is_cancelled_though_the_pool_sets_a_role() {
+    let database = Postgres::new().await;
+    let role = database.schema();
+    let grant = format!("GRANT ALL ON SCHEMA {role} TO {role}; GRANT ALL ON effects TO {role}");
+    database.execute(&format!("CREATE ROLE {role}; {grant}")).await;
+    let store = store_at(&format!("{}%20-c%20role%3D{role}", database.url), 1).await;
+    let dedupe = Dedupe::transactional(store);
+    let (slow, _) = writing(dedupe.clone().work_limit(secs(1)).unwrap(), "SELECT pg_sleep(60)");
+    assert_eq!(ask(&slow, "k").await, "500 handler-failed");
+    assert_eq!(ask(&writing(dedupe, "").0, "k").await, "201");
 }
 
 async fn a_handler_that_ends_its_own_transaction_is_unknown_and_never_rerun<C: Library>() {

@@ -28,6 +28,7 @@ use crate::{
 /// `store_timeout`.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(4);
 pub(super) const READ_ONLY: &str = "25006";
+pub(super) const UNKNOWN_SAVEPOINT: &str = "3B001";
 /// Begins a transaction of the store's own.
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
@@ -98,7 +99,15 @@ impl<C: Send + 'static> Connections<C> {
             connected?
         };
         let (held, owner) = (Some(held), self.clone());
-        Ok(Connection { held, owner, generation, reused, sound: true, in_transaction: false })
+        Ok(Connection {
+            held,
+            owner,
+            generation,
+            reused,
+            sound: true,
+            in_transaction: false,
+            lost_savepoint: false,
+        })
     }
 
     fn pool(&self, purpose: Purpose) -> (Arc<dyn Pool<C>>, u64) {
@@ -108,8 +117,7 @@ impl<C: Send + 'static> Connections<C> {
             // batch of writes is not repeated, so its connection is pinged.
             let for_handlers = purpose == Purpose::Transaction;
             let size = if for_handlers { self.sizes.transactions } else { self.sizes.store };
-            let (timeout, is_replacement) = (self.timeout, *generation > 0);
-            self.driver.clone().pool(PoolOptions { size, timeout, for_handlers, is_replacement })
+            self.driver.clone().pool(PoolOptions { size, timeout: self.timeout, for_handlers })
         });
         (pool.clone(), *generation)
     }
@@ -145,6 +153,9 @@ pub(super) struct Connection<C> {
     sound: bool,
     /// Whether a transaction may be open. If so, dropping the connection closes it.
     pub(super) in_transaction: bool,
+    /// Whether a savepoint was missing. The library's count of nested transactions may then be
+    /// wrong, so the connection is not used again.
+    lost_savepoint: bool,
 }
 
 impl<C: Send + 'static> Connection<C> {
@@ -192,12 +203,13 @@ impl<C: Send + 'static> Connection<C> {
         &'a mut self,
         call: impl FnOnce(&'a dyn Driver<C>, &'a mut C) -> BoxFuture<'a, Result<T, E>>,
     ) -> Result<T, E> {
-        let Self { held, owner, generation, sound, .. } = self;
+        let Self { held, owner, generation, sound, lost_savepoint, .. } = self;
         *sound = false;
         let call = call(&*owner.driver, held.as_mut().expect("not yet dropped").0.get_mut());
         let result = silence::watch(call, || owner.replace(*generation)).await;
         let error = result.as_ref().err().map(E::as_ref);
         *sound = error.is_none_or(Error::is_refusal);
+        *lost_savepoint |= error.is_some_and(|error| error.code() == UNKNOWN_SAVEPOINT);
         let is_read_only = error.is_some_and(|error| error.code() == READ_ONLY);
         if !*sound || is_read_only && !owner.was_just_replaced() {
             owner.replace(*generation);
@@ -225,7 +237,8 @@ impl<C> Connection<C> {
 
 impl<C> Drop for Connection<C> {
     fn drop(&mut self) {
-        let keep = !self.is_unfinished() && !self.is_replaced() && Handle::try_current().is_ok();
+        let is_usable = !self.is_unfinished() && !self.lost_savepoint && !self.is_replaced();
+        let keep = is_usable && Handle::try_current().is_ok();
         if let Some((raw, _permit)) = self.held.take().filter(|_| keep) {
             raw.give_back();
         }

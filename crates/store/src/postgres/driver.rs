@@ -88,9 +88,6 @@ pub(super) struct PoolOptions {
     /// transaction is open, so that a handler's own transactions nest as savepoints. Other pools'
     /// connections are pinged before use.
     pub(super) for_handlers: bool,
-    /// Whether this pool replaces one whose connections had gone bad.
-    #[allow(dead_code, reason = "only a driver on deadpool needs it")]
-    pub(super) is_replacement: bool,
 }
 
 #[async_trait]

@@ -10,7 +10,7 @@ use tower_steady_dedupe::{
 
 use super::{
     PgStore,
-    connections::{Connection, TIMEOUT, spawn},
+    connections::{Connection, TIMEOUT, UNKNOWN_SAVEPOINT, spawn},
     driver::{Error, FailedPart},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
 /// How long a rollback waits before the query ahead of it is cancelled.
 const CANCEL_AFTER: Duration = Duration::from_millis(250);
 /// How a statement that needs the savepoint fails once the transaction has ended.
-const NO_SAVEPOINT: [&str; 2] = ["25P01", "3B001"];
+const NO_SAVEPOINT: [&str; 2] = ["25P01", UNKNOWN_SAVEPOINT];
 
 pub(super) struct PgHold<C: Send + 'static> {
     pub(super) store: PgStore<C>,
@@ -36,7 +36,8 @@ pub(super) struct PgHold<C: Send + 'static> {
 impl<C: Send + 'static> PgHold<C> {
     /// Undoes the work's writes, and keeps the key. Fails if the work has ended the transaction.
     async fn undo_work(&mut self) -> Result<(), StoreError> {
-        const CANCELLED: &str = "57014";
+        /// The work's own query, and the three statements of a nested `begin` that sqlx gave up.
+        const MOST_QUEUED: usize = 4;
         const UNDO: &str = "ROLLBACK TO steady";
         let (store, token) = (&self.store, self.token);
         let mut undone = {
@@ -50,8 +51,11 @@ impl<C: Send + 'static> PgHold<C> {
                 }
             }
         };
-        if undone.as_ref().is_err_and(|error| error.code() == CANCELLED) {
-            undone = self.connection.script(UNDO).await;
+        // An error may belong to a statement that cancelled work left queued, and not to the undo.
+        for _ in 0..MOST_QUEUED {
+            if undone.as_ref().is_err_and(Error::is_refusal) {
+                undone = self.connection.script(UNDO).await;
+            }
         }
         undone.map_err(|error| match NO_SAVEPOINT.contains(&error.code()) {
             true => StoreError::transaction_ended(),
@@ -66,7 +70,8 @@ impl<C: Send + 'static> PgHold<C> {
             Ok(()) => true,
             Err(error) if error.is_transaction_ended() => false,
             Err(_) if NO_SAVEPOINT.contains(&failed.as_ref().code()) => false,
-            Err(_) => return failed.into_error().unwritten(),
+            // A server that panics in a commit sends an error, and may still replay the commit.
+            Err(_) => return StoreError::new(failed.into_error().cause),
         };
         let error = match failed {
             FailedPart::Script(error) if has_savepoint => work_failed(error),
@@ -87,8 +92,11 @@ impl<C: Send + 'static> PgStore<C> {
     fn signal_holder(&self, function: &'static str, token: i64, only_if_idle: bool) {
         const IS_IDLE: &str =
             "AND pid IN (SELECT pid FROM pg_stat_activity WHERE state LIKE 'idle in transaction%')";
+        // A role that the pool's hook has set may not signal the sessions of the user who logged in.
         let signal = Sql::from(format!(
-            "SELECT {function}(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 \
+            "SELECT {function}(pid) FROM pg_locks \
+             WHERE (SELECT set_config('role', 'none', true)) IS NOT NULL \
+             AND locktype = 'advisory' AND objsubid = 1 \
              AND classid::bigint = $1 >> 32 AND objid::bigint = $1 & 4294967295 {}",
             if only_if_idle { IS_IDLE } else { "" }
         ));

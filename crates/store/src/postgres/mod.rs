@@ -33,14 +33,16 @@ const STORE_CONNECTIONS: u32 = 4;
 ///
 /// It opens connections of its own, with the settings of the pool that it is given:
 /// [some for transactions](Self::transaction_connections), one for each open transaction, and
-/// [four](Self::store_connections) for everything else. Nothing outlives a transaction on its
-/// connection, so a transaction pooler may sit in front. Clones share their connections.
+/// [four](Self::store_connections) for everything else. The store leaves nothing on a connection
+/// after a transaction, so a transaction pooler may sit in front. Clones share their connections.
 ///
 /// # Transactions
 ///
 /// - A handler may set any role or `search_path`. Its deferred triggers run under its role, and the
 ///   record is written under the role that opened the store. To add to an outbox, its role needs
 ///   `INSERT` on `steady_outbox`.
+/// - The store puts the role and the `search_path` back at the commit. As on any pool, another
+///   setting or a session's advisory lock stays on the connection, so use `SET LOCAL`.
 /// - After a `COMMIT` or `ROLLBACK` in a handler's own SQL, the answer is `outcome-unknown` and the
 ///   key is not run again.
 /// - A `COMMIT` that gets no reply is settled by reading the record. If the database stays out of

@@ -51,7 +51,8 @@ impl Schema {
     ) -> Result<Self, StoreError> {
         const SESSION: &str = "SELECT quote_ident(nspname), quote_literal(quote_ident(nspname)), \
             quote_literal(current_setting('role')), \
-            current_setting('default_transaction_isolation') \
+            current_setting('default_transaction_isolation'), \
+            quote_literal(current_setting('search_path')) \
             FROM pg_namespace WHERE nspname = coalesce($1, current_schema())";
         let session = query(connection, SESSION, &[Value::Text(wanted)]).await?.pop();
         let session = session.ok_or_else(|| {
@@ -70,11 +71,12 @@ impl Schema {
             migrate(connection, &name).await?;
         }
         let reads_committed = session.text(3)? == "read committed";
-        Ok(Self::new(name, &session.text(1)?, &session.text(2)?, reads_committed))
+        let (literal, role, path) = (session.text(1)?, session.text(2)?, session.text(4)?);
+        Ok(Self::new(name, &literal, &role, &path, reads_committed))
     }
 
-    /// `literal` is `name` as a quoted literal, and so is `role`.
-    fn new(name: String, literal: &str, role: &str, reads_committed: bool) -> Self {
+    /// `literal` is `name` as a quoted literal, and `role` and `path` are quoted literals too.
+    fn new(name: String, literal: &str, role: &str, path: &str, reads_committed: bool) -> Self {
         let table = |table| format!("{}.{table}'::regclass", &literal[..literal.len() - 1]);
         let outbox = Arc::new(outbox::Statements::new(Dialect::Postgres(&name), NOW));
         Self {
@@ -110,10 +112,12 @@ impl Schema {
                  $5::text, $6::text, $7::text, $8, $9::text, $10]::text, true) IS NULL",
             ),
             // The first `RELEASE` fails if the work has ended the transaction. Deferred triggers
-            // run next, under the work's own role.
+            // run next, under the work's own role. A `search_path` that the work has set is put back,
+            // or the next handler on the connection would write to this one's schema.
             commit: format!(
                 "RELEASE steady; SAVEPOINT steady; SET CONSTRAINTS ALL IMMEDIATE; SET ROLE {role}; \
-                 RELEASE steady; SELECT {name}.steady_commit(); COMMIT"
+                 RELEASE steady; SELECT CASE WHEN current_setting('search_path') <> {path} \
+                 THEN set_config('search_path', {path}, false) END, {name}.steady_commit(); COMMIT"
             ),
             name,
         }

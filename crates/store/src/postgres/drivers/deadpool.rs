@@ -5,25 +5,28 @@ use std::error::Error as StdError;
 
 use deadpool::managed::{Manager, Metrics, Object, Pool};
 
-use crate::postgres::driver::{Error, PoolOptions, Result};
+use crate::postgres::driver::{Error, Result};
 
 pub(super) fn max_connections<M: Manager>(pool: &Pool<M>) -> u32 {
     pool.status().max_size.clamp(1, 10_000) as u32
 }
 
-/// Drops the application's idle connections if the store's have gone bad. They lead to the same
-/// server, and the store would take them next.
-pub(super) fn drop_suspects<M: Manager>(pool: &Pool<M>, options: PoolOptions) {
-    if options.is_replacement {
-        drop(pool.retain(|_, _| false));
-    }
-}
-
+/// Takes a connection that the application has never used. A used one may have a role or a
+/// `search_path` that was set for one request, or lead to a server that has gone silent.
 pub(super) async fn take<M>(pool: &Pool<M>) -> Result<M::Type>
 where
     M: Manager<Error: StdError + Send + Sync + 'static>,
 {
-    pool.get().await.map(Object::take).map_err(Error::other)
+    loop {
+        // The pool opens a connection, and runs its hooks on it, only when it has no idle one.
+        drop(pool.retain(|_, _| false));
+        let object = pool.get().await.map_err(Error::other)?;
+        let is_new = Object::metrics(&object).recycled.is_none();
+        let connection = Object::take(object);
+        if is_new {
+            return Ok(connection);
+        }
+    }
 }
 
 /// Runs the pool's recycling method.

@@ -46,7 +46,6 @@ impl Driver<AsyncPgConnection> for Application {
     }
 
     fn pool(self: Arc<Self>, options: PoolOptions) -> Arc<dyn Pool<AsyncPgConnection>> {
-        deadpool::drop_suspects(&self, options);
         IdleList::new(self, options)
     }
 

@@ -110,7 +110,11 @@ impl Pool<PgConnection> for OwnPool {
         if self.for_handlers && !connection.is_in_transaction() {
             // Makes sqlx believe that a transaction is open, so that a handler's `begin` nests as a
             // savepoint. sqlx does not notice the plain `COMMIT` that ends it.
-            mem::forget(connection.begin().await?);
+            let mut outer = connection.begin().await?;
+            // If a nested `begin` fails or is dropped, sqlx rolls back two levels. The second level
+            // here makes that an error, where it would be a `ROLLBACK` of the whole operation.
+            mem::forget(outer.begin().await?);
+            mem::forget(outer);
             connection.execute("COMMIT").await?;
         }
         Ok(acquired)

@@ -43,7 +43,6 @@ impl Driver<ClientWrapper> for Application {
     }
 
     fn pool(self: Arc<Self>, options: PoolOptions) -> Arc<dyn Pool<ClientWrapper>> {
-        deadpool::drop_suspects(&self, options);
         IdleList::new(self, options)
     }
 
