@@ -26,6 +26,10 @@ async fn another_account_or_host_is_refused_with_the_header_that_differs() {
         "x-forwarded-host",
         "x-forwarded-email",
         "cf-access-jwt-assertion",
+        "x-agent-token",
+        "x-agent-id",
+        "x-arr-clientcert",
+        "l5d-client-id",
         // The gateway has never heard of these.
         "x-seller",
         "dropbox-api-select-admin",
@@ -78,6 +82,20 @@ async fn an_unknown_header_that_differs_in_each_retry_can_be_ignored() {
     for hop in ["1", "2"] {
         assert_eq!(gateway.post("/", "k", &[("x-hop", hop)]).await.body(), "1");
     }
+}
+
+#[tokio::test]
+async fn a_record_from_before_a_header_was_ignored_replays_to_a_request_that_repeats_it() {
+    let dependency = counting();
+    let file = |ignored| {
+        let settings = format!("{DEDUPE}dedupe.ignored_headers = {ignored}");
+        ADDRESSES.to_owned() + &table("api", "/", dependency.url(""), &settings)
+    };
+    let mut gateway = Gateway::from_file(&file("[]")).await;
+    gateway.post("/", "k", &[("x-hop", "1")]).await;
+    gateway.reload(&file("'x-hop'")).await;
+    assert_eq!(gateway.post("/", "k", &[("x-hop", "1")]).await.body(), "1");
+    assert_eq!(gateway.post("/", "k", &[("x-hop", "2")]).await.status(), 422);
 }
 
 #[tokio::test]

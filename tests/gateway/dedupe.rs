@@ -213,6 +213,42 @@ async fn a_key_follows_only_the_redirects_that_it_was_given_and_each_runs_once()
 }
 
 #[tokio::test]
+async fn a_key_follows_a_redirect_that_changes_only_the_scheme_or_the_host() {
+    let dependency = counting();
+    let gateway = fronting(&dependency, DEDUPE).await;
+    let redirect = |to| Fault::Answer(Reply::new(307).with_header("location", to));
+    dependency.inject([redirect("https://shop/a"), redirect("https://www.shop/a")]);
+    for _ in 0..2 {
+        for (scheme, host, expected) in
+            [("http", "shop", 307), ("https", "shop", 307), ("https", "www.shop", 200)]
+        {
+            let headers = [("x-forwarded-proto", scheme), ("host", host)];
+            assert_eq!(gateway.post("/a", "k", &headers).await.status(), expected);
+        }
+    }
+    assert_eq!(dependency.seen().len(), 3);
+}
+
+#[tokio::test]
+async fn a_key_is_not_forwarded_while_its_previous_tenant_cannot_be_looked_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite://{}", folder.path().join("r.db").display());
+    let tenants = "dedupe.tenant_header = 'x-account'\ndedupe.previous_tenant_header = []";
+    let dependency = counting();
+    let gateway = fronting(&dependency, &format!("dedupe.store = '{url}'\n{tenants}")).await;
+    let post = async || gateway.post("/", "k", &[("x-account", "7")]).await;
+    assert_eq!(post().await.body(), "1");
+    let pool = sqlx::SqlitePool::connect(&url).await.unwrap();
+    let run = async |sql: &'static str| sqlx::raw_sql(sql).execute(&pool).await.unwrap();
+    run("ALTER TABLE steady_records RENAME TO away").await;
+    let refused = post().await;
+    assert_eq!((verdict(&refused).0, verdict(&refused).1), (503, "unknown"));
+    assert!(refused.body().contains("cannot be read;"), "{refused:?}");
+    run("ALTER TABLE away RENAME TO steady_records").await;
+    assert_eq!((&**post().await.body(), dependency.seen().len()), ("1", 1));
+}
+
+#[tokio::test]
 async fn each_route_requires_takes_or_ignores_keys() {
     let dependency = counting();
     let routes =
@@ -222,6 +258,7 @@ async fn each_route_requires_takes_or_ignores_keys() {
         ("/", 200, true),
         ("/v1/pay", 400, true),
         ("/v1/chat", 200, false),
+        ("/v1/chat/", 200, false),
         ("/v1/notes/1", 200, true),
     ] {
         assert_eq!(gateway.call("POST", path).await.status(), unkeyed, "{path}");

@@ -14,6 +14,7 @@ const CREDENTIAL_WORDS: &[&str] = &[
     "authentication",
     "authorization",
     "cert",
+    "clientcert",
     "cookie",
     "credential",
     "credentials",
@@ -28,6 +29,7 @@ const CREDENTIAL_WORDS: &[&str] = &[
 const ACCOUNT_WORDS: &[&str] = &[
     "account",
     "behalf",
+    "client-id",
     "company",
     "customer",
     "merchant",
@@ -47,13 +49,13 @@ const ACCOUNT_WORDS: &[&str] = &[
 ];
 /// A header whose name has one of these words is about the attempt, even if it also has one of the
 /// words above, as `user-agent` and `idempotency-key` do.
-const ATTEMPT_WORDS: &[&str] = &["agent", "idempotency", "trace"];
+const ATTEMPT_WORDS: &[&str] = &["idempotency", "user-agent"];
 /// A header whose name has one of these words, and none above, may differ in a retry.
 #[rustfmt::skip]
 const VARYING_WORDS: &[&str] = &[
     "attempt", "attempts", "b3", "baggage", "correlation", "datadog", "date", "deadline",
     "encoding", "invocation-id", "ip", "nonce", "request-id", "requestid", "retry", "signature",
-    "span", "telemetry", "timeout", "timestamp",
+    "span", "telemetry", "timeout", "timestamp", "trace",
 ];
 /// A header whose name starts with one of these, and has no credential or account word, may differ
 /// in a retry. They are HTTP's own headers, and those that SDKs, proxies and CDNs add.

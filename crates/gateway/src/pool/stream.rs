@@ -127,10 +127,12 @@ impl StreamUpload {
     }
 }
 
-/// A reset also discards whatever has not yet been written.
+/// Stops an upload that is unfinished when its response is dropped. Before the response, `h2` cancels
+/// the stream once its handles are dropped, and discards the body. An explicit reset would not
+/// discard the body of a stream whose head is still waiting for room in the socket.
 impl Drop for StreamUpload {
     fn drop(&mut self) {
-        if self.body.is_some() || !self.is_answered {
+        if self.body.is_some() && self.is_answered {
             self.stream.send_reset(Reason::CANCEL);
         }
     }

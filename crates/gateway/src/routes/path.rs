@@ -30,7 +30,8 @@ impl Pattern {
 
     fn leads(&self, start: &[u8], path: &[u8]) -> bool {
         path.strip_prefix(start).is_some_and(|below| {
-            below.is_empty() || self.is_prefix && (start.ends_with(b"/") || below.starts_with(b"/"))
+            matches!(below, b"" | b"/")
+                || self.is_prefix && (start.ends_with(b"/") || below.starts_with(b"/"))
         })
     }
 

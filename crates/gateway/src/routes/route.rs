@@ -120,7 +120,10 @@ impl Route {
                 response.map(Left)
             }
             Layers::Steady(proxy, Some(keyed)) => {
-                let (dedupe, request) = keyed.prepare(request).await;
+                let (dedupe, request) = match keyed.prepare(request).await {
+                    Ok(prepared) => prepared,
+                    Err(refusal) => return refusal.map(|body| Right(Right(Right(body)))),
+                };
                 let Ok(response) =
                     self.inbound.0.layer(dedupe.layer(proxy.clone())).oneshot(request).await;
                 response.map(|body| Right(Left(body)))

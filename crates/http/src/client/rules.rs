@@ -150,10 +150,11 @@ impl Route {
         Self { path: path.into(), ..Self::default() }
     }
 
-    /// Whether `path` is this route's, or under it.
+    /// Whether `path` is this route's, or under it. A final slash makes no difference, since many
+    /// servers send `/charges/` to the handler of `/charges`.
     pub fn covers(&self, path: &str) -> bool {
         let below = path.strip_prefix(&self.path);
-        below.is_some_and(|below| below.is_empty() || self.path.ends_with('/'))
+        below.is_some_and(|below| matches!(below, "" | "/") || self.path.ends_with('/'))
     }
 
     fn matches<B>(&self, request: &Request<B>) -> bool {

@@ -17,12 +17,14 @@ use tower_steady_wire::{
 
 use super::{
     DedupeLayer, KeyRule,
-    binding::Binding,
+    binding::BoundRequest,
     classify,
     content::{AnyBody, Content},
     inbox,
     layer::{Reconcile, Settings},
-    messages, recorded, redirect, resolution,
+    messages, recorded,
+    redirect::{self, Target},
+    resolution,
     respond::{self, Rejection},
     stream::{self, EarlyReply},
     transaction::Unkeyed,
@@ -50,7 +52,7 @@ pub(super) struct KeyedRequest<S> {
     max_reply: usize,
     reconcile: Option<Arc<Reconcile>>,
     resend_window: Option<Duration>,
-    binding: Option<Binding>,
+    bound: Option<Arc<BoundRequest>>,
     /// Takes a reply that may be sent before it is recorded, which only leased mode allows.
     early: Option<oneshot::Sender<EarlyReply>>,
 }
@@ -64,7 +66,7 @@ impl<S> KeyedRequest<S> {
     ) -> Box<Self> {
         let (grpc, body) = (is_grpc(&head.headers), Bytes::new().into());
         let (max_reply, reconcile) = (settings.max_reply, settings.reconcile.clone());
-        let (resend_window, binding) = (settings.resend_window, None);
+        let (resend_window, bound) = (settings.resend_window, None);
         Box::new(Self {
             inner,
             head,
@@ -73,7 +75,7 @@ impl<S> KeyedRequest<S> {
             max_reply,
             reconcile,
             resend_window,
-            binding,
+            bound,
             early,
         })
     }
@@ -132,21 +134,21 @@ where
         };
         let fingerprint = settings.fingerprint(&self.head, data);
         let bound = settings.bound_headers.as_ref().map(|bound| bound(&self.head));
-        let binding = bound.map(|bound| Binding::new(&id, &self.head.method, &bound));
+        let bound = bound.map(|headers| Arc::new(BoundRequest::new(&id, &self.head, &headers)));
         let intent = |id| {
             let intent = Intent::new(id, fingerprint, settings.retention);
-            binding.iter().map(recorded::note).fold(intent, Intent::with_note)
+            bound.iter().map(|it| recorded::note(&it.binding)).fold(intent, Intent::with_note)
         };
-        let target = settings.follows_redirects.then(|| self.head.uri.clone());
-        (self.body, self.binding) = (body, binding.clone());
+        let target = settings.follows_redirects.then(|| Target::of(&self.head));
+        (self.body, self.bound) = (body, bound.clone());
         // The permit travels with the work's value, which the engine keeps until the commit. So the
         // request counts as running until then.
         let permit = Permit::of(&self.head);
         let work = move |operation| {
             Box::pin(async move {
-                let (binding, resends) = (self.binding.clone(), self.resend_window.is_some());
+                let (bound, resends) = (self.bound.clone(), self.resend_window.is_some());
                 let mut finished = self.handle(operation).await;
-                finished.data = recorded::bind(finished.data, binding.as_ref());
+                finished.data = recorded::bind(finished.data, bound.as_ref().map(|it| &it.binding));
                 if resends && finished.ending == Ending::Failure {
                     // The record is left unfinished, since a resend can take over only an
                     // unfinished record.
@@ -164,14 +166,14 @@ where
             }
             None => layer.0.dedupe.run(intent(id), work).await,
         };
-        respond::to_answer(answer, binding.as_ref(), grpc)
+        respond::to_answer(answer, bound.as_deref(), grpc)
     }
 
     /// The answer for a duplicate that must not take over the `first` request's record: it is
     /// another caller's, or the service may have forgotten the key before this run ends.
     fn refuse_takeover(&self, first: &Record) -> Option<Response<Content>> {
-        let bound = recorded::decode(first.data.clone()).and_then(|note| note.binding);
-        respond::other_caller(self.binding.as_ref(), bound.as_ref(), self.grpc).or_else(|| {
+        let binding = recorded::decode(first.data.clone()).and_then(|note| note.binding);
+        respond::other_caller(self.bound.as_deref(), binding.as_ref(), self.grpc).or_else(|| {
             let run_time = Context::current().deadline()? - Instant::now();
             let is_too_late =
                 first.age.saturating_add(run_time) > usable_window(self.resend_window?);

@@ -15,7 +15,7 @@ use tower_steady_wire::{
 };
 
 use super::{
-    binding::Binding,
+    binding::{Binding, BoundRequest},
     classify::is_grpc_reply,
     content::Content,
     recorded::{self, Recorded},
@@ -54,13 +54,13 @@ type Handled<E> = (Result<Box<Response<Content>>, E>, Option<Arc<Permit>>);
 
 pub(super) fn to_answer<E>(
     answer: Answer<Handled<E>>,
-    binding: Option<&Binding>,
+    asked: Option<&BoundRequest>,
     grpc: bool,
 ) -> Result<Response<Body>, E> {
     let problem = |problem, detail| unknown(problem, grpc, detail);
     let response = match answer {
         Answer::Ran(ran) => first_reply(ran)?,
-        Answer::Replayed(record) => replay(record, binding, grpc),
+        Answer::Replayed(record) => replay(record, asked, grpc),
         Answer::InProgress => {
             let detail = "the first request with this key is still running; repeat this one later";
             retry_soon(problem(Problem::InProgress, detail))
@@ -153,7 +153,7 @@ fn first_reply<E>(ran: Ran<Handled<E>>) -> Result<Response<Content>, E> {
 
 /// The refusal of a request whose bound headers are not those of the key's first request.
 pub(super) fn other_caller(
-    asked: Option<&Binding>,
+    asked: Option<&BoundRequest>,
     first: Option<&Binding>,
     grpc: bool,
 ) -> Option<Response<Content>> {
@@ -165,7 +165,7 @@ pub(super) fn other_caller(
     Some(unknown(Problem::KeyMismatch, grpc, &detail))
 }
 
-fn replay(record: Record, asked: Option<&Binding>, grpc: bool) -> Response<Content> {
+fn replay(record: Record, asked: Option<&BoundRequest>, grpc: bool) -> Response<Content> {
     let Some(Recorded { status, mut headers, body, trailers, binding }) =
         recorded::decode(record.data)
     else {

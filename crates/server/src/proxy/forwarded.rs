@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Version, header::VIA};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version, header::VIA, request::Parts};
 use tower_steady_wire::headers;
 
 const FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -43,6 +43,15 @@ impl Caller {
     pub fn address(&self) -> IpAddr {
         self.address
     }
+}
+
+/// The scheme and the host that a caller says it asked for. No proxy has vouched for them.
+pub(crate) fn claimed_origin(head: &Parts) -> Option<Uri> {
+    let text = |name| headers::text(&head.headers, name);
+    let scheme = text(PROTO).or(head.extensions.get().map(|caller: &Caller| caller.scheme));
+    let host =
+        text(HOST).or(head.uri.authority().map(|it| it.as_str())).or(text(http::header::HOST));
+    Uri::builder().scheme(scheme?).authority(host?).path_and_query("/").build().ok()
 }
 
 /// Whether a header makes a claim about the original caller. CGI and WSGI servers read `_` as `-`.

@@ -3,7 +3,7 @@
 mod body;
 mod expect;
 mod failure;
-mod forwarded;
+pub(crate) mod forwarded;
 mod future;
 mod proxied;
 mod request;
