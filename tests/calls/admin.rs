@@ -117,6 +117,7 @@ async fn an_operators_slip_changes_nothing() {
     for (found, status, words) in [
         (json!({ "id": id, "calls": 0, "outcome": "succeeded" }), 400, "`calls` is none of"),
         (json!({ "id": id, "outcome": "not-applied" }), 409, "undone"),
+        (json!({ "id": id, "outcome": "not-applied", "undone": true }), 409, "that call alone"),
         (json!({ "id": id, "call": 0, "outcome": "not-applied" }), 409, "undone"),
         (
             json!({ "id": id, "call": 0, "outcome": "not-applied", "undone": true }),

@@ -168,7 +168,8 @@ impl Gate {
         sent_at: Timestamp,
         is_unread: bool,
     ) -> bool {
-        // Only one success in each of the allowance's steps reaches the gate as it happens.
+        // Successes are reported to the gate in batches, one for each `STEP`. So `answered_at` may
+        // be a step out of date, and the comparison allows for that.
         let is_answering = sent_at <= self.answered_at + Allowance::STEP;
         if is_answering && is_unread {
             self.queued_here_at = now;

@@ -155,7 +155,10 @@ impl RetryBudget for BudgetState {
         self.metrics.time(TimedWork::Attempt, end.sent_at);
         if end.signal == Signal::Healthy {
             self.answered_from.raise(end.sent_at);
-            // A first attempt's success is only a deposit, which the gate finds at its next step.
+            // A first attempt's success usually skips the gate's lock: it adds to the allowance,
+            // and the gate reads that later. The gate is told at once if this deposit begins a new
+            // step, if the gate is waiting for successes, or if the limit on attempts needs this
+            // one's latency.
             if !permit.is_retry
                 && !self.allowance.deposit(end.sent_at)
                 && !self.gate_needs_successes.load(Relaxed)

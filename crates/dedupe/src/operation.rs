@@ -111,9 +111,10 @@ impl<C> Operation<C> {
         self.context.mark_compensated();
     }
 
-    /// Declares an effect that no tower-steady client saw, so that a refusal is left in doubt. Work
-    /// that then fails before it takes its transaction is not run again. Prefer a
-    /// [`step`](Self::step), which also outlasts a crash.
+    /// Declares that the work has had an effect which no tower-steady client saw, such as a call
+    /// through an SDK. If the work then refuses its request, the caller is told that the outcome is
+    /// unknown, since the effect stands. If the work fails before it takes its transaction, it is
+    /// not run again. Prefer a [`step`](Self::step), which is also remembered after a crash.
     pub fn mark_applied(&self) {
         self.context.mark_applied();
         if let Mode::Transactional { log, .. } = &self.mode {

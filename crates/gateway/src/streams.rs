@@ -41,7 +41,8 @@ impl Silence {
     }
 
     /// Passes on what was `polled`, or fails if an event stream has been silent for too long. A
-    /// gRPC call is left for the stack to end, which also sees its upload move.
+    /// silent gRPC call is ended by the stack instead, because only the stack can see whether the
+    /// call's upload is still moving.
     pub(crate) fn watch<T>(
         &mut self,
         polled: Poll<T>,

@@ -63,7 +63,8 @@ impl<S, M, C> Layer<S> for RunOnceLayer<M, C> {
     }
 }
 
-/// The service that a [`RunOnceLayer`] makes. Only `poll_ready` can fail.
+/// The service that a [`RunOnceLayer`] makes. Only `poll_ready` returns an error. A failure of the
+/// work comes back in the response, which says whether to redeliver.
 pub struct RunOnceService<S, M, C = ()> {
     inner: S,
     layer: RunOnceLayer<M, C>,

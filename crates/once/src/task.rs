@@ -30,7 +30,8 @@ pub struct Task {
     pub(super) fingerprint: Fingerprint,
     pub(super) issued: Option<SystemTime>,
     pub(super) name: Option<Arc<str>>,
-    /// If the task comes from a listing, the version of the call log that the listing showed.
+    /// If the task comes from a list of unresolved work, the version of its log of outbound calls
+    /// at that time. Resolving the task is refused if the log has changed since.
     pub(super) listing: Option<NonZeroU64>,
 }
 

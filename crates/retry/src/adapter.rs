@@ -165,8 +165,9 @@ pub trait Judge<Req, Res>: Replay<Req> {
         false
     }
 
-    /// What a handler's call log is to keep of a response, so that a rerun can be given it. It must
-    /// hold no credential. With `None`, the rerun gets an error that has the same outcome.
+    /// A copy of the response for a handler's call log, which replays it when the handler runs
+    /// again. The copy must hold no credential. With `None`, the rerun gets an error in place of
+    /// the response. That error's outcome still says how the call ended, even if it succeeded.
     fn record(&self, _saved: &Self::Saved, _held: &Self::Held) -> Option<RecordedReply> {
         None
     }
@@ -206,7 +207,9 @@ pub struct RequestInfo {
     pub key_may_be_used: Option<bool>,
     /// Whether an earlier call may already have applied it.
     pub is_resend: bool,
-    /// Whether its effect may stand even if the work that makes it fails.
+    /// Whether it does no harm to leave this write in place if the handler that made it then fails,
+    /// as with a customer who has no order. Such a write does not make the handler's refusal
+    /// unknown.
     pub is_harmless: bool,
     /// The context that it carries, in place of the one that it is sent in.
     pub context: Option<tower_steady_core::Context>,

@@ -5,8 +5,8 @@ use tower_steady_internal::Timestamp;
 
 use super::{baseline::Baseline, cohorts::Cohort};
 
-/// The share of the limit that is in force while the queue is longer than the deadline. The
-/// dependency is still working on attempts that have timed out.
+/// While the queue is longer than the deadline, only this share of the limit is admitted, so that
+/// the queue drains. The dependency is still working on attempts that have timed out.
 const TO_DRAIN: f64 = 0.15;
 /// A limit that has fallen to this share of its start, with answers still slow, does not help.
 const LOWEST: f64 = 0.2;

@@ -14,8 +14,9 @@ const LEAST_AFFECTED: f64 = 0.4;
 const CHANCE_TO_ENGAGE: f64 = 1e-6;
 /// The timeouts must come this soon after slow answers.
 const SOON: f64 = 3.0;
-/// The latest answers must be this many times likelier with a queue than without. So a dependency
-/// that always has a few late answers shows no queue when one of its routes hangs.
+/// The latest answers must be this many times likelier with a queue than without. Otherwise a hung
+/// route's timeouts, beside the few late answers that some dependencies always have, would pass for
+/// a queue.
 const ODDS_TO_ENGAGE: f64 = 7.5;
 /// The odds are capped at this, so that they soon fall once answers are prompt again.
 const HIGHEST_ODDS: f64 = 1e13;

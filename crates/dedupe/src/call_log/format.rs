@@ -85,7 +85,8 @@ pub(super) enum Event {
     },
 }
 
-/// A write through a stack, or a step.
+/// What the log keeps of one call: either a write that the work sent through a client stack, or a
+/// step.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct CallEntry {
     pub(super) kind: CallKind,
@@ -260,8 +261,8 @@ impl CallResult {
         Self::Reply { status, headers, body: body.map(hex::encode) }
     }
 
-    /// Makes the reply for a call that an operator resolved: a 200 for a value, and a 410 for a
-    /// refusal.
+    /// The reply that a rerun is given for this result. A recorded reply is restored as it was. An
+    /// operator's value becomes a 200, and an operator's refusal a 410.
     pub(super) fn into_reply(self) -> Option<RecordedReply> {
         let reply = |status, media: &str, body: String| {
             let headers = vec![("content-type".into(), media.into())];

@@ -111,7 +111,8 @@ pub(crate) async fn run_step<T: Serialize + DeserializeOwned>(
     recorded(log, number, name, Some(CallResult::Value(json)))
 }
 
-/// The number of the step of `log` that `context` is in.
+/// The number of the step that `context` runs inside. `None` if it is in no step, or in a step of
+/// another operation's log.
 fn step_around(context: &Context, log: &RunLog) -> Option<usize> {
     let scope = CallScope::from(context.clone());
     let around: &StackLog = (scope.call_log()? as &dyn Any).downcast_ref()?;

@@ -179,8 +179,8 @@ impl Storage {
             return Ok(());
         }
         let mut head = self.head.clone();
-        // A run may have stored the next page, and crashed before it stored the head that counts
-        // that page.
+        // If the head holds a page's worth of events, a run may have stored that page and crashed
+        // before it counted it. Count the page now, so that `delete` removes it.
         head.pages += u32::from(format::encode(&mem::take(&mut head.events)).len() > PAGE_SIZE);
         head.is_settled = true;
         self.replace(Some(self.record(format::encode(&head), Duration::ZERO))).await?;

@@ -96,7 +96,7 @@ struct Shared {
     lookups: Semaphore,
     clock: StoreClock,
     background: Once,
-    /// The namespaces that have gauges.
+    /// The namespaces whose unresolved operations a background task counts, for the gauges.
     monitored: Mutex<BTreeSet<String>>,
     totals: AnswerCounts,
 }

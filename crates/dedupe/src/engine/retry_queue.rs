@@ -31,8 +31,8 @@ const MAX_WITHDRAWALS: usize = 10_000;
 /// How long a claim may still arrive after its withdrawal, as when a frozen store resumes.
 const LATE_CLAIM: Duration = Duration::from_secs(1);
 
-/// Why a write is repeated. Each variant holds the permit that limits how many of its kind can
-/// wait.
+/// Why a write to the store is repeated. What each variant holds keeps the queue bounded: a running
+/// operation, a waiting owner or a permit.
 pub(super) enum Purpose {
     /// The write records how work ended. The work counts as running until the write is stored.
     Completion { _running: Leader },

@@ -205,7 +205,7 @@ impl<C: Send + 'static> Engine<C> {
         }
     }
 
-    /// Has the log deleted if the committed `record` settles it, and otherwise ends its lease.
+    /// Deletes the log if the committed `record` settles it, and otherwise ends its lease.
     async fn close_log(&self, intent: &Intent, log: &RunLog, record: &Record) {
         let Some(log) = log.settled_by(record).await else { return log.release().await };
         let settled = SettledLog { id: intent.id.clone(), log, record: Some(record.clone()) };

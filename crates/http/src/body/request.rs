@@ -92,7 +92,8 @@ impl Body {
         Self { kind, watched: None, probe: None, unread: None }
     }
 
-    /// A share of the whole body, if it is in memory.
+    /// A cheap clone of the body's bytes. `None` if the body is a stream, or a frame of it has been
+    /// partly read.
     #[inline]
     pub fn to_bytes(&self) -> Option<Bytes> {
         let BodyKind::Memory(bytes) = &self.kind else { return None };

@@ -21,8 +21,9 @@ pub(super) fn classify(error: &Error, rules: &Rules, body: &SavedBody, grpc: boo
     let unsent = if error.has_report() {
         error.outcome() == Outcome::NotSent
     } else {
-        // If the body was sent, a failure to connect belongs to a later request, made by a layer
-        // further in that follows redirects.
+        // Once the transport has begun to read the body, a failure to connect does not prove that
+        // the request was unsent. It comes from a later request, made by a layer that follows
+        // redirects.
         let first_request = body.progress() != Progress::Sending;
         turned_away || first_request && never_left(error) || grpc && was_still_queued(error, body)
     };

@@ -257,10 +257,10 @@ impl SignedWith {
     }
 }
 
-/// Asks for a resend if the response's `last` fields rejected a token that has now been replaced.
-///
-/// A 401 says that the request was not applied (RFC 9110, 15.5.2), unless something else in the
-/// response has left it in doubt. Then only a request that is safe to repeat goes again.
+/// Asks for a resend if the response rejected a token that has now been replaced. `last` is the
+/// response's headers, or its trailers for gRPC. A plain 401 proves that the request was not
+/// applied (RFC 9110, 15.5.2). If the response also says `request-outcome: unknown`, the verdict
+/// stays unknown, and the retry rules resend only a request that is safe to repeat.
 pub(crate) fn allow_resend(
     mut verdict: Verdict,
     (status, last): (StatusCode, &HeaderMap),

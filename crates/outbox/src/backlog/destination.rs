@@ -70,8 +70,9 @@ impl<'a> Destination<'a> {
         self.change_all(chosen, Backlog::discard_action).await
     }
 
-    /// Has every relay start no delivery to it for `time`, in place of any earlier pause.
-    /// `Duration::MAX` lasts until [`resume`](Self::resume). Its entries still age.
+    /// Pauses deliveries to this destination on every relay for `time`, replacing any earlier
+    /// pause. `Duration::MAX` lasts until [`resume`](Self::resume). Entries can reach their
+    /// `max_age` during the pause.
     ///
     /// # Errors
     ///

@@ -125,7 +125,7 @@ impl Backlog {
         Ok(page.into_iter().find(|entry| entry.id == id))
     }
 
-    /// Has a set-aside entry sent again, or ends the pause of one that has failed. Nothing is done
+    /// Sends a set-aside entry again, or ends the pause of one that has failed. Nothing is done
     /// to an entry that has been sent or redriven since it was listed.
     ///
     /// If its reason is `Unknown`, first make sure that it had no effect. One that was refused

@@ -48,7 +48,7 @@ impl Search {
         Self { due: now, earliest: now, polling: Backoff::default(), cursor: None, is_quiet: false }
     }
 
-    /// Has the next few searches come quickly, since a wake-up may stand for several commits.
+    /// Makes the next few searches come quickly, since a wake-up may stand for several commits.
     pub(super) fn hurry(&mut self) {
         (self.due, self.polling, self.is_quiet) = (self.earliest, Backoff::default(), false);
     }

@@ -28,7 +28,7 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// The user's closure, after the reading of its payload.
+/// The user's closure, wrapped so that it first decodes the entry's payload from JSON.
 pub(crate) type Deliver =
     dyn Fn(Delivery, &[u8]) -> Result<BoxFuture<'static, Effect>, Unreadable> + Send + Sync;
 

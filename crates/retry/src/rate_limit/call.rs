@@ -74,8 +74,9 @@ impl PacedCall {
         });
     }
 
-    /// Whether `retry` is refused because its key is often throttled. The budget does not hear of a
-    /// key's 429s, so their retries would otherwise spend the allowance that all keys share.
+    /// Whether `retry` is refused because its rate-limit key, such as its tenant, is often
+    /// throttled. The budget is not told of one key's 429s, so it would keep granting their retries
+    /// from the allowance that all keys share.
     pub(crate) fn sheds(&self, retry: &PendingRetry) -> bool {
         let key = self.place.key;
         let is_overloaded =

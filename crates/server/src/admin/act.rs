@@ -30,7 +30,10 @@ pub(super) async fn act(
     let call = Some(&asked["call"]).filter(|call| !call.is_null()).map(number).transpose()?;
     let source = sources.iter().find(|source| source.namespace() == id.namespace());
     let source = source.ok_or_else(|| Problem::not_found("no source has that namespace"))?;
-    if found == Some(Resolution::NotApplied) && asked["undone"] != true {
+    // Only a call that is resolved by itself gets a new key. A whole operation would run again under
+    // its old keys, and take the replay of a refunded charge for a payment.
+    let is_undone = asked["undone"] == true && call.is_some();
+    if found == Some(Resolution::NotApplied) && !is_undone {
         check_not_succeeded(&**source, &id, call).await?;
     }
     let has_changed = match (found, call) {
@@ -98,9 +101,11 @@ async fn check_not_succeeded(
         .find(|it| it.outcome == Outcome::Succeeded && call.is_none_or(|call| call == it.number));
     let Some(succeeded) = succeeded else { return Ok(()) };
     let detail = format!(
-        "call {}, `{}`, succeeded, so a rerun could apply it twice; if you have undone it, add \
-         `\"undone\": true`",
-        succeeded.number, succeeded.step
+        "call {number}, `{step}`, succeeded, so it cannot count as not applied; once you have undone \
+         it, resolve the operation as `refused`, or resolve that call alone with `\"call\": {number}, \
+         \"undone\": true` to have it made again under a new key",
+        number = succeeded.number,
+        step = succeeded.step
     );
     Err(Problem(StatusCode::CONFLICT, detail))
 }

@@ -11,7 +11,8 @@
 //!
 //! An `outcome` is `succeeded`, `refused`, `not-applied` or `rerun`, as
 //! [`Resolution`](tower_steady_dedupe::Resolution) has them, and `/redrive` is short for the last. To say `not-applied` of a
-//! write that is logged as succeeded, undo it first, and add `"undone": true`.
+//! write that is logged as succeeded, undo it first, and then resolve that `call` with
+//! `"undone": true`.
 //!
 //! `limit` is 100 unless given, and at most 10,000, and the list says if there are `more`. `key` and
 //! `operation_id` match an operation or any of its calls. A POST needs

@@ -31,7 +31,8 @@ pub(super) struct BoundRequest {
     pub(super) binding: Binding,
     /// The record's id salts each hash, so one credential has a different hash in each record.
     salt: [u8; 16],
-    /// All of its headers, since a record may bind one that is no longer bound.
+    /// All of the request's headers. A record that was stored under earlier settings may hold the
+    /// hash of a header that today's settings ignore.
     headers: HeaderMap,
 }
 

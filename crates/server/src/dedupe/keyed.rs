@@ -169,8 +169,9 @@ where
         respond::to_answer(answer, bound.as_deref(), grpc)
     }
 
-    /// The answer for a duplicate that must not take over the `first` request's record: it is
-    /// another caller's, or the service may have forgotten the key before this run ends.
+    /// The `first` request was abandoned, and this duplicate is about to run in its place. Returns
+    /// a refusal if the duplicate comes from another caller, or if the inner service may forget the
+    /// key before this run ends.
     fn refuse_takeover(&self, first: &Record) -> Option<Response<Content>> {
         let binding = recorded::decode(first.data.clone()).and_then(|note| note.binding);
         respond::other_caller(self.bound.as_deref(), binding.as_ref(), self.grpc).or_else(|| {

@@ -1,4 +1,4 @@
-//! Beginning a transaction that holds a key.
+//! Beginning a transaction that locks an idempotency key, so that no duplicate can run beside it.
 
 use tower_steady_dedupe::{
     Record, RecordId, StoreError, TransactionalStore,

@@ -106,7 +106,8 @@ impl RedisStore {
         self.connection.eval(&call("EVALSHA", SCRIPT.get_hash()), fallback).await
     }
 
-    /// The id's bytes, and the record.
+    /// Reads the record at `key`, with the bytes of its `RecordId`. A listing needs those, since
+    /// the key holds only the id's hash.
     async fn read(&self, key: &[u8]) -> Result<Option<(Bytes, Record)>, StoreError> {
         let found: Option<(Bytes, i64)> = self.eval(key, |call| call).await?;
         found.map(|(value, left)| value::decode(value, Some(left))).transpose()

@@ -58,8 +58,8 @@ pub(super) fn encode(id: &RecordId, record: &Record) -> Vec<u8> {
     body
 }
 
-/// Gives the id's bytes and the record. Without what is `left` of the key's life, the record
-/// reads as if no time had passed since its key was claimed.
+/// Decodes the bytes of a `RecordId`, and its record. The record's age is worked out from `left`,
+/// the key's time to live in milliseconds. With `None`, the age is zero.
 pub(super) fn decode(mut value: Bytes, left: Option<i64>) -> Result<(Bytes, Record), StoreError> {
     let version = (*value.first().ok_or_else(damaged)?).into();
     check_version("a record", version, VERSION.into())?;

@@ -97,7 +97,7 @@ impl Rehearsal {
         }
     }
 
-    /// Has the provider answer with this status and JSON body, where `answer` gives them. A write
+    /// Makes the provider answer with this status and JSON body, where `answer` gives them. A write
     /// takes effect if its status is 2xx. It is not asked about a replay. An answer's values may
     /// change between runs, but not so as to change which writes the work makes.
     pub fn provider(
@@ -107,17 +107,17 @@ impl Rehearsal {
         Self { answer: Arc::new(answer), ..self }
     }
 
-    /// Has the provider forget its refusals, so that a resend is judged afresh.
+    /// Makes the provider forget its refusals, so that a resend is judged afresh.
     pub fn forgetting_refusals(self) -> Self {
         Self { replays_refusals: false, ..self }
     }
 
-    /// Has the provider keep keys and effects apart for each value of this header.
+    /// Makes the provider keep keys and effects apart for each value of this header.
     pub fn accounts_in(self, header: &str) -> Self {
         Self { account_header: Some(header.into()), ..self }
     }
 
-    /// Has the provider ignore keys on paths that start with `prefix`.
+    /// Makes the provider ignore keys on paths that start with `prefix`.
     pub fn ignoring_keys(mut self, prefix: &str) -> Self {
         self.keyless_paths.push(prefix.into());
         self

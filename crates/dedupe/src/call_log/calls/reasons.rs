@@ -26,9 +26,9 @@ pub(super) fn may_be_resend(history: &History, original: usize, call: &Candidate
          `CallOptions::step`",
         call.title()
     );
-    // If the first call is safe to repeat, stop the run: the next run settles that call, and then
-    // cannot mistake the second for its resend. If it is not, a rerun would not help, so refuse
-    // only this call.
+    // If the original call is safe to repeat, stop the run. The next run sends the original again
+    // and learns its outcome, so the new call can no longer be taken for a resend. If the original
+    // is not safe to repeat, a rerun would learn nothing, so refuse only the new call.
     match history.calls[original].entry.repeat {
         Repeat::Never => Refusal::Call(why),
         _ => Refusal::Run(why),

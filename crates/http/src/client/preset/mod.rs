@@ -91,8 +91,9 @@ impl Preset {
         })
     }
 
-    /// Whether a write's success with this head may have an error for its body. S3 sends its 200
-    /// when a copy or a multipart upload's completion starts, and then spaces until that ends.
+    /// Whether the body of this successful response may turn out to be an error. S3 sends its 200
+    /// as soon as it starts a copy or completes a multipart upload. It pads the body with
+    /// whitespace while it works, and then writes the result or an error.
     pub(super) fn may_hide_error(self, status: StatusCode, head: &HeaderMap) -> bool {
         self == Self::Aws
             && status == StatusCode::OK
