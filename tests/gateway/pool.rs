@@ -83,7 +83,7 @@ async fn a_write_on_a_dead_connection_is_unknown_and_the_older_connections_are_n
             read_head(&mut stream).await;
         }
     });
-    let gateway = Gateway::start(&(to(&address.await) + "pool_idle_timeout = '1m'")).await;
+    let gateway = Gateway::start(&to(&address.await)).await;
     join_all((0..DEAD).map(|_| gateway.call("GET", "/"))).await;
     assert_eq!(verdict(&gateway.call("POST", "/").await), (502, "unknown", "false"));
     assert_eq!(verdict(&gateway.call("POST", "/").await), (200, "", ""));
