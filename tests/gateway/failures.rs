@@ -156,7 +156,9 @@ async fn one_dependencys_outage_leaves_another_its_retries() {
     let one_in_fifty = iter::once(Fault::status(503)).chain(iter::repeat_n(Fault::Pass, 49));
     let (mut down, up) = (answering("", []), answering("ok", one_in_fifty.cycle()));
     down.go_down().await;
-    let tables = table("down", "/down", down.url(""), "") + &table("up", "/up", up.url(""), "");
+    // One call may meet every one of the seven faults.
+    let up = table("up", "/up", up.url(""), "max_attempts = 8");
+    let tables = table("down", "/down", down.url(""), "") + &up;
     let gateway = Gateway::start(&tables).await;
 
     // The short deadline is the caller's. Were it the dependency's, each attempt during which the
