@@ -13,6 +13,7 @@ pub(crate) type Sql = Arc<str>;
 #[derive(Clone, Copy)]
 pub(crate) enum Value<'a> {
     Integer(i64),
+    #[cfg_attr(not(feature = "_postgres"), expect(dead_code, reason = "only PostgreSQL binds one"))]
     NullInteger,
     Text(Option<&'a str>),
     Bytes(&'a [u8]),
