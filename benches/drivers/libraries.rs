@@ -1,6 +1,6 @@
 //! One prepared write on each library, and its pool, which tests no connection before use.
 
-use deadpool_postgres::{ClientWrapper, Manager, tokio_postgres::NoTls};
+use deadpool_postgres::{Manager, tokio_postgres::NoTls};
 use diesel::ExpressionMethods;
 use diesel_async::{
     AnsiTransactionManager, AsyncPgConnection, TransactionManager,
@@ -11,7 +11,7 @@ use sea_orm::{
     TransactionTrait,
 };
 use sqlx::{PgConnection, PgPool, postgres::PgPoolOptions};
-use tower_steady_store::PostgresPool;
+use tower_steady_store::{PostgresPool, TokioPostgresClient};
 
 const CONNECTIONS: u32 = 20;
 const INSERT: &str = "INSERT INTO charges VALUES ($1, $2, $3)";
@@ -49,7 +49,7 @@ impl Library for PgConnection {
     }
 }
 
-impl Library for ClientWrapper {
+impl Library for TokioPostgresClient {
     type Pool = deadpool_postgres::Pool;
 
     fn pool(url: &str) -> Self::Pool {

@@ -25,7 +25,7 @@ async fn main() {
     println!("|---|--:|--:|--:|--:|");
     let rows = [
         row::<sqlx::PgConnection>("sqlx", &urls, Some(0.55)).await,
-        row::<deadpool_postgres::ClientWrapper>("tokio-postgres", &urls, Some(0.7)).await,
+        row::<tower_steady_store::TokioPostgresClient>("tokio-postgres", &urls, Some(0.7)).await,
         row::<diesel_async::AsyncPgConnection>("Diesel", &urls, None).await,
         row::<sea_orm::DatabaseTransaction>("SeaORM", &urls, None).await,
     ];

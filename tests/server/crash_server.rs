@@ -49,7 +49,7 @@ async fn app(mode: &str, store: &str, ledger: String) -> Result<Router, BoxError
         ("bare", _) => return Ok(bare),
         ("postgres", _) => return on::<sqlx::PgConnection>(store).await,
         #[cfg(feature = "drivers")]
-        ("tokio-postgres", _) => return on::<deadpool_postgres::ClientWrapper>(store).await,
+        ("tokio-postgres", _) => return on::<tower_steady_store::TokioPostgresClient>(store).await,
         #[cfg(feature = "drivers")]
         ("diesel-async", _) => return on::<diesel_async::AsyncPgConnection>(store).await,
         #[cfg(feature = "drivers")]

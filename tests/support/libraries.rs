@@ -11,7 +11,7 @@ macro_rules! on_each_library {
     (#[$kind:meta] $($test:ident),* $(,)?) => {
         $crate::on_each_library!(@ sqlx_driver, ::sqlx::PgConnection, $kind, $($test)*);
         #[cfg(feature = "drivers")]
-        $crate::on_each_library!(@ tokio_postgres_driver, ::deadpool_postgres::ClientWrapper, $kind, $($test)*);
+        $crate::on_each_library!(@ tokio_postgres_driver, ::tower_steady_store::TokioPostgresClient, $kind, $($test)*);
         #[cfg(feature = "drivers")]
         $crate::on_each_library!(@ diesel_driver, ::diesel_async::AsyncPgConnection, $kind, $($test)*);
         #[cfg(feature = "drivers")]
@@ -72,19 +72,19 @@ impl Library for PgConnection {
 #[cfg(feature = "drivers")]
 mod others {
     use async_trait::async_trait;
-    use deadpool_postgres::{ClientWrapper, Manager, tokio_postgres::NoTls};
+    use deadpool_postgres::{Manager, tokio_postgres::NoTls};
     use diesel_async::{
         AnsiTransactionManager, AsyncPgConnection, SimpleAsyncConnection, TransactionManager,
         pooled_connection::{AsyncDieselConnectionManager, deadpool},
     };
     use sea_orm::{ConnectOptions, ConnectionTrait, DatabaseTransaction, TransactionTrait};
     use tower_steady_core::BoxError;
-    use tower_steady_store::PgStore;
+    use tower_steady_store::{PgStore, TokioPostgresClient};
 
     use super::Library;
 
     #[async_trait]
-    impl Library for ClientWrapper {
+    impl Library for TokioPostgresClient {
         const NAME: &str = "tokio-postgres";
 
         async fn store(url: &str, connections: u32) -> Result<PgStore<Self>, BoxError> {

@@ -29,6 +29,8 @@ mod values;
 
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use self::classify::classify_sqlx;
+#[cfg(feature = "tokio-postgres")]
+pub use self::postgres::TokioPostgresClient;
 #[cfg(feature = "_postgres")]
 pub use self::postgres::{Isolation, PgStore, PostgresPool};
 #[cfg(feature = "redis")]

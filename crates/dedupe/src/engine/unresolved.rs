@@ -82,7 +82,7 @@ fn reason(record: Option<&Record>) -> &'static str {
         None => "it sent a write, and no run has committed",
         Some(State::Running) => "its run was cut short or abandoned, and may have taken effect",
         Some(State::Failed) => {
-            "it failed, or it refused after a write and did not call `Operation::mark_compensated`"
+            "it failed, or it refused after a write that was not marked as compensated"
         }
         Some(State::Panicked) => "it panicked",
         Some(State::Succeeded | State::Refused) => {

@@ -18,7 +18,7 @@ use crate::{
 /// | Feature | Pool | A handler's `Tx` |
 /// |---|---|---|
 /// | `postgres` | `sqlx::PgPool` | `sqlx::PgConnection` |
-/// | `tokio-postgres` | `deadpool_postgres::Pool` | `deadpool_postgres::ClientWrapper` |
+/// | `tokio-postgres` | `deadpool_postgres::Pool` | `TokioPostgresClient` |
 /// | `diesel-async` | Its `deadpool::Pool<AsyncPgConnection>` | `diesel_async::AsyncPgConnection` |
 /// | `sea-orm` | `sea_orm::DatabaseConnection` | `sea_orm::DatabaseTransaction` |
 ///

@@ -13,6 +13,8 @@ use tokio::sync::{Semaphore, broadcast};
 use tower_steady_core::ConfigError;
 use tower_steady_dedupe::StoreError;
 
+#[cfg(feature = "tokio-postgres")]
+pub use self::drivers::TokioPostgresClient;
 use self::{
     batch::Writer,
     connections::{BEGIN, Connection, Connections, PoolSizes, Purpose, TIMEOUT},

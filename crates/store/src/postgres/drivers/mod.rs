@@ -12,3 +12,6 @@ mod sea_orm;
 mod sqlx;
 #[cfg(feature = "tokio-postgres")]
 mod tokio_postgres;
+
+#[cfg(feature = "tokio-postgres")]
+pub use self::tokio_postgres::TokioPostgresClient;

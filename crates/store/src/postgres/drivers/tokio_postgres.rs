@@ -1,6 +1,6 @@
 //! tokio-postgres, on deadpool-postgres. It can pipeline.
 
-use std::{error::Error as StdError, sync::Arc, time::Duration};
+use std::{error::Error as StdError, ops::Deref, sync::Arc, time::Duration};
 
 use deadpool_postgres::{
     ClientWrapper, Pool as Application,
@@ -24,16 +24,39 @@ use crate::{
     values::{Sql, Value},
 };
 
-impl PostgresPool for Application {
-    type Connection = ClientWrapper;
+/// The connection that a handler is given on tokio-postgres. It derefs to the library's client, so
+/// queries run on it as usual.
+///
+/// It lends the client only by shared reference, so `transaction` cannot be called. tokio-postgres
+/// would not nest that transaction. Its end would also end the operation's, and a retry could then
+/// repeat the handler's later writes. Write `SAVEPOINT` instead.
+///
+/// ```compile_fail,E0596
+/// async fn nest(client: &mut tower_steady_store::TokioPostgresClient) {
+///     let nested = client.transaction().await;
+/// }
+/// ```
+#[derive(Debug)]
+pub struct TokioPostgresClient(ClientWrapper);
 
-    fn into_driver(self) -> Result<Sealed<ClientWrapper>, StoreError> {
+impl Deref for TokioPostgresClient {
+    type Target = ClientWrapper;
+
+    fn deref(&self) -> &ClientWrapper {
+        &self.0
+    }
+}
+
+impl PostgresPool for Application {
+    type Connection = TokioPostgresClient;
+
+    fn into_driver(self) -> Result<Sealed<TokioPostgresClient>, StoreError> {
         Ok(Sealed(Arc::new(self)))
     }
 }
 
 #[async_trait]
-impl Driver<ClientWrapper> for Application {
+impl Driver<TokioPostgresClient> for Application {
     fn max_connections(&self) -> u32 {
         deadpool::max_connections(self)
     }
@@ -42,13 +65,13 @@ impl Driver<ClientWrapper> for Application {
         Self::is_closed(self)
     }
 
-    fn pool(self: Arc<Self>, options: PoolOptions) -> Arc<dyn Pool<ClientWrapper>> {
+    fn pool(self: Arc<Self>, options: PoolOptions) -> Arc<dyn Pool<TokioPostgresClient>> {
         IdleList::new(self, options)
     }
 
     async fn query(
         &self,
-        client: &mut ClientWrapper,
+        client: &mut TokioPostgresClient,
         sql: &Sql,
         values: &[Value<'_>],
     ) -> Result<Vec<Row>> {
@@ -56,13 +79,13 @@ impl Driver<ClientWrapper> for Application {
         client.query(&statement, &parameters).await?.iter().map(row).collect()
     }
 
-    async fn script(&self, client: &mut ClientWrapper, sql: &str) -> Result<()> {
+    async fn script(&self, client: &mut TokioPostgresClient, sql: &str) -> Result<()> {
         Ok(client.batch_execute(sql).await?)
     }
 
     async fn query_then_script(
         &self,
-        client: &mut ClientWrapper,
+        client: &mut TokioPostgresClient,
         (sql, values): (&Sql, &[Value<'_>]),
         script: &str,
     ) -> Result<(), FailedPart> {
@@ -77,14 +100,14 @@ impl Driver<ClientWrapper> for Application {
 }
 
 #[async_trait]
-impl Connect<ClientWrapper> for Application {
+impl Connect<TokioPostgresClient> for Application {
     /// tokio-postgres keeps no count of transactions, so there is nothing to set up.
-    async fn connect(&self, _: PoolOptions) -> Result<ClientWrapper> {
-        deadpool::take(self).await
+    async fn connect(&self, _: PoolOptions) -> Result<TokioPostgresClient> {
+        deadpool::take(self).await.map(TokioPostgresClient)
     }
 
-    async fn recycle(&self, client: &mut ClientWrapper, _: Duration, _: Duration) -> bool {
-        deadpool::recycle(self, client).await
+    async fn recycle(&self, client: &mut TokioPostgresClient, _: Duration, _: Duration) -> bool {
+        deadpool::recycle(self, &mut client.0).await
     }
 }
 
