@@ -38,7 +38,7 @@
 //! - Either way, the attempts in flight must be 85% of the latest ones, or 85% of a usual deadline's
 //!   traffic. So a route that slows or hangs beside healthy ones engages nothing.
 //! - It starts from the throughput that was seen, and is steered to keep answers at that 40%. While
-//!   the queue is longer than the deadline, 15% of it is in force. Retries may fill three
+//!   the queue is longer than the deadline, 12% of it is in force. Retries may fill three
 //!   quarters of it.
 //! - It must help. If it falls to a fifth of its start, or latency or timeouts stay high for 7
 //!   deadlines, it lifts, and the way that the dependency now answers counts as usual.

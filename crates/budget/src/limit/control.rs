@@ -7,7 +7,7 @@ use super::{baseline::Baseline, cohorts::Cohort};
 
 /// While the queue is longer than the deadline, only this share of the limit is admitted, so that
 /// the queue drains. The dependency is still working on attempts that have timed out.
-const TO_DRAIN: f64 = 0.15;
+const TO_DRAIN: f64 = 0.12;
 /// A limit that has fallen to this share of its start, with answers still slow, does not help.
 const LOWEST: f64 = 0.2;
 /// A limit does not help if it has gone this long without bringing timeouts and latency back down.
