@@ -132,8 +132,8 @@ async fn operate(
     resolved: &mut BTreeSet<String>,
 ) -> Result<usize, BoxError> {
     let listing = client.get(format!("{admin}/unresolved?limit=10000")).send().await?;
-    let listing: Value = listing.error_for_status()?.json().await?;
-    let tasks = listing["unresolved"].as_array().ok_or("the listing has no tasks")?;
+    let listing: Value = listing.json().await?;
+    let tasks = listing["unresolved"].as_array().ok_or(format!("the listing failed: {listing}"))?;
     for task in tasks.iter().filter(|task| task["reason"].to_string().contains("diverged")) {
         for call in task["calls"].as_array().into_iter().flatten() {
             let key = call["key"].as_str().ok_or("a call has no key")?;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream, stream::BoxStream};
 use metrics::gauge;
 use tokio::{
     runtime::Handle,
@@ -26,6 +26,9 @@ const COUNT_EVERY: Duration = Duration::from_secs(30);
 /// The gauges count no further than this in one namespace.
 const MAX_COUNTED: usize = 10_000;
 const COUNT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A listing deletes the finished logs that crashes have left behind. Inspecting this many together
+/// lets those deletions share their commits.
+const INSPECTED_TOGETHER: usize = 32;
 
 /// An operation that may have taken effect, and is not running.
 #[derive(Clone, Debug)]
@@ -101,10 +104,17 @@ impl<C: Send + 'static> Dedupe<C> {
         let engine = &*self.0;
         let seen = Arc::new(Mutex::new(HashSet::new()));
         let is_new = move |it: &Unresolved| std::future::ready(lock(&seen).insert(*it.id.digest()));
-        let logged = stream::once(engine.logged(namespace)).map_ok(|ids| stream::iter(ids).map(Ok));
-        let logged = logged.try_flatten().try_filter_map(move |id| async move {
-            Ok(engine.in_doubt(&id).await?.map(|found| found.listed))
-        });
+        // Each group is finished before any of it is given out. A look-up that was left half done
+        // would hold a connection that the caller may need to resolve the operation.
+        let inspect = move |ids: Vec<RecordId>| async move {
+            let found = try_join_all(ids.iter().map(|id| engine.in_doubt(id))).await?;
+            Ok::<_, StoreError>(stream::iter(
+                found.into_iter().flatten().map(|found| Ok(found.listed)),
+            ))
+        };
+        let groups = move |ids| stream::iter(ids).chunks(INSPECTED_TOGETHER).then(inspect);
+        let logged = stream::once(engine.logged(namespace)).map_ok(groups);
+        let logged = logged.try_flatten().try_flatten();
         let recorded = self.list(namespace, Listing::Unresolved).try_filter_map(|(id, record)| {
             std::future::ready(Ok(record.is_in_doubt().then(|| Unresolved::of(&id, &record))))
         });
