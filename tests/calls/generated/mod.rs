@@ -94,8 +94,14 @@ impl Scenario<'_> {
     fn needs_names(&self) -> bool {
         let leaves = self.program.root.leaves(String::new());
         let has = |is_it: fn(&Node) -> bool| leaves.iter().any(|(_, leaf)| is_it(leaf));
+        // A price's read is such a failure if its reply is lost.
+        let loses_price = has(|leaf| matches!(leaf, Node::Price))
+            && self.faults.iter().any(|(_, _, fault)| matches!(fault, Fault::LostReply));
         self.program.names[1].is_none()
-            && has(|leaf| matches!(leaf, Node::Call(Fate::ThrottledAtFirst) | Node::BatchOfSteps))
+            && (loses_price
+                || has(|leaf| {
+                    matches!(leaf, Node::Call(Fate::ThrottledAtFirst) | Node::BatchOfSteps)
+                }))
             && has(|leaf| matches!(leaf, Node::Fallback(Fate::ThrottledAtFirst)))
     }
 
