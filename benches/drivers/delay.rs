@@ -11,7 +11,7 @@ use std::{
 
 use tokio::time::Instant;
 
-const EACH_WAY: Duration = Duration::from_millis(1);
+pub(crate) const EACH_WAY: Duration = Duration::from_millis(1);
 
 /// `url`, by way of a new relay.
 pub(crate) fn in_front_of(url: &str) -> String {

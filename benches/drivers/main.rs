@@ -44,15 +44,11 @@ async fn row<C: Library>(name: &str, [near, far]: &[String; 2], target: Option<f
         let verdict = target.map_or("", |target| verdict(bare / ours >= target));
         format!("{:.0} ({:.0}%){verdict}", per_second(ours), 100.0 * bare / ours)
     };
-    let near_alone = times(&near, 1, 100).await;
-    let alone = cell(near_alone, None);
+    let alone = cell(times(&near, 1, 100).await, None);
     let together = cell(times(&near, 16, 480).await, target);
     let delayed = cell(times(&far, 16, 96).await, None);
-    // The relay's threads add time of their own, so a round trip's length is taken from the bare
-    // transaction, which makes three.
-    let far_alone = times(&far, 1, 6).await;
-    let [bare, ours] = [0, 1].map(|side| far_alone[side] - near_alone[side]);
-    let added = (ours - bare) / (bare / 3.0);
+    let [bare, ours] = times(&far, 1, 6).await;
+    let added = (ours - bare) / (2 * delay::EACH_WAY).as_nanos() as f64;
     let verdict = verdict(added.round() <= 1.0);
     format!("| {name} | {alone} | {together} | {delayed} | {added:.1}{verdict} |")
 }
