@@ -75,7 +75,8 @@ impl reqwest_middleware::Middleware for Middleware {
         let mut shell = Mutex::new(Some(request));
         let call =
             call::through(&self.stack, self.credentials.clone(), &mut shell, options, scope, &send);
-        call.map_err(Error::middleware)?.await.map_err(Error::middleware)
+        let result = call.map_err(Error::middleware)?.await;
+        result.map_err(Error::middleware)
     }
 }
 

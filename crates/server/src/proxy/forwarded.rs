@@ -46,6 +46,7 @@ impl Caller {
 }
 
 /// The scheme and the host that a caller says it asked for. No proxy has vouched for them.
+#[cfg_attr(not(feature = "dedupe"), expect(dead_code, reason = "only the dedupe layer asks"))]
 pub(crate) fn claimed_origin(head: &Parts) -> Option<Uri> {
     let text = |name| headers::text(&head.headers, name);
     let scheme = text(PROTO).or(head.extensions.get().map(|caller: &Caller| caller.scheme));
